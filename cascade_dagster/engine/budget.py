@@ -1,0 +1,73 @@
+"""Divides `memory` among the tasks that run at once, and each task's part among its operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cascade_dagster.frames import MIB
+
+_UNACCOUNTED = 32 * MIB  # the libraries' own first use, and the driver's bookkeeping
+_USABLE = 0.8  # allocators keep freed pages for a while
+_LEAST_PER_TASK = 64 * MIB
+_BATCHES_IN_FLIGHT = 6
+_LEAST_HOLD = MIB
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """An operator needs `fixed` bytes, and `factor` times what it holds, which is never worth more than `most`.
+
+    `expected` is what it would have to hold not to spill.
+    """
+
+    factor: float = 0
+    most: float = math.inf
+    fixed: float = 0
+    expected: float = 0
+
+    def cost(self, hold: float) -> float:
+        return self.fixed + self.factor * min(hold, self.most)
+
+
+@dataclass(frozen=True)
+class Budget:
+    memory: int
+    workers: int
+    is_one_machine: bool
+
+    @property
+    def usable(self) -> float:
+        return (self.memory - _UNACCOUNTED) * _USABLE
+
+    @property
+    def slots(self) -> int:
+        """Tasks at once: fewer than the workers if each would get too little to work in."""
+        return max(1, min(self.workers, int(self.usable // _LEAST_PER_TASK)))
+
+    @property
+    def batch_bytes(self) -> int:
+        return int(min(max(self.usable / self.slots / 32, MIB), 16 * MIB))
+
+    @property
+    def streaming(self) -> Reservation:
+        """What the batches on their way through one pipeline take."""
+        return Reservation(fixed=_BATCHES_IN_FLIGHT * self.batch_bytes)
+
+    def per_task(self, tasks: int) -> float:
+        return self.usable / (min(tasks, self.slots) if self.is_one_machine else self.slots)
+
+    def hold(self, reservations: Sequence[Reservation], tasks: int) -> int:
+        """The most that each of a task's operators may hold, so that together they stay within the task's part."""
+        available = self.per_task(tasks) - self.streaming.fixed
+        low, high = float(_LEAST_HOLD), max(available, _LEAST_HOLD)
+        while high > low * 1.02:
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if sum(r.cost(middle) for r in reservations) <= available else (low, middle)
+        return int(low)
+
+    @property
+    def shared_limit(self) -> float:
+        """What all the replicated sides and filters of one task may take together."""
+        return self.per_task(self.slots) / 2

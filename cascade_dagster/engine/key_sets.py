@@ -1,0 +1,213 @@
+"""Key sets: read from the user's values or file, and published once under a digest of their content."""
+
+from __future__ import annotations
+
+import datetime as dt
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+import mmh3
+import numpy as np
+import polars as pl
+
+from cascade_dagster.engine.blocks import INDEX, Blocks, BlockWriter
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import MIB, Batches, Schema, as_frame
+from cascade_dagster.plan.fingerprints import digest
+from cascade_dagster.storage import files
+from cascade_dagster.storage.datasets import Dataset, open_dataset
+from cascade_dagster.storage.formats.csv import Csv
+from cascade_dagster.storage.formats.csv_layout import plain_name
+from cascade_dagster.storage.formats.lines import Lines
+from cascade_dagster.storage.formats.parquet import Parquet
+from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
+from cascade_dagster.storage.listing import find_files
+from cascade_dagster.storage.outputs import read_all
+
+_CACHE_FORMAT = "1"
+_BATCH_BYTES = 4 * MIB
+_USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")
+_PYTHON_TYPES: dict[type, pl.DataType] = {
+    bool: pl.Boolean(),
+    int: pl.Int64(),
+    float: pl.Float64(),
+    dt.date: pl.Date(),
+    dt.datetime: pl.Datetime(),
+    Decimal: pl.Decimal(38, 18),
+    bytes: pl.Binary(),
+}
+
+
+@dataclass(frozen=True)
+class KeySource:
+    """A key set's rows, in the columns that a stage asked for. Keys from text files are typed as those columns are."""
+
+    name: str
+    rows: pl.DataFrame | Dataset
+    schema: Schema
+    is_text: bool = False
+
+    def batches(self) -> Batches:
+        if isinstance(self.rows, pl.DataFrame):
+            yield self.rows.select(list(self.schema))
+        elif list(self.rows.schema) == ["line"] and self.is_text:
+            yield from self._lines(self.rows)
+        else:
+            yield from read_all(self.rows, list(self.schema), _BATCH_BYTES)
+
+    def _lines(self, dataset: Dataset) -> Batches:
+        for member in dataset.members:
+            line = 1
+            for batch in read_all(replace(dataset, members=(member,)), ["line"], _BATCH_BYTES):
+                text = batch["line"].str.strip_chars().replace("", None)
+                keys, faults = convert(text, self.schema["line"], Spelling())
+                if faults is not None:
+                    number = line + faults.is_not_null().arg_true()[0]
+                    raise CascadeError(f"{member.file.path}, line {number}: this is no valid {keys.dtype} key")
+                yield keys.to_frame("line")
+                line += batch.height
+
+    def content_digest(self) -> str:
+        hasher = mmh3.mmh3_x64_128()
+        if isinstance(self.rows, pl.DataFrame):
+            hasher.update(self.rows.write_ipc_stream(None).getvalue())
+        for member in self.rows.members if isinstance(self.rows, Dataset) else ():
+            hasher.update(f"{member.file.size} {member.folder_values}".encode())
+            with files.open_input(member.file.path) as stream:
+                while data := stream.read(_BATCH_BYTES):
+                    hasher.update(data)
+        return digest(_CACHE_FORMAT, pl.__version__, repr(self.schema), hasher.digest())
+
+
+def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None) -> KeySource:
+    """Without `wanted` columns, the set has its own, and text stays text."""
+    if name not in key_sets:
+        raise CascadeError(f"there is no key set {name!r}; the engine's key_sets are {list(key_sets)}")
+    given = key_sets[name]
+    if not isinstance(given, str | os.PathLike):
+        frame = _as_table(name, given)
+        return KeySource(name, frame, _chosen(name, dict(frame.schema), wanted))
+    path = files.absolute(given)
+    suffixes = {part for entry, _ in find_files(path) for part in entry.name.lower().split(".")[1:]}
+    if suffixes & {"parquet", "pq"}:
+        dataset = open_dataset([path], Parquet())
+        return KeySource(name, dataset, _chosen(name, dataset.schema, wanted))
+    types = {
+        key: pl.String() if dtype in (pl.Categorical, pl.Enum, pl.Null) else dtype
+        for key, dtype in (wanted or {}).items()
+    }
+    for key, dtype in types.items():
+        check_convertible(key, dtype)
+    if suffixes & {"csv", "tsv"}:
+        return _from_csv(name, path, types)
+    if len(types) > 1:
+        raise CascadeError(f"the key set {name!r} has one key a line; for {len(types)} columns use CSV or Parquet")
+    return KeySource(
+        name, open_dataset([path], Lines()), {"line": next(iter(types.values()), pl.String())}, is_text=True
+    )
+
+
+def _as_table(name: str, given: Any) -> pl.DataFrame:
+    if hasattr(given, "columns"):
+        return as_frame(given)
+    try:
+        values = given if hasattr(given, "dtype") or hasattr(given, "type") else list(given)
+        is_composite = isinstance(values, list) and values and isinstance(values[0], tuple)
+        return pl.DataFrame(values, orient="row") if is_composite else pl.Series("key", values).to_frame()
+    except (TypeError, OverflowError) as error:
+        raise CascadeError(f"the key set {name!r} must be a path, a table, or values of one type") from error
+
+
+def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
+    if wanted and wanted.keys() <= found.keys():
+        return {key: found[key] for key in wanted}
+    if wanted and len(found) != len(wanted):
+        raise CascadeError(f"the key set {name!r} has the columns {list(found)}, and not the keys {list(wanted)}")
+    return found
+
+
+def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
+    found = open_dataset([path], Csv()).schema
+    format = Csv(tuple(wanted.items()))
+    if wanted and not set(map(plain_name, wanted)) <= set(map(plain_name, found)):
+        # The first row is a header under other names, or a key: a key taken for a header would be silently lost.
+        types = dict(zip(_chosen(name, found, wanted), wanted.values(), strict=True))
+        could_be_key = all(convert(pl.Series([cell]), dtype, Spelling())[1] is None for cell, dtype in types.items())
+        is_text = all(dtype == pl.String for dtype in types.values())
+        if is_text and not set(map(plain_name, found)) <= {plain_name(name), *_USUAL_HEADERS}:
+            raise CascadeError(
+                f"the first row of {path} could be a header or a key; name its columns {list(wanted)}, "
+                "or list the keys in a .txt file"
+            )
+        format = replace(format, header=False) if could_be_key and not is_text else Csv(tuple(types.items()))
+    dataset = open_dataset([path], format)
+    return KeySource(name, dataset, format.declared or dataset.schema, is_text=not wanted)
+
+
+@dataclass(frozen=True)
+class Published:
+    """What tasks are told of a key set."""
+
+    name: str
+    digest: str
+    blocks: Blocks
+    is_text: bool
+
+    def members(self, kind: type, room: float = float("inf")) -> frozenset[Any]:
+        """The keys as Python values. Those from a text file are read as the type being looked up."""
+        if self.blocks.size.working > room:
+            raise CascadeError(
+                f"the key set {self.name!r} is too large for a function's memory; use keep() or exclude()"
+            )
+        members: set[Any] = set()
+        for batch in self.blocks.read(_BATCH_BYTES):
+            members.update(batch.rows() if batch.width > 1 else self._typed(batch.to_series(), kind).to_list())
+        return frozenset(members)
+
+    def _typed(self, keys: pl.Series, kind: type) -> pl.Series:
+        dtype = next((_PYTHON_TYPES[base] for base in kind.__mro__ if base in _PYTHON_TYPES), None)
+        if not self.is_text or dtype is None:
+            return keys
+        typed, faults = convert(keys, dtype, Spelling())
+        if faults is not None:
+            raise CascadeError(f"the key set {self.name!r} has a line that is no valid {kind.__name__}")
+        return typed
+
+
+def publish(source: KeySource, cache_folder: str) -> Published:
+    """An index named by the digest points to the blocks. It is written last, and again by each run that uses it."""
+    key = source.content_digest()
+    files.make_folder(cache_folder, private=True)
+    blocks = _cached(cache_folder, key)
+    if blocks is None:
+        with BlockWriter(f"{cache_folder}/{key}-{uuid.uuid4().hex[:8]}.arrows", _BATCH_BYTES) as writer:
+            try:
+                for batch in source.batches():
+                    writer.write(batch.drop_nulls().unique())
+            except BaseException:
+                files.remove(writer.path)
+                raise
+            blocks = writer.finish()
+    name, index = os.path.basename(blocks.paths[0]) if blocks.paths else "", blocks.index.tobytes()
+    name = f"{name} {digest(index)}"
+    files.write_bytes(f"{cache_folder}/{key}.index", b"%b\n%b" % (name.encode(), index))
+    return Published(source.name, key, blocks, source.is_text)
+
+
+def _cached(cache_folder: str, key: str) -> Blocks | None:
+    """The published set, if it is there and whole."""
+    try:
+        header, _, index = files.read_bytes(f"{cache_folder}/{key}.index").partition(b"\n")
+        name, checksum = header.decode().split(" ")
+        if checksum != digest(index):
+            return None
+        blocks = Blocks((f"{cache_folder}/{name}",), np.frombuffer(index, INDEX))
+        for _ in blocks.read(_BATCH_BYTES):
+            pass
+    except (OSError, ValueError, CascadeError):
+        return None
+    return blocks if len(blocks.index) else None

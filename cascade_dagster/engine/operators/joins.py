@@ -1,0 +1,200 @@
+"""Joins. One routine serves every kind and either held side: it pairs row numbers, then fetches the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import polars as pl
+
+from cascade_dagster.engine.budget import Budget, Reservation
+from cascade_dagster.engine.operators.reading import Read, collect
+from cascade_dagster.engine.spill import InMemory, chunks, large_groups, load, pieces
+from cascade_dagster.engine.tasks import Operator, Part, Task
+from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, hidden
+from cascade_dagster.plan.keys import Keys
+from cascade_dagster.plan.nodes import node
+
+_ROW = (hidden("left_row"), hidden("right_row"))
+_STREAMED_PER_HELD = 8  # each chunk pays for a new hash table
+Marks = np.ndarray[Any, np.dtype[np.bool_]]
+
+
+@dataclass(frozen=True)
+class JoinSpec:
+    """What a join gives: its `pairs`, each side's `unmatched` rows, or the left's `matched` ones. Sides are 0 and 1."""
+
+    schemas: tuple[Schema, ...]
+    keys: tuple[Keys, ...]
+    output: Schema
+    pairs: bool
+    unmatched: tuple[bool, ...]
+    matched: bool
+    nulls_equal: bool
+    where: pl.Expr | None
+    is_opaque: bool = False
+    counted_side: int | None = None
+
+    def tracks(self, side: int) -> bool:
+        """Whether the join must know which of this side's rows matched."""
+        return self.unmatched[side] or (self.matched and side == 0) or side == self.counted_side
+
+    def padded(self, rows: pl.DataFrame) -> pl.DataFrame:
+        nulls = [pl.lit(None, dtype).alias(name) for name, dtype in self.output.items() if name not in rows]
+        return rows.with_columns(nulls).select(list(self.output))
+
+    def _numbered_keys(self, side: int, rows: pl.DataFrame) -> pl.LazyFrame:
+        keys = (pl.col(key).alias(str(index)) for index, key in enumerate(self.keys[side]))
+        return rows.lazy().select(pl.int_range(pl.len(), dtype=pl.UInt32).alias(_ROW[side]), *keys)
+
+    def _matches(self, sides: Sequence[pl.DataFrame], held: int, batch_bytes: int) -> Iterator[pl.DataFrame]:
+        """The row numbers of matching pairs, a bounded number at a time however much the join multiplies."""
+        left, right = (self._numbered_keys(side, rows) for side, rows in enumerate(sides))
+        on = [str(index) for index in range(len(self.keys[0]))]
+        build: Any = ("force_left", "force_right")[held]
+        query = (
+            left.join(right, on, nulls_equal=self.nulls_equal, build_side=build)
+            if on
+            else left.join(right, how="cross")
+        )
+        rows = max(1, int(batch_bytes / sum(Size.of(side).width for side in sides)))
+        for pairs in query.select(_ROW).collect_batches(maintain_order=False):
+            yield from pairs.iter_slices(rows)
+
+    def run_block(
+        self, sides: Sequence[pl.DataFrame], held: int, marks: Sequence[Marks | None], batch_bytes: int
+    ) -> Batches:
+        """Join two frames: give the pairs, and mark the rows that matched."""
+        if not self.pairs and self.where is None:
+            for side, own in enumerate(marks):
+                if own is not None:
+                    on = [str(index) for index in range(len(self.keys[0]))]
+                    mine, theirs = (
+                        self._numbered_keys(side, sides[side]),
+                        self._numbered_keys(1 - side, sides[1 - side]),
+                    )
+                    found = mine.join(theirs, on, how="semi", nulls_equal=self.nulls_equal).select(_ROW[side])
+                    own[found.collect().to_series().to_numpy()] = True
+            return
+        # With coalesced keys, a pair takes the left's.
+        payloads = (sides[0].rechunk(), sides[1].drop(self.schemas[0], strict=False).rechunk())
+        for pairs in self._matches(sides, held, batch_bytes):
+            rows = pl.DataFrame([column.gather(pairs[_ROW[side]]) for side in (0, 1) for column in payloads[side]])
+            if self.where is not None:
+                holds = rows.with_columns(self.where.cast(pl.Boolean).alias(_ROW[0]))[_ROW[0]]
+                rows, pairs = rows.filter(holds), pairs.filter(holds)
+            for side, own in enumerate(marks):
+                if own is not None:
+                    own[pairs[_ROW[side]].to_numpy()] = True
+            if self.pairs:
+                yield rows
+
+
+def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: Part, streamed: Batches) -> Batches:
+    """Stream one side past the other. A held side that is not in memory is read again for each streamed chunk."""
+    streamed_side, size = 1 - held_side, held.size
+    if size.working <= task.hold and not isinstance(held, InMemory):
+        held = InMemory(load(task, held, spec.schemas[held_side]))
+    if isinstance(held, InMemory):
+        held = InMemory(held.frame.rechunk())
+
+    def held_blocks() -> Iterator[tuple[pl.DataFrame, Marks | None]]:
+        start = 0
+        frames = [(held.frame, True)] if isinstance(held, InMemory) else chunks(task, task.read(held), task.hold)
+        for block, _ in frames:
+            yield block.rechunk(), None if held_marks is None else held_marks[start : start + block.height]
+            start += block.height
+
+    def leftovers(side: int, rows: pl.DataFrame, marks: Marks | None) -> Batches:
+        if marks is not None:
+            task.meter(operator).matched_rows += int(marks.sum()) if side == spec.counted_side else 0
+            if spec.unmatched[side] and not marks.all():
+                yield spec.padded(rows.filter(~marks))
+            elif spec.matched and side == 0:
+                yield rows.filter(marks)
+
+    held_marks = np.zeros(int(size.rows), bool) if spec.tracks(held_side) else None
+    for chunk, _ in chunks(task, streamed, min(task.hold, max(MIB, _STREAMED_PER_HELD * size.working))):
+        marks = np.zeros(chunk.height, bool) if spec.tracks(streamed_side) else None
+        for block, block_marks in held_blocks() if size.rows else ():
+            order = 1 if held_side else -1
+            yield from spec.run_block(
+                [chunk, block][::order], held_side, [marks, block_marks][::order], task.batch_bytes
+            )
+        yield from leftovers(streamed_side, chunk, marks)
+        del chunk
+    for block, block_marks in held_blocks() if held_marks is not None else ():
+        yield from leftovers(held_side, block, block_marks)
+
+
+@node
+class Joining(Operator):
+    spec: JoinSpec
+    held_side: int
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not self.spec.is_opaque
+
+
+@node
+class HashJoin(Joining):
+    """Every task holds all of one side, which each process loads once. Its one input is the other side."""
+
+    held: tuple[Part, ...]
+    cache_key: str
+
+    is_row_wise: ClassVar[bool] = True
+
+    @property
+    def held_size(self) -> Size:
+        return sum((part.size for part in self.held), Size())
+
+    def reservation(self, budget: Budget) -> Reservation:
+        working = self.held_size.working
+        return Reservation(factor=2, most=_STREAMED_PER_HELD * working, fixed=replica_cost(self.held_size))
+
+    def batches(self, task: Task) -> Batches:
+        schema = self.spec.schemas[self.held_side]
+
+        def read() -> pl.DataFrame:
+            return concat([load(task, part, schema) for part in self.held], schema).rechunk()
+
+        frame, loaded = task.state.load(self.cache_key, read, self.held_size.bytes)
+        task.meter(self).loads += loaded
+        task.report.key_set_loads += loaded and not self.spec.pairs
+        held = InMemory(frame.rename(dict(zip(frame.columns, schema, strict=True))))
+        return join(task, self, self.spec, self.held_side, held, task.input(self))
+
+
+def replica_cost(size: Size) -> float:
+    """The rows, and a hash table of their keys."""
+    return 2 * size.working
+
+
+@node
+class CoGroup(Joining):
+    """Joins a partition of each side. With `chooses_side`, it holds whichever turns out smaller."""
+
+    chooses_side: bool
+    expected: float
+
+    def reservation(self, budget: Budget) -> Reservation:
+        return Reservation(factor=4, expected=self.expected)
+
+    def _held(self, parts: Sequence[Any]) -> list[int]:
+        smaller = min((self.held_side, 1 - self.held_side), key=lambda side: parts[side].size.working)
+        return [smaller if self.chooses_side else self.held_side]
+
+    def batches(self, task: Task) -> Batches:
+        (side,) = self._held(self.inputs) if all(isinstance(each, Read) for each in self.inputs) else [self.held_side]
+        held = collect(task, self, side, task.hold)
+        if isinstance(held, InMemory) and large_groups(task, [held], [self.spec.keys[side]]).is_empty():
+            yield from join(task, self, self.spec, side, held, task.input(self, 1 - side))
+            return
+        parts = [held, collect(task, self, 1 - side, task.hold)][:: -1 if side else 1]
+        for piece in pieces(task, self, parts, self.spec.keys, self._held):
+            (side,) = self._held(piece.parts)
+            yield from join(task, self, self.spec, side, piece.parts[side], task.read(piece.parts[1 - side]))

@@ -1,0 +1,136 @@
+"""The last operator of each task: it writes blocks for a later phase, or an output's files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from cascade_dagster.engine.blocks import Blocks
+from cascade_dagster.engine.budget import Budget, Reservation
+from cascade_dagster.engine.routing import Router
+from cascade_dagster.engine.spill import chunks
+from cascade_dagster.engine.tasks import Operator, Task
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import MIB, Batches, empty, has_objects, hidden
+from cascade_dagster.objects.tokens import census
+from cascade_dagster.plan.keys import hash_keys
+from cascade_dagster.plan.nodes import node
+from cascade_dagster.storage import buckets, files, folders
+from cascade_dagster.storage.commits import StagedFile
+from cascade_dagster.storage.targets import Target
+
+_SHUFFLE_BUFFER = 64 * MIB
+_FILE_BYTES = 128 * MIB
+WRITER = Reservation(factor=3, most=_FILE_BYTES)
+
+
+@node
+class Drain(Operator):
+    """Runs its input only for its traps."""
+
+    def batches(self, task: Task) -> Batches:
+        return (batch.clear() for batch in task.input(self))
+
+
+@node
+class WriteBlocks(Operator):
+    """Stores rows in their order, in blocks of at most `block_rows`."""
+
+    block_rows: int | None = None
+
+    def batches(self, task: Task) -> Batches:
+        writer = task.block_writer()
+        for chunk, _ in chunks(task, task.input(self), task.batch_bytes):
+            for block in chunk.iter_slices(self.block_rows or chunk.height):
+                writer.write(block)
+        task.report.output = writer.finish()
+        yield from ()
+
+
+@dataclass
+class MapOutput:
+    blocks: Blocks
+    heavy: dict[int, pl.DataFrame]
+
+
+@node
+class WriteShuffle(Operator):
+    router: Router
+
+    def reservation(self, budget: Budget) -> Reservation:
+        return Reservation(factor=WRITER.factor, most=_SHUFFLE_BUFFER)
+
+    def batches(self, task: Task) -> Batches:
+        writer, heavy = task.block_writer(), {}
+        for chunk, _ in chunks(task, task.input(self), min(task.hold, _SHUFFLE_BUFFER)):
+            routes = self.router.route(chunk)
+            routes.write(chunk, writer)
+            heavy |= routes.heavy
+            del chunk, routes
+        task.report.output = MapOutput(writer.finish(), heavy)
+        yield from ()
+
+
+@dataclass
+class WrittenFiles:
+    files: list[StagedFile] = field(default_factory=list)
+    tokens: dict[int, str] = field(default_factory=dict)
+
+
+@node
+class WriteFiles(Operator):
+    target: Target
+    staging: str
+    hashes_rows: bool
+    allows_pickles: bool = False
+    even_if_empty: bool = False
+
+    def reservation(self, budget: Budget) -> Reservation:
+        return WRITER
+
+    def batches(self, task: Task) -> Batches:
+        written = task.report.output = WrittenFiles()
+        for chunk, _ in chunks(task, task.input(self), min(task.hold, _FILE_BYTES)):
+            for folder, bucket, rows in self._divided(chunk):
+                self._write(task, written, rows, folder, bucket)
+            task.meter(self).rows_out += chunk.height
+            del chunk, rows
+        if self.even_if_empty:  # so that any reader finds the columns
+            self._write(task, written, empty(self.schema), "", 0 if self.target.buckets else None)
+        yield from ()
+
+    def _divided(self, chunk: pl.DataFrame) -> list[tuple[str, int | None, pl.DataFrame]]:
+        by, layout = self.target.partition_by, self.target.buckets
+        if not by and not layout:
+            return [("", None, chunk)]
+        bucket = buckets.bucket_numbers(chunk[layout.column], layout.count) if layout else pl.lit(None, pl.Int64)
+        texts = {hidden(name): pl.col(name).cast(pl.String) for name in by}
+        labelled = chunk.with_columns(bucket.alias(hidden("")), **texts)
+        return [
+            (folders.folder_for(dict(zip(by, values, strict=True))), number, rows)
+            for (number, *values), rows in labelled.partition_by(
+                hidden(""), *texts, as_dict=True, include_key=False
+            ).items()
+        ]
+
+    def _write(self, task: Task, written: WrittenFiles, rows: pl.DataFrame, folder: str, bucket: int | None) -> None:
+        tokens = {token: task.run.token_meanings[token] for token in self._tokens(rows)}
+        row_hash = int(hash_keys(rows, tuple(rows.columns), 0).to_numpy().sum()) if self.hashes_rows else None
+        path = task.new_path(self.target.format.name, self.staging)
+        with files.written_through(path) as destination:
+            self.target.format.write(rows.drop(self.target.partition_by) if folder else rows, destination, tokens)
+        written.files.append(StagedFile(path, rows.height, folder, bucket, row_hash))
+        written.tokens |= tokens
+
+    def _tokens(self, rows: pl.DataFrame) -> set[int]:
+        found = set()
+        for name in (name for name, dtype in self.schema.items() if has_objects(dtype)):
+            tokens, unregistered = census(rows[name])
+            if unregistered and not self.allows_pickles:
+                raise CascadeError(
+                    f"column {name!r} holds a {unregistered}, which has no token, and stored outputs hold no pickles; "
+                    "register the class in a cd.TokenRegistry, or drop the column"
+                )
+            found |= tokens
+        return found

@@ -1,0 +1,85 @@
+"""What a task measured. Only a winning attempt's report counts."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from cascade_dagster.errors import Origin
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of an op's physical plan, and the user's stage that it serves."""
+
+    op: str
+    number: int
+    origin: Origin
+    step: str
+
+    @property
+    def label(self) -> str:
+        return self.origin.label if self.step == self.origin.kind else f"{self.origin.label}: {self.step}"
+
+
+@dataclass
+class Meter:
+    """One stage's figures. `seconds` leaves out the time spent in its inputs."""
+
+    rows_in: int = 0
+    rows_out: int = 0
+    seconds: float = 0
+    failed_rows: int = 0
+    spill_rows: int = 0
+    spill_bytes: int = 0
+    spill_files: int = 0
+    groups: int = 0
+    loads: int = 0
+    matched_rows: int = 0
+    switched_off: int = 0
+
+    def add(self, other: Meter) -> None:
+        for figure in fields(self):
+            setattr(self, figure.name, getattr(self, figure.name) + getattr(other, figure.name))
+
+
+@dataclass
+class ClassTally:
+    """The objects of one class that functions gave, and their encoded bytes."""
+
+    token: int | None
+    stage: str
+    values: int = 0
+    bytes: int = 0
+    bytes_with_token: float = 0  # for a class without one: an estimate of the bytes a value with one
+
+    def plus(self, other: ClassTally | None) -> ClassTally:
+        return replace(self, values=self.values + other.values, bytes=self.bytes + other.bytes) if other else self
+
+
+@dataclass
+class Report:
+    meters: defaultdict[Stage, Meter] = field(default_factory=lambda: defaultdict(Meter))
+    counters: Counter[str] = field(default_factory=Counter)
+    classes: dict[str, ClassTally] = field(default_factory=dict)
+    shuffle_rows_read: Counter[int] = field(default_factory=Counter)
+    key_set_loads: int = 0
+    shuffle_rows_copied: Counter[int] = field(default_factory=Counter)
+    trapped: list[tuple[str, Any]] = field(default_factory=list)
+    memory_growth: dict[str, int] = field(default_factory=dict)
+    seconds: float = 0
+    output: Any = None
+
+    def add(self, other: Report) -> None:
+        for stage, meter in other.meters.items():
+            self.meters[stage].add(meter)
+        self.counters.update(other.counters)
+        self.shuffle_rows_read.update(other.shuffle_rows_read)
+        self.shuffle_rows_copied.update(other.shuffle_rows_copied)
+        for name, tally in other.classes.items():
+            self.classes[name] = tally.plus(self.classes.get(name))
+        for process, growth in other.memory_growth.items():
+            self.memory_growth[process] = max(growth, self.memory_growth.get(process, 0))
+        self.key_set_loads += other.key_set_loads
+        self.trapped += other.trapped

@@ -1,0 +1,160 @@
+"""Column types, schemas and sizes: the vocabulary that every layer shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+
+Schema = dict[str, pl.DataType]
+Batches = Iterator[pl.DataFrame]
+
+Object = pl.Extension("cascade.object", pl.Binary)
+"""The type of a column of Python objects. See `TokenRegistry`."""
+
+MIB = 1 << 20
+_VIEW_BYTES = 16  # what each text value costs beside its characters
+_INDEX_BYTES = 24  # what a row costs in a hash table or a sort
+
+
+@dataclass(frozen=True)
+class Size:
+    """Rows and their bytes in memory, measured or estimated."""
+
+    rows: float = 0
+    bytes: float = 0
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame) -> Size:
+        texts = sum(dtype in (pl.String, pl.Binary, Object) for dtype in frame.dtypes)
+        return cls(frame.height, frame.estimated_size() + _VIEW_BYTES * texts * frame.height)
+
+    @property
+    def working(self) -> float:
+        """The bytes that it takes to group, join or sort these rows."""
+        return self.bytes + _INDEX_BYTES * self.rows
+
+    @property
+    def width(self) -> float:
+        return self.bytes / max(self.rows, 1)
+
+    def __add__(self, other: Size) -> Size:
+        return Size(self.rows + other.rows, self.bytes + other.bytes)
+
+    def __mul__(self, factor: float) -> Size:
+        return Size(self.rows * factor, self.bytes * factor)
+
+    def __str__(self) -> str:
+        return f"{self.rows:,.0f} rows, {self.bytes / MIB:,.1f} MiB"
+
+
+def hidden(name: object) -> str:
+    """The name of a column that the engine adds for its own use."""
+    return f"__cascade_{name}"
+
+
+def as_schema(declared: Mapping[str, Any]) -> Schema:
+    """Polars types for a user's mapping of names to Polars or Python types."""
+    try:
+        schema = dict(pl.Schema({name: _complete(dtype) for name, dtype in dict(declared).items()}))
+    except (TypeError, ValueError) as error:
+        raise CascadeError(f"expected a mapping of column names to Polars types: {error}") from None
+    check_schema(schema)
+    return schema
+
+
+def _complete(dtype: Any) -> Any:
+    return dtype() if dtype in (pl.Datetime, pl.Duration, pl.Categorical) and isinstance(dtype, type) else dtype
+
+
+def check_schema(schema: Schema) -> None:
+    for name, dtype in schema.items():
+        if name == "*" or (name.startswith("^") and name.endswith("$")):
+            raise CascadeError(f"Polars reads the column name {name!r} as a pattern; give the column another name")
+        if contains(dtype, lambda leaf: leaf == pl.Object):
+            raise CascadeError(f"column {name!r} holds raw Python objects; make them in each(), declared as cd.Object")
+
+
+def require_columns(schema: Schema, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in schema:
+            raise CascadeError(f"there is no column {name!r}; the columns are {list(schema)}")
+
+
+def joined_schema(*schemas: Schema) -> Schema:
+    """The columns of each schema in turn. A name may come only once."""
+    joined: Schema = {}
+    for schema in schemas:
+        if clashes := [name for name in schema if name in joined]:
+            raise CascadeError(f"the output would have the columns {clashes} twice; rename or drop one of each")
+        joined |= schema
+    return joined
+
+
+def inner_types(dtype: Any) -> list[Any]:
+    if isinstance(dtype, pl.Struct):
+        return [field.dtype for field in dtype.fields]
+    if isinstance(dtype, pl.Map):
+        return [dtype.key, dtype.value]
+    return [dtype.inner] if isinstance(dtype, pl.List | pl.Array) else []
+
+
+def contains(dtype: Any, test: Callable[[Any], bool]) -> bool:
+    """Whether the type, or one at any depth inside it, passes the test."""
+    return test(dtype) or any(contains(inner, test) for inner in inner_types(dtype))
+
+
+def has_objects(dtype: pl.DataType) -> bool:
+    return contains(dtype, lambda leaf: leaf == Object)
+
+
+def map_leaves(dtype: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({field.name: map_leaves(field.dtype, change) for field in dtype.fields})
+    if isinstance(dtype, pl.Array):
+        return pl.Array(map_leaves(dtype.inner, change), dtype.size)
+    return pl.List(map_leaves(dtype.inner, change)) if isinstance(dtype, pl.List) else change(dtype)
+
+
+def empty(schema: Schema) -> pl.DataFrame:
+    return pl.DataFrame(schema=schema)
+
+
+def concat(frames: Sequence[pl.DataFrame], schema: Schema) -> pl.DataFrame:
+    return pl.concat(frames, rechunk=False) if frames else empty(schema)
+
+
+def slices(frame: pl.DataFrame, limit: float) -> Batches:
+    """The frame's rows in order, in batches of about `limit` bytes, and never an empty one."""
+    size = Size.of(frame).bytes if frame.height > 1 else 0
+    if size > 1.5 * limit:
+        for part in frame.iter_slices(max(1, int(frame.height * limit / size))):
+            yield from slices(part, limit)
+    elif frame.height:
+        yield frame
+
+
+def as_frame(table: Any) -> pl.DataFrame:
+    """An Arrow, pandas or Polars table as a Polars frame."""
+    if isinstance(table, pl.LazyFrame):
+        return table.collect()
+    if isinstance(table, pl.DataFrame):
+        return table.clone()
+    try:
+        if type(table).__module__.startswith("pandas"):
+            # A named index is data; an unnamed one only numbers the rows.
+            return pl.DataFrame(pl.from_pandas(table, include_index=any(table.index.names)))
+        if hasattr(table, "__arrow_c_stream__") or isinstance(table, Mapping):
+            return pl.DataFrame(table)
+    except (TypeError, ValueError) as error:
+        raise CascadeError(f"the table cannot be converted to columns: {error}") from None
+    raise CascadeError(f"expected an Arrow, pandas or Polars table, not {type(table).__name__}")
+
+
+def compacted(frame: pl.DataFrame) -> pl.DataFrame:
+    """A copy that holds only its own rows. A slice or a filter of text keeps the whole of its source alive."""
+    return pl.read_ipc_stream(frame.write_ipc_stream(None).getvalue())

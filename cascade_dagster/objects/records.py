@@ -1,0 +1,191 @@
+"""The codec for dataclasses, named tuples, attrs and Pydantic classes: their fields, in order, as MessagePack.
+
+Values are written by what they are, not by how they are annotated, so each comes back with its own type. Like
+pickle, decoding does not run `__init__`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime as dt
+import enum
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from operator import attrgetter
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from msgspec import msgpack
+
+_PLAIN = frozenset({str, float, bool, bytes, type(None)})
+_PLAIN_OR_INT = _PLAIN | {int}
+_NESTED, _REGISTERED = 100, 101
+
+
+def _zone(value: dt.datetime | dt.time) -> str | dt.timedelta | None:
+    return value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else value.utcoffset()
+
+
+def _clock(value: Any) -> list[Any]:
+    return [value.replace(tzinfo=None).isoformat(), _zone(value), value.fold]
+
+
+def _from_clock(kind: Any) -> Callable[[list[Any]], Any]:
+    def build(parts: list[Any]) -> Any:
+        text, zone, fold = parts
+        tzinfo = None if zone is None else ZoneInfo(zone) if isinstance(zone, str) else dt.timezone(zone)
+        return kind.fromisoformat(text).replace(tzinfo=tzinfo, fold=fold)
+
+    return build
+
+
+# Stored files depend on the positions in this table: add to its end only.
+_EXTENSIONS: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
+    (tuple, list, tuple),
+    (set, list, set),
+    (frozenset, list, frozenset),
+    (dict, lambda value: [part for item in value.items() for part in item], lambda p: dict(zip(p[::2], p[1::2]))),  # noqa: B905
+    (int, hex, lambda text: int(text, 16)),
+    (dt.date, dt.date.toordinal, dt.date.fromordinal),
+    (dt.datetime, _clock, _from_clock(dt.datetime)),
+    (dt.time, _clock, _from_clock(dt.time)),
+    (dt.timedelta, lambda value: [value.days, value.seconds, value.microseconds], lambda p: dt.timedelta(*p)),
+    (Decimal, str, Decimal),
+    (UUID, attrgetter("bytes"), lambda data: UUID(bytes=data)),
+    (bytearray, bytes, bytearray),
+    (complex, lambda value: [value.real, value.imag], lambda parts: complex(*parts)),
+]
+_CODES = {kind: code for code, (kind, _, _) in enumerate(_EXTENSIONS)}
+
+
+def field_names(cls: type) -> tuple[str, ...] | None:
+    """None for a class that needs a codec of its own."""
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    if hasattr(cls, "__attrs_attrs__"):
+        return tuple(field.name for field in cls.__attrs_attrs__)
+    if hasattr(cls, "__pydantic_fields__"):
+        return tuple(cls.__pydantic_fields__)
+    return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
+
+
+def nested_classes(cls: type, registered: Iterable[type]) -> list[type]:
+    """The class, then the records and enums that its annotations lead to: registering a class vouches for those."""
+
+    def named_in(hint: Any) -> Iterator[type]:
+        if isinstance(hint, type) and (field_names(hint) is not None or issubclass(hint, enum.Enum)):
+            yield hint
+        for argument in typing.get_args(hint):
+            yield from named_in(argument)
+
+    found, skipped = [cls], set(registered)
+    for each in found:
+        hints = dict(getattr(each, "__annotations__", {}))
+        with suppress(NameError):  # an annotation may name what is only imported for type checking
+            hints = typing.get_type_hints(each, localns={each.__name__: each})
+        for name in field_names(each) or ():
+            found += (inner for inner in named_in(hints.get(name)) if inner not in found and inner not in skipped)
+    return found
+
+
+class RecordCodec:
+    """`registered` are the classes that have tokens; `outer` encodes and decodes a field that holds one."""
+
+    def __init__(
+        self, classes: list[type], registered: Mapping[type, int], outer: tuple[Callable[..., Any], Callable[..., Any]]
+    ) -> None:
+        self._classes, self._registered, self._outer = classes, registered, outer
+        self._shapes = [_shape(cls) for cls in classes]
+        self._take_apart, self._put_together = self._shapes[0]
+        self._encoder, self._decoder = msgpack.Encoder(), msgpack.Decoder(ext_hook=self._unpack)
+
+    def encode(self, value: Any) -> bytes:
+        fields = self._take_apart(value)
+        if _PLAIN_OR_INT.issuperset(map(type, fields)):
+            try:
+                return self._encoder.encode(fields)
+            except OverflowError:
+                pass
+        return self._encoder.encode([self._pack(field) for field in fields])
+
+    def decode(self, payload: bytes) -> Any:
+        return self._put_together(self._decoder.decode(payload))
+
+    def _pack(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _PLAIN or (kind is int and -(2**63) <= value < 2**64):
+            return value
+        if kind is list:
+            return [self._pack(item) for item in value]
+        if kind in _CODES:
+            code, parts = _CODES[kind], _EXTENSIONS[_CODES[kind]][1](value)
+        elif kind in self._classes:
+            index = self._classes.index(kind)
+            code, parts = _NESTED, [index, *self._shapes[index][0](value)]
+        elif kind in self._registered:
+            code, parts = _REGISTERED, self._outer[0](value)
+        else:
+            raise TypeError(
+                f"{self._classes[0].__qualname__} holds a {kind.__qualname__}, which its token cannot carry; "
+                "register that class too, or give a cd.Codec"
+            )
+        return msgpack.Ext(code, self._encoder.encode(self._pack(parts)))
+
+    def _unpack(self, code: int, data: memoryview) -> Any:
+        parts = self._decoder.decode(data)
+        if code == _NESTED:
+            return self._shapes[parts[0]][1](parts[1:])
+        return self._outer[1](parts) if code == _REGISTERED else _EXTENSIONS[code][2](parts)
+
+
+def _shape(cls: Any) -> tuple[Callable[[Any], Any], Callable[[list[Any]], Any]]:
+    """How to take an instance apart into a sequence of values, and how to put one together."""
+    if issubclass(cls, enum.Enum):
+        return lambda member: [member.value], lambda parts: cls(parts[0])
+    if issubclass(cls, tuple):
+        return tuple, cls._make
+    names = field_names(cls) or ()
+    count, new = len(names), object.__new__
+    fields = attrgetter(*names) if count > 1 else lambda value: tuple(getattr(value, name) for name in names)
+    if hasattr(cls, "__pydantic_fields__"):
+        return _model_shape(cls, names, fields)
+    in_dict = not any(vars(base).get("__slots__") for base in cls.__mro__) and count > 0
+
+    def take_apart(value: Any) -> Any:
+        state = getattr(value, "__dict__", ())
+        if len(state) <= count * in_dict:
+            return fields(value)
+        return (*fields(value), {name: item for name, item in vars(value).items() if name not in names})
+
+    def put_together(parts: list[Any]) -> Any:
+        value = new(cls)
+        if in_dict:
+            value.__dict__.update(zip(names, parts))  # noqa: B905
+        else:
+            for name, part in zip(names, parts, strict=False):
+                object.__setattr__(value, name, part)
+        if len(parts) > count:  # attributes that are not fields
+            value.__dict__.update(parts[count])
+        return value
+
+    return take_apart, put_together
+
+
+def _model_shape(cls: Any, names: tuple[str, ...], fields: Any) -> tuple[Callable[[Any], Any], Callable[..., Any]]:
+    def take_apart(model: Any) -> Any:
+        rest = (model.__pydantic_extra__, model.__pydantic_private__)
+        if rest == (None, None) and len(model.__pydantic_fields_set__) == len(names):
+            return fields(model)
+        return (*fields(model), sorted(model.__pydantic_fields_set__), *rest)
+
+    def put_together(parts: list[Any]) -> Any:
+        given, extra, private = parts[len(names) :] or (names, None, None)
+        model = object.__new__(cls)
+        state = {"__pydantic_fields_set__": set(given), "__pydantic_extra__": extra, "__pydantic_private__": private}
+        model.__setstate__({"__dict__": dict(zip(names, parts, strict=False)), **state})
+        return model
+
+    return take_apart, put_together

@@ -1,0 +1,179 @@
+"""Moves values between columns and the user's functions. What does not fit its declared type is never cast."""
+
+from __future__ import annotations
+
+import datetime as dt
+import math
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from cascade_dagster.frames import Object, has_objects, map_leaves
+
+Fit = Callable[[Any], Any]
+
+# For these Polars' constructor is as strict as we are, so a batch of exactly these classes needs no check per value.
+_EXACT: dict[Any, type] = {pl.String: str, pl.Boolean: bool, pl.Float64: float, pl.Binary: bytes, pl.Date: dt.date}
+
+
+class MisfitError(TypeError):
+    """A function gave a value that its declared type cannot hold."""
+
+
+def _misfit(value: Any, dtype: Any, why: str = "") -> MisfitError:
+    return MisfitError(f"a value of type {type(value).__name__} does not fit {dtype}{why and ': '}{why}")
+
+
+def to_python(column: pl.Series, decode: Callable[[bytes], Any]) -> list[Any]:
+    if not has_objects(column.dtype):
+        return column.to_list()
+    return list(map(_decoder(column.dtype, decode), column.to_list()))
+
+
+def _decoder(dtype: Any, decode: Callable[[bytes], Any]) -> Callable[[Any], Any]:
+    if dtype == Object:
+        return lambda data: None if data is None else decode(data)
+    if not has_objects(dtype):
+        return lambda value: value
+    if isinstance(dtype, pl.Struct):
+        fields = {field.name: _decoder(field.dtype, decode) for field in dtype.fields}
+        return lambda value: value and {name: each(value[name]) for name, each in fields.items()}
+    inner = _decoder(dtype.inner, decode)
+    return lambda value: value and list(map(inner, value))
+
+
+def is_mutable(dtype: pl.DataType) -> bool:
+    """Such values are fitted, and so copied, as soon as they are given: the function may go on to change them."""
+    return dtype.is_nested() or dtype == Object
+
+
+def is_exact(values: Sequence[Any], dtype: pl.DataType) -> bool:
+    exact = int if dtype.is_integer() else _EXACT.get(type(dtype))
+    return {exact, type(None)}.issuperset(map(type, values))
+
+
+def to_series(name: str, fitted: Sequence[Any], dtype: pl.DataType) -> pl.Series:
+    if not has_objects(dtype):
+        return pl.Series(name, fitted, dtype)
+    stored = pl.Series(name, fitted, map_leaves(dtype, lambda leaf: pl.Binary() if leaf == Object else leaf))
+    return stored.to_frame().select(_as_objects(pl.col(name), dtype)).to_series()
+
+
+def _as_objects(stored: pl.Expr, dtype: Any) -> pl.Expr:
+    if isinstance(dtype, pl.Struct):
+        return stored.struct.with_fields(_as_objects(pl.field(f.name), f.dtype).alias(f.name) for f in dtype.fields)
+    if isinstance(dtype, pl.List | pl.Array):
+        return (stored.list if dtype == pl.List else stored.arr).eval(_as_objects(pl.element(), dtype.inner))
+    return stored.ext.to(Object) if dtype == Object else stored
+
+
+def fitter(dtype: Any, encode: Callable[[Any], bytes]) -> Fit:
+    """A function that gives the value as Polars takes it, or raises `MisfitError`."""
+    fit = encode if dtype == Object else _nested(dtype, encode) if dtype.is_nested() else _flat(dtype)
+    return lambda value: None if value is None else fit(value)
+
+
+def _nested(dtype: Any, encode: Callable[[Any], bytes]) -> Fit:
+    if isinstance(dtype, pl.Struct):
+        fields = {field.name: fitter(field.dtype, encode) for field in dtype.fields}
+
+        def struct(value: Any) -> Any:
+            if isinstance(value, tuple) and len(value) == len(fields):
+                value = dict(zip(getattr(value, "_fields", fields), value, strict=True))
+            if not isinstance(value, Mapping) or value.keys() != fields.keys():
+                raise _misfit(value, dtype, "it must have exactly those fields")
+            return {name: fit(value[name]) for name, fit in fields.items()}
+
+        return struct
+    if isinstance(dtype, pl.Map):
+        key, item = fitter(dtype.key, encode), fitter(dtype.value, encode)
+        return lambda value: {key(k): item(v) for k, v in _expect(value, Mapping, dtype).items()}
+    inner = fitter(dtype.inner, encode)
+
+    def sequence(value: Any) -> Any:
+        if len(_expect(value, list | tuple | np.ndarray | range, dtype)) != getattr(dtype, "size", len(value)):
+            raise _misfit(value, dtype, "its length differs")
+        return list(map(inner, value))
+
+    return sequence
+
+
+def _expect(value: Any, kinds: Any, dtype: Any) -> Any:
+    if not isinstance(value, kinds) or (isinstance(value, bool) and dtype != pl.Boolean):
+        raise _misfit(value, dtype)
+    return value
+
+
+def _flat(dtype: Any) -> Fit:
+    kinds, holds = _rule(dtype)
+    plain: Any = int if dtype.is_integer() else float if dtype.is_float() else Decimal if dtype.is_decimal() else None
+    plain = plain or {pl.Boolean: bool, pl.Binary: bytes}.get(type(dtype), str.__str__ if kinds is str else None)
+
+    def fit(value: Any) -> Any:
+        _expect(value, kinds, dtype)
+        try:
+            if holds(value):
+                return plain(value) if plain else value
+        except (OverflowError, UnicodeError):
+            pass
+        raise _misfit(value, dtype, "it cannot be held exactly")
+
+    return fit
+
+
+def _rule(dtype: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The classes that a type takes, and whether it holds a value of one of them."""
+    if dtype.is_integer():
+        low, high = pl.select(low=dtype.min(), high=dtype.max()).row(0)
+        return Integral, lambda value: low <= value <= high
+    if dtype.is_float():
+        kind = {pl.Float16: np.float16, pl.Float32: np.float32}.get(type(dtype), np.float64)
+        largest = float(np.finfo(kind).max)  # type: ignore[call-overload]
+        return (
+            Integral | float | np.floating,
+            lambda value: (
+                int(kind(value)) == value
+                if isinstance(value, Integral)
+                else abs(value) <= largest or not math.isfinite(value)
+            ),
+        )
+    if dtype.is_decimal():
+        return int | Decimal, lambda value: _fits_decimal(Decimal(value), dtype)
+    if isinstance(dtype, pl.Enum):
+        return str, set(dtype.categories).__contains__
+    if isinstance(dtype, pl.Datetime):
+        return (
+            dt.datetime,
+            lambda value: (
+                (value.tzinfo is None) == (dtype.time_zone is None)
+                and (dtype.time_unit != "ms" or value.microsecond % 1000 == 0)
+                and (dtype.time_unit != "ns" or 1678 <= value.year <= 2261)
+            ),
+        )
+    if isinstance(dtype, pl.Duration):
+        days = {"ns": 106_751, "us": 106_751_990}.get(dtype.time_unit, math.inf)
+        return (
+            dt.timedelta,
+            lambda value: abs(value.days) < days and (dtype.time_unit != "ms" or value.microseconds % 1000 == 0),
+        )
+    rules: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
+        pl.String: (str, lambda value: value.encode() is not None),
+        pl.Categorical: (str, lambda value: value.encode() is not None),
+        pl.Boolean: (bool | np.bool_, lambda value: True),
+        pl.Binary: (bytes | bytearray | memoryview, lambda value: True),
+        pl.Date: (dt.date, lambda value: not isinstance(value, dt.datetime)),
+        pl.Time: (dt.time, lambda value: value.tzinfo is None),
+    }
+    return rules.get(type(dtype), ((), bool))
+
+
+def _fits_decimal(value: Decimal, dtype: pl.Decimal) -> bool:
+    if not value.is_finite():
+        return False
+    numerator, denominator = value.as_integer_ratio()
+    scaled, rest = divmod(numerator * 10**dtype.scale, denominator)
+    return not rest and abs(scaled) < 10 ** (dtype.precision or 38)

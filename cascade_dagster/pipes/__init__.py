@@ -1,0 +1,1 @@
+"""What the user writes: pipes, groupings, sources, sinks and flows."""

@@ -1,0 +1,122 @@
+"""A flow: named sinks, and everything that leads to them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError, check_choice
+from cascade_dagster.pipes.arguments import flatten, stage
+from cascade_dagster.pipes.params import PARTITION_PARAMS, Param, names_in
+from cascade_dagster.pipes.pipe import Pipe
+from cascade_dagster.pipes.sinks import Sink, output_name
+from cascade_dagster.plan.graph import inputs_first, rebuild, with_inputs
+from cascade_dagster.plan.nodes import FileSource, Label, Node
+from cascade_dagster.plan.ops import Output, cut_into_ops
+from cascade_dagster.plan.rules import TECHNIQUES
+from cascade_dagster.storage.targets import Target
+
+
+class Flow:
+    """Sinks by name. A plain pipe is stored as Parquet under the engine's storage.
+
+    `optimize=False` rewrites nothing and makes each stage an op; `disable` switches off single techniques.
+    `assertions` is "strict" (every `expect` runs), "valid" (only those of that level) or "none".
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sinks: Mapping[str, Pipe | Sink],
+        *,
+        optimize: bool = True,
+        disable: Collection[str] = (),
+        assertions: str = "strict",
+        description: str | None = None,
+    ) -> None:
+        with stage("Flow") as origin:
+            check_choice("assertions", assertions, ("strict", "valid", "none"))
+            for technique in flatten(disable):
+                check_choice("each of disable", technique, TECHNIQUES)
+            if (
+                not isinstance(sinks, Mapping)
+                or not sinks
+                or not all(isinstance(s, Pipe | Sink) for s in sinks.values())
+            ):
+                raise CascadeError("sinks must map one or more names to pipes, or to what their write_ methods give")
+            self.name, self.origin, self.description = output_name(name), origin, description
+            self.optimize, self.assertions = optimize, assertions
+            self.disabled = frozenset(flatten(disable) if optimize else TECHNIQUES)
+            self.outputs = _outputs(sinks)
+            self.nodes = inputs_first(output.node for output in self.outputs)
+            self.traps = _traps(self.nodes)
+            self.params = _params(self.nodes, self.outputs)
+            self.ops = cut_into_ops(self.outputs, fuse=optimize)
+
+    def __repr__(self) -> str:
+        return f"<Flow {self.name}: {', '.join(output.name for output in self.outputs)}>"
+
+    def param_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Every parameter's value for a run, in its type."""
+        missing = [name for name, param in self.params.items() if param.required and name not in given]
+        if missing:
+            how = "run it for a partition" if missing[0] in PARTITION_PARAMS else "pass it in params"
+            raise self.origin.error(f"the flow needs a value for the parameter {missing[0]!r}; {how}")
+        with self.origin.blame():
+            return {**given, **{name: p.typed(given.get(name, p.default)) for name, p in self.params.items()}}
+
+
+def _outputs(sinks: Mapping[str, Pipe | Sink]) -> list[Output]:
+    roots = _with_names({output_name(name): sink.node for name, sink in sinks.items()})
+    outputs = {
+        name: Output(name, roots[name], sink.target if isinstance(sink, Sink) else Target())
+        for name, sink in sinks.items()
+    }
+    for node in inputs_first(roots.values()):
+        if (
+            isinstance(node, Label)
+            and outputs.setdefault(node.name, Output(node.name, node, Target())).node is not node
+        ):
+            raise node.origin.error(f"another sink or checkpoint is named {node.name!r}")
+    return list(outputs.values())
+
+
+def _with_names(roots: Mapping[str, Node]) -> Mapping[str, Node]:
+    """Moves each `named` onto its stage, which stays one stage for the branches that use it without the name."""
+
+    def is_name(node: Node) -> bool:
+        return isinstance(node, Label) and not node.is_checkpoint
+
+    names: dict[Node, str] = {}
+    for label in inputs_first(roots.values()):
+        if isinstance(label, Label) and is_name(label):
+            names[inputs_first([label], stop=lambda node: not is_name(node))[0]] = label.name
+
+    def build(node: Node, inputs: list[Node]) -> Node:
+        if node in names:
+            return replace(node, inputs=tuple(inputs), origin=replace(node.origin, name=names[node]))
+        return inputs[0] if is_name(node) else with_inputs(node, inputs)
+
+    return rebuild(roots, build)
+
+
+def _traps(nodes: list[Node]) -> list[str]:
+    return list(dict.fromkeys(output_name(node.trap.name) for node in nodes if node.trap))
+
+
+def _params(nodes: list[Node], outputs: list[Output]) -> dict[str, Param]:
+    params: dict[str, Param] = {}
+    for node in nodes:
+        with node.origin.blame():
+            for name, (default, required) in (item for formula in node.formulas for item in formula.params.items()):
+                value = pl.select(default).to_series()
+                found = Param(name, value.dtype, value.to_list()[0], required)
+                if repr(params.setdefault(name, found)) != repr(found):
+                    raise CascadeError(f"the parameter {name!r} is declared twice, with different types or defaults")
+    paths = [path for node in nodes if isinstance(node, FileSource) for path in node.paths]
+    for path in (*paths, *(output.target.path or "" for output in outputs)):
+        params = {name: Param(name) for name in names_in(path)} | params
+    return params

@@ -1,0 +1,108 @@
+"""Parameters: values that a run fills in, in expressions and in paths."""
+
+from __future__ import annotations
+
+import datetime as dt
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from string import Formatter
+from typing import Any
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import as_schema
+from cascade_dagster.objects.values import MisfitError, fitter, to_series
+from cascade_dagster.pipes.arguments import stage
+from cascade_dagster.plan.formulas import param_marker
+from cascade_dagster.storage.formats.spellings import Spelling, convert
+
+PARTITION_PARAMS = ("partition_key", "partition_start", "partition_end")
+_REQUIRED: Any = object()
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{[A-Za-z_]\w*(?::[^{}]*)?\}")
+
+
+@dataclass(frozen=True)
+class Param:
+    """A parameter that only paths use has no type of its own."""
+
+    name: str
+    dtype: pl.DataType | None = None
+    default: Any = None
+    required: bool = True
+
+    def typed(self, value: Any) -> Any:
+        """The value in the parameter's type. Text is converted, since the Launchpad has no dates or decimals."""
+        dtype = self.dtype
+        if dtype is None or value is None:
+            return value
+        if isinstance(value, dt.datetime) and self.name in PARTITION_PARAMS and not getattr(dtype, "time_zone", None):
+            value = value.date() if dtype == pl.Date else value.replace(tzinfo=None)
+        if isinstance(value, str) and not dtype.is_nested():
+            converted, faults = convert(pl.Series(self.name, [value]), dtype, Spelling())
+            if faults is not None:
+                raise CascadeError(f"the value of parameter {self.name!r} is no valid {dtype}")
+            return converted.to_list()[0]
+        try:
+            return fitter(dtype, bytes)(value)
+        except MisfitError as error:
+            raise CascadeError(f"parameter {self.name!r}: {error}") from None
+
+    def literal(self, value: Any) -> pl.Expr:
+        assert self.dtype is not None
+        if value is None:
+            return pl.lit(None, self.dtype)
+        return pl.lit(to_series("", [value], self.dtype).item() if not self.dtype.is_nested() else value, self.dtype)
+
+
+def param(name: str, type: Any = str, default: Any = _REQUIRED) -> pl.Expr:
+    """An expression for a value that each run gives, through the Launchpad or `engine.run(params=...)`.
+
+    A partitioned run gives `partition_key`, and for time partitions `partition_start` and `partition_end`.
+    """
+    with stage("param"):
+        if not isinstance(name, str) or not name.isidentifier():
+            raise CascadeError(f"a parameter's name must be an identifier, not {name!r}")
+        declared = Param(name, as_schema({name: type})[name])
+        value = None if default is _REQUIRED else declared.typed(default)
+        return param_marker(name, declared.literal(value), required=default is _REQUIRED)
+
+
+def partition_params(key: str | None) -> dict[str, Any]:
+    """Without Dagster to say, a key that spells a day or an hour as Dagster does is that window, in UTC."""
+    if key is None:
+        return {}
+    if not isinstance(key, str) or not key:
+        raise CascadeError(f"a partition key is text, not {key!r}")
+    for form, length in (("%Y-%m-%d", dt.timedelta(days=1)), ("%Y-%m-%d-%H:%M", dt.timedelta(hours=1))):
+        with suppress(ValueError):
+            start = dt.datetime.strptime(key, form).replace(tzinfo=dt.UTC)
+            return {"partition_key": key, "partition_start": start, "partition_end": start + length}
+    return {"partition_key": key}
+
+
+def names_in(template: str) -> list[str]:
+    return [found[1:-1].partition(":")[0] for found in _PLACEHOLDER.findall(template) if len(found) > 2]
+
+
+def fill(template: str, values: Mapping[str, Any]) -> str:
+    """The path with its placeholders filled. A value can name folders below the template's, never above."""
+
+    def text(match: re.Match[str]) -> str:
+        if len(match[0]) == 2:
+            return match[0][0]
+        name, _, spec = match[0][1:-1].partition(":")
+        if values.get(name) is None:
+            raise CascadeError(f"the path {template!r} needs a value for {name!r}")
+        try:
+            filled = Formatter().format_field(values[name], spec)
+        except ValueError as error:
+            raise CascadeError(f"the path {template!r} cannot format {name!r}: {error}") from None
+        leads = match.start() == 0 and name not in PARTITION_PARAMS
+        if not leads and (filled.startswith("/") or not filled or {".", ".."} & set(filled.split("/"))):
+            raise CascadeError(f"the value of {name!r} would lead out of its folder in {template!r}")
+        return filled
+
+    return _PLACEHOLDER.sub(text, template)

@@ -1,0 +1,147 @@
+"""Sources. Writing one reads nothing, so its files need not exist yet."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cascade_dagster.errors import CascadeError, Origin, check_choice
+from cascade_dagster.frames import as_frame, as_schema, check_schema
+from cascade_dagster.pipes.arguments import as_trap, flatten, stage
+from cascade_dagster.pipes.pipe import Path, Pipe
+from cascade_dagster.pipes.sinks import check_character
+from cascade_dagster.plan.nodes import AssetSource, FileSource, TableSource, Trap
+from cascade_dagster.storage.formats.base import Format
+from cascade_dagster.storage.formats.csv import Csv
+from cascade_dagster.storage.formats.lines import Lines
+from cascade_dagster.storage.formats.ndjson import Ndjson
+from cascade_dagster.storage.formats.parquet import Parquet
+from cascade_dagster.storage.formats.spellings import Spelling, check_convertible
+from cascade_dagster.storage.formats.text import check_encoding
+
+Paths = Path | Sequence[Path]
+
+
+def _files(origin: Origin, path: Paths, format: Format, deps: Any, trap: Trap | str | None = None) -> Pipe:
+    given = flatten(path)
+    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise CascadeError(f"expected a path, or a list of paths, not {path!r}")
+    assets = tuple(deps) if isinstance(deps, list | tuple | set) and not hasattr(deps, "path") else (deps,)
+    return Pipe(
+        FileSource(origin=origin, paths=tuple(map(os.fspath, given)), format=format, deps=assets, trap=as_trap(trap))
+    )
+
+
+def read_parquet(path: Paths, *, name: str | None = None, deps: Any = ()) -> Pipe:
+    """Parquet from a file, folder, glob or `s3://` URI. `deps` are the Dagster assets that write the files."""
+    with stage("read_parquet", name) as origin:
+        return _files(origin, path, Parquet(), deps)
+
+
+def read_csv(
+    path: Paths,
+    schema: Mapping[str, Any] | None = None,
+    *,
+    separator: str | None = None,
+    header: bool = True,
+    null_values: str | Sequence[str] = (),
+    encoding: str = "utf-8",
+    quote: str | None = '"',
+    decimal: str | None = None,
+    date_format: str | None = None,
+    trap: Trap | str | None = None,
+    name: str | None = None,
+    deps: Any = (),
+) -> Pipe:
+    """CSV or TSV. Columns are text unless `schema` names them; with a header it may name only some.
+
+    The separator and the header's row are found if not given. An empty field is null, as are `null_values`. `decimal`
+    and `date_format` settle spellings such as `1,234` and `03/04/2025`. A bad line is an error, or goes to `trap`.
+    """
+    with stage("read_csv", name) as origin:
+        types = as_schema(schema or {})
+        for column, dtype in types.items():
+            check_convertible(column, dtype)
+        check_character("separator", separator)
+        check_character("quote", quote)
+        nulls = tuple(map(str, flatten(null_values)))
+        format = Csv(
+            tuple(types.items()), separator, header, nulls, encoding, quote, _spelling(encoding, decimal, date_format)
+        )
+        return _files(origin, path, format, deps, trap)
+
+
+def read_ndjson(
+    path: Paths,
+    schema: Mapping[str, Any] | None = None,
+    *,
+    encoding: str = "utf-8",
+    decimal: str | None = None,
+    date_format: str | None = None,
+    trap: Trap | str | None = None,
+    name: str | None = None,
+    deps: Any = (),
+) -> Pipe:
+    """JSON Lines. `schema` picks the fields and their types; without it, a first pass over the files finds them all."""
+    with stage("read_ndjson", name) as origin:
+        format = Ndjson(tuple(as_schema(schema or {}).items()), encoding, _spelling(encoding, decimal, date_format))
+        return _files(origin, path, format, deps, trap)
+
+
+def read_lines(path: Paths, *, encoding: str = "utf-8", name: str | None = None, deps: Any = ()) -> Pipe:
+    """Text, as one column `line`, without line ends."""
+    with stage("read_lines", name) as origin:
+        check_encoding(encoding)
+        return _files(origin, path, Lines(encoding), deps)
+
+
+def _spelling(encoding: str, decimal: str | None, date_format: str | None) -> Spelling:
+    check_encoding(encoding)
+    check_choice("decimal", decimal or ".", (".", ","))
+    return Spelling(decimal, date_format)
+
+
+def from_table(table: Any, *, name: str | None = None) -> Pipe:
+    """An Arrow, pandas or Polars table that is already in memory."""
+    with stage("from_table", name) as origin:
+        frame = as_frame(table)
+        check_schema(dict(frame.schema))
+        return Pipe(TableSource(origin=origin, frame=frame))
+
+
+def asset_path(key: Any) -> tuple[str, ...]:
+    """The parts of an asset key, given as text with slashes, a list, a Dagster key or the asset itself."""
+    parts = key.split("/") if isinstance(key, str) else getattr(getattr(key, "key", key), "path", key)
+    if not (isinstance(parts, list | tuple) and parts and all(isinstance(part, str) and part for part in parts)):
+        raise CascadeError(f"{key!r} is no asset key")
+    return tuple(parts)
+
+
+def from_asset(
+    key: Any,
+    *,
+    partition_mapping: Any = None,
+    schema: Mapping[str, Any] | None = None,
+    missing: str = "error",
+    name: str | None = None,
+) -> Pipe:
+    """A Dagster asset: another flow's output, read from its files, or any asset that loads as a table.
+
+    `partition_mapping` says which of its partitions a run reads. With `missing="empty"` an asset or partition that is
+    not there reads as no rows, for which `schema` gives the columns.
+    """
+    with stage("from_asset", name) as origin:
+        check_choice("missing", missing, ("error", "empty"))
+        if missing == "empty" and not schema:
+            raise CascadeError("missing='empty' needs schema=, to give the empty table its columns")
+        declared = as_schema(schema) if schema else None
+        return Pipe(
+            AssetSource(
+                origin=origin,
+                key=asset_path(key),
+                partition_mapping=partition_mapping,
+                declared=declared,
+                missing=missing,
+            )
+        )

@@ -1,0 +1,62 @@
+"""What an aggregator must provide."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Schema, empty, hidden, require_columns
+from cascade_dagster.plan.formulas import Formula
+from cascade_dagster.plan.keys import Order
+
+StateName = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Expressions over a group. `partial` and `merge` give the same state columns, and `merge` skips null states.
+
+    An aggregator without `merge` needs each group whole. `ordered` ones get rows in the grouping's `sort_by` order.
+    """
+
+    partial: list[pl.Expr]
+    merge: list[pl.Expr] | None
+    finish: pl.Expr
+    ordered: bool = False
+
+
+class Aggregation(ABC):
+    """One column of `aggregate`."""
+
+    column: str | None
+
+    def __init__(self, column: str | None) -> None:
+        if isinstance(column, pl.Expr):
+            column = Formula(column).column or column
+        if not isinstance(column, str | None):
+            raise CascadeError(f"an aggregator takes a column's name, not {column}; compute it first in with_columns()")
+        self.column = column
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset(() if self.column is None else (self.column,))
+
+    @property
+    def value(self) -> pl.Expr:
+        return pl.col(str(self.column))
+
+    @abstractmethod
+    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
+        """`state` makes a column name for each part of the state."""
+
+    def dtype(self, schema: Schema, order: Order) -> pl.DataType:
+        require_columns(schema, self.reads)
+        steps = self.steps(schema, hidden, order)
+        return empty(schema).group_by(pl.lit(0)).agg(steps.partial).select(steps.finish).dtypes[0]
+
+    def refuse(self, dtype: pl.DataType) -> CascadeError:
+        return CascadeError(f"{type(self).__name__.lower()} does not apply to column {self.column!r} of type {dtype}")

@@ -1,0 +1,71 @@
+"""The interface between the engine and whatever runs its tasks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from types import ModuleType
+from typing import Any
+
+from cascade_dagster.errors import PACKAGE_FOLDER
+
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")), PACKAGE_FOLDER + os.sep)
+
+WORKER_ENVIRONMENT = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1", "_RJEM_MALLOC_CONF": "muzzy_decay_ms:0"}
+
+
+class WorkerLostError(Exception):
+    """A task ended without an answer, so it may run again."""
+
+    def __init__(self, how: str, *, maybe_for_memory: bool) -> None:
+        super().__init__(how)
+        self.maybe_for_memory = maybe_for_memory
+
+
+class Runner(ABC):
+    slots: int
+    """How many tasks can run at once."""
+
+    is_one_machine = True
+    """Whether one task may use all the cores and all the memory, and workers see this process's files."""
+
+    runs_in_caller = False
+
+    memory: int | None = None
+    """What the workers have together, where that is not this machine's."""
+
+    @abstractmethod
+    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> Any:
+        """Start `function(task)`, in a process of its own if `isolated`, and give a handle."""
+
+    @abstractmethod
+    def wait(self, handles: Collection[Any], timeout: float) -> list[Any]:
+        """The handles that have finished, once there is one or the time is up."""
+
+    @abstractmethod
+    def result(self, handle: Any) -> Any:
+        """The function's value. Raises its exception, or `WorkerLostError`."""
+
+    @abstractmethod
+    def cancel(self, handles: Collection[Any]) -> None:
+        """Stop these tasks, and return once they can write no more."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the runner holds."""
+
+
+def user_modules() -> dict[str, ModuleType]:
+    """The imported modules that are neither Python's, nor ours, nor an installed package's."""
+    files = (
+        (name, module, vars(module).get("__file__"))
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType
+    )
+    return {
+        name: module
+        for name, module, file in files
+        if file and not file.startswith(_LIBRARIES) and "site-packages" not in file and "dist-packages" not in file
+    }

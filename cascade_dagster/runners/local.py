@@ -1,0 +1,136 @@
+"""One machine: expressions run on threads, which Polars frees of the GIL, and Python code in reused processes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent import futures
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Runner, WorkerLostError, user_modules
+
+_IDLE_SECONDS = 300
+
+
+@dataclass
+class _Worker:
+    """An executor of its own for each process, because in a shared one a death fails its neighbours' tasks too."""
+
+    executor: Any
+    driver: int
+    imported: dict[str, tuple[str, int]]
+
+
+_idle: list[_Worker] = []
+_idle_lock = threading.Lock()
+
+
+def _end_with(driver: int) -> None:
+    def watch() -> None:
+        while os.getppid() == driver:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the driver decides what Ctrl-C stops
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _call_as_driver(
+    surroundings: tuple[str, list[str], dict[str, str]], function: Callable[[Any], Any], task: Any
+) -> Any:
+    """A reused worker follows the driver's folder, import path and environment."""
+    folder, sys.path[:], environment = surroundings
+    os.chdir(folder)
+    if os.environ != environment:
+        os.environ.clear()
+        os.environ.update(environment)
+    return function(task)
+
+
+def _user_code() -> dict[str, tuple[str, int]]:
+    versions = {}
+    for name, module in user_modules().items():
+        with suppress(OSError):
+            versions[name] = (str(module.__file__), os.stat(str(module.__file__)).st_mtime_ns)
+    return versions
+
+
+class LocalRunner(Runner):
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self._threads = futures.ThreadPoolExecutor(slots, thread_name_prefix="cascade")
+        self._busy: dict[futures.Future[Any], _Worker] = {}
+        self._code: dict[str, tuple[str, int]] | None = None
+
+    def _take_worker(self) -> _Worker:
+        from loky import ProcessPoolExecutor
+
+        code = self._code = self._code or _user_code()
+        with _idle_lock:
+            while _idle:
+                worker = _idle.pop()
+                if worker.driver != os.getpid():  # inherited through a fork
+                    continue
+                if all(code.get(name, version) == version for name, version in worker.imported.items()):
+                    worker.imported |= code
+                    return worker
+                worker.executor.shutdown()  # it may have imported code that has since been edited
+        options = {"timeout": _IDLE_SECONDS, "env": WORKER_ENVIRONMENT, "initializer": _end_with}
+        return _Worker(ProcessPoolExecutor(1, initargs=(os.getpid(),), **options), os.getpid(), dict(code))
+
+    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> Any:
+        if not isolated:
+            return self._threads.submit(function, task)
+        surroundings = (os.getcwd(), sys.path, {**os.environ, **WORKER_ENVIRONMENT})
+        while True:
+            worker = self._take_worker()
+            with suppress(futures.BrokenExecutor):  # it died while idle
+                future = worker.executor.submit(_call_as_driver, surroundings, function, task)
+                self._busy[future] = worker
+                return future
+
+    def wait(self, handles: Collection[Any], timeout: float) -> list[Any]:
+        return list(futures.wait(handles, timeout, futures.FIRST_COMPLETED).done)
+
+    def result(self, handle: Any) -> Any:
+        worker, error = self._busy.pop(handle, None), handle.exception()
+        if worker and isinstance(error, futures.BrokenExecutor):
+            worker.executor.shutdown(kill_workers=True)
+            codes = str(error).partition("exit codes of the workers are {")[2].partition("}")[0]
+            raise WorkerLostError(f"its worker died ({codes or error})", maybe_for_memory="SIGKILL" in codes)
+        if worker:
+            with _idle_lock:
+                _idle.append(worker)
+        return handle.result()
+
+    def cancel(self, handles: Collection[Any]) -> None:
+        """A thread cannot be killed: it ends at its next batch, once the engine has marked the run as stopped."""
+        on_threads = [handle for handle in handles if handle not in self._busy]
+        for handle in handles:
+            if worker := self._busy.pop(handle, None):
+                worker.executor.shutdown(kill_workers=True)
+        futures.wait(on_threads)
+
+    def close(self) -> None:
+        self.cancel(list(self._busy))
+        self._threads.shutdown()
+
+
+class InlineRunner(LocalRunner):
+    """`workers=0`: every task runs in the caller's thread, for debuggers and mocks."""
+
+    runs_in_caller = True
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> Any:
+        future = futures.Future[Any]()
+        future.set_result(function(task))
+        return future

@@ -1,0 +1,1 @@
+"""Files: finding them, reading and writing their formats, and committing outputs."""

@@ -1,0 +1,147 @@
+"""The few file operations that the engine needs, on a disk or on S3. A path is text: absolute, or an `s3://` URI."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat as modes
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.storage import s3
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file or folder, as it was when it was listed."""
+
+    path: str
+    is_folder: bool = False
+    size: int = 0
+    modified_ns: int = 0
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith(s3.SCHEME)
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    text = os.fspath(path)
+    if is_remote(text):
+        return text.rstrip("/")
+    if "://" in text:
+        raise CascadeError(f"cannot use {text.split('://')[0]}:// paths: a path is on a disk, or starts with s3://")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _remote_entry(info: Any) -> Entry:
+    return Entry(s3.SCHEME + info.path, not info.is_file, info.size or 0, info.mtime_ns or 0)
+
+
+def stat(path: str) -> Entry | None:
+    if is_remote(path):
+        info = s3.info(path)
+        return None if info is None else _remote_entry(info)
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Entry(path, modes.S_ISDIR(found.st_mode), found.st_size, found.st_mtime_ns)
+
+
+def children(folder: str) -> list[Entry]:
+    """What the folder holds, by name; nothing if it does not exist."""
+    found: list[Entry | None] = []
+    if is_remote(folder):
+        found += map(_remote_entry, s3.listing(folder))
+    else:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            found += (stat(f"{folder}/{name}") for name in os.listdir(folder))
+    return sorted(filter(None, found), key=lambda entry: entry.path)
+
+
+def files_below(folder: str) -> Iterator[Entry]:
+    for entry in children(folder):
+        yield from files_below(entry.path) if entry.is_folder else [entry]
+
+
+def open_input(path: str) -> pa.NativeFile:
+    return s3.open_input(path) if is_remote(path) else pa.OSFile(path)
+
+
+def open_output(path: str) -> pa.NativeFile:
+    return s3.open_output(path) if is_remote(path) else pa.OSFile(path, "wb")
+
+
+def read_bytes(path: str) -> bytes:
+    with open_input(path) as stream:
+        return bytes(stream.read())
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    with open_output(path) as stream:
+        stream.write(data)
+
+
+@contextmanager
+def written_through(path: str) -> Iterator[Any]:
+    """Somewhere for Polars to write the file. Given a path, it writes without taking the GIL."""
+    if is_remote(path):
+        with open_output(path) as stream:
+            yield stream
+    else:
+        yield path
+
+
+def make_folder(path: str, *, private: bool = False) -> None:
+    if not is_remote(path):
+        os.makedirs(path, mode=0o700 if private else 0o777, exist_ok=True)
+
+
+def duplicate(source: str, destination: str) -> None:
+    """Give an immutable file a second name, without moving its bytes through this process."""
+    if is_remote(source):
+        s3.copy(source, destination)
+    else:
+        make_folder(os.path.dirname(destination))
+        os.link(source, destination)
+
+
+def sync(path: str) -> None:
+    """Make a file, or a folder's list of names, survive a power cut."""
+    if not is_remote(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        s3.remove(path) if is_remote(path) else os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    s3.remove_tree(path) if is_remote(path) else shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_empty_folders(path: str) -> None:
+    for folder, _, _ in os.walk(path, topdown=False):
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def read_range(path: str, start: int, length: int) -> pa.Buffer:
+    with open_input(path) as stream:
+        stream.seek(start)
+        return stream.read_buffer(length)

@@ -1,0 +1,1 @@
+"""File formats. Each is a `Format` in a file of its own."""

@@ -1,0 +1,98 @@
+"""What a file format must provide."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Batches, Schema, Size
+from cascade_dagster.storage.files import Entry
+from cascade_dagster.storage.manifests import Manifest
+
+BAD_LINE: Schema = {"file": pl.String(), "line_number": pl.Int64(), "line": pl.String()}
+
+Reject = Callable[[pl.DataFrame, pl.Series], None]
+"""Takes `BAD_LINE` rows, and what is wrong with each."""
+
+MayMatch = Callable[[pl.DataFrame], pl.Series]
+"""Takes a row for each part of a file, with a struct of `low` and `high` for each column that has bounds."""
+
+
+class Split(Protocol):
+    """A part of one file that a task can read by itself. It is picklable."""
+
+    @property
+    def size(self) -> Size: ...
+
+    @property
+    def first_row(self) -> int | None: ...
+
+    def read(self, batch_bytes: int, reject: Reject | None) -> Batches: ...
+
+
+class Inspected(Protocol):
+    """A file whose columns are known."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def rows(self) -> float: ...
+
+    @property
+    def tokens(self) -> dict[int, str]: ...
+
+    def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> Sequence[Split]: ...
+
+
+class Format(ABC):
+    name: ClassVar[str]
+    keeps_types: ClassVar[bool] = False
+
+    @property
+    def declared(self) -> Schema:
+        return {}
+
+    @abstractmethod
+    def inspect(self, file: Entry, manifest: Manifest | None) -> Inspected:
+        """`manifest` is given for a file that the engine wrote."""
+
+    def agree(self, entries: Sequence[Entry], schemas: Sequence[Schema]) -> Schema:
+        """The schema of all the files. Columns are matched by name; a file without a header has none to match."""
+        present = [(entry, schema) for entry, schema in zip(entries, schemas, strict=True) if schema]
+        if not present and not self.declared:
+            raise CascadeError(f"{entries[0].path} is empty, so its columns are unknown; declare them with schema=")
+        first, agreed = present[0] if present else (entries[0], self.declared)
+        for entry, schema in present[1:]:
+            if odd := sorted(agreed.keys() ^ schema.keys()):
+                raise CascadeError(f"{first.path} and {entry.path} disagree: only one has the columns {odd}")
+            agreed = {name: self._same(name, agreed[name], schema[name], first, entry) for name in agreed}
+        return agreed
+
+    def _same(self, name: str, a: Any, b: Any, first: Entry, other: Entry) -> Any:
+        """A column of nothing but nulls, or of empty lists, takes the other file's type."""
+        for kept, vague in ((a, b), (b, a)):
+            if vague in (kept, pl.Null) or (vague == pl.List(pl.Null) and kept == pl.List):
+                return kept
+        raise CascadeError(f"{first.path} and {other.path} disagree: column {name!r} is {a} in one, {b} in the other")
+
+
+class WritableFormat(Format):
+    @property
+    def options(self) -> dict[str, str | bool]:
+        """The settings that reading the files back needs."""
+        return {}
+
+    @classmethod
+    def for_stored(cls, manifest: Manifest) -> Format:
+        return cls()
+
+    def check(self, schema: Schema) -> None:
+        """Refuse columns that the format cannot hold."""
+
+    @abstractmethod
+    def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None: ...

@@ -1,0 +1,125 @@
+"""Finds a delimited file's separator and header from its first lines."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from cascade_dagster.errors import CascadeError
+
+_SEPARATORS = (",", "\t", ";", "|")
+_RECORDS_EXAMINED = 60
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,/: -]*")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The grammar of a record. A quote counts only at the start of a field, so `5" nail` is plain text."""
+
+    separator: str
+    quote: str | None
+
+    def field(self, possessive: str = "") -> str:
+        """`possessive` is "+" for Python's engine, which would otherwise backtrack."""
+        ends = rf"\x{ord(self.separator):02x}\r\n"
+        if self.quote is None:
+            return f"[^{ends}]*{possessive}"
+        quote = rf"\x{ord(self.quote):02x}"
+        quoted = f"{quote}(?:[^{quote}]+{possessive}|{quote}{quote})*{possessive}{quote}"
+        return f"(?:{quoted}|[^{quote}{ends}][^{ends}]*{possessive}|)"
+
+    def record(self, possessive: str = "", repeats: str = "*") -> str:
+        field = self.field(possessive)
+        return rf"{field}(?:\x{ord(self.separator):02x}{field}){repeats}{possessive}"
+
+    @cached_property
+    def record_or_line(self) -> re.Pattern[bytes]:
+        """A record with its line end or, where its quoting is broken, one line."""
+        return re.compile(rf"(?!\Z)(?:{self.record('+')}|[^\r\n]*)(?:\r*\n|\r|\Z)".encode())
+
+    def cells(self, record: bytes) -> list[str]:
+        text = record.decode().rstrip("\r\n")
+        cells: list[str] = re.findall(rf"({self.field('+')})\x{ord(self.separator):02x}", text + self.separator)
+        quote = self.quote or "\0"
+        return [cell[1:-1].replace(quote * 2, quote) if cell.startswith(quote) else cell for cell in cells]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`names` are the header's cells, and the data starts `offset` bytes in."""
+
+    dialect: Dialect
+    names: list[str]
+    offset: int
+    agreement: float  # the share of later records that are as wide as the header
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def find_layout(
+    head: bytes, separator: str | None, quote: str | None, header: bool, declared: list[str]
+) -> Layout | None:
+    """None if the file has nothing but blank lines."""
+    start = 0
+    if hint := re.match(rb'"?sep=([ -~\t])"?(?:\r*\n|\r)', head):  # Excel's way to name the separator
+        start, separator = hint.end(), separator or hint[1].decode()
+    tried = (_layout(head, start, Dialect(each, quote), header, declared) for each in separator or _SEPARATORS)
+    layouts = [layout for layout in tried if layout]
+
+    def merit(layout: Layout) -> tuple[bool, bool, float]:
+        fits = _holds(layout.names, declared) if header else len(layout.names) == len(declared)
+        return fits, len(layout.names) > 1, layout.agreement
+
+    if not layouts:
+        return None
+    best = [layout for layout in layouts if merit(layout) == max(map(merit, layouts))]
+    rivals = [layout.dialect.separator for layout in best if len(layout.names) > 1]
+    if len(rivals) > 1 and "\t" not in rivals:  # tabs are seldom part of a value
+        raise CascadeError(f"line 1: the separator could be any of {rivals}; say which with separator=")
+    return best[rivals.index("\t")] if len(rivals) > 1 else best[0]
+
+
+def _holds(cells: list[str], declared: list[str]) -> bool:
+    return set(map(plain_name, declared)) <= set(map(plain_name, cells))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: list[str]) -> Layout | None:
+    matches = list(islice(dialect.record_or_line.finditer(head, start), _RECORDS_EXAMINED))
+    rows = [dialect.cells(match[0]) for match in matches]
+    filled = [index for index, cells in enumerate(rows) if _filled(cells)]
+    if not filled:
+        return None
+    top = filled[0]
+    if header:
+        named = [index for index in filled if declared and _holds(rows[index], declared)]
+        top = named[0] if named else _below_titles(rows, filled)
+    widths = [len(rows[index]) for index in filled if index > top]
+    agreement = widths.count(len(rows[top])) / len(widths) if widths else 1
+    return Layout(dialect, rows[top], matches[top].end() if header else start, agreement)
+
+
+def _below_titles(rows: list[list[str]], filled: list[int]) -> int:
+    """The first row of the table. A title fills its first cell alone, or a blank row sets it apart from a wider table."""
+    width = Counter(len(rows[index]) for index in filled[len(filled) // 2 :]).most_common(1)[0][0]
+    for index in filled:
+        cells, above = rows[index], [rows[earlier] for earlier in filled if earlier < index]
+        if len(cells) != width or _filled(cells) < 2:
+            continue
+        one_cell = all(_filled(title) == 1 and title[0].strip() for title in above)
+        set_apart = index - 1 not in filled and all(_filled(title) < _filled(cells) for title in above)
+        # Without a blank row, `name` above `Smith, John` is a column of names, not a title above a header.
+        could_be_data = any(_NUMBER.fullmatch(cell) or (cell[:1] == " " and index - 1 in filled) for cell in cells)
+        if not above or ((one_cell or set_apart) and not could_be_data):
+            return index
+        if one_cell or len(above[0]) == width:
+            break
+    return filled[0]

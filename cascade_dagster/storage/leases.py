@@ -1,0 +1,74 @@
+"""Private working folders that a later run can tell are abandoned."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cascade_dagster.storage import files
+
+_LEASE = "lease"
+_PREFIX = "run-"
+# S3 has no locks that end with their process, so there a folder is abandoned once no run could still be using it.
+_REMOTE_LEASE_SECONDS = 3 * 24 * 3600
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Wait for a lock on a local file. The system releases it if the process dies."""
+    with open(path, "a") as handle:
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def working_folder(parent: str) -> Iterator[str]:
+    """A new folder, removed on exit. Making one clears away those that dead runs left beside it."""
+    folder = f"{parent}/{_PREFIX}{uuid.uuid4().hex[:16]}"
+    files.make_folder(parent)
+    remove_abandoned(parent)
+    try:
+        if files.is_remote(parent):
+            files.write_bytes(f"{folder}/{_LEASE}", b"")
+            yield folder
+        else:
+            with _claim(folder):
+                yield folder
+    finally:
+        files.remove_tree(folder)
+
+
+@contextmanager
+def _claim(folder: str) -> Iterator[None]:
+    # The parent's lock keeps a sweep from seeing the folder before its lease is held.
+    with open(f"{os.path.dirname(folder)}/lock", "a") as sweeps:
+        fcntl.flock(sweeps, fcntl.LOCK_EX)
+        files.make_folder(folder, private=True)
+        with locked(f"{folder}/{_LEASE}"):
+            fcntl.flock(sweeps, fcntl.LOCK_UN)
+            yield
+
+
+def is_in_use(folder: str) -> bool:
+    lease = f"{folder}/{_LEASE}"
+    if files.is_remote(folder):
+        entry = files.stat(lease)
+        return entry is not None and time.time() - entry.modified_ns / 1e9 < _REMOTE_LEASE_SECONDS
+    try:
+        with locked(f"{os.path.dirname(folder)}/lock"), open(lease) as handle:
+            fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
+
+
+def remove_abandoned(parent: str) -> None:
+    for entry in files.children(parent):
+        if entry.name.startswith(_PREFIX) and not is_in_use(entry.path):
+            files.remove_tree(entry.path)

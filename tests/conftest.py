@@ -1,0 +1,29 @@
+import os
+
+# Before anything is imported: no test may talk to a host that it did not start.
+os.environ.update(
+    DAGSTER_DISABLE_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+os.environ.pop("CASCADE_TOKENS", None)
+
+import pytest
+
+import cascade_dagster as cd
+
+
+@pytest.fixture
+def engine(tmp_path):
+    """Makes engines that share this test's storage."""
+    return lambda **settings: cd.Engine(tmp_path / "storage", **settings)
+
+
+@pytest.fixture
+def run(engine):
+    """Runs one pipe, as the sink "out"."""
+
+    def run_pipe(pipe, *, flow=None, params=None, **settings):
+        return engine(**settings).run(cd.Flow("test", {"out": pipe}, **(flow or {})), params=params)
+
+    return run_pipe
