@@ -112,6 +112,15 @@ def has_objects(dtype: pl.DataType) -> bool:
     return contains(dtype, lambda leaf: leaf == Object)
 
 
+def is_flat(frame: pl.DataFrame) -> bool:
+    """Whether the frame has only the plain types that pass to pyarrow and back unchanged."""
+    plain = (
+        dtype.is_numeric() or dtype.is_temporal() or dtype in (pl.String, pl.Binary, pl.Boolean)
+        for dtype in frame.dtypes
+    )
+    return all(plain) and not {pl.Int128, pl.UInt128} & set(frame.dtypes)
+
+
 def map_leaves(dtype: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(dtype, pl.Struct):
         return pl.Struct({field.name: map_leaves(field.dtype, change) for field in dtype.fields})
@@ -157,4 +166,9 @@ def as_frame(table: Any) -> pl.DataFrame:
 
 def compacted(frame: pl.DataFrame) -> pl.DataFrame:
     """A copy that holds only its own rows. A slice or a filter of text keeps the whole of its source alive."""
-    return pl.read_ipc_stream(frame.write_ipc_stream(None).getvalue())
+    return pl.read_ipc_stream(serialized(frame))
+
+
+def serialized(frame: pl.DataFrame) -> bytes:
+    """An Arrow IPC stream. In the newest layout, a slice of nested text would bring all of its source along."""
+    return frame.write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()

@@ -493,6 +493,6 @@ if __name__ == "__main__":
                 seen.update(compare(each_seed, scratch))
             except Exception:
                 failed.append(each_seed)
-                traceback.print_exc(limit=-3)
+                traceback.print_exc(limit=-6)
     print(f"{total - len(failed)} of {total} flows agree; runs that {dict(seen)}; failed seeds: {failed}")
     sys.exit(bool(failed))

@@ -15,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, Size, slices
+from cascade_dagster.frames import Batches, Size, is_flat, serialized, slices
 from cascade_dagster.storage import files
 
 INDEX = np.dtype(
@@ -28,6 +28,7 @@ INDEX = np.dtype(
         ("rows", "<u4"),
         ("bytes", "<u8"),
         ("checksum", "<u8"),
+        ("is_flat", "?"),
     ]
 )
 
@@ -69,37 +70,44 @@ class Blocks:
         return [self[shares == share] for share in np.unique(shares)]
 
     def read(self, batch_bytes: int) -> Batches:
-        pending, size = [], 0
-        for frame, block_bytes in self._frames(batch_bytes):
-            pending.append(frame)
-            if (size := size + block_bytes) >= batch_bytes / 2:
-                yield pl.concat(pending, rechunk=len(pending) > 1)
-                pending, size = [], 0
-        if pending:
-            yield pl.concat(pending, rechunk=len(pending) > 1)
-
-    def _frames(self, batch_bytes: int) -> Iterator[tuple[pl.DataFrame, int]]:
-        """Neighbouring blocks are fetched in one read."""
+        """Small blocks are joined into one batch."""
         index = self.index
-        apart = (index["file"][1:] != index["file"][:-1]) | (
-            index["offset"][1:] != (index["offset"] + index["length"])[:-1]
-        )
-        apart |= np.diff(np.cumsum(index["length"]) // batch_bytes) > 0
-        for run in np.split(index, np.flatnonzero(apart) + 1) if len(index) else ():
-            path, start = self.paths[run["file"][0]], int(run["offset"][0])
+        batches = (np.cumsum(index["bytes"]) - index["bytes"]) // max(batch_bytes // 2, 1)
+        for entries in np.split(index, np.flatnonzero(np.diff(batches)) + 1) if len(index) else ():
+            blocks = list(self._fetch(entries))
+            if entries["is_flat"].all():
+                frame = pl.DataFrame(pa.concat_tables(pa.ipc.open_stream(block).read_all() for block in blocks))
+            else:
+                frame = pl.concat(pl.read_ipc_stream(block.to_pybytes()) for block in blocks)
+            if frame.height != entries["rows"].sum():
+                raise _damaged(self.paths[entries["file"][0]], "rows are missing")
+            yield frame.rechunk()
+
+    def _fetch(self, entries: np.ndarray[Any, Any]) -> Iterator[pa.Buffer]:
+        """Neighbouring blocks are fetched in one read."""
+        ends = entries["offset"] + entries["length"]
+        apart = (entries["file"][1:] != entries["file"][:-1]) | (entries["offset"][1:] != ends[:-1])
+        for run in np.split(entries, np.flatnonzero(apart) + 1):
+            path, start, total = self.paths[run["file"][0]], int(run["offset"][0]), int(run["length"].sum())
             try:
-                data = memoryview(files.read_range(path, start, int(run["length"].sum())))
+                data = files.read_range(path, start, total)
             except OSError as error:
                 raise _damaged(path, str(error)) from None
-            for _, _, _, offset, length, rows, block_bytes, checksum in run.tolist():
-                block = data[offset - start : offset - start + length]
-                if _checksum(block) != checksum or (frame := pl.read_ipc_stream(block.tobytes())).height != rows:
+            for offset, length, checksum in run[["offset", "length", "checksum"]].tolist():
+                if len(data) < total or _checksum(block := data.slice(offset - start, length)) != checksum:
                     raise _damaged(path, "a checksum differs")
-                yield frame, block_bytes
+                yield block
 
 
 def _damaged(path: str, how: str) -> CascadeError:
     return CascadeError(f"the scratch file {path} is damaged or missing ({how}); no output has changed, so run again")
+
+
+def _serialized_table(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
 
 
 class BlockWriter:
@@ -120,19 +128,29 @@ class BlockWriter:
 
     def write(self, frame: pl.DataFrame) -> None:
         for block in slices(frame, self._block_bytes):
-            self.write_runs(block, [(0, 0, block.height)])
+            self.write_runs(block.rechunk(), [(0, 0, block.height)])
 
     def write_runs(self, frame: pl.DataFrame, runs: Sequence[tuple[int, int, int]]) -> None:
         """Write consecutive rows as blocks: for each run its partition, its hot key and its number of rows."""
+        # pyarrow cuts and writes a converted table at half Polars' cost.
+        flat = is_flat(frame)
+        table = frame.to_arrow() if flat else None
+        # Arrow has an 8-byte offset for each text, where Polars has a 16-byte view.
+        view_bytes = 8 * sum(dtype in (pl.String, pl.Binary) for dtype in frame.dtypes)
         entries, start = [], 0
-        for partition, hot_key, rows in runs:
-            for block in slices(frame.slice(start, rows), self._block_bytes):
-                data = block.write_ipc_stream(None).getbuffer()
-                self._stream = self._stream or files.open_output(self.path)
-                self._stream.write(data)
-                size = Size.of(block).bytes
-                entries.append((0, partition, hot_key, self._offset, len(data), block.height, size, _checksum(data)))
-                self._offset += len(data)
+        pending = list(reversed(runs))
+        while pending:
+            partition, hot_key, rows = pending.pop()
+            block: Any = (frame if table is None else table).slice(start, rows)
+            size = Size.of(block).bytes if table is None else block.nbytes + view_bytes * rows
+            if size > 1.5 * self._block_bytes and rows > 1:
+                pending += [(partition, hot_key, rows - rows // 2), (partition, hot_key, rows // 2)]
+                continue
+            data = serialized(block) if table is None else _serialized_table(block)
+            self._stream = self._stream or files.open_output(self.path)
+            self._stream.write(data)
+            entries.append((0, partition, hot_key, self._offset, len(data), rows, size, _checksum(data), flat))
+            self._offset += len(data)
             start += rows
         self._entries.append(np.array(entries, INDEX))
 

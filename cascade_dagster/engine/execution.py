@@ -189,7 +189,7 @@ class _Execution:
         self, origin: Origin, stream: Stream, target: Target, commit: Commit | None, *, is_hand_off: bool = False
     ) -> _Staged | None:
         """Writes the stream's files beside their output."""
-        stream, folder = self.planner.resolved(stream), ""
+        stream, folder, budget = self.planner.resolved(stream), "", self.planner.budget
         if commit:
             with origin.blame():
                 if not is_hand_off:
@@ -198,6 +198,7 @@ class _Execution:
         writer = WriteFiles(
             stage=self.planner.stage(origin, "write"),
             schema=stream.schema,
+            threads=max(1, budget.slots // len(stream.tasks)) if budget.is_one_machine else 1,
             target=target,
             staging=folder,
             hashes_rows=self.request.hashes_rows,
@@ -209,8 +210,7 @@ class _Execution:
         if not any(report.output.files for report in reports):
             nothing = Read(stage=writer.stage, schema=stream.schema, parts=())
             reports = self.scheduler.run([replace(writer, inputs=(nothing,), even_if_empty=True)])
-        tokens = {token: meaning for report in reports for token, meaning in report.output.tokens.items()}
-        written = WrittenFiles([file for report in reports for file in report.output.files], tokens)
+        written = WrittenFiles.joined([report.output for report in reports])
         return _Staged(origin, commit, folder, written)
 
     def _trapped(self, name: str) -> list[Blocks]:

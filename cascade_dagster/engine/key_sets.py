@@ -16,7 +16,7 @@ import polars as pl
 
 from cascade_dagster.engine.blocks import INDEX, Blocks, BlockWriter
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, as_frame
+from cascade_dagster.frames import MIB, Batches, Schema, as_frame, serialized
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import Dataset, open_dataset
@@ -74,7 +74,7 @@ class KeySource:
     def content_digest(self) -> str:
         hasher = mmh3.mmh3_x64_128()
         if isinstance(self.rows, pl.DataFrame):
-            hasher.update(self.rows.write_ipc_stream(None).getvalue())
+            hasher.update(serialized(self.rows))
         for member in self.rows.members if isinstance(self.rows, Dataset) else ():
             hasher.update(f"{member.file.size} {member.folder_values}".encode())
             with files.open_input(member.file.path) as stream:

@@ -20,6 +20,11 @@ _MOST_HOT_KEYS = 64
 _HEAVY_SHARE = 0.2  # of an even partition
 
 
+def scaled(hashes: Any, count: int) -> Any:
+    """One hash, or an array of them, as numbers below `count`, without the cost of a division."""
+    return ((hashes >> 32) * count) >> 32
+
+
 @dataclass
 class Routes:
     """A number for each row. Those from `partitions` up stand for the `heavy` keys, by their hashes."""
@@ -36,7 +41,7 @@ class Routes:
         # Small blocks let a hot key be shared out evenly.
         most = max(1, frame.height // (4 * self.partitions))
         for key, total in zip(self.heavy, rows[self.partitions :], strict=True):
-            runs += [(key % self.partitions, key, min(most, total - done)) for done in range(0, total, most)]
+            runs += [(scaled(key, self.partitions), key, min(most, total - done)) for done in range(0, total, most)]
         writer.write_runs(frame if count == 1 else frame.rechunk()[np.argsort(numbers, kind="stable")], runs)
 
 
@@ -56,7 +61,7 @@ class ByHash:
         if not self.keys:
             return Routes(np.zeros(frame.height, np.uint16), self.partitions)
         hashes = hash_keys(frame, self.keys, seed=0).to_numpy()
-        routes = Routes(hashes % np.uint64(self.partitions), self.partitions)
+        routes = Routes(scaled(hashes, self.partitions), self.partitions)
         for candidate in self._candidates(hashes) if self.finds_heavy else ():
             rows = np.flatnonzero(hashes == candidate)
             key = frame.select(self.keys)[rows].unique()
@@ -84,9 +89,7 @@ class AroundPivots:
     seed: int
 
     def route(self, frame: pl.DataFrame) -> Routes:
-        numbers = hash_keys(frame, self.keys, self.seed).to_numpy() % np.uint64(self.ways) + np.uint64(
-            self.pivots.height
-        )
+        numbers = scaled(hash_keys(frame, self.keys, self.seed).to_numpy(), self.ways) + self.pivots.height
         rows = frame.select(self.keys).with_row_index(hidden("row"))
         pivots = self.pivots.with_row_index(hidden("pivot"))
         found = rows.join(pivots, left_on=self.keys, right_on=self.pivots.columns, nulls_equal=True)

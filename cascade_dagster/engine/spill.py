@@ -12,7 +12,7 @@ from cascade_dagster.engine.blocks import Blocks, BlockWriter
 from cascade_dagster.engine.routing import AroundPivots, ByRange, Router
 from cascade_dagster.engine.tasks import Operator, Part, Task
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, Size, compacted, concat, hidden, slices
+from cascade_dagster.frames import MIB, Batches, Object, Schema, Size, compacted, concat, hidden, serialized, slices
 from cascade_dagster.plan.keys import Keys, Order, columns_of, sort
 from cascade_dagster.storage import files
 
@@ -32,6 +32,13 @@ class InMemory:
     def read(self, batch_bytes: int) -> Batches:
         return slices(self.frame, batch_bytes)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _in_memory, (serialized(self.frame),)
+
+
+def _in_memory(data: bytes) -> InMemory:
+    return InMemory(pl.read_ipc_stream(data))
+
 
 def _retained(frame: pl.DataFrame, batch_bytes: int) -> tuple[pl.DataFrame, float]:
     """The batch in a form worth keeping, and its working bytes. A few rows of text can pin all that they came from."""
@@ -39,7 +46,7 @@ def _retained(frame: pl.DataFrame, batch_bytes: int) -> tuple[pl.DataFrame, floa
     if size.bytes < batch_bytes / 4:
         texts = (column for column in frame if column.dtype in (pl.String, pl.Binary))
         pinned = sum(column.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size() for column in texts)
-        if pinned > 2 * size.bytes + MIB / 16 or any(dtype.is_nested() for dtype in frame.dtypes):
+        if pinned > 2 * size.bytes + MIB / 16 or any(dtype.is_nested() or dtype == Object for dtype in frame.dtypes):
             frame = compacted(frame)
     return frame, size.working
 

@@ -12,6 +12,7 @@ from typing import Any
 import mmh3
 import polars as pl
 
+from cascade_dagster.frames import serialized
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.graph import inputs_first
 from cascade_dagster.plan.nodes import Node
@@ -52,7 +53,7 @@ def _parts(value: Any) -> Iterable[Any]:
         case Formula():
             return [value.serialized]
         case pl.DataFrame():
-            return [value.write_ipc_stream(None).getvalue()]
+            return [serialized(value.rechunk())]
         case Mapping():
             return [part for item in value.items() for part in item]
         case list() | tuple():

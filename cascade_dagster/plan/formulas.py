@@ -123,9 +123,9 @@ class Formula:
         tree = _unaliased(self._tree)
         return tree.get("Column") if isinstance(tree, dict) else None
 
-    @property
+    @cached_property
     def calls_python(self) -> bool:
-        return any(tag.startswith("Anonymous") for tag in self._tags) or bool({"FoldHorizontal"} & self._tags)
+        return any(tag.startswith("Anonymous") for tag in self._tags)
 
     @property
     def depends_on_order(self) -> bool:

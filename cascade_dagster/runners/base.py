@@ -14,7 +14,12 @@ from cascade_dagster.errors import PACKAGE_FOLDER
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")), PACKAGE_FOLDER + os.sep)
 
-WORKER_ENVIRONMENT = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1", "_RJEM_MALLOC_CONF": "muzzy_decay_ms:0"}
+WORKER_ENVIRONMENT = {
+    "POLARS_MAX_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:100,muzzy_decay_ms:0",
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # a worker that grows is using its budget, and restarting it loses its cache
+}
 
 
 class WorkerLostError(Exception):

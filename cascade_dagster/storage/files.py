@@ -126,6 +126,13 @@ def sync(path: str) -> None:
             os.close(descriptor)
 
 
+def start_sync(path: str) -> None:
+    """Have the system begin writing the file out, so that a later `sync` finds little left to wait for."""
+    if not is_remote(path) and hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
         s3.remove(path) if is_remote(path) else os.unlink(path)

@@ -8,7 +8,7 @@ import msgspec
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, empty
+from cascade_dagster.frames import Schema, empty, serialized
 from cascade_dagster.storage import files
 
 FORMAT_VERSION = 1
@@ -50,7 +50,7 @@ class _Versioned(msgspec.Struct):
 
 
 def encode_schema(schema: Schema) -> bytes:
-    return empty(schema).write_ipc_stream(None).getvalue()
+    return serialized(empty(schema))
 
 
 def read_manifest(version: str) -> Manifest:

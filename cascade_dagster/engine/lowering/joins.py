@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -25,6 +24,7 @@ from cascade_dagster.plan.partitioning import Partitioning
 
 _SIDES = ("left", "right")
 _BLOOM_PAYS_FROM = 5  # times as many rows on the large side
+_SIFTS_FROM = 20_000
 _WORTH_MEASURING = 4  # times too large, by a guess
 _NULLS_WORTH_A_BRANCH = 0.05
 
@@ -74,6 +74,11 @@ class _Join:
     def _in_its_shuffle(self, side: int) -> bool:
         return self.sides[side].is_pending and self._is_on_key(side)
 
+    def _is_in_memory(self, side: int) -> bool:
+        """Whether the side is one task that groups its rows in memory, which the join can simply continue."""
+        stream = self.sides[side]
+        return len(stream.tasks) == 1 and not stream.is_pending and not stream.can_run_again and not stream.calls_python
+
     def _output_size(self) -> Size:
         left, right = (side.size for side in self.sides)
         rows = max(left.rows, right.rows) if self.node.keys[0] else left.rows * right.rows
@@ -109,6 +114,9 @@ class _Join:
         if "side_choice" not in self.planner.disabled:
             sound.sort(key=lambda side: self.sides[side].size.working)
         for side in sound[:1]:
+            size, other = self.sides[side].size, self.sides[1 - side].size
+            if self.is_auto and self._is_in_memory(side) and size.working > SMALL and size.rows * 2 > other.rows:
+                break
             if self._worth_holding(side, 1.25 if self.sides[side].is_sized else _WORTH_MEASURING):
                 self.sides[side] = self.planner.stored(self.node.origin, self.sides[side])
                 if self._worth_holding(side):
@@ -130,7 +138,10 @@ class _Join:
         parts = tuple(
             self.planner.scheduler.share(part.frame) if isinstance(part, InMemory) else part for part in parts
         )
-        key = repr([getattr(part, "paths", ()) for part in parts])
+        key = repr([held.schema, *(getattr(part, "paths", ()) for part in parts)])
+        # A hash table of this size misses the processor's caches, and a Bloom filter of its keys does not.
+        sifts = _SIFTS_FROM < held.size.rows < streamed.size.rows / (4 * _BLOOM_PAYS_FROM) and bool(node.keys[0])
+        sifts = sifts and not self.spec.unmatched[1 - side] and "bloom" not in self.planner.disabled
         passes = {name: name for name in streamed.schema if name in node.schema}
         return streamed.then(
             lambda task: HashJoin(
@@ -141,6 +152,7 @@ class _Join:
                 held_side=side,
                 held=parts,
                 cache_key=key,
+                sifts=sifts,
             ),
             self._output_size(),
             streamed.partitioning and streamed.partitioning.through(passes),
@@ -162,6 +174,7 @@ class _Join:
                 self._build(tuple(s.tasks[0] for s in self.sides), [few, many])
             )
             too_few = many.bytes < SMALL or few.rows * _BLOOM_PAYS_FROM > many.rows
+            in_memory = in_memory or self._is_in_memory(large)
             if in_memory or too_few or self._is_on_key(0) or self._is_on_key(1):
                 return
         small = self.sides[1 - large] = planner.stored(node.origin, self.sides[1 - large])
@@ -175,7 +188,7 @@ class _Join:
         sketches = run(bloom.SketchKeys, "count keys")
         distinct = bloom.distinct_keys(sketches) if sketches else small.size.rows
         room = max(self._room(self.sides[large]), planner.budget.batch_bytes) / 2
-        words = max(8, min(math.ceil(distinct * bloom.BITS_PER_KEY / 64), int(room / 8)))
+        words = min(bloom.words_for(distinct), int(room / 8))
         bits = bloom.united(run(bloom.BuildBloom, "build Bloom filter", words=words), words, planner.budget.batch_bytes)
         shared, stage = scheduler.share(pl.DataFrame({"bits": bits})), planner.stage(node.origin, "Bloom filter")
         self.sides[large] = self.sides[large].then(

@@ -20,6 +20,7 @@ from cascade_dagster.engine.operators.joins import CoGroup
 from cascade_dagster.engine.operators.reading import KeyFiltered, Read
 from cascade_dagster.engine.operators.reducers import Combine, Reduce
 from cascade_dagster.engine.operators.writing import MapOutput, WriteBlocks
+from cascade_dagster.engine.routing import scaled
 from cascade_dagster.engine.scheduler import Scheduler
 from cascade_dagster.engine.spill import NAMED_FROM_ROWS, key_text
 from cascade_dagster.engine.tasks import Operator, Part
@@ -72,7 +73,7 @@ class HotKeys:
         return Read(stage=stage, schema=exchange.schema, parts=tuple(parts), shuffle=number, is_replica=is_replica)
 
     def ordinary_reads(self, partitions: range) -> dict[Operator, Operator]:
-        values = [key.value for key in self._keys if key.digest % self._count in partitions]
+        values = [key.value for key in self._keys if scaled(key.digest, self._count) in partitions]
         reads: dict[Operator, Operator] = {}
         for exchange, blocks in self.ordinary.items():
             index = np.concatenate([blocks[number].index for number in partitions])
@@ -93,7 +94,7 @@ class HotKeys:
         }
 
     def _strays(self, exchange: Exchange, key: _Key) -> Part:
-        return KeyFiltered(self.ordinary[exchange][key.digest % self._count], exchange.keys, key.value, True)
+        return KeyFiltered(self.ordinary[exchange][scaled(key.digest, self._count)], exchange.keys, key.value, True)
 
     def branches(self, even_bytes: float, ordinary_tasks: int) -> list[Operator]:
         """The hot keys' tasks, hottest first."""

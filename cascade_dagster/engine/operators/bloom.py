@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any, ClassVar
 
@@ -9,6 +10,8 @@ import numpy as np
 import polars as pl
 
 from cascade_dagster.engine.budget import Budget, Reservation
+from cascade_dagster.engine.reports import Meter
+from cascade_dagster.engine.routing import scaled
 from cascade_dagster.engine.tasks import Operator, Part, Task
 from cascade_dagster.frames import Batches
 from cascade_dagster.plan.keys import Keys, hash_keys
@@ -16,7 +19,7 @@ from cascade_dagster.plan.nodes import node
 
 Words = np.ndarray[Any, np.dtype[np.uint64]]
 
-BITS_PER_KEY = 20
+_BITS_PER_KEY = 20
 _SEED = 0xB100  # not the shuffle's, or a partition's keys would crowd into part of the filter
 _SKETCH_SIZE = 1024
 _TRIAL_ROWS = 100_000
@@ -34,8 +37,19 @@ def _patterns() -> Words:
 
 def _positions(batch: pl.DataFrame, keys: Keys, words: int) -> tuple[Any, Words]:
     hashes = hash_keys(batch, keys, _SEED).to_numpy()
-    places = ((hashes >> np.uint64(32)) * np.uint64(words)) >> np.uint64(32)
-    return places.view(np.int64), _patterns()[(hashes & np.uint64((1 << 14) - 1)).view(np.int64)]
+    places = scaled(hashes, words)
+    return places.view(np.int64), _patterns().take((hashes & np.uint64((1 << 14) - 1)).view(np.int64))
+
+
+def words_for(keys: float) -> int:
+    return max(8, math.ceil(keys * _BITS_PER_KEY / 64))
+
+
+def filter_of(batches: Batches, keys: Keys, words: int) -> Words:
+    bits = np.zeros(words, np.uint64)
+    for batch in batches:
+        np.bitwise_or.at(bits, *_positions(batch, keys, words))
+    return bits
 
 
 def distinct_keys(sketches: list[Words]) -> float:
@@ -69,10 +83,8 @@ class BuildBloom(Operator):
         return Reservation(fixed=8 * self.words)
 
     def batches(self, task: Task) -> Batches:
-        bits, writer = np.zeros(self.words, np.uint64), task.block_writer()
-        for batch in task.input(self):
-            np.bitwise_or.at(bits, *_positions(batch, self.keys, self.words))
-        writer.write(pl.DataFrame({"bits": bits}))
+        writer = task.block_writer()
+        writer.write(pl.DataFrame({"bits": filter_of(task.input(self), self.keys, self.words)}))
         task.report.output = writer.finish()
         yield from ()
 
@@ -89,7 +101,7 @@ def united(filters: list[Part], words: int, batch_bytes: int) -> Words:
 
 @node
 class BloomFilter(Operator):
-    """Drops rows that cannot match. While it removes too little it is off, but for a trial now and then."""
+    """Drops rows that cannot match."""
 
     keys: Keys
     filter: Part
@@ -103,17 +115,22 @@ class BloomFilter(Operator):
         words, meter = int(self.filter.size.rows), task.meter(self)
         bits, loaded = task.state.load(self.stage, lambda: united([self.filter], words, task.batch_bytes), 8 * words)
         meter.loads += loaded
-        tested = passed = resting = 0
-        for batch in task.input(self):
-            if resting:
-                resting -= 1
-                meter.switched_off += batch.height
-                yield batch
-                continue
-            places, patterns = _positions(batch, self.keys, words)
-            kept = batch.filter(bits[places] & patterns == patterns)
-            tested, passed = tested + batch.height, passed + kept.height
-            if tested >= _TRIAL_ROWS:
-                resting = _RETRIAL_EVERY if passed > tested * (1 - _LEAST_REMOVED) else 0
-                tested = passed = 0
-            yield kept
+        return sifted(task.input(self), self.keys, bits, meter)
+
+
+def sifted(batches: Batches, keys: Keys, bits: Words, meter: Meter) -> Batches:
+    """While the filter removes too little it is off, but for a trial now and then."""
+    tested = passed = resting = 0
+    for batch in batches:
+        if resting:
+            resting -= 1
+            meter.switched_off += batch.height
+            yield batch
+            continue
+        places, patterns = _positions(batch, keys, len(bits))
+        kept = batch.filter(bits.take(places) & patterns == patterns)
+        tested, passed = tested + batch.height, passed + kept.height
+        if tested >= _TRIAL_ROWS:
+            resting = _RETRIAL_EVERY if passed > tested * (1 - _LEAST_REMOVED) else 0
+            tested = passed = 0
+        yield kept

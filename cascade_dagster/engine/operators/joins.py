@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
 
 from cascade_dagster.engine.budget import Budget, Reservation
+from cascade_dagster.engine.operators import bloom
 from cascade_dagster.engine.operators.reading import Read, collect
+from cascade_dagster.engine.reports import Meter
 from cascade_dagster.engine.spill import InMemory, chunks, large_groups, load, pieces
 from cascade_dagster.engine.tasks import Operator, Part, Task
 from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, hidden
@@ -145,6 +148,7 @@ class HashJoin(Joining):
 
     held: tuple[Part, ...]
     cache_key: str
+    sifts: bool
 
     is_row_wise: ClassVar[bool] = True
 
@@ -165,8 +169,13 @@ class HashJoin(Joining):
         frame, loaded = task.state.load(self.cache_key, read, self.held_size.bytes)
         task.meter(self).loads += loaded
         task.report.key_set_loads += loaded and not self.spec.pairs
-        held = InMemory(frame.rename(dict(zip(frame.columns, schema, strict=True))))
-        return join(task, self, self.spec, self.held_side, held, task.input(self))
+        held, streamed, keys = InMemory(frame), task.input(self), self.spec.keys
+        if self.sifts:
+            words = bloom.words_for(frame.height)
+            build = partial(bloom.filter_of, task.read(held), keys[self.held_side], words)
+            bits, _ = task.state.load(self.stage, build, 8 * words)
+            streamed = bloom.sifted(streamed, keys[1 - self.held_side], bits, Meter())
+        return join(task, self, self.spec, self.held_side, held, streamed)
 
 
 def replica_cost(size: Size) -> float:

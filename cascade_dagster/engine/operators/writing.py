@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import polars as pl
 
@@ -21,7 +24,7 @@ from cascade_dagster.storage.commits import StagedFile
 from cascade_dagster.storage.targets import Target
 
 _SHUFFLE_BUFFER = 64 * MIB
-_FILE_BYTES = 128 * MIB
+_FILE_BYTES = 96 * MIB
 WRITER = Reservation(factor=3, most=_FILE_BYTES)
 
 
@@ -74,12 +77,20 @@ class WriteShuffle(Operator):
 
 @dataclass
 class WrittenFiles:
-    files: list[StagedFile] = field(default_factory=list)
-    tokens: dict[int, str] = field(default_factory=dict)
+    files: list[StagedFile]
+    tokens: dict[int, str]
+
+    @classmethod
+    def joined(cls, parts: Sequence[WrittenFiles]) -> WrittenFiles:
+        tokens = {token: meaning for part in parts for token, meaning in part.tokens.items()}
+        return cls([file for part in parts for file in part.files], tokens)
 
 
 @node
 class WriteFiles(Operator):
+    """A task that has the machine to itself writes several files at once, on `threads`."""
+
+    threads: int
     target: Target
     staging: str
     hashes_rows: bool
@@ -90,15 +101,23 @@ class WriteFiles(Operator):
         return WRITER
 
     def batches(self, task: Task) -> Batches:
-        written = task.report.output = WrittenFiles()
-        for chunk, _ in chunks(task, task.input(self), min(task.hold, _FILE_BYTES)):
-            for folder, bucket, rows in self._divided(chunk):
-                self._write(task, written, rows, folder, bucket)
-            task.meter(self).rows_out += chunk.height
-            del chunk, rows
+        limit, pending = min(task.hold, _FILE_BYTES) / self.threads, deque[Future[list[WrittenFiles]]]()
+        written = []
+        with ThreadPoolExecutor(self.threads) as pool:
+            for chunk, _ in chunks(task, task.input(self), limit):
+                task.meter(self).rows_out += chunk.height
+                pending.append(pool.submit(self._write_chunk, task, chunk))
+                del chunk
+                if len(pending) > self.threads or self.threads == 1:
+                    written += pending.popleft().result()
+            written += (file for future in pending for file in future.result())
         if self.even_if_empty:  # so that any reader finds the columns
-            self._write(task, written, empty(self.schema), "", 0 if self.target.buckets else None)
+            written.append(self._write(task, empty(self.schema), "", 0 if self.target.buckets else None))
+        task.report.output = WrittenFiles.joined(written)
         yield from ()
+
+    def _write_chunk(self, task: Task, chunk: pl.DataFrame) -> list[WrittenFiles]:
+        return [self._write(task, rows, folder, bucket) for folder, bucket, rows in self._divided(chunk)]
 
     def _divided(self, chunk: pl.DataFrame) -> list[tuple[str, int | None, pl.DataFrame]]:
         by, layout = self.target.partition_by, self.target.buckets
@@ -114,14 +133,14 @@ class WriteFiles(Operator):
             ).items()
         ]
 
-    def _write(self, task: Task, written: WrittenFiles, rows: pl.DataFrame, folder: str, bucket: int | None) -> None:
+    def _write(self, task: Task, rows: pl.DataFrame, folder: str, bucket: int | None) -> WrittenFiles:
         tokens = {token: task.run.token_meanings[token] for token in self._tokens(rows)}
         row_hash = int(hash_keys(rows, tuple(rows.columns), 0).to_numpy().sum()) if self.hashes_rows else None
         path = task.new_path(self.target.format.name, self.staging)
         with files.written_through(path) as destination:
             self.target.format.write(rows.drop(self.target.partition_by) if folder else rows, destination, tokens)
-        written.files.append(StagedFile(path, rows.height, folder, bucket, row_hash))
-        written.tokens |= tokens
+        files.start_sync(path)
+        return WrittenFiles([StagedFile(path, rows.height, folder, bucket, row_hash)], tokens)
 
     def _tokens(self, rows: pl.DataFrame) -> set[int]:
         found = set()

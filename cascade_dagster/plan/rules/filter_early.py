@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import polars as pl
 
@@ -13,8 +14,7 @@ from cascade_dagster.plan.graph import Roots, inputs_first, rebuild, use_counts,
 from cascade_dagster.plan.keys import Keys, equal_means_identical
 
 
-@dataclass(frozen=True)
-class _Moving:
+class _Moving(NamedTuple):
     """One condition on its way. A lenient copy is worth applying only once it has passed something costly."""
 
     condition: Formula
@@ -23,7 +23,7 @@ class _Moving:
     pays: bool = False
 
     def over(self, columns: dict[str, Formula]) -> _Moving:
-        return replace(self, condition=self.condition.substituted(columns))
+        return self._replace(condition=self.condition.substituted(columns))
 
 
 def filter_early(roots: Roots) -> Roots:
@@ -33,20 +33,20 @@ def filter_early(roots: Roots) -> Roots:
     lenient copy goes in its place.
     """
     uses = use_counts(roots)
-    arriving: dict[n.Node, list[_Moving]] = defaultdict(list)
+    passing: dict[n.Node, list[tuple[int, _Moving]]] = defaultdict(list)
     stopped: dict[tuple[n.Node, int], list[_Moving]] = defaultdict(list)
     remaining: dict[n.Node, list[Formula]] = {}
     hints: dict[n.Node, list[Formula]] = defaultdict(list)
 
     for node in reversed(inputs_first(roots.values())):
-        moving = [(side, moved) for each in arriving[node] for side, moved in _through(node, each)]
+        moving = passing.pop(node, [])
         if isinstance(node, n.Filter) and not node.observes_rows:
             remaining[node], leaving = _split(node)
             moving += ((0, each) for each in leaving)
         for side, each in moving:
             child = node.inputs[side]
-            if uses[child] == 1 and _through(child, each):
-                arriving[child].append(each)
+            if uses[child] == 1 and (further := _through(child, each)):
+                passing[child] += further
                 continue
             if uses[child] == 1 and isinstance(child, n.Scan) and not child.observes_rows:
                 hints[child].append(each.condition)
@@ -96,7 +96,7 @@ def _filtered(node: n.Node, conditions: list[_Moving]) -> n.Node:
 
 def _through(node: n.Node, moving: _Moving) -> list[tuple[int, _Moving]]:
     """The conditions on the node's inputs that do the work of one on its output; none if it cannot pass."""
-    reads, paid = moving.condition.reads, replace(moving, pays=True)
+    reads, paid = moving.condition.reads, moving._replace(pays=True)
     if node.observes_rows:
         return []
     match node:
@@ -108,6 +108,8 @@ def _through(node: n.Node, moving: _Moving) -> list[tuple[int, _Moving]]:
             return [(0, paid)]
         case n.Grouping() if _are_exact_keys(reads, node.keys, node.inputs[0]) and _keeps_keys(node):
             return [(0, paid)]
+        case n.Pick() | n.Compute() if all(node.passes.get(name) == name for name in reads):
+            return [(0, moving)]
         case n.Pick() | n.Compute():
             sources = {name: Formula(pl.col(node.passes[name])) for name in reads if name in node.passes}
             if isinstance(node, n.Compute):

@@ -7,6 +7,7 @@ converts the declared columns. Only a block with a fault is taken apart into rec
 from __future__ import annotations
 
 import re
+import struct
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -110,7 +111,10 @@ class Csv(WritableFormat):
 
 
 def _matches(data: bytes, pattern: str) -> bool:
-    return bool(pc.match_substring_regex(pa.scalar(data, pa.large_binary()), pattern).as_py())
+    # Built from buffers, which copies nothing; pa.scalar would also import pandas.
+    offsets = pa.py_buffer(struct.pack("=2q", 0, len(data)))
+    text = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+    return bool(pc.match_substring_regex(text, pattern).true_count)
 
 
 def _quotes_everything(body: bytes, dialect: Dialect) -> bool:

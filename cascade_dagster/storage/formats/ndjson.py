@@ -87,7 +87,7 @@ def _arrow(schema: Schema) -> Any:
 
 def _united(a: Schema, b: Schema) -> Schema:
     united = pa.unify_schemas([_arrow(a), _arrow(b)], promote_options="permissive")
-    return dict(pl.DataFrame(united.empty_table()).schema)
+    return dict(pl.Schema(united))
 
 
 def _as_json(dtype: Any) -> Any:

@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, Size, contains
+from cascade_dagster.frames import MIB, Batches, Schema, Size, contains, is_flat
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import MayMatch, Reject, WritableFormat
@@ -21,6 +21,7 @@ _TOKENS = "cascade.tokens"
 _ROW_GROUP_BYTES = 8 * MIB
 _ROW_GROUP_ROWS = 250_000
 _PROBE_ROWS = 16
+_SAMPLE_ROWS, _REPEATING = 4096, 0.45
 _UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
@@ -36,7 +37,7 @@ class Parquet(WritableFormat):
             if len(set(schema.names)) < len(schema.names):
                 raise CascadeError(f"{file.path} has two columns of one name: {schema.names}")
             # pandas stores a row numbering that is no longer a range as a column of this name.
-            types = {n: t for n, t in pl.DataFrame(schema.empty_table()).schema.items() if n != "__index_level_0__"}
+            types = {n: t for n, t in pl.Schema(schema).items() if n != "__index_level_0__"}
             return _Footer(file, reader.metadata, types)
 
     def check(self, schema: Schema) -> None:
@@ -47,7 +48,17 @@ class Parquet(WritableFormat):
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
         rows = min(_ROW_GROUP_ROWS, 1 + int(_ROW_GROUP_BYTES / max(Size.of(frame).width, 1)))
         metadata = {_TOKENS: json.dumps(tokens)} if tokens else None
-        frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
+        if not (is_flat(frame) and frame.height):
+            frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
+            return
+        # Polars hashes all text in search of a dictionary. pyarrow can be told which columns are worth one.
+        sample = frame.gather_every(1 + frame.height // _SAMPLE_ROWS)
+        repeating = [column.name for column in sample if column.n_unique() < _REPEATING * len(column)]
+        with pq.ParquetWriter(
+            destination, sample.to_arrow().schema, compression="snappy", use_dictionary=repeating, write_batch_size=8192
+        ) as writer:
+            for group in frame.iter_slices(rows):
+                writer.write_table(group.to_arrow())
 
 
 @dataclass(frozen=True)

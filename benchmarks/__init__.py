@@ -1,0 +1,1 @@
+"""Workloads run beside DuckDB, Polars and Spark. See docs/benchmarks.md."""

@@ -1,0 +1,113 @@
+"""One engine on one workload, in a process of its own. Prints the seconds from after the imports to the output."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+import cascade_dagster as cd
+from benchmarks.techniques import TECHNIQUES
+from benchmarks.tpch import TPCH
+from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, Workload, gap_plus_age
+
+WORKLOADS = {**RELATIONAL, **PYTHON, **SKEW, **TPCH, **{name: case.workload for name, case in TECHNIQUES.items()}}
+
+
+@dataclass(frozen=True)
+class Job:
+    engine: str
+    workload: str
+    tables: Mapping[str, str]
+    folder: str
+    memory: str | None = None
+    disable: tuple[str, ...] = ()
+    ray_address: str | None = None
+
+
+def connect_duckdb(job: Job) -> Any:
+    import duckdb
+
+    config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": f"{job.folder}/spill"}
+    connection = duckdb.connect(config=config | ({"memory_limit": job.memory} if job.memory else {}))
+    for name, path in job.tables.items():
+        pattern = path if path.endswith(".parquet") else f"{path}/*.parquet"
+        connection.execute(f"create view \"{name}\" as from '{pattern}'")
+    return connection
+
+
+def _cascade(job: Job, workload: Workload) -> Callable[[], Any]:
+    settings = {key: value for key, value in workload.settings.items() if key not in job.disable}
+    engine = cd.Engine(f"{job.folder}/storage", memory=job.memory, ray_address=job.ray_address, **settings)
+    if job.ray_address:  # connecting and starting workers is start-up, so it is done before the clock runs
+        import ray
+
+        ray.init(address=job.ray_address, logging_level="error")
+        engine.run(cd.Flow("warm", {"warm": cd.from_table(pl.DataFrame({"n": range(10_000)})).debug(0)}))
+
+    def run() -> dict[str, Any]:
+        pipe = workload.cascade(*map(cd.read_parquet, job.tables.values()))
+        disable = [name for name in job.disable if name != "tokens"]
+        metrics = engine.run(
+            cd.Flow("bench", {"out": pipe.write_parquet(f"{job.folder}/out")}, disable=disable)
+        ).metrics
+        return {name: metrics[name] for name in ("shuffles", "shuffle_bytes", "spill_bytes", "skew_ratio_after")}
+
+    return run
+
+
+def _duckdb(job: Job, workload: Workload) -> Callable[[], Any]:
+    import duckdb  # noqa: F401
+
+    def run() -> None:
+        connection = connect_duckdb(job)
+        if "gap_plus_age" in workload.sql:
+            connection.create_function(
+                "gap_plus_age", gap_plus_age, ["BIGINT[]", "BIGINT"], "BIGINT", null_handling="special"
+            )
+        connection.execute(f"copy ({workload.sql}) to '{job.folder}/out' (format parquet, compression snappy)")
+
+    return run
+
+
+def _polars(job: Job, workload: Workload) -> Callable[[], Any]:
+    def run() -> None:
+        assert workload.polars
+        workload.polars(*map(pl.scan_parquet, job.tables.values())).sink_parquet(
+            f"{job.folder}/out", compression="snappy"
+        )
+
+    return run
+
+
+def _spark(job: Job, workload: Workload) -> Callable[[], Any]:
+    from pyspark.sql import SparkSession
+
+    def run() -> None:
+        options = {
+            "spark.driver.memory": job.memory or "4g",
+            "spark.ui.enabled": "false",
+            "spark.local.dir": job.folder,
+        }
+        options |= {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+        spark = SparkSession.builder.master("local[*]").config(map=options).getOrCreate()
+        for name, path in job.tables.items():
+            spark.read.parquet(path).createTempView(f"`{name}`")
+        spark.sql(workload.sql.replace('"', "`")).write.parquet(f"{job.folder}/out")
+
+    return run
+
+
+if __name__ == "__main__":
+    given = Job(**json.loads(sys.argv[1]))
+    timed = {"cascade": _cascade, "duckdb": _duckdb, "polars": _polars, "spark": _spark}[given.engine](
+        given, WORKLOADS[given.workload]
+    )
+    started = time.perf_counter()
+    figures = timed()
+    print(json.dumps({"seconds": time.perf_counter() - started, **(figures or {})}))

@@ -1,0 +1,154 @@
+"""Each workload as a user of each engine would write it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import polars as pl
+
+import cascade_dagster as cd
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`cascade` gets a pipe for each table, and `polars` a lazy frame. `sql` runs in DuckDB, and in Spark."""
+
+    tables: tuple[str, ...]
+    cascade: Callable[..., cd.Pipe]
+    sql: str
+    polars: Callable[..., pl.LazyFrame] | None = None
+    row_share: float = 1
+    sorted_by: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    peers: tuple[str, ...] = ("duckdb", "polars", "spark")
+
+
+def longest_gap(ordered: Iterable[int]) -> int:
+    return max((b - a for a, b in pairwise(ordered)), default=0)
+
+
+def gap_plus_age(friend_ids: list[int] | None, age: int) -> int:
+    return longest_gap(friend_ids or ()) + age
+
+
+def _buffer(people: cd.Pipe, friends: cd.Pipe) -> cd.Pipe:
+    def score(key: int, person: cd.Group, friendships: cd.Group) -> int:
+        return longest_gap(friendships.column("friend_id")) + int(person.column("age")[0])
+
+    grouped = cd.multi_group_by([people.select("id", "age"), friends], on="id", sort_by=[None, "friend_id"])
+    return grouped.buffer(score, declares={"score": pl.Int64})
+
+
+def _map_groups(people: pl.LazyFrame, friends: pl.LazyFrame) -> pl.LazyFrame:
+    def score(group: pl.DataFrame) -> pl.DataFrame:
+        value = gap_plus_age(group["friend_id"].drop_nulls().to_list(), group["age"][0])
+        return pl.DataFrame({"id": [group["id"][0]], "score": [value]})
+
+    joined = people.select("id", "age").join(friends, on="id", how="left").sort("friend_id")
+    return joined.collect().group_by("id").map_groups(score).lazy()
+
+
+def _hot_buffer(people: cd.Pipe, follows: cd.Pipe) -> cd.Pipe:
+    def score(key: int, person: cd.Group, own: cd.Group) -> int:
+        return longest_gap(own.column("ts")) + int(person.column("age")[0])
+
+    return cd.multi_group_by([people, follows], on="id", sort_by=[None, "ts"]).buffer(score, {"score": pl.Int64})
+
+
+@dataclass
+class Visit:
+    user: int
+    page: str
+    seconds: float
+
+
+def _objects(people: cd.Pipe) -> cd.Pipe:
+    visits = people.each(
+        lambda id, age: (id % 1000, Visit(id, f"/p/{age}", age / 2)),
+        args=["id", "age"],
+        declares={"shard": pl.Int64, "visit": cd.Object},
+        output="results",
+    )
+    return visits.group_by("shard").buffer(
+        lambda key, group: sum(visit.seconds for visit in group.column("visit")), {"seconds": pl.Float64}
+    )
+
+
+def _forced(table: str, how: str) -> Workload:
+    return Workload(
+        (table, "people"),
+        lambda follows, people: follows.join(people.select("id", "name"), on="id", how=how, strategy="cogroup"),
+        f"select id, ts, note, name from {table} {how} join people using (id)",
+        peers=(),
+    )
+
+
+_OBJECTS_SQL = "select id % 1000 as shard, sum(age / 2) as seconds from people group by 1"
+
+RELATIONAL = {
+    "keyset": Workload(
+        ("pairs", "blocked"),
+        lambda pairs, blocked: pairs.exclude("key", among=blocked),
+        "select * from pairs anti join blocked using (key)",
+        lambda pairs, blocked: pairs.join(blocked, on="key", how="anti"),
+    ),
+    "multigroup": Workload(
+        ("people", "friends"),
+        lambda people, friends: people.join(friends.group_by("id").aggregate(friends=cd.count()), on="id"),
+        "select * from people join (select id, count(*) as friends from friends group by id) using (id)",
+        lambda people, friends: people.join(friends.group_by("id").agg(friends=pl.len()), on="id"),
+    ),
+    "batchquery": Workload(
+        ("pairs", "wanted"),
+        lambda pairs, wanted: pairs.join(wanted, on="key"),
+        "select * from pairs join wanted using (key)",
+        lambda pairs, wanted: pairs.join(wanted, on="key"),
+    ),
+    "skewjoin": Workload(
+        ("follows", "people"),
+        lambda follows, people: follows.join(people.select("id", "name"), on="id"),
+        "select id, ts, note, name from follows join people using (id)",
+        lambda follows, people: follows.join(people.select("id", "name"), on="id"),
+    ),
+    "bigjoin": Workload(
+        ("left", "right"),
+        lambda left, right: left.join(right, on="key"),
+        'select * from "left" join "right" using (key)',
+        lambda left, right: left.join(right, on="key"),
+    ),
+    "sortgroup": Workload(
+        ("follows",),
+        lambda follows: follows.sort(["id", "ts"]),
+        "select * from follows order by id, ts",
+        lambda follows: follows.sort("id", "ts"),
+        sorted_by=("id", "ts"),
+    ),
+}
+
+_BUFFER_SQL = """select id, gap_plus_age(ids, age) as score from people
+    left join (select id, list(friend_id order by friend_id) as ids from friends group by id) using (id)"""
+
+PYTHON = {
+    "buffer": Workload(("people", "friends"), _buffer, _BUFFER_SQL, _map_groups, 0.1, peers=("duckdb", "polars")),
+    "buffer10x": Workload(("people", "friends"), _buffer, _BUFFER_SQL, peers=("duckdb",)),
+    "hotbuffer": Workload(
+        ("people", "follows"),
+        _hot_buffer,
+        """select id, coalesce(gap, 0) + age as score from people left join (select id, max(step) as gap from
+        (select id, ts - lag(ts) over (partition by id order by ts) as step from follows) group by id) using (id)""",
+        peers=(),
+    ),
+    "objects": Workload(
+        ("people",), _objects, _OBJECTS_SQL, row_share=1 / 6, settings={"tokens": {130: Visit}}, peers=()
+    ),
+    "objects_pickled": Workload(("people",), _objects, _OBJECTS_SQL, row_share=1 / 6, peers=()),
+}
+
+SKEW = {
+    f"{name}_{how}": _forced(table, how)
+    for how in ("inner", "full")
+    for name, table in (("even", "even_follows"), ("skewed", "follows"))
+}
