@@ -26,3 +26,37 @@ from cascade_dagster.plan.aggregations.extremes import max, min, top_k
 from cascade_dagster.plan.aggregations.ordered import collect, first, last
 from cascade_dagster.plan.aggregations.sums import mean, std, sum
 from cascade_dagster.plan.nodes import Trap
+
+if TYPE_CHECKING:
+    from cascade_dagster.orchestration import (
+        CascadeIOManager,
+        CascadeResource,
+        CascadeTranslator,
+        FlowComponent,
+        FlowOutput,
+        KeySetResource,
+        Thresholds,
+        TokenRegistryResource,
+        flow_assets,
+        flow_sensor,
+    )
+
+__all__ = [
+    "Advice", "Aggregator", "CascadeError", "CascadeIOManager", "CascadeResource", "CascadeTranslator", "Codec",
+    "Engine", "Flow", "FlowComponent", "FlowOutput", "Group", "GroupBy", "KeySet", "KeySetResource", "Metrics",
+    "MultiGroupBy", "Object", "Pipe", "Plan", "Result", "Sink", "SubAssembly", "Thresholds", "TokenRegistry",
+    "TokenRegistryResource", "Trap", "asc", "co_group", "collect", "count", "counter", "desc", "first", "flow_assets",
+    "flow_sensor", "from_asset", "from_table", "last", "max", "mean", "merge", "min", "multi_group_by", "n_unique",
+    "param", "read_csv", "read_lines", "read_ndjson", "read_parquet", "std", "sum", "top_k",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """Dagster takes a second to import, so workers and plain scripts do not."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("cascade_dagster.orchestration"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -50,8 +50,12 @@ class Origin:
     def label(self) -> str:
         return "/".join((*self.scope, self.name or self.kind))
 
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
     def __str__(self) -> str:
-        return f"{self.label} ({os.path.basename(self.file)}:{self.line})"
+        return f"{self.label} ({self.place})"
 
     def error(self, message: str) -> CascadeError:
         kind = f" ({self.kind})" if self.name else ""

@@ -164,6 +164,17 @@ def as_frame(table: Any) -> pl.DataFrame:
     raise CascadeError(f"expected an Arrow, pandas or Polars table, not {type(table).__name__}")
 
 
+def as_pandas(frame: pl.DataFrame) -> Any:
+    """NumPy has no null integer, and its floats would round large ones, so such columns get other types."""
+    converted = frame.to_pandas()
+    for column in frame:
+        if column.dtype.is_nested() and contains(column.dtype, lambda leaf: leaf.is_integer()):
+            converted[column.name] = column.to_list()
+        elif column.dtype.is_integer() and column.has_nulls():
+            converted[column.name] = column.to_pandas(use_pyarrow_extension_array=True).astype(str(column.dtype))
+    return converted
+
+
 def compacted(frame: pl.DataFrame) -> pl.DataFrame:
     """A copy that holds only its own rows. A slice or a filter of text keeps the whole of its source alive."""
     return pl.read_ipc_stream(serialized(frame))

@@ -26,8 +26,6 @@ from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import Dataset, MissingError, open_dataset
 from cascade_dagster.storage.outputs import Stored
 
-_RUNNING_LEVELS = {"strict": ("valid", "strict"), "valid": ("valid",), "none": ()}
-
 
 @dataclass(frozen=True)
 class Request:
@@ -116,7 +114,7 @@ class _Binder:
                     continue
                 made = self._stage(node, [bound[child] for child in node.inputs]) if node.inputs else self._source(node)
                 stages_with_traps += [(node.trap, made if node.inputs else node)] if node.trap else []
-                is_off = isinstance(made, n.Expect) and made.level not in _RUNNING_LEVELS[self.request.flow.assertions]
+                is_off = isinstance(made, n.Expect) and not self.request.flow.runs_level(made.level)
                 bound[node] = made.inputs[0] if is_off else made
         roots = {output.name: bound[output.node] for output in self.outputs}
         for output in self.outputs:

@@ -20,7 +20,7 @@ from cascade_dagster.engine.budget import Budget
 from cascade_dagster.engine.execution import OpRun, Written, run_op
 from cascade_dagster.engine.explain import Plan
 from cascade_dagster.engine.metrics import Metrics
-from cascade_dagster.engine.scheduler import Progress
+from cascade_dagster.engine.progress import Progress, progress_for
 from cascade_dagster.engine.settings import Settings, default_memory, default_workers, parse_bytes, parse_memory
 from cascade_dagster.engine.store import Store
 from cascade_dagster.errors import CascadeError, Origin, check_count
@@ -101,6 +101,8 @@ class Engine:
         retention_hours: float = 6,
     ) -> None:
         with Origin.here("Engine").blame():
+            if isinstance(spill_threshold, str) and spill_threshold.isdecimal():
+                spill_threshold = int(spill_threshold)
             spill_rows = None if isinstance(spill_threshold, str) else spill_threshold
             for option, value, least in (
                 ("workers", workers, 0),
@@ -140,10 +142,11 @@ class Engine:
         params: Mapping[str, Any] | None = None,
         partition_key: str | None = None,
         sources: Mapping[Any, Any] | None = None,
+        log: logging.Logger = LOG,
     ) -> Result:
         """Run all the flow's ops and commit their outputs. `sources` replaces sources, by name or asset key, with tables."""
-        with _progress_bar() as progress, self.runner() as runner:
-            runs = self._each_op(flow, params, partition_key, sources, runner, progress)
+        with progress_for(log) as progress, self.runner() as runner:
+            runs = self._each_op(flow, params, partition_key, sources, runner, log, progress)
         metrics = Metrics()
         for run in runs.values():
             metrics.add(run.metrics)
@@ -160,7 +163,7 @@ class Engine:
         sources: Mapping[Any, Any] | None = None,
     ) -> Plan:
         """What `run` would do, from the sources' schemas and a few sampled batches. No function is called."""
-        return Plan(flow, self._each_op(flow, params, partition_key, sources, None, lambda *_: None))
+        return Plan(flow, self._each_op(flow, params, partition_key, sources, None, LOG, lambda *_: None))
 
     def vacuum(self) -> None:
         """Remove every superseded version, cached key set and dead run's file now. Runs that still read them fail."""
@@ -201,6 +204,7 @@ class Engine:
         partition_key: str | None,
         sources: Mapping[Any, Any] | None,
         runner: Runner | None,
+        log: logging.Logger,
         progress: Progress,
     ) -> dict[Op, OpRun]:
         if not isinstance(flow, Flow):
@@ -241,7 +245,7 @@ class Engine:
                     assets=lambda node: [self._stored_asset(node, partition_key)],
                     sources=tables,
                 )
-                runs[op] = self.run_op(request, runner, LOG, progress)
+                runs[op] = self.run_op(request, runner, log, progress)
         return runs
 
     def _stored_asset(self, node: Any, partition_key: str | None) -> Stored:
@@ -275,20 +279,3 @@ def _replacements(flow: Flow, sources: Mapping[Any, Any]) -> dict[str, Any]:
     if unknown := [name for name in tables if name not in known]:
         raise CascadeError(f"the flow has no source {unknown[0]!r}; it has {known}")
     return tables
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda *_: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(unit="task", leave=False, delay=0.3) as bar:
-
-        def show(phase: str, done: int, total: int) -> None:
-            if (bar.desc, bar.total) != (phase, total) or done < bar.n:
-                bar.desc, bar.total, bar.n = phase, total, 0
-            bar.update(done - bar.n)
-
-        yield show

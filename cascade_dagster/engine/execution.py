@@ -23,7 +23,8 @@ from cascade_dagster.engine.lowering.streams import Stream
 from cascade_dagster.engine.metrics import Metrics
 from cascade_dagster.engine.operators.reading import Read
 from cascade_dagster.engine.operators.writing import Drain, WriteFiles, WrittenFiles
-from cascade_dagster.engine.scheduler import Progress, Scheduler
+from cascade_dagster.engine.progress import Progress
+from cascade_dagster.engine.scheduler import Scheduler
 from cascade_dagster.engine.settings import Settings
 from cascade_dagster.engine.store import Store
 from cascade_dagster.engine.tasks import RunContext, process_name
@@ -34,7 +35,7 @@ from cascade_dagster.runners.base import Runner
 from cascade_dagster.storage import files, leases, pointers
 from cascade_dagster.storage.commits import Commit, remove_superseded
 from cascade_dagster.storage.datasets import check_unchanged
-from cascade_dagster.storage.manifests import DATA, Manifest
+from cascade_dagster.storage.manifests import DATA, Manifest, StoredFile
 from cascade_dagster.storage.outputs import Stored
 from cascade_dagster.storage.targets import Target
 
@@ -48,9 +49,12 @@ class Written:
     manifest: Manifest
 
     @property
+    def own_files(self) -> list[StoredFile]:
+        return self.version.files_in(self.manifest)
+
+    @property
     def rows(self) -> int:
-        keys = self.version.partition_keys
-        return sum(file.rows for file in self.manifest.files if keys is None or file.partition_key in (None, *keys))
+        return sum(file.rows for file in self.own_files)
 
 
 @dataclass(frozen=True)

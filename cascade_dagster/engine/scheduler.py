@@ -17,14 +17,12 @@ from cascade_dagster.engine.blocks import Blocks, BlockWriter
 from cascade_dagster.engine.budget import Budget
 from cascade_dagster.engine.metrics import Choice, ShuffleMetrics, TaskMetrics
 from cascade_dagster.engine.operators.reading import Read
+from cascade_dagster.engine.progress import Progress
 from cascade_dagster.engine.reports import Report, Stage
 from cascade_dagster.engine.tasks import Assignment, Operator, RunContext, Task, run_task
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import MIB
 from cascade_dagster.runners.base import Runner, WorkerLostError
-
-Progress = Callable[[str, int, int], None]
-"""Told a phase's name, its finished tasks and its total, as tasks finish and a few times a second."""
 
 _ATTEMPTS = 4
 _TICK_SECONDS = 0.25

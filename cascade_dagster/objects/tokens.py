@@ -141,6 +141,19 @@ class TokenRegistry:
             )
         return decoder(data[start:])
 
+    def decode_column(self, column: Any) -> list[Any]:
+        """The objects in a stored column, given as an Arrow array or a pandas or Polars series."""
+        values = column.to_pylist() if hasattr(column, "to_pylist") else list(column)
+
+        def decoded(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: decoded(part) for name, part in value.items()}
+            if isinstance(value, bytes):
+                return self.decode(value)
+            return list(map(decoded, value)) if isinstance(value, list) or hasattr(value, "__array__") else value
+
+        return list(map(decoded, values))
+
     def decode_own(self, data: bytes) -> Any:
         """Like `decode`, for a value that this run made, which may be a pickle."""
         return self.decode(data) if data[0] else pickle.loads(data[data.index(0, 1) + 1 :])

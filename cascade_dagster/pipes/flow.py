@@ -59,6 +59,10 @@ class Flow:
     def __repr__(self) -> str:
         return f"<Flow {self.name}: {', '.join(output.name for output in self.outputs)}>"
 
+    def runs_level(self, level: str) -> bool:
+        """Whether expectations of this level are switched on."""
+        return self.assertions in ("strict", level)
+
     def param_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every parameter's value for a run, in its type."""
         missing = [name for name, param in self.params.items() if param.required and name not in given]

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import mmh3
+import numpy as np
 import polars as pl
 
+from cascade_dagster.errors import PACKAGE_FOLDER
 from cascade_dagster.frames import serialized
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.graph import inputs_first
 from cascade_dagster.plan.nodes import Node
+
+T = TypeVar("T")
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _NOT_LOGIC = ("origin", "inputs", "known_schema", "deps")
@@ -62,7 +68,7 @@ def _parts(value: Any) -> Iterable[Any]:
             return sorted(map(describe, value))
         case types.FunctionType() if not value.__code__.co_filename.startswith(_LIBRARIES):
             used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            cells = list(map(_filled, value.__closure__ or ()))
             return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]
         case types.CodeType():
             return [value.co_code, value.co_consts, value.co_names]
@@ -70,17 +76,41 @@ def _parts(value: Any) -> Iterable[Any]:
             return [value.__func__, value.__self__]
         case functools.partial():
             return [value.func, value.args, value.keywords]
-        case type():
+        case type() if not _is_from_library(value):
             methods = (
                 vars(base).values() for base in value.__mro__ if not base.__module__.startswith("cascade_dagster")
             )
             return [value.__qualname__, *(m for found in methods for m in found if isinstance(m, types.FunctionType))]
-        case types.ModuleType() | types.FunctionType() | types.BuiltinFunctionType():
+        case type() | types.ModuleType() | types.FunctionType() | types.BuiltinFunctionType():
             return [value.__name__]
-    if hasattr(value, "__dict__"):
+    if hasattr(value, "__dict__") and not _is_from_library(type(value)):
         return [type(value), {name: part for name, part in vars(value).items() if not name.startswith("__")}]
-    text = repr(value)
-    return [] if " at 0x" in text else [text]
+    text = value.tobytes() if isinstance(value, np.ndarray) and value.dtype != object else repr(value)
+    return [] if isinstance(text, str) and " at 0x" in text else [text]
+
+
+def _is_from_library(cls: type) -> bool:
+    """A library's objects, such as loggers and clients, hold state that is no part of the flow's logic."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return file.startswith(_LIBRARIES) and not file.startswith(PACKAGE_FOLDER)
+
+
+def _filled(cell: types.CellType) -> Any:
+    with suppress(ValueError):
+        return cell.cell_contents
+
+
+def reachable(values: Iterable[Any], kind: type[T]) -> set[T]:
+    """The instances of `kind` that functions can reach through their closures, globals and attributes."""
+    found, seen, pending = set(), {}, list(values)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, kind):
+            found.add(value)
+        elif not isinstance(value, str | bytes | int | float | pl.DataFrame) and id(value) not in seen:
+            seen[id(value)] = value
+            pending += _parts(value)
+    return found
 
 
 def _names(code: types.CodeType) -> list[str]:

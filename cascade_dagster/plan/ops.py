@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from cascade_dagster.plan.graph import inputs_first
-from cascade_dagster.plan.nodes import Aggregate, Buffer, Grouping, Joining, Membership, Node, Sort
+from cascade_dagster.plan.nodes import Aggregate, AssetSource, Buffer, Grouping, Joining, Membership, Node, Sort
 from cascade_dagster.storage.targets import Target
 
 
@@ -67,6 +67,9 @@ def cut_into_ops(outputs: Sequence[Output], *, fuse: bool) -> list[Op]:
     first_with_trap: dict[str, Node] = {}
     for node in members:
         groups.unite([node, *(child for child in node.inputs if child not in cuts and (child.inputs or child.trap))])
+        # Reading an earlier partition of an own output: one op, so that a backfill can finish each in turn.
+        read = {child.key for child in node.inputs if isinstance(child, AssetSource)}
+        groups.unite([node, *(output.node for output in outputs if (output.name,) in read)])
         if node.trap:
             groups.unite([first_with_trap.setdefault(node.trap.name, node), node])
     order = _order(groups, members, cuts)

@@ -13,7 +13,7 @@ from cascade_dagster.storage.datasets import Dataset, MissingError, open_dataset
 from cascade_dagster.storage.formats.csv import Csv
 from cascade_dagster.storage.formats.ndjson import Ndjson
 from cascade_dagster.storage.formats.parquet import Parquet
-from cascade_dagster.storage.manifests import DATA, read_manifest, version_holding
+from cascade_dagster.storage.manifests import DATA, Manifest, StoredFile, read_manifest, version_holding
 
 WRITABLE_FORMATS = {format.name: format for format in (Parquet, Csv, Ndjson)}
 _BATCH_BYTES = 16 * MIB
@@ -26,10 +26,25 @@ class Stored:
     path: str
     partition_keys: Collection[str] | None = None
 
-    def open(self) -> Dataset:
+    def _version(self) -> str:
         version = pointers.current_version(self.path) or version_holding(self.path)
         if version is None:
             raise MissingError(f"there is no stored output at {self.path}; run the flow that writes it first")
+        return version
+
+    def resolved(self) -> Stored:
+        """The version that is current now, which stays whole when the output is replaced."""
+        return Stored(f"{self._version()}/{DATA}", self.partition_keys)
+
+    def files_in(self, manifest: Manifest) -> list[StoredFile]:
+        keys = self.partition_keys
+        return [file for file in manifest.files if keys is None or file.partition_key in (None, *keys)]
+
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files_in(read_manifest(self._version())))
+
+    def open(self) -> Dataset:
+        version = self._version()
         manifest = read_manifest(version)
         format = WRITABLE_FORMATS[manifest.file_format].for_stored(manifest)
         return replace(open_dataset([f"{version}/{DATA}"], format, self.partition_keys), schema=manifest.schema)

@@ -14,7 +14,7 @@ from cascade_dagster.engine.operators.calls import OWNER, PYTHON_BYTES, Caller, 
 from cascade_dagster.engine.operators.rowwise import Observing, row_position
 from cascade_dagster.engine.tasks import Task
 from cascade_dagster.errors import LIBRARY_ERRORS
-from cascade_dagster.frames import Batches, Schema, as_frame, concat, contains, has_objects, hidden, slices
+from cascade_dagster.frames import Batches, Schema, as_frame, as_pandas, concat, has_objects, hidden, slices
 from cascade_dagster.objects.values import MisfitError
 from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes import Trap, node
@@ -105,16 +105,8 @@ class EachBatch(Calling):
         """Objects are decoded for pandas. Polars and Arrow carry them encoded."""
         if self.format != "pandas":
             return batch if self.format == "polars" else batch.to_arrow()
-        frame = batch.to_pandas()
-        for column in batch:
-            # NumPy has no null integer, and its floats would round large ones.
-            if has_objects(column.dtype) or (
-                column.dtype.is_nested() and contains(column.dtype, lambda t: t.is_integer())
-            ):
-                frame[column.name] = values.of(column)
-            elif column.dtype.is_integer() and column.has_nulls():
-                frame[column.name] = column.to_pandas(use_pyarrow_extension_array=True).astype(str(column.dtype))
-        return frame
+        objects = {column.name: values.of(column) for column in batch if has_objects(column.dtype)}
+        return as_pandas(batch).assign(**objects)
 
     def _declared(self, table: Any, values: Values) -> pl.DataFrame:
         objects = {}

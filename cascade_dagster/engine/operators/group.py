@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import polars as pl
 
-from cascade_dagster.frames import Batches, Schema, concat, require_columns
+from cascade_dagster.frames import Batches, Schema, as_pandas, concat, require_columns
 
 ToPython = Callable[[pl.Series], list[Any]]
 
@@ -60,7 +60,7 @@ class Group:
 
     def to_pandas(self) -> Any:
         """The whole group in memory."""
-        return self.to_polars().to_pandas()
+        return as_pandas(self.to_polars())
 
 
 @cache

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+export DAGSTER_DISABLE_TELEMETRY := 1
+export DAGSTER_HOME ?= $(CURDIR)/.dagster_home
+
+.PHONY: install demo ui lint test test-ui test-cluster test-package bench clean
+
+install: $(INSTALLED)
+
+$(INSTALLED): requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(DAGSTER_HOME):
+	mkdir -p $@
+	printf 'telemetry:\n  enabled: false\n' > $@/dagster.yaml
+
+demo: install | $(DAGSTER_HOME)
+	$(BIN)/dagster job execute -f definitions.py -j demo
+	@echo "The results are folders of Parquet files in $${CASCADE_EXAMPLES:-$(CURDIR)}/out:"
+	@ls "$${CASCADE_EXAMPLES:-$(CURDIR)}/out" | grep -v '^_' | sed 's/^/  /'
+
+ui: install | $(DAGSTER_HOME)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/dagster dev -w workspace.yaml $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: install
+	$(BIN)/pytest --numprocesses auto $(ARGS)
+
+test-ui: install
+	$(BIN)/pytest -m ui $(ARGS)
+
+test-cluster: install
+	tests/cluster/run $(ARGS)
+
+test-package: install
+	$(BIN)/pytest -m package $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .dagster_home .tools build data out *.egg-info

@@ -1,0 +1,107 @@
+"""Asset checks: skew, spill, each trap's share, and each `expect`."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+
+from cascade_dagster.engine.metrics import Metrics
+from cascade_dagster.engine.traps import WARNING_SHARE, trapped_shares
+from cascade_dagster.frames import MIB
+from cascade_dagster.orchestration.specs import FlowSpecs
+from cascade_dagster.plan import nodes as n
+from cascade_dagster.plan.graph import inputs_first
+from cascade_dagster.plan.ops import Op
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Past these, a check warns. None leaves that check out.
+
+    `skew_ratio` is the largest reduce task over the mean, after hot keys are split; shuffles of under 10,000 rows
+    are not judged. `trap_share` is of any one stage's rows.
+    """
+
+    skew_ratio: float | None = 3.0
+    spill_mib: float | None = 0.0
+    trap_share: float | None = WARNING_SHARE
+
+
+_LEAST_ROWS_FOR_SKEW = 10_000
+
+
+@dataclass(frozen=True)
+class Check:
+    """Passes while its `figure` is at most `limit`. `stages` are the expectation, or the stages of the trap."""
+
+    spec: dg.AssetCheckSpec
+    figure: str
+    limit: float
+    stages: Sequence[n.Node] = ()
+
+    def measure(self, metrics: Metrics) -> float:
+        if self.figure == "skew_ratio_after":
+            return max((s.skew_ratio_after for s in metrics.by_shuffle if s.rows >= _LEAST_ROWS_FOR_SKEW), default=1.0)
+        if self.figure == "spill_mib":
+            return metrics.spill_bytes / MIB
+        origins = {stage.origin for stage in self.stages}
+        shares = [counts for stage, counts in trapped_shares(metrics.stages).items() if stage.origin in origins]
+        if self.figure == "failed_rows":
+            return sum(trapped for trapped, _ in shares)
+        return max((trapped / rows for trapped, rows in shares), default=0.0)
+
+    def result(self, value: float, *, description: str | None = None) -> dg.AssetCheckResult:
+        return dg.AssetCheckResult(
+            asset_key=self.spec.asset_key,
+            check_name=self.spec.name,
+            passed=value <= self.limit,
+            severity=dg.AssetCheckSeverity.ERROR if description else dg.AssetCheckSeverity.WARN,
+            description=description,
+            metadata={self.figure: round(value, 4), "limit": self.limit},
+        )
+
+
+def checks_by_op(specs: FlowSpecs, thresholds: Thresholds) -> dict[Op, list[Check]]:
+    names = Counter[tuple[dg.AssetKey, str]]()
+
+    def check(key: dg.AssetKey, name: str, description: str, *settings: Any) -> Check:
+        names[key, name] += 1
+        unique = name if names[key, name] == 1 else f"{name}_{names[key, name]}"
+        return Check(dg.AssetCheckSpec(unique, asset=key, description=description), *settings)
+
+    def of(op: Op) -> Iterator[Check]:
+        groups = any(isinstance(node, n.Grouping | n.Joining | n.Buffer | n.Sort | n.Membership) for node in op.nodes)
+        for key in (specs.outputs[output.name].key for output in op.outputs if groups and not output.is_hand_off):
+            if (limit := thresholds.skew_ratio) is not None:
+                yield check(
+                    key, "skew", f"No reduce task gets over {limit:g} times the mean.", "skew_ratio_after", limit
+                )
+            if (limit := thresholds.spill_mib) is not None:
+                yield check(key, "spill", f"At most {limit:g} MiB spill to disk.", "spill_mib", limit)
+        for name in op.traps if (limit := thresholds.trap_share) is not None else ():
+            stages = [node for node in op.nodes if node.trap and node.trap.name == name]
+            yield check(
+                specs.traps[name].key, "trap_share", f"No stage traps over {limit:.1%}.", "trap_share", limit, stages
+            )
+        for node in op.nodes:
+            if isinstance(node, n.Expect) and specs.flow.runs_level(node.level):
+                name = re.sub(r"\W+", "_", node.origin.label, flags=re.ASCII)
+                yield check(_first_asset_after(specs, op, node), name, f"`{node.condition}`", "failed_rows", 0, [node])
+
+    return {op: list(of(op)) for op in specs.flow.ops}
+
+
+def _first_asset_after(specs: FlowSpecs, op: Op, node: n.Node) -> dg.AssetKey:
+    outputs = [o for o in (*op.outputs, *specs.flow.outputs) if not o.is_hand_off and node in inputs_first([o.node])]
+    return specs.outputs[min(outputs, key=lambda output: specs.flow.nodes.index(output.node)).name].key
+
+
+def recorded_value(metadata: Mapping[str, Any], check: Check) -> float | None:
+    """What the check measured in the run that made this materialization."""
+    recorded = metadata.get("checks")
+    return recorded.value.get(check.spec.name) if recorded else None  # type: ignore[no-any-return]

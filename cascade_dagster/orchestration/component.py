@@ -1,0 +1,52 @@
+"""A Dagster Component that loads a flow by its import path."""
+
+import pkgutil
+from typing import Any
+
+import dagster as dg
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.orchestration.assets import flow_assets
+from cascade_dagster.orchestration.sensors import flow_sensor
+from cascade_dagster.orchestration.specs import CascadeTranslator, FlowOutput
+
+
+class FlowComponent(dg.Component, dg.Model, dg.Resolvable):
+    """A flow's assets. `flow` is its import path, such as `my_project.flows.social` or `my_project.flows:social`.
+
+    With `sensor: true`, a sensor runs the flow when its files change. Override `get_asset_spec` to change the assets.
+    """
+
+    flow: str
+    key_prefix: str | None = None
+    group_name: str | None = None
+    owners: list[str] | None = None
+    tags: dict[str, str] | None = None
+    pool: str | None = None
+    params: dict[str, Any] | None = None
+    daily_partitions_from: str | None = None
+    sensor: bool = False
+
+    def get_asset_spec(self, output: FlowOutput) -> dg.AssetSpec:
+        return output.spec
+
+    def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        try:
+            flow = pkgutil.resolve_name(self.flow)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise CascadeError(f"cannot import the flow {self.flow!r}: {error}") from error
+        translator = CascadeTranslator()
+        translator.get_asset_spec = self.get_asset_spec  # type: ignore[method-assign]
+        start = self.daily_partitions_from
+        assets = flow_assets(
+            flow,
+            key_prefix=self.key_prefix,
+            group_name=self.group_name,
+            owners=self.owners,
+            tags=self.tags,
+            pool=self.pool,
+            params=self.params,
+            partitions_def=dg.DailyPartitionsDefinition(start_date=start) if start else None,
+            translator=translator,
+        )
+        return dg.Definitions(assets=[assets], sensors=[flow_sensor(assets)] if self.sensor else [])

@@ -1,0 +1,148 @@
+"""What the asset page says about the op that made the asset. Every entry is bounded in size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import dagster as dg
+import polars as pl
+
+from cascade_dagster.engine.execution import OpRun, Written
+from cascade_dagster.engine.explain import Plan
+from cascade_dagster.engine.metrics import Metrics
+from cascade_dagster.frames import MIB
+from cascade_dagster.orchestration.charts import partition_chart
+from cascade_dagster.orchestration.locations import OUTPUT_PATH
+from cascade_dagster.orchestration.specs import table_schema
+from cascade_dagster.plan.fingerprints import digest
+from cascade_dagster.plan.lineage import column_sources
+from cascade_dagster.plan.nodes import Node
+from cascade_dagster.storage import files
+
+_MOST_ROWS, _MOST_CHARTS, _MOST_COUNTERS, _LONGEST_TEXT = 60, 3, 50, 20_000
+
+
+def _mib(count: float) -> float:
+    return round(count / MIB, 3) or (0.001 if count else 0.0)
+
+
+def _table(columns: Mapping[str, str], rows: Iterable[Sequence[Any]]) -> dg.MetadataValue[Any]:
+    records = [dg.TableRecord(dict(zip(columns, row, strict=True))) for row in list(rows)[:_MOST_ROWS]]
+    return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(*column) for column in columns.items()]))
+
+
+def _verbatim(text: str) -> dg.MetadataValue[Any]:
+    """A code block, whose fence is longer than any run of backticks within it."""
+    text = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}\n... (engine.plan(flow) gives it all)"
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return dg.MetadataValue.md(f"{fence}\n{text}\n{fence}")
+
+
+def op_figures(metrics: Metrics) -> dict[str, Any]:
+    """Flat numbers under stable names, which Dagster plots over time."""
+    figures = {
+        "shuffles": metrics.shuffles,
+        "shuffle_mib": _mib(metrics.shuffle_bytes),
+        "skew_ratio": round(metrics.skew_ratio, 2),
+        "skew_ratio_after": round(metrics.skew_ratio_after, 2),
+        "straggler_ratio": round(metrics.straggler_ratio, 2),
+        "spill_mib": _mib(metrics.spill_bytes),
+        "spill_files": metrics.spill_files,
+        "peak_memory_mib": round(metrics.peak_memory_bytes / MIB, 1),
+        "trapped_rows": metrics.trapped_rows,
+        "seconds": round(metrics.seconds, 2),
+    }
+    steps = {stage.step: meter for stage, meter in metrics.stages.items()}
+    if "key set filter" in steps or metrics.key_set_loads:
+        filters = (meter for stage, meter in metrics.stages.items() if stage.step == "key set filter")
+        figures |= {
+            "key_set_loads": metrics.key_set_loads,
+            "key_set_removed_rows": sum(m.rows_in - m.rows_out for m in filters),
+        }
+    if "Bloom filter" in steps:
+        figures |= {name: metrics[name] for name in ("bloom_removed_rows", "bloom_false_positives")}
+    return figures | {name: metrics[name] for name in ("skipped_rows", "retries") if metrics[name]}
+
+
+def op_metadata(plan: Plan, run: OpRun) -> dict[str, Any]:
+    metrics, entries = run.metrics, dict[str, Any]()
+    if advice := plan.advice:
+        entries["advice"] = _table(
+            {"stage": "string", "problem": "string", "remedy": "string"},
+            ((a.stage, a.problem, a.remedy) for a in advice),
+        )
+    hot = sorted(
+        ((key, shuffle) for shuffle in metrics.by_shuffle for key in shuffle.hot_keys), key=lambda pair: -pair[0].rows
+    )
+    entries["hot_keys"] = _table(
+        {"key": "string", "of": "string", "rows": "int", "share": "string", "treatment": "string"},
+        (("(not shown)" if k.key is None else k.key, s.keys, k.rows, f"{k.share:.1%}", k.treatment) for k, s in hot),
+    )
+    if worst := sorted(metrics.by_shuffle, key=lambda shuffle: -shuffle.skew_ratio)[:_MOST_CHARTS]:
+        entries["partition_sizes"] = dg.MetadataValue.md("\n\n".join(map(partition_chart, worst)))
+    entries |= op_figures(metrics)
+    slowest = sorted(metrics.stages.items(), key=lambda item: -item[1].seconds)[:_MOST_ROWS]
+    entries["stages"] = _table(
+        {
+            "stage": "string",
+            "line": "string",
+            "rows in": "int",
+            "rows out": "int",
+            "seconds": "float",
+            "spill MiB": "float",
+        },
+        (
+            (
+                stage.label,
+                stage.origin.place,
+                meter.rows_in,
+                meter.rows_out,
+                round(meter.seconds, 3),
+                _mib(meter.spill_bytes),
+            )
+            for stage, meter in sorted(slowest, key=lambda item: item[0].number)
+        ),
+    )
+    if metrics.classes:
+        entries["tokens"] = _table(
+            {"class": "string", "token": "string", "values": "int", "bytes": "int"},
+            (
+                (name, str(tally.token or "none: pickled"), tally.values, tally.bytes)
+                for name, tally in metrics.classes.items()
+            ),
+        )
+    entries |= {"plan": _verbatim(str(plan)), "plan_dot": _verbatim(plan.to_dot())}
+    for name, total in sorted(metrics.counters.items())[:_MOST_COUNTERS]:
+        is_taken = name in entries or name in ("path", "checks") or "/" in name
+        entries[f"counter {name}" if is_taken else name] = total
+    return entries
+
+
+def output_metadata(written: Written) -> dict[str, Any]:
+    """On S3 there are no links, so other readers need the path of this version."""
+    return {
+        "dagster/row_count": written.rows,
+        "dagster/column_schema": table_schema(written.manifest.schema),
+        "path": dg.MetadataValue.path(written.version.path if files.is_remote(written.path) else written.path),
+        OUTPUT_PATH: written.path,
+    }
+
+
+def column_lineage(root: Node, assets_of: Callable[[Node], Iterable[dg.AssetKey]]) -> dict[str, Any]:
+    deps = {
+        name: [dg.TableColumnDep(key, column) for key, column in sorted(found)]
+        for name, sources in column_sources(root).items()
+        if (found := {(key, column) for source, column in sources for key in assets_of(source)})
+    }
+    return {"dagster/column_lineage": dg.TableColumnLineage(deps)} if deps else {}
+
+
+def data_version(partitions: Sequence[Written]) -> dg.DataVersion:
+    """The same for the same rows, however they fell into files."""
+    parts = []
+    for written in partitions:
+        total = sum(file.row_hash or 0 for file in written.own_files) % 2**64
+        parts.append(f"{written.manifest.schema} {written.rows} {total}")
+    return dg.DataVersion(digest(pl.__version__, *parts)[:16])

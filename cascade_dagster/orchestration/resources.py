@@ -1,0 +1,108 @@
+"""The engine's settings, key sets and tokens as Dagster resources."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import dagster as dg
+from pydantic import Field, PrivateAttr, field_validator
+
+from cascade_dagster.engine.engine import LOG, Engine, Result
+from cascade_dagster.engine.key_sets import open_key_set
+from cascade_dagster.frames import as_schema
+from cascade_dagster.objects.tokens import TokenRegistry
+from cascade_dagster.pipes.flow import Flow
+
+
+class KeySetResource(dg.ConfigurableResource):  # type: ignore[type-arg]
+    """Key sets by name. Only their paths are configuration; each run reads the files as they then are."""
+
+    paths: dict[str, str] = Field(default={}, description="For each set, a text, CSV or Parquet file.")
+
+    @field_validator("paths", mode="before")
+    @classmethod
+    def _as_text(cls, paths: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: os.fspath(path) if isinstance(path, os.PathLike) else path for name, path in paths.items()}
+
+    def load(self, name: str, type: Any = str) -> frozenset[Any]:
+        """The set's keys, for a plain asset. Those in a text or CSV file are read as `type`."""
+        source = open_key_set(name, self.paths, None)
+        if source.is_text and len(source.schema) == 1:
+            source = open_key_set(name, self.paths, as_schema(dict.fromkeys(source.schema, type)))
+        batches = (batch.drop_nulls() for batch in source.batches())
+        return frozenset(key for batch in batches for key in (batch.rows() if batch.width > 1 else batch.to_series()))
+
+
+class TokenRegistryResource(dg.ConfigurableResource):  # type: ignore[type-arg]
+    """Serialization tokens: `tokens` is a `TokenRegistry`, or what one takes. The site's mappings are added."""
+
+    tokens: dg.ResourceDependency[Any] = None
+
+    def __init__(self, tokens: Any = None, **settings: Any) -> None:
+        super().__init__(
+            tokens=tokens if isinstance(tokens, TokenRegistry) else TokenRegistry(tokens or {}), **settings
+        )
+
+    @cached_property
+    def registry(self) -> TokenRegistry:
+        registry: TokenRegistry = self.tokens.with_site_tokens()
+        return registry
+
+    def decode(self, column: Any) -> Any:
+        """The objects in a stored column, as a list; or the object in one stored value."""
+        return self.registry.decode(column) if isinstance(column, bytes) else self.registry.decode_column(column)
+
+
+class CascadeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
+    """The engine that runs flows. It has the settings of `Engine`, and they can be changed in the Launchpad."""
+
+    storage: str | None = Field(None, description="A folder or s3:// URI. By default, in the instance's storage.")
+    memory: str | None = Field(None, description="For all workers together, such as '2GB'.")
+    workers: int | None = Field(None, description="Tasks at once. 0 runs everything in the op's process.")
+    partitions: int | None = Field(None, description="Shuffle every grouping into this many partitions.")
+    spill_threshold: str | None = Field(None, description="Rows, or a size, past which a group goes to disk.")
+    ray_address: str | None = Field(None, description="Run tasks on this Ray cluster.")
+    show_keys: bool = Field(True, description="Whether metadata and errors may name keys of 10,000 rows or more.")
+    retention_hours: float = Field(6, description="How long superseded versions stay.")
+    key_sets: dg.ResourceDependency[Any] = None
+    tokens: dg.ResourceDependency[Any] = None
+
+    _default_storage: str | None = PrivateAttr(None)
+
+    def __init__(self, **settings: Any) -> None:
+        for name in ("storage", "memory", "spill_threshold"):  # Dagster's configuration has no unions
+            if isinstance(settings.get(name), os.PathLike | int):
+                settings[name] = str(settings[name])
+        super().__init__(**settings)
+
+    def setup_for_execution(self, context: dg.InitResourceContext) -> None:
+        if context.instance:
+            self._default_storage = os.path.join(context.instance.storage_directory(), "cascade")
+
+    @property
+    def engine(self) -> Engine:
+        key_sets, tokens = self.key_sets, self.tokens
+        return Engine(
+            self.storage or self._default_storage,
+            memory=self.memory,
+            workers=self.workers,
+            partitions=self.partitions,
+            spill_threshold=self.spill_threshold,
+            key_sets=key_sets.paths if isinstance(key_sets, KeySetResource) else key_sets,
+            tokens=tokens.registry if isinstance(tokens, TokenRegistryResource) else tokens,
+            ray_address=self.ray_address,
+            show_keys=self.show_keys,
+            retention_hours=self.retention_hours,
+        )
+
+    def run(
+        self, flow: Flow, context: dg.OpExecutionContext | dg.AssetExecutionContext | None = None, **options: Any
+    ) -> Result:
+        """Run a flow inside a plain op or asset. Given the context, it logs there and follows the run's partition.
+
+        `options` are those of `Engine.run`.
+        """
+        if context and context.has_partition_key:
+            options = {"partition_key": context.partition_key, **options}
+        return self.engine.run(flow, log=context.log if context else LOG, **options)

@@ -1,0 +1,165 @@
+"""A flow's stored outputs and traps as asset specs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+
+from cascade_dagster.engine.explain import stage_detail
+from cascade_dagster.frames import Schema
+from cascade_dagster.pipes.flow import Flow
+from cascade_dagster.pipes.sources import asset_path
+from cascade_dagster.plan import nodes as n
+from cascade_dagster.plan.fingerprints import code_versions, digest
+from cascade_dagster.plan.graph import inputs_first
+from cascade_dagster.plan.ops import Output
+
+PATH_TEMPLATE = "cascade/path"
+"""Definition metadata of every output: its own path, or empty if it is stored under its key."""
+
+_STAGES_DESCRIBED = 12
+
+
+@dataclass(frozen=True)
+class FlowOutput:
+    """Something that a flow stores. `kind` is "sink", "checkpoint" or "trap"; `spec` is its default asset spec."""
+
+    flow: Flow
+    name: str
+    kind: str
+    spec: dg.AssetSpec
+
+
+class CascadeTranslator:
+    """Subclass it to change the assets of a flow. Dependencies among them follow any change of key."""
+
+    def get_asset_spec(self, output: FlowOutput) -> dg.AssetSpec:
+        return output.spec
+
+
+def table_schema(schema: Schema) -> dg.TableSchema:
+    return dg.TableSchema([dg.TableColumn(name, str(dtype)) for name, dtype in schema.items()])
+
+
+class FlowSpecs:
+    """`outputs` and `traps` give each one's spec by name."""
+
+    def __init__(
+        self,
+        flow: Flow,
+        prefix: Sequence[str],
+        translator: CascadeTranslator,
+        shared: Mapping[str, Any],
+        io_manager_key: str,
+    ) -> None:
+        self.flow = flow
+        self._stored = {o.node: o for o in reversed(flow.outputs) if o.target.reads_back and o.node.inputs}
+        versions = code_versions(flow.nodes)
+        self._roots = {("output", output.name): [output.node] for output in flow.outputs}
+        self._roots |= {
+            ("trap", name): [x for x in flow.nodes if x.trap and x.trap.name == name] for name in flow.traps
+        }
+
+        def translated(
+            name: str, kind: str, key: Sequence[str], roots: list[n.Node], output: Output | None
+        ) -> dg.AssetSpec:
+            path, schema = output and output.target.path, output and output.node.known_schema
+            spec = dg.AssetSpec(
+                dg.AssetKey([*prefix, *key]),
+                description=self._description(name, kind, roots),
+                code_version=digest(flow.assertions, repr(output and output.target), *(versions[x] for x in roots))[
+                    :16
+                ],
+                kinds={"cascade", output.target.format.name if output else "parquet"},
+                metadata={"dagster/column_schema": table_schema(schema)} if schema else {},
+                skippable=True,
+                **shared,
+            )
+            spec = translator.get_asset_spec(FlowOutput(flow, name, kind, spec))
+            return spec.merge_attributes(metadata={PATH_TEMPLATE: path or ""}).with_io_manager_key(io_manager_key)
+
+        self.outputs = {
+            o.name: translated(o.name, "checkpoint" if isinstance(o.node, n.Label) else "sink", [o.name], [o.node], o)
+            for o in flow.outputs
+        }
+        self.traps = {
+            name: translated(name, "trap", [flow.name, name], self._roots["trap", name], None) for name in flow.traps
+        }
+        self._mappings = self._partition_mappings()
+        self.outputs = {name: self._with_deps(spec, self._roots["output", name]) for name, spec in self.outputs.items()}
+        self.traps = {name: self._with_deps(spec, self._roots["trap", name]) for name, spec in self.traps.items()}
+
+    def _own_stages(self, roots: Sequence[n.Node]) -> list[n.Node]:
+        """The stages from the nearest stored outputs and sources up to the roots."""
+        return inputs_first(roots, stop=lambda node: node in self._stored and node not in roots)
+
+    def _description(self, name: str, kind: str, roots: Sequence[n.Node]) -> str:
+        stages = [
+            " ".join([node.origin.label, *stage_detail(node)]).replace("`", "'") for node in self._own_stages(roots)
+        ]
+        listed = [f"- `{' '.join(stage.split())}`" for stage in stages[-_STAGES_DESCRIBED:]]
+        what = "Rows that failed in" if kind == "trap" else f"A {kind} of"
+        summary = self.flow.description if kind == "sink" else None
+        earlier = [f"- {len(stages) - len(listed)} earlier stages"] * (len(stages) > len(listed))
+        return "\n".join([summary or f"{what} the flow `{self.flow.name}`.", "", *earlier, *listed])
+
+    def source_key(self, source: n.AssetSource) -> dg.AssetKey:
+        """A source may name one of the flow's own outputs, to read an earlier partition of it."""
+        own = self.outputs.get(source.key[0]) if len(source.key) == 1 and source.partition_mapping else None
+        return own.key if own else dg.AssetKey(source.key)
+
+    def upstream_of(self, node: n.Node) -> dict[dg.AssetKey, Any]:
+        """The assets that a source reads or waits for, with their partition mappings."""
+        if isinstance(node, n.AssetSource):
+            return {self.source_key(node): node.partition_mapping}
+        deps = node.deps if isinstance(node, n.FileSource) else ()
+        several = (key for dep in deps for key in (dep.keys if isinstance(dep, dg.AssetsDefinition) else [dep]))
+        return {
+            dg.AssetKey(asset_path(getattr(dep, "asset_key", dep))): getattr(dep, "partition_mapping", None)
+            for dep in several
+        }
+
+    def _partition_mappings(self) -> dict[dg.AssetKey, Any]:
+        """Dagster takes one mapping for each upstream asset, so that of several sources must cover them all."""
+        given: dict[dg.AssetKey, list[Any]] = {}
+        for node in self.flow.nodes:
+            for key, mapping in self.upstream_of(node).items():
+                given.setdefault(key, []).append(mapping)
+                if mapping is None and any(key == spec.key for spec in self.outputs.values()):
+                    raise node.origin.error(
+                        f"{key.to_user_string()} is an output of this flow; use its pipe, or read an earlier "
+                        "partition of it with partition_mapping="
+                    )
+        return {key: _covering(mappings) for key, mappings in given.items()}
+
+    def _with_deps(self, spec: dg.AssetSpec, roots: Sequence[n.Node]) -> dg.AssetSpec:
+        deps = {dep.asset_key: dep for dep in spec.deps}
+        own = {other.key for other in self.outputs.values()}
+        for node in self._own_stages(roots):
+            if node in self._stored and node not in roots:
+                parent = self.outputs[self._stored[node].name].key
+                deps[parent] = dg.AssetDep(parent)
+            for key in self.upstream_of(node):
+                if key not in own:
+                    deps[key] = dg.AssetDep(key, partition_mapping=self._mappings[key])
+        # Any other asset that depended on an earlier partition of an own output could close a cycle.
+        for node in inputs_first(roots):
+            if spec.key in self.upstream_of(node):
+                deps[spec.key] = dg.AssetDep(spec.key, partition_mapping=self._mappings[spec.key])
+        return spec.replace_attributes(deps=list(deps.values()))
+
+
+def _covering(mappings: Sequence[Any]) -> Any:
+    if all(mapping == mappings[0] for mapping in mappings):
+        return mappings[0]
+    windows = [mapping or dg.TimeWindowPartitionMapping() for mapping in mappings]
+    if not all(isinstance(window, dg.TimeWindowPartitionMapping) for window in windows):
+        return dg.AllPartitionMapping()
+    return dg.TimeWindowPartitionMapping(
+        start_offset=min(window.start_offset for window in windows),
+        end_offset=max(window.end_offset for window in windows),
+        allow_nonexistent_upstream_partitions=any(window.allow_nonexistent_upstream_partitions for window in windows),
+    )
