@@ -13,7 +13,9 @@ from cascade_dagster.errors import CascadeError
 Schema = dict[str, pl.DataType]
 Batches = Iterator[pl.DataFrame]
 
-Object = pl.Extension("cascade.object", pl.Binary)
+ENCODED = "cascade_object"
+# A struct, since Polars' extension types break inside lists, and other readers of Parquet would drop them.
+Object = pl.Struct({ENCODED: pl.Binary})
 """The type of a column of Python objects. See `TokenRegistry`."""
 
 MIB = 1 << 20
@@ -30,8 +32,9 @@ class Size:
 
     @classmethod
     def of(cls, frame: pl.DataFrame) -> Size:
+        # By column, since a frame counts a broadcast constant only once.
         texts = sum(dtype in (pl.String, pl.Binary, Object) for dtype in frame.dtypes)
-        return cls(frame.height, frame.estimated_size() + _VIEW_BYTES * texts * frame.height)
+        return cls(frame.height, sum(column.estimated_size() for column in frame) + _VIEW_BYTES * texts * frame.height)
 
     @property
     def working(self) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -62,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: list[types.ModuleType] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.FunctionType | type | types.ModuleType):
             name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
             module = self.unchecked.pop(name, None)

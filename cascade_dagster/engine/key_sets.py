@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import os
+import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -50,11 +51,12 @@ class KeySource:
     rows: pl.DataFrame | Dataset
     schema: Schema
     is_text: bool = False
+    is_lines: bool = False
 
     def batches(self) -> Batches:
         if isinstance(self.rows, pl.DataFrame):
             yield self.rows.select(list(self.schema))
-        elif list(self.rows.schema) == ["line"] and self.is_text:
+        elif self.is_lines:
             yield from self._lines(self.rows)
         else:
             yield from read_all(self.rows, list(self.schema), _BATCH_BYTES)
@@ -107,7 +109,11 @@ def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None) 
     if len(types) > 1:
         raise CascadeError(f"the key set {name!r} has one key a line; for {len(types)} columns use CSV or Parquet")
     return KeySource(
-        name, open_dataset([path], Lines()), {"line": next(iter(types.values()), pl.String())}, is_text=True
+        name,
+        open_dataset([path], Lines()),
+        {"line": next(iter(types.values()), pl.String())},
+        is_text=True,
+        is_lines=True,
     )
 
 
@@ -131,21 +137,29 @@ def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
 
 
 def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
-    found = open_dataset([path], Csv()).schema
+    as_text = open_dataset([path], Csv())
     format = Csv(tuple(wanted.items()))
-    if wanted and not set(map(plain_name, wanted)) <= set(map(plain_name, found)):
-        # The first row is a header under other names, or a key: a key taken for a header would be silently lost.
-        types = dict(zip(_chosen(name, found, wanted), wanted.values(), strict=True))
-        could_be_key = all(convert(pl.Series([cell]), dtype, Spelling())[1] is None for cell, dtype in types.items())
-        is_text = all(dtype == pl.String for dtype in types.values())
-        if is_text and not set(map(plain_name, found)) <= {plain_name(name), *_USUAL_HEADERS}:
-            raise CascadeError(
-                f"the first row of {path} could be a header or a key; name its columns {list(wanted)}, "
-                "or list the keys in a .txt file"
-            )
-        format = replace(format, header=False) if could_be_key and not is_text else Csv(tuple(types.items()))
-    dataset = open_dataset([path], format)
-    return KeySource(name, dataset, format.declared or dataset.schema, is_text=not wanted)
+    if not (wanted and set(map(plain_name, wanted)) <= set(map(plain_name, as_text.schema))):
+        found = _chosen(name, as_text.schema, wanted)
+        types = dict(zip(found, wanted.values(), strict=True)) if wanted else found
+        format = Csv(tuple(types.items()), header=_has_header(name, path, as_text))
+    return KeySource(name, open_dataset([path], format), format.declared, is_text=not wanted)
+
+
+def _has_header(name: str, path: str, as_text: Dataset) -> bool:
+    """A key that was taken for a header would be silently lost, so the first row must clearly be one or the other."""
+    cells = list(as_text.schema)
+    if set(map(plain_name, cells)) & {plain_name(name), *_USUAL_HEADERS}:
+        return True
+    if not all(re.fullmatch(r"[^\W\d][\w -]*", cell) for cell in cells):
+        return False
+    for column in next(read_all(as_text, cells, MIB), ()):
+        like_the_cell = r"^[^\W\d][\w -]*$" if re.search(r"\d", column.name) else r"^[^\W\d]+(?:[ -][^\W\d]+)*$"
+        if not column.str.contains(like_the_cell).any():
+            return True
+    raise CascadeError(
+        f"the first row of {path} could be a header or a key; head it 'key', or list keys in a .txt file"
+    )
 
 
 @dataclass(frozen=True)

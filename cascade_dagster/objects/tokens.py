@@ -19,7 +19,7 @@ import cloudpickle
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Object, has_objects
+from cascade_dagster.frames import ENCODED, Object, has_objects
 from cascade_dagster.objects.records import RecordCodec, field_names, nested_classes
 
 SITE_VARIABLE = "CASCADE_TOKENS"
@@ -147,9 +147,8 @@ class TokenRegistry:
 
         def decoded(value: Any) -> Any:
             if isinstance(value, dict):
-                return {name: decoded(part) for name, part in value.items()}
-            if isinstance(value, bytes):
-                return self.decode(value)
+                inner = {name: decoded(part) for name, part in value.items()}
+                return self.decode(value[ENCODED]) if value.keys() == {ENCODED} else inner
             return list(map(decoded, value)) if isinstance(value, list) or hasattr(value, "__array__") else value
 
         return list(map(decoded, values))
@@ -187,7 +186,7 @@ def _as_codec(entry: Any) -> Codec:
 def _object_values(column: pl.Series) -> list[pl.Series]:
     """The encoded values at any depth of a column."""
     if column.dtype == Object:
-        return [column.ext.storage().drop_nulls()]
+        return [column.struct.field(ENCODED).drop_nulls()]
     if not has_objects(column.dtype):
         return []
     inner = column.struct.unnest() if column.dtype == pl.Struct else [column.explode()]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import Object, has_objects, map_leaves
+from cascade_dagster.frames import ENCODED, Object, has_objects
 
 Fit = Callable[[Any], Any]
 
@@ -31,12 +31,14 @@ def _misfit(value: Any, dtype: Any, why: str = "") -> MisfitError:
 def to_python(column: pl.Series, decode: Callable[[bytes], Any]) -> list[Any]:
     if not has_objects(column.dtype):
         return column.to_list()
+    if column.dtype == Object:
+        return [data and decode(data) for data in column.struct.field(ENCODED).to_list()]
     return list(map(_decoder(column.dtype, decode), column.to_list()))
 
 
 def _decoder(dtype: Any, decode: Callable[[bytes], Any]) -> Callable[[Any], Any]:
     if dtype == Object:
-        return lambda data: None if data is None else decode(data)
+        return lambda value: value and decode(value[ENCODED])
     if not has_objects(dtype):
         return lambda value: value
     if isinstance(dtype, pl.Struct):
@@ -48,7 +50,7 @@ def _decoder(dtype: Any, decode: Callable[[bytes], Any]) -> Callable[[Any], Any]
 
 def is_mutable(dtype: pl.DataType) -> bool:
     """Such values are fitted, and so copied, as soon as they are given: the function may go on to change them."""
-    return dtype.is_nested() or dtype == Object
+    return dtype.is_nested()
 
 
 def is_exact(values: Sequence[Any], dtype: pl.DataType) -> bool:
@@ -57,18 +59,10 @@ def is_exact(values: Sequence[Any], dtype: pl.DataType) -> bool:
 
 
 def to_series(name: str, fitted: Sequence[Any], dtype: pl.DataType) -> pl.Series:
-    if not has_objects(dtype):
+    if dtype != Object:
         return pl.Series(name, fitted, dtype)
-    stored = pl.Series(name, fitted, map_leaves(dtype, lambda leaf: pl.Binary() if leaf == Object else leaf))
-    return stored.to_frame().select(_as_objects(pl.col(name), dtype)).to_series()
-
-
-def _as_objects(stored: pl.Expr, dtype: Any) -> pl.Expr:
-    if isinstance(dtype, pl.Struct):
-        return stored.struct.with_fields(_as_objects(pl.field(f.name), f.dtype).alias(f.name) for f in dtype.fields)
-    if isinstance(dtype, pl.List | pl.Array):
-        return (stored.list if dtype == pl.List else stored.arr).eval(_as_objects(pl.element(), dtype.inner))
-    return stored.ext.to(Object) if dtype == Object else stored
+    encoded = pl.Series(ENCODED, fitted, pl.Binary).to_frame()
+    return encoded.select(pl.when(pl.col(ENCODED).is_not_null()).then(pl.struct(ENCODED)).alias(name)).to_series()
 
 
 def fitter(dtype: Any, encode: Callable[[Any], bytes]) -> Fit:
@@ -77,9 +71,14 @@ def fitter(dtype: Any, encode: Callable[[Any], bytes]) -> Fit:
     return lambda value: None if value is None else fit(value)
 
 
+def _inner_fitter(dtype: Any, encode: Callable[[Any], bytes]) -> Fit:
+    """Only a whole column of objects can be built from bare bytes."""
+    return fitter(dtype, (lambda value: {ENCODED: encode(value)}) if dtype == Object else encode)  # type: ignore[arg-type,return-value]
+
+
 def _nested(dtype: Any, encode: Callable[[Any], bytes]) -> Fit:
     if isinstance(dtype, pl.Struct):
-        fields = {field.name: fitter(field.dtype, encode) for field in dtype.fields}
+        fields = {field.name: _inner_fitter(field.dtype, encode) for field in dtype.fields}
 
         def struct(value: Any) -> Any:
             if isinstance(value, tuple) and len(value) == len(fields):
@@ -90,9 +89,9 @@ def _nested(dtype: Any, encode: Callable[[Any], bytes]) -> Fit:
 
         return struct
     if isinstance(dtype, pl.Map):
-        key, item = fitter(dtype.key, encode), fitter(dtype.value, encode)
+        key, item = fitter(dtype.key, encode), _inner_fitter(dtype.value, encode)
         return lambda value: {key(k): item(v) for k, v in _expect(value, Mapping, dtype).items()}
-    inner = fitter(dtype.inner, encode)
+    inner = _inner_fitter(dtype.inner, encode)
 
     def sequence(value: Any) -> Any:
         if len(_expect(value, list | tuple | np.ndarray | range, dtype)) != getattr(dtype, "size", len(value)):
@@ -138,7 +137,7 @@ def _rule(dtype: Any) -> tuple[Any, Callable[[Any], Any]]:
             lambda value: (
                 int(kind(value)) == value
                 if isinstance(value, Integral)
-                else abs(value) <= largest or not math.isfinite(value)
+                else abs(float(value)) <= largest or not math.isfinite(value)
             ),
         )
     if dtype.is_decimal():

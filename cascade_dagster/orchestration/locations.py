@@ -38,20 +38,22 @@ def locate(
 ) -> Stored | None:
     """None for an asset that the engine does not store.
 
-    The definition says where to look, unless the path takes run parameters or the asset is defined in another code
-    location. Then the last materialization does.
+    The last materialization knows best, since that run may have had its own parameters or storage. Where there is
+    none, or its files have moved, the definition says where to look.
     """
     params, template = params_of_partition(partitions, partition_key), definition.get(PATH_TEMPLATE)
     template = getattr(template, "value", template)
-    keys = None if partition_key is None else (str(partition_key),)
+    keys = None if partition_key is None else [str(partition_key)]
+    records = instance.fetch_materializations(dg.AssetRecordsFilter(key, asset_partitions=keys), limit=1).records
+    last = records[0].asset_materialization if records else None
+    recorded = last and last.metadata.get(OUTPUT_PATH)
+    if recorded and pointers.current_version(str(recorded.value)):
+        return Stored(str(recorded.value), keys)
+    if template and set(names_in(template)) <= params.keys():
+        return Stored(files.absolute(fill(template, params)), keys)
     by_key = engine.store.output_path(tuple(key.path), partition_key)
-    if template is not None and set(names_in(template)) <= params.keys():
-        return Stored(files.absolute(fill(template, params)) if template else by_key, keys)
-    wanted = dg.AssetRecordsFilter(asset_key=key, asset_partitions=keys and list(keys))
-    for record in instance.fetch_materializations(wanted, limit=1).records:
-        found = record.asset_materialization and record.asset_materialization.metadata.get(OUTPUT_PATH)
-        return Stored(str(found.value), keys) if found else None
-    return Stored(by_key, keys) if template is not None or pointers.current_version(by_key) else None
+    is_ours = template is not None or recorded or (last is None and pointers.current_version(by_key))
+    return Stored(by_key, keys) if is_ours else None
 
 
 def mapped_partitions(

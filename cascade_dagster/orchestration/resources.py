@@ -51,7 +51,11 @@ class TokenRegistryResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
     def decode(self, column: Any) -> Any:
         """The objects in a stored column, as a list; or the object in one stored value."""
-        return self.registry.decode(column) if isinstance(column, bytes) else self.registry.decode_column(column)
+        return (
+            self.registry.decode_column([column])[0]
+            if isinstance(column, dict)
+            else self.registry.decode_column(column)
+        )
 
 
 class CascadeResource(dg.ConfigurableResource):  # type: ignore[type-arg]

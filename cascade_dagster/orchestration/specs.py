@@ -9,7 +9,7 @@ from typing import Any
 import dagster as dg
 
 from cascade_dagster.engine.explain import stage_detail
-from cascade_dagster.frames import Schema
+from cascade_dagster.frames import Object, Schema
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import asset_path
 from cascade_dagster.plan import nodes as n
@@ -41,7 +41,9 @@ class CascadeTranslator:
 
 
 def table_schema(schema: Schema) -> dg.TableSchema:
-    return dg.TableSchema([dg.TableColumn(name, str(dtype)) for name, dtype in schema.items()])
+    return dg.TableSchema(
+        [dg.TableColumn(name, "Object" if dtype == Object else str(dtype)) for name, dtype in schema.items()]
+    )
 
 
 class FlowSpecs:

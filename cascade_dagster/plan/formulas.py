@@ -6,6 +6,7 @@ Polars serialises an expression as MessagePack. Decoded, that is a tree of one-e
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -46,11 +47,11 @@ def _rewrite(tree: Tree, change: Callable[[str, Tree], Tree | None]) -> Tree:
     """The tree with each outermost node replaced for which `change` has a replacement."""
     if isinstance(tree, list):
         return [_rewrite(item, change) for item in tree]
-    if not isinstance(tree, dict) or "Literal" in tree:
+    if not isinstance(tree, dict):
         return tree
     if len(tree) == 1 and (changed := change(*next(iter(tree.items())))) is not None:
         return changed
-    return {tag: _rewrite(value, change) for tag, value in tree.items()}
+    return tree if "Literal" in tree else {tag: _rewrite(value, change) for tag, value in tree.items()}
 
 
 def _formula(tree: Tree) -> Formula:
@@ -89,7 +90,7 @@ class Formula:
         self._outputs: dict[tuple[pl.DataType, ...], Schema] = {}
 
     def __str__(self) -> str:
-        return str(self.expr)
+        return re.sub(r'(?:null|\S+)\.alias\("\x00param:.([^"]*)"\)\.alias\("\1"\)', r'param("\1")', str(self.expr))
 
     @cached_property
     def serialized(self) -> bytes:
@@ -194,30 +195,38 @@ class Formula:
         return any(options["seed"] is None for options in drawn)
 
     def _check_row_wise(self, schema: Schema) -> None:
-        def constant(tag: str, value: Tree) -> Tree | None:
-            """`is_in(series.implode())` aggregates, but only a literal."""
-            match tag, value:
-                case "Agg", {"Implode": {"input": {"Literal": {"Series": values}}}}:
-                    return {"Literal": {"Scalar": {"List": values}}}
-            return None
-
         if any(tag == "Strptime" and options[1]["format"] is None for tag, options in _walk(self._tree)):
             raise CascadeError(
                 f"{self} would infer a format from each batch anew; give the format, as in str.to_date('%Y-%m-%d')"
             )
         if self._exposes_codes(schema):
             raise CascadeError(f"{self} reads category codes, which differ between workers; use pl.Enum or the text")
-        meta = (_formula(_rewrite(self._tree, constant)) if "Implode" in self._tags else self).expr.meta
-        with warnings.catch_warnings(action="ignore"):
-            row_wise = meta.is_row_separable(schema=schema) and (
-                meta.is_length_preserving(schema=schema) or meta.is_scalar(schema=schema)
-            )
-        if not row_wise:
+        stand_ins = dict(schema)
+
+        def as_column(tag: str, value: Tree) -> Tree | None:
+            """Polars misjudges a comparison with null, and a series of one value, which broadcast like any constant."""
+            if (
+                tag == "Literal"
+                and isinstance(value, dict)
+                and ("Series" in value or "Null" in value.get("Scalar", ()))
+            ):
+                constant = pl.select(_formula({tag: value}).expr).to_series()
+                stand_ins[name := f"\0{len(stand_ins)}"] = constant.dtype
+                return {"Column": name} if len(constant) == 1 else None
+            return None
+
+        if not (self._is_row_wise(schema) or _formula(_rewrite(self._tree, as_column))._is_row_wise(stand_ins)):
             raise CascadeError(
                 f"{self} is not row-wise: it needs the whole column or changes the number of rows, so each batch would "
                 "get its own answer. For a window, write group_by(keys, sort_by=...).with_columns(...); for a total, "
                 "join aggregate(...) back with how='cross'; to change the rows, use filter() or explode()"
             )
+
+    def _is_row_wise(self, schema: Schema) -> bool:
+        meta = self.expr.meta
+        with warnings.catch_warnings(action="ignore"):
+            keeps_length = meta.is_length_preserving(schema=schema) or meta.is_scalar(schema=schema)
+            return keeps_length and meta.is_row_separable(schema=schema)
 
     def _exposes_codes(self, schema: Schema) -> bool:
         def is_categorical(tree: Tree) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Callable, Collection
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Runner, WorkerLostError, user_modules
@@ -29,6 +31,18 @@ class _Worker:
 
 _idle: list[_Worker] = []
 _idle_lock = threading.Lock()
+
+
+@cache
+def _stop_idle_at_exit(driver: int) -> None:
+    """A process that multiprocessing started, such as a Dagster step, waits for its children before any atexit hook."""
+
+    def stop() -> None:
+        for worker in _idle:
+            if worker.driver == driver:
+                worker.executor.shutdown(kill_workers=True)
+
+    multiprocessing.util.Finalize(None, stop, exitpriority=100)
 
 
 def _end_with(driver: int) -> None:
@@ -81,6 +95,7 @@ class LocalRunner(Runner):
                     worker.imported |= code
                     return worker
                 worker.executor.shutdown()  # it may have imported code that has since been edited
+        _stop_idle_at_exit(os.getpid())
         options = {"timeout": _IDLE_SECONDS, "env": WORKER_ENVIRONMENT, "initializer": _end_with}
         return _Worker(ProcessPoolExecutor(1, initargs=(os.getpid(),), **options), os.getpid(), dict(code))
 

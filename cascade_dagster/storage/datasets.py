@@ -67,7 +67,10 @@ class FileSplit:
         with reading(self.file):
             for frame in self.split.read(batch_bytes, reject):
                 if constants or list(frame.schema.items()) != list(self.schema.items()):
-                    frame = frame.with_columns(constants).select(list(self.schema)).cast(self.schema)  # type: ignore[arg-type]
+                    absent = (pl.lit(None).alias(name) for name in self.schema if name not in frame)
+                    frame = (
+                        frame.with_columns(absent).with_columns(constants).select(list(self.schema)).cast(self.schema)
+                    )  # type: ignore[arg-type]
                 yield frame
         check_unchanged(self.file)
 

@@ -76,7 +76,7 @@ def reduce(
 ) -> Stream:
     """Runs a reducer with rows brought together `by` some of its keys, reducing before the shuffle where that pays."""
     rows_schema, size = stream.schema, stream.size
-    groups_found, combines = size.rows if reducer.keys else 1.0, planner.partitioned_on(stream, by) is None
+    groups_found, combines = size.rows if reducer.keys else 1.0, planner.partitioned_on(node.origin, stream, by) is None
     chunk_bytes = planner.budget.batch_bytes if not reducer.keys else _COMBINE_BYTES
     is_sampled = combines and reducer.keys and set(reducer.keys) <= rows_schema.keys() and size.bytes >= SMALL
     if is_sampled and (sample := planner.sample(stream, columns=reducer.keys)):

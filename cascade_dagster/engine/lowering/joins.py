@@ -26,7 +26,7 @@ _SIDES = ("left", "right")
 _BLOOM_PAYS_FROM = 5  # times as many rows on the large side
 _SIFTS_FROM = 20_000
 _WORTH_MEASURING = 4  # times too large, by a guess
-_NULLS_WORTH_A_BRANCH = 0.05
+_NULL_SHARE, _NULL_ROWS = 0.05, 1000
 
 
 def lower_join(planner: Planner, node: Join, left: Stream, right: Stream) -> Stream:
@@ -45,6 +45,7 @@ class _Join:
             matched=node.how == "semi",
             nulls_equal=node.nulls_equal,
             where=node.where and node.where.expr,
+            tested=node.where.reads if node.where else frozenset(),
             is_opaque=node.observes_rows,
         )
         self.is_auto = node.strategy == "auto"
@@ -69,7 +70,7 @@ class _Join:
         self.planner.note(self.node.origin, chosen, reason, contradicts=self.node.strategy if contradicted else None)
 
     def _is_on_key(self, side: int) -> bool:
-        return self.planner.partitioned_on(self.sides[side], self.node.keys[side]) is not None
+        return self.planner.partitioned_on(self.node.origin, self.sides[side], self.node.keys[side]) is not None
 
     def _in_its_shuffle(self, side: int) -> bool:
         return self.sides[side].is_pending and self._is_on_key(side)
@@ -209,15 +210,18 @@ class _Join:
             self.node.nulls_equal
             or not keys
             or self._is_on_key(side)
-            or not planner.partitions
-            and stream.size.bytes < SMALL
+            or (not planner.partitions
+            and stream.size.bytes < SMALL)
         ):
             return None
         has_null = pl.any_horizontal(pl.col(key).is_null() for key in keys)
         if self.spec.unmatched[side]:
+            if self.node.origin.kind == "co_group":  # a branch would part its joins from their one shuffle
+                return None
             # They would otherwise be one more hot key. A second read is worth it only if they are many.
             sample = planner.sample(stream, columns=keys)
-            if sample is None or (sample.rows.select(has_null.mean()).item() or 0) < _NULLS_WORTH_A_BRANCH:
+            share = sample and sample.rows.select(has_null.mean()).item()
+            if not (sample and share and share >= _NULL_SHARE and share * sample.size.rows >= _NULL_ROWS):
                 return None
 
         def where(condition: pl.Expr, step: str) -> Stream:

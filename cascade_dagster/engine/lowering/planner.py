@@ -161,10 +161,10 @@ class Planner:
         threads = min(self.budget.slots, len(stream.tasks)) if is_parallel else 1
         return Gather(stage=self.stage(origin, "gather"), schema=stream.schema, inputs=stream.tasks, threads=threads)
 
-    def partitioned_on(self, stream: Stream, keys: Keys) -> tuple[int, ...] | None:
-        """The order of the keys in the stream's partitioning, if it is on them and may be used."""
-        claim = stream.partitioning
-        if claim is None or ("collapse" if claim.buckets is None else "buckets") in self.disabled:
+    def partitioned_on(self, origin: Origin, stream: Stream, keys: Keys) -> tuple[int, ...] | None:
+        """The order of the keys in the stream's partitioning, if it is on them and the stage may use it."""
+        claim, is_own = stream.partitioning, stream.tasks[0].stage.origin == origin
+        if claim is None or (("collapse" if claim.buckets is None else "buckets") in self.disabled and not is_own):
             return None
         return claim.positions(keys)
 
@@ -181,7 +181,7 @@ class Planner:
 
         This is the one place that inserts a hash shuffle. It gives the stream, and each input's partitioning in it.
         """
-        orders = [self.partitioned_on(stream, own) for stream, own in zip(streams, keys, strict=True)]
+        orders = [self.partitioned_on(origin, stream, own) for stream, own in zip(streams, keys, strict=True)]
         claims = [
             stream.partitioning if order is not None else None for stream, order in zip(streams, orders, strict=True)
         ]
@@ -205,8 +205,10 @@ class Planner:
         order = tuple(range(len(keys[0]))) if order is None else order
         inputs = []
         for index, (stream, own) in enumerate(zip(streams, keys, strict=True)):
-            if stream.is_pending and orders[index] == order:
-                inputs.append(stream.tasks[0])
+            if stream.is_pending and (claim := claims[index]) and (own_order := orders[index]) is not None:
+                slots = [own_order.index(position) for position in order]
+                inputs.append(_rerouted(stream.tasks[0], slots))
+                claims[index] = Partitioning(tuple(claim.slots[slot] for slot in slots))
                 continue
             source, routed = self.sized(self.resolved(stream)), tuple(own[position] for position in order)
             inputs.append(
@@ -253,6 +255,15 @@ class Planner:
         if not fitting(streams):
             return streams, None
         return streams, build(tuple(self._gather(origin, stream) for stream in streams), [s.size for s in streams])
+
+
+def _rerouted(template: Operator, slots: Sequence[int]) -> Operator:
+    """A shuffle that has not run can still hash its keys in another order."""
+
+    def reorder(each: Operator) -> Operator | None:
+        return replace(each, keys=tuple(each.keys[slot] for slot in slots)) if isinstance(each, Exchange) else None
+
+    return substituted(template, reorder)
 
 
 def _needs_no_earlier_task(operator: Operator) -> bool:

@@ -37,6 +37,7 @@ class JoinSpec:
     matched: bool
     nulls_equal: bool
     where: pl.Expr | None
+    tested: frozenset[str]
     is_opaque: bool = False
     counted_side: int | None = None
 
@@ -52,19 +53,19 @@ class JoinSpec:
         keys = (pl.col(key).alias(str(index)) for index, key in enumerate(self.keys[side]))
         return rows.lazy().select(pl.int_range(pl.len(), dtype=pl.UInt32).alias(_ROW[side]), *keys)
 
-    def _matches(self, sides: Sequence[pl.DataFrame], held: int, batch_bytes: int) -> Iterator[pl.DataFrame]:
-        """The row numbers of matching pairs, a bounded number at a time however much the join multiplies."""
+    def _matches(self, sides: Sequence[pl.DataFrame], held: int) -> Batches:
+        """The row numbers of pairs with equal keys, a bounded number at a time however much the join multiplies."""
         left, right = (self._numbered_keys(side, rows) for side, rows in enumerate(sides))
-        on = [str(index) for index in range(len(self.keys[0]))]
-        build: Any = ("force_left", "force_right")[held]
-        query = (
-            left.join(right, on, nulls_equal=self.nulls_equal, build_side=build)
-            if on
-            else left.join(right, how="cross")
-        )
-        rows = max(1, int(batch_bytes / sum(Size.of(side).width for side in sides)))
-        for pairs in query.select(_ROW).collect_batches(maintain_order=False):
-            yield from pairs.iter_slices(rows)
+        if self._on:
+            build: Any = ("force_left", "force_right")[held]
+            query = left.join(right, self._on, nulls_equal=self.nulls_equal, build_side=build)
+        else:
+            query = left.join(right, how="cross")
+        return query.select(_ROW).collect_batches(maintain_order=False)
+
+    @property
+    def _on(self) -> list[str]:
+        return [str(index) for index in range(len(self.keys[0]))]
 
     def run_block(
         self, sides: Sequence[pl.DataFrame], held: int, marks: Sequence[Marks | None], batch_bytes: int
@@ -73,26 +74,36 @@ class JoinSpec:
         if not self.pairs and self.where is None:
             for side, own in enumerate(marks):
                 if own is not None:
-                    on = [str(index) for index in range(len(self.keys[0]))]
-                    mine, theirs = (
-                        self._numbered_keys(side, sides[side]),
-                        self._numbered_keys(1 - side, sides[1 - side]),
-                    )
-                    found = mine.join(theirs, on, how="semi", nulls_equal=self.nulls_equal).select(_ROW[side])
+                    mine, theirs = (self._numbered_keys(each, sides[each]) for each in (side, 1 - side))
+                    found = mine.join(theirs, self._on, how="semi", nulls_equal=self.nulls_equal).select(_ROW[side])
                     own[found.collect().to_series().to_numpy()] = True
             return
         # With coalesced keys, a pair takes the left's.
         payloads = (sides[0].rechunk(), sides[1].drop(self.schemas[0], strict=False).rechunk())
-        for pairs in self._matches(sides, held, batch_bytes):
-            rows = pl.DataFrame([column.gather(pairs[_ROW[side]]) for side in (0, 1) for column in payloads[side]])
+        columns = [(side, column) for side in (0, 1) for column in payloads[side]]
+        tested = _Fetcher([(side, column) for side, column in columns if column.name in self.tested], batch_bytes)
+        wanted = _Fetcher(columns if self.pairs else [], batch_bytes)
+        for pairs in self._matches(sides, held):
             if self.where is not None:
-                holds = rows.with_columns(self.where.cast(pl.Boolean).alias(_ROW[0]))[_ROW[0]]
-                rows, pairs = rows.filter(holds), pairs.filter(holds)
+                holds = self.where.cast(pl.Boolean)
+                pairs = pl.concat(part.hstack(rows).filter(holds).select(_ROW) for part, rows in tested.of(pairs))
             for side, own in enumerate(marks):
                 if own is not None:
                     own[pairs[_ROW[side]].to_numpy()] = True
             if self.pairs:
-                yield rows
+                yield from (pl.DataFrame(rows) for _, rows in wanted.of(pairs))
+
+
+class _Fetcher:
+    """Fetches some columns of each side for pairs of row numbers, a batch at a time."""
+
+    def __init__(self, columns: Sequence[tuple[int, pl.Series]], batch_bytes: int) -> None:
+        self._columns = columns
+        self._rows = max(1, int(batch_bytes / (1 + sum(Size.of(column.to_frame()).width for _, column in columns))))
+
+    def of(self, pairs: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, list[pl.Series]]]:
+        for part in pairs.iter_slices(self._rows) if pairs.height else [pairs]:
+            yield part, [column.gather(part[_ROW[side]]) for side, column in self._columns]
 
 
 def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: Part, streamed: Batches) -> Batches:

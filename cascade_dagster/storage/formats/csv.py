@@ -53,7 +53,7 @@ class Csv(WritableFormat):
         return cls(stored_types(manifest), str(options["separator"]), bool(options["header"]), spelling=Spelling("."))
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Table:
-        text, head, _ = Text(file=file, encoding=self.encoding).head()
+        text, head = Text(file=file, encoding=self.encoding).head()
         skipped = len(BOM) * head.startswith(BOM)
         head = head[skipped:]
         in_folders = {name for name in self.declared if f"/{name}=" in file.path}
@@ -103,7 +103,7 @@ class Csv(WritableFormat):
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
-            if dtype.is_nested() or dtype in (pl.Binary, pl.Duration) or isinstance(dtype, pl.BaseExtension):
+            if dtype.is_nested() or dtype in (pl.Binary, pl.Duration):
                 raise CascadeError(f"CSV cannot hold column {name!r} of type {dtype}; convert it, or write Parquet")
 
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:

@@ -71,9 +71,9 @@ def find_layout(
     tried = (_layout(head, start, Dialect(each, quote), header, declared) for each in separator or _SEPARATORS)
     layouts = [layout for layout in tried if layout]
 
-    def merit(layout: Layout) -> tuple[bool, bool, float]:
+    def merit(layout: Layout) -> tuple[bool, bool, float, int]:
         fits = _holds(layout.names, declared) if header else len(layout.names) == len(declared)
-        return fits, len(layout.names) > 1, layout.agreement
+        return fits, len(layout.names) > 1, layout.agreement, -layout.offset
 
     if not layouts:
         return None
@@ -118,6 +118,7 @@ def _below_titles(rows: list[list[str]], filled: list[int]) -> int:
         set_apart = index - 1 not in filled and all(_filled(title) < _filled(cells) for title in above)
         # Without a blank row, `name` above `Smith, John` is a column of names, not a title above a header.
         could_be_data = any(_NUMBER.fullmatch(cell) or (cell[:1] == " " and index - 1 in filled) for cell in cells)
+        could_be_data = could_be_data or any(";" in cell or "\t" in cell for cell in cells)
         if not above or ((one_cell or set_apart) and not could_be_data):
             return index
         if one_cell or len(above[0]) == width:

@@ -18,7 +18,7 @@ class Lines(Format):
     encoding: str = "utf-8"
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> LinesTable:
-        text, head, _ = Text(file=file, encoding=self.encoding).head()
+        text, head = Text(file=file, encoding=self.encoding).head()
         start = len(BOM) * head.startswith(BOM)
         return LinesTable(text=text, schema={"line": pl.String()}, start=start, bytes_per_row=bytes_per_row(head, text))
 

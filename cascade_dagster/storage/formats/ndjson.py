@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import json as arrow_json
 
-from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB, Schema, concat, contains, empty, map_leaves
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import WritableFormat
@@ -41,7 +41,7 @@ class Ndjson(WritableFormat):
         return cls(stored_types(manifest))
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Table:
-        text, head, _ = Text(file=file, encoding=self.encoding).head()
+        text, head = Text(file=file, encoding=self.encoding).head()
         table = _Table(
             text=text,
             schema={name: dtype for name, dtype in self.types if f"/{name}=" not in file.path},
@@ -63,7 +63,7 @@ class Ndjson(WritableFormat):
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
-            if contains(dtype, lambda leaf: leaf in (pl.Binary, pl.Duration) or isinstance(leaf, pl.BaseExtension)):
+            if contains(dtype, lambda leaf: leaf in (pl.Binary, pl.Duration)):
                 raise CascadeError(f"JSON cannot hold column {name!r} of type {dtype}; convert it, or write Parquet")
 
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
@@ -82,7 +82,13 @@ def _has_non_finite(values: pl.Series) -> bool:
 
 
 def _arrow(schema: Schema) -> Any:
-    return empty(schema).to_arrow().schema
+    def plain(kind: Any) -> Any:
+        """The JSON parser knows only one kind of list."""
+        if pa.types.is_struct(kind):
+            return pa.struct([(field.name, plain(field.type)) for field in kind])
+        return pa.list_(plain(kind.value_type)) if kind.num_fields else kind
+
+    return pa.schema([(field.name, plain(field.type)) for field in empty(schema).to_arrow().schema])
 
 
 def _united(a: Schema, b: Schema) -> Schema:
@@ -106,8 +112,9 @@ class _Table(TextTable):
             for lines, parsed in self._parse_halves(self._objects(block)[0], None):
                 if isinstance(parsed, str):
                     continue  # reading will report or trap it
-                found = {name: map_leaves(dtype, _as_json) for name, dtype in parsed.schema.items()}
-                if any(c.dtype == pl.Float64 and (c.abs() >= 2**53).any() for c in parsed):
+                rows = pl.DataFrame(parsed)
+                found = {name: map_leaves(dtype, _as_json) for name, dtype in rows.schema.items()}
+                if any(column.dtype == pl.Float64 and (column.abs() >= 2**53).any() for column in rows):
                     self._refuse_long_integers(lines)
                 try:
                     schema = _united(schema, found)
@@ -132,8 +139,8 @@ class _Table(TextTable):
 
     def _objects(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The lines that are safe to parse, and those that are not."""
-        line = pl.col("line")
-        lines = self.lines(block).with_columns(line.str.strip_chars()).filter(line != "")
+        line = pl.col("line").str.strip_chars()
+        lines = self.lines(block).filter(line != "")
         fault = (
             pl.when(~(line.str.starts_with("{") & line.str.ends_with("}")))
             .then(pl.lit(_NOT_ONE_OBJECT))
@@ -143,38 +150,18 @@ class _Table(TextTable):
         lines = lines.with_columns(fault=fault)
         return lines.filter(pl.col("fault").is_null()), lines.drop_nulls("fault")
 
-    def _parse_halves(
-        self, lines: pl.DataFrame, schema: Schema | None
-    ) -> Iterator[tuple[pl.DataFrame, pl.DataFrame | str]]:
-        """Runs of lines with their rows, and single lines with their fault."""
-        if not lines.height:
-            return
-        data = lines["line"].str.join("\n").item().encode()
-        options = {} if schema is None else {"explicit_schema": _arrow(schema), "unexpected_field_behavior": "ignore"}
-        try:
-            read = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-            rows = pl.DataFrame(arrow_json.read_json(pa.BufferReader(data), read, arrow_json.ParseOptions(**options)))
-            if rows.height == lines.height or not rows.width:
-                yield lines, rows
-                return
-            fault = _NOT_ONE_OBJECT
-        except LIBRARY_ERRORS as error:
-            fault = re.sub(
-                r" in row \d+|(?<=couldn't parse).*|(?<=requires scale).*|JSON parse error: ", "", str(error)
-            )
-            quoted = re.match(r"Column\(/(.*)\) changed from (?:number|boolean) to string", fault)
-            if schema and quoted and quoted[1] in schema:
-                yield from self._parse_halves(lines, schema | {quoted[1]: pl.String()})
-                return
-            if schema and (bare := re.match(r"Column\(/(.*)\) changed from string to", fault)):
-                own = self._carried().get(bare[1], pl.String())
-                if own != schema.get(bare[1], own) and lines.height > 1:
-                    schema = schema | {bare[1]: own}
-        if lines.height == 1:
-            yield lines, fault
-        else:
-            yield from self._parse_halves(lines.head(lines.height // 2), schema)
-            yield from self._parse_halves(lines.slice(lines.height // 2), schema)
+    def _parse_halves(self, lines: pl.DataFrame, schema: Schema | None) -> Iterator[tuple[pl.DataFrame, Any]]:
+        """In order, runs of lines with their Arrow table, and single lines with their fault."""
+        data = pa.py_buffer((lines["line"] + "\n").str.join("").item().encode())
+        offsets = np.concatenate([[0], np.cumsum(lines["line"].str.len_bytes().to_numpy().astype(np.int64) + 1)])
+        pending = [(0, lines.height, schema and _arrow(schema))] if lines.height else []
+        while pending:
+            start, stop, fields = pending.pop()
+            parsed = _parse(data[offsets[start] : offsets[stop]], stop - start, fields)
+            if not isinstance(parsed, str) or stop - start == 1:
+                yield lines.slice(start, stop - start), parsed
+            else:
+                pending += [((start + stop) // 2, stop, fields), (start, (start + stop) // 2, fields)]
 
     def _carried(self) -> Schema:
         return {name: map_leaves(dtype, _as_json) for name, dtype in self.schema.items()}
@@ -185,8 +172,11 @@ class _Table(TextTable):
         for lines, parsed in self._parse_halves(objects, self._carried()):
             if isinstance(parsed, str):
                 bad.append(lines.with_columns(fault=pl.lit(parsed)))
+                if self.stops_at_a_fault:
+                    break
                 continue
-            converted = [self._convert(parsed[name], dtype) for name, dtype in self.schema.items()]
+            rows = pl.DataFrame(parsed)
+            converted = [self._convert(rows[name], dtype) for name, dtype in self.schema.items()]
             lines = lines.with_columns(fault=pl.coalesce("fault", *(f for _, f in converted if f is not None)))
             good.append(pl.DataFrame([values for values, _ in converted]).filter(lines["fault"].is_null()))
             bad.append(lines.drop_nulls("fault"))
@@ -194,6 +184,21 @@ class _Table(TextTable):
 
     def _convert(self, values: pl.Series, dtype: pl.DataType) -> tuple[pl.Series, pl.Series | None]:
         return convert(values, dtype, self.spelling) if values.dtype == pl.String else (values.cast(dtype), None)
+
+
+def _parse(data: pa.Buffer, count: int, fields: pa.Schema | None) -> Any:
+    """The table of `count` lines, or what is wrong with them. A number in quotes is read as text, to be converted."""
+    options = {} if fields is None else {"explicit_schema": fields, "unexpected_field_behavior": "ignore"}
+    read = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    try:
+        rows = arrow_json.read_json(pa.BufferReader(data), read, arrow_json.ParseOptions(**options))
+    except pa.ArrowException as error:
+        fault = re.sub(r" in row \d+|(?<=couldn't parse).*|(?<=requires scale).*|JSON parse error: ", "", str(error))
+        quoted = re.match(r"Column\(/(.*)\) changed from (?:number|boolean) to string", fault)
+        if fields is None or not quoted or (index := fields.get_field_index(quoted[1])) < 0:
+            return fault
+        return _parse(data, count, fields.set(index, pa.field(quoted[1], pa.string())))
+    return rows if rows.num_rows == count or not rows.num_columns else _NOT_ONE_OBJECT
 
 
 def _too_deep(lines: pl.Series) -> pl.Series:

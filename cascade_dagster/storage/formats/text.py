@@ -55,7 +55,11 @@ class Text:
 
     @property
     def is_seekable(self) -> bool:
-        return self.codec is None and codecs.lookup(self.encoding).name == "utf-8"
+        return self.codec is None and self.is_utf8
+
+    @property
+    def is_utf8(self) -> bool:
+        return codecs.lookup(self.encoding).name == "utf-8"
 
     def chunks(self, size: int, start: int = 0, stop: int | None = None, line: int = 1) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(self.encoding)()
@@ -65,6 +69,8 @@ class Text:
             stream = pa.CompressedInputStream(raw, self.codec) if self.codec else raw
             while stop is None or position < stop:
                 data = stream.read(size if stop is None else min(size, stop - position))
+                if not position and b"\0" in data[:2] and self.is_utf8:  # UTF-16 without its mark passes for UTF-8
+                    raise self.wrong_encoding(1)
                 try:
                     chunk = decoder.decode(data, final=not data).encode()
                 except UnicodeError as error:
@@ -82,18 +88,21 @@ class Text:
             "as in encoding='cp1252' (Windows) or encoding='utf-16' (Excel's Unicode text)"
         )
 
-    def head(self) -> tuple[Text, bytes, bool]:
-        """The text with its kind of line end, its first whole lines, and whether those are all."""
+    def too_long(self, line: int) -> CascadeError:
+        return CascadeError(f"{self.file.path}, line {line}: a line is over {LONGEST_RECORD // MIB} MiB long")
+
+    def head(self) -> tuple[Text, bytes]:
+        """The text with its kind of line end, and its first whole lines."""
         head, is_all = b"", True
         for chunk in self.chunks(_HEAD_BYTES):
             if len(head) >= _HEAD_BYTES and (len(head.splitlines()) > 2 or len(head) > LONGEST_RECORD):
                 is_all = False
                 break
             head += chunk
-        if b"\0" in head[:2] or head[3:4] == head[5:6] == b"\0":  # UTF-16 without a mark is valid UTF-8
-            raise self.wrong_encoding(1)
+        if not is_all and len(head.splitlines()[0]) > LONGEST_RECORD:
+            raise self.too_long(1)
         newline = b"\r" if head.count(b"\r") > 2 * head.count(b"\n") else b"\n"
-        return replace(self, newline=newline), head if is_all else head[: head.rfind(newline) + 1], is_all
+        return replace(self, newline=newline), head if is_all else head[: head.rfind(newline) + 1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +117,7 @@ class TextTable(ABC):
     bytes_per_row: float = 64
     columns: tuple[str, ...] = ()
     first_row: int | None = None
+    stops_at_a_fault: bool = False  # without a trap, finding the others is wasted work
 
     def whole_records(self, data: bytes) -> int:
         """How many bytes at the start are whole records, whatever follows them."""
@@ -137,9 +147,7 @@ class TextTable(ABC):
             pending += chunk
             end = self.whole_records(pending)
             if not end and len(pending) > LONGEST_RECORD and not (end := pending.find(newline) + 1):
-                raise CascadeError(
-                    f"{self.text.file.path}, line {line}: a line is over {LONGEST_RECORD // MIB} MiB long"
-                )
+                raise self.text.too_long(line)
             if end:
                 yield Block(pending[:end], line)
                 line += pending.count(newline, 0, end)
@@ -160,8 +168,9 @@ class TextTable(ABC):
         return splits
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
+        parser = replace(self, stops_at_a_fault=reject is None)
         for block in self.blocks(max(batch_bytes // 2, 1)):
-            rows, bad = self.parse(block)
+            rows, bad = parser.parse(block)
             if bad is not None and bad.height:
                 bad = bad.sort("line_number").with_columns(file=pl.lit(self.text.file.path))
                 if reject is None:
