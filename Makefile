@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 export DAGSTER_DISABLE_TELEMETRY := 1
 export DAGSTER_HOME ?= $(CURDIR)/.dagster_home
 
-.PHONY: install demo ui lint test test-ui test-cluster test-package bench clean
+.PHONY: install demo ui lint test test-ui bench clean
 
 install: $(INSTALLED)
 
@@ -39,14 +39,8 @@ test: install
 test-ui: install
 	$(BIN)/pytest -m ui $(ARGS)
 
-test-cluster: install
-	tests/cluster/run $(ARGS)
-
-test-package: install
-	$(BIN)/pytest -m package $(ARGS)
-
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .dagster_home .tools build data out *.egg-info
+	rm -rf .venv .dagster_home build data out *.egg-info

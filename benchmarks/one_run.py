@@ -27,7 +27,6 @@ class Job:
     folder: str
     memory: str | None = None
     disable: tuple[str, ...] = ()
-    ray_address: str | None = None
 
 
 def connect_duckdb(job: Job) -> Any:
@@ -43,12 +42,7 @@ def connect_duckdb(job: Job) -> Any:
 
 def _cascade(job: Job, workload: Workload) -> Callable[[], Any]:
     settings = {key: value for key, value in workload.settings.items() if key not in job.disable}
-    engine = cd.Engine(f"{job.folder}/storage", memory=job.memory, ray_address=job.ray_address, **settings)
-    if job.ray_address:  # connecting and starting workers is start-up, so it is done before the clock runs
-        import ray
-
-        ray.init(address=job.ray_address, logging_level="error")
-        engine.run(cd.Flow("warm", {"warm": cd.from_table(pl.DataFrame({"n": range(10_000)})).debug(0)}))
+    engine = cd.Engine(f"{job.folder}/storage", memory=job.memory, **settings)
 
     def run() -> dict[str, Any]:
         pipe = workload.cascade(*map(cd.read_parquet, job.tables.values()))

@@ -185,4 +185,4 @@ def compacted(frame: pl.DataFrame) -> pl.DataFrame:
 
 def serialized(frame: pl.DataFrame) -> bytes:
     """An Arrow IPC stream. In the newest layout, a slice of nested text would bring all of its source along."""
-    return frame.write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
+    return frame.clone().write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()

@@ -4,6 +4,7 @@ For a long run: python tests/random_flows.py FIRST_SEED COUNT
 """
 
 import datetime as dt
+import faulthandler
 import logging
 import random
 import sys
@@ -459,10 +460,10 @@ class Drawn:
             assert bag(result.trap(name).drop_columns(["trap_stage", "trap_error"])) == bag(self.traps[name]), name
 
 
-def compare(seed, folder, **settings):
-    """Runs one drawn flow unoptimised, and twice with drawn techniques and settings. Gives what the runs did."""
+def compare(seed, folder, drawn_runs=2, **settings):
+    """Runs one drawn flow unoptimised, and then with drawn techniques and settings. Gives what the runs did."""
     drawn, draw, seen = Drawn(seed, folder), random.Random(seed), Counter()
-    for optimize in (False, True, True):
+    for optimize in (False, *[True] * drawn_runs):
         options = {"optimize": optimize, "disable": [each for each in TECHNIQUES if draw.random() < 0.15]}
         chosen = {
             "partitions": draw.choice([None, None, 1, 2, 5, 9]),
@@ -488,9 +489,10 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     first, total, failed, seen = int(sys.argv[1]), int(sys.argv[2]), [], Counter()
     for each_seed in range(first, first + total):
+        faulthandler.dump_traceback_later(120, exit=True)  # a hang is a finding too
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                seen.update(compare(each_seed, scratch))
+                seen.update(compare(each_seed, scratch, drawn_runs=1))
             except Exception:
                 failed.append(each_seed)
                 traceback.print_exc(limit=-6)

@@ -21,5 +21,5 @@ def test_random_flows_really_split_and_spill(tmp_path_factory):
 
 
 def test_flows_that_once_failed(tmp_path_factory):
-    for seed in (977, 1252):
+    for seed in (977, 1252, 5034):
         compare(seed, tmp_path_factory.mktemp("flow"))

@@ -74,13 +74,12 @@ class Engine:
     """Runs flows.
 
     - `storage`: a folder or `s3://` URI, for outputs without a path of their own and for scratch files.
-    - `memory`: for all workers together, such as "2GB". By default, half of the machine's or the cluster's.
+    - `memory`: for all workers together, such as "2GB". By default, half of the machine's.
     - `workers`: tasks at once; by default one for each core. 0 runs everything in the caller's process.
     - `partitions`: shuffle every grouping and CoGroup into this many, instead of choosing from the sizes.
     - `spill_threshold`: a group over this many rows, or a size such as "64MB", goes to disk even if it fits.
     - `key_sets`: for each name, a path or the values.
     - `tokens`: a `TokenRegistry`, or what one takes.
-    - `ray_address`: run tasks on this Ray cluster.
     - `show_keys`: whether errors and metrics may name keys of 10,000 rows or more.
     - `retention_hours`: how long superseded versions and cached key sets stay.
     """
@@ -95,7 +94,6 @@ class Engine:
         spill_threshold: int | str | None = None,
         key_sets: Mapping[str, Any] | None = None,
         tokens: TokenRegistry | Mapping[int, Any] | str | None = None,
-        ray_address: str | None = None,
         show_keys: bool = True,
         retention_hours: float = 6,
     ) -> None:
@@ -128,7 +126,6 @@ class Engine:
                 tokens=(
                     tokens if isinstance(tokens, TokenRegistry) else TokenRegistry(tokens or {})
                 ).with_site_tokens(),
-                ray_address=ray_address,
                 show_keys=show_keys,
                 retention_seconds=retention_hours * 3600,
             )
@@ -175,10 +172,6 @@ class Engine:
         runner: Runner
         if settings.workers == 0:
             runner = InlineRunner()
-        elif settings.ray_address:
-            from cascade_dagster.engine.cluster import connect
-
-            runner = connect(settings)
         else:
             runner = LocalRunner(settings.workers or default_workers())
         with closing(runner):

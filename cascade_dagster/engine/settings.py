@@ -31,7 +31,6 @@ class Settings:
     spill_bytes: int | None
     key_sets: Mapping[str, Any]
     tokens: TokenRegistry
-    ray_address: str | None
     show_keys: bool
     retention_seconds: float
 

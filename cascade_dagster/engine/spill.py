@@ -23,7 +23,12 @@ _SAMPLE_ROWS = 4096
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
-    frame: pl.DataFrame
+    _frame: pl.DataFrame
+
+    @property
+    def frame(self) -> pl.DataFrame:
+        """A handle of the caller's own. Two threads that use one can deadlock between its lock and the GIL."""
+        return self._frame.clone()
 
     @property
     def size(self) -> Size:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,9 +104,7 @@ class _Running:
             raise self.flow.origin.error(f"the flow {self.flow.name!r} is partitioned; choose a partition to run")
         keys: Sequence[str | None] = context.partition_keys if self.partitions else [None]
         # `memory` is for the machine, so ops that an executor starts side by side take turns.
-        turn = (
-            nullcontext() if settings.ray_address else leases.locked(f"{node_folder()}/{digest(settings.storage)}.turn")
-        )
+        turn = leases.locked(f"{node_folder()}/{digest(settings.storage)}.turn")
         with turn, self.engine.runner() as runner, progress_for(context.log) as progress:
             return {key: self.engine.run_op(self._request(key), runner, context.log, progress) for key in keys}
 

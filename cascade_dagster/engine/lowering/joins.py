@@ -210,8 +210,7 @@ class _Join:
             self.node.nulls_equal
             or not keys
             or self._is_on_key(side)
-            or (not planner.partitions
-            and stream.size.bytes < SMALL)
+            or (not planner.partitions and stream.size.bytes < SMALL)
         ):
             return None
         has_null = pl.any_horizontal(pl.col(key).is_null() for key in keys)

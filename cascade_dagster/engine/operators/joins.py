@@ -182,7 +182,7 @@ class HashJoin(Joining):
         task.report.key_set_loads += loaded and not self.spec.pairs
         held, streamed, keys = InMemory(frame), task.input(self), self.spec.keys
         if self.sifts:
-            words = bloom.words_for(frame.height)
+            words = bloom.words_for(held.size.rows)
             build = partial(bloom.filter_of, task.read(held), keys[self.held_side], words)
             bits, _ = task.state.load(self.stage, build, 8 * words)
             streamed = bloom.sifted(streamed, keys[1 - self.held_side], bits, Meter())
