@@ -33,5 +33,5 @@ defs = dg.Definitions(
     sensors=[cd.flow_sensor(social_assets), cd.flow_sensor(daily_assets)],
     schedules=[dg.ScheduleDefinition(job=demo, cron_schedule="0 6 * * *")],
     resources={"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade), "tokens": TOKENS},
-    executor=dg.in_process_executor,  # the engine is parallel inside each op, so a process for each would only cost time
+    executor=dg.in_process_executor,  # the engine is parallel inside each op, so processes would only cost time
 )

@@ -28,7 +28,9 @@ def daily_files(context: dg.AssetExecutionContext) -> None:
     def events(count: int) -> pl.DataFrame:
         seconds = pl.Series(random.choice(86_400, count, replace=False))
         return pl.select(
-            user=random.integers(100, size=count), at=pl.lit(day) + pl.duration(seconds=seconds), dice=seconds % 10
+            user=random.integers(100, size=count),
+            at=pl.lit(day) + pl.duration(seconds=pl.lit(seconds)),
+            dice=seconds % 10,
         )
 
     events(5000).select("user", "at", page=pl.format("/page/{}", "dice")).write_csv(folder / "clicks.csv")

@@ -35,6 +35,9 @@ class Measured:
     peak_mb: float
     figures: dict[str, Any]
 
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.peak_mb:,.0f} MB"
+
 
 def job(engine: str, workload: str, rows: int, **options: Any) -> Job:
     """For TPC-H, 30 million `rows` stand for scale factor 1."""

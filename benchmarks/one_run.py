@@ -14,9 +14,16 @@ import polars as pl
 import cascade_dagster as cd
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.tpch import TPCH
-from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, Workload, gap_plus_age
+from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS, Workload, gap_plus_age
 
-WORKLOADS = {**RELATIONAL, **PYTHON, **SKEW, **TPCH, **{name: case.workload for name, case in TECHNIQUES.items()}}
+WORKLOADS = {
+    **RELATIONAL,
+    **PYTHON,
+    **SKEW,
+    **STRESS,
+    **TPCH,
+    **{name: case.workload for name, case in TECHNIQUES.items()},
+}
 
 
 @dataclass(frozen=True)

@@ -152,3 +152,56 @@ SKEW = {
     for how in ("inner", "full")
     for name, table in (("even", "even_follows"), ("skewed", "follows"))
 }
+
+
+def _wide(people: cd.Pipe, count: int, width: int) -> cd.Pipe:
+    return people.filter(pl.col("id") < count).select("id", text=pl.col("name").str.pad_end(width, "x"))
+
+
+def _lengths(pipe: cd.Pipe) -> cd.Pipe:
+    return pipe.select(size=pl.col("text").str.len_bytes()).aggregate(size=cd.sum("size"))
+
+
+STRESS = {
+    # 130,000 keys with 10 KB of text each: 2.5 times a budget of 512 MB.
+    "wide_max": Workload(
+        ("people",),
+        lambda people: _lengths(_wide(people, 130_000, 10_000).group_by("id").aggregate(text=cd.max("text"))),
+        "select count(*) * 10000 from people where id < 130000",
+        peers=(),
+    ),
+    "wide_collect": Workload(
+        ("people",),
+        lambda people: _lengths(
+            _wide(people, 130_000, 10_000)
+            .group_by("id", sort_by="id")
+            .aggregate(text=cd.collect("text"))
+            .explode("text")
+        ),
+        "select count(*) * 10000 from people where id < 130000",
+        peers=(),
+    ),
+    # Over 2 GiB of text in one partition.
+    "one_partition": Workload(
+        ("people",),
+        lambda people: _lengths(_wide(people, 2_400_000, 1000).unique("text")),
+        "select count(*) * 1000 from people where id < 2400000",
+        settings={"partitions": 1},
+        peers=(),
+    ),
+}
+STRESS["one_long_list"] = Workload(
+    ("people",),
+    lambda people: (
+        people.filter(pl.col("id") < 2500)
+        .select(key=0)
+        .join(
+            people.filter(pl.col("id") < 20_000).select(key="id", items=pl.int_ranges((pl.col("id") == 0) * 40_000)),
+            on="key",
+        )
+        .select(size=pl.col("items").list.len())
+        .aggregate(size=cd.sum("size"))
+    ),
+    "select count(*) * 40000 from people where id < 2500",
+    peers=(),
+)

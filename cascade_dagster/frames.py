@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import polars as pl
@@ -62,16 +63,22 @@ def hidden(name: object) -> str:
 
 def as_schema(declared: Mapping[str, Any]) -> Schema:
     """Polars types for a user's mapping of names to Polars or Python types."""
+    if not isinstance(declared, Mapping):
+        raise CascadeError(f"expected a mapping of column names to Polars types, not {type(declared).__name__}")
     try:
-        schema = dict(pl.Schema({name: _complete(dtype) for name, dtype in dict(declared).items()}))
+        schema = dict(pl.Schema({name: map_leaves(dtype, _instance) for name, dtype in declared.items()}))
     except (TypeError, ValueError) as error:
         raise CascadeError(f"expected a mapping of column names to Polars types: {error}") from None
+    schema = {name: map_leaves(dtype, _instance) for name, dtype in schema.items()}
     check_schema(schema)
     return schema
 
 
-def _complete(dtype: Any) -> Any:
-    return dtype() if dtype in (pl.Datetime, pl.Duration, pl.Categorical) and isinstance(dtype, type) else dtype
+def _instance(dtype: Any) -> Any:
+    """`pl.String` is a class, also inside `pl.List(pl.String)`; the engine works with `pl.String()`."""
+    if dtype is timedelta:
+        return pl.Duration()
+    return dtype() if isinstance(dtype, type) and issubclass(dtype, pl.DataType) else dtype
 
 
 def check_schema(schema: Schema) -> None:
@@ -150,6 +157,22 @@ def slices(frame: pl.DataFrame, limit: float) -> Batches:
         yield frame
 
 
+def copied_bytes(column: pl.Series) -> pl.Series:
+    """About what each value takes when it is repeated, by a join or an explode."""
+
+    def size(values: pl.Expr, dtype: Any) -> pl.Expr:
+        if isinstance(dtype, pl.Struct) and dtype.fields:
+            return pl.sum_horizontal(size(values.struct.field(field.name), field.dtype) for field in dtype.fields)
+        if isinstance(dtype, pl.List | pl.Array):
+            lists = values.list if dtype == pl.List else values.arr.to_list().list
+            if not dtype.inner.is_nested():
+                return lists.len().cast(pl.Int64) * _VIEW_BYTES
+            return lists.eval(size(pl.element(), dtype.inner)).list.sum()
+        return values.is_null().cast(pl.Int64) + _VIEW_BYTES
+
+    return column.to_frame("values").select(size(pl.col("values"), column.dtype).fill_null(0)).to_series()
+
+
 def as_frame(table: Any) -> pl.DataFrame:
     """An Arrow, pandas or Polars table as a Polars frame."""
     if isinstance(table, pl.LazyFrame):
@@ -174,7 +197,8 @@ def as_pandas(frame: pl.DataFrame) -> Any:
         if column.dtype.is_nested() and contains(column.dtype, lambda leaf: leaf.is_integer()):
             converted[column.name] = column.to_list()
         elif column.dtype.is_integer() and column.has_nulls():
-            converted[column.name] = column.to_pandas(use_pyarrow_extension_array=True).astype(str(column.dtype))
+            nullable: Any = str(column.dtype)  # pandas names these as Polars does
+            converted[column.name] = column.to_pandas(use_pyarrow_extension_array=True).astype(nullable)
     return converted
 
 

@@ -461,3 +461,15 @@ def test_a_late_file_runs_its_own_partition(instance, tmp_path, builds_on_itself
     assert ticks(4) == ["2025-01-02", "2025-01-03"]
     arrive("02", "late.csv")
     assert ticks(4) == ["2025-01-02", "2025-01-03"][: 1 + builds_on_itself]
+
+
+def test_two_flows_of_one_run_append_to_one_path(materialize, tmp_path):
+    sinks = {f"out{n}": table(x=[n]).write_parquet(tmp_path / "log", "append") for n in (1, 2)}
+    materialize(*(cd.flow_assets(cd.Flow(f"to_{name}", {name: sink})) for name, sink in sinks.items()))
+    assert sorted(pl.read_parquet(tmp_path / "log")["x"]) == [1, 2]
+
+
+def test_defaults_of_any_type_pass_through_the_launchpad(materialize):
+    span, days = dt.timedelta(1), [dt.date(2020, 1, 1)]
+    pipe = table(x=[1]).select(cd.param("span", pl.Duration, span), cd.param("days", pl.List(pl.Date), days))
+    assert rows(made(materialize(cd.flow_assets(cd.Flow("f", {"out": pipe}))))["out"]) == [(span, days)]

@@ -235,7 +235,7 @@ def test_a_buffers_key_is_a_tuple_for_several_columns(run):
 def test_a_large_groups_column_acts_as_a_list(run):
     def probe(key, group):
         xs = group.column("x")
-        steps = {b - a for a, b in zip(xs, xs[1:], strict=False)} | {b - a for a, b in pairwise(xs)}
+        steps = {b - a for a, b in zip(xs[:-1], xs[1:][:], strict=True)} | {b - a for a, b in pairwise(xs)}
         return len(xs), xs[-1], xs[0], xs[300_001], list(xs[-3:][::-1]), list(steps)
 
     declares = {"n": int, "last": int, "first": int, "middle": int, "end": pl.List(int), "steps": pl.List(int)}
@@ -267,3 +267,12 @@ def test_debug_prints_rows_and_drops_none(run, capsys):
     assert in_order(run(table(x=[7, 8]).debug(1))) == [(7,), (8,)]
     printed = capsys.readouterr().err
     assert "{'x': 7}" in printed and "{'x': 8}" not in printed and "2 rows" in printed
+
+
+@pytest.mark.parametrize(
+    ("value", "inner"), [("a", pl.String), (True, pl.Boolean), (dt.datetime(2020, 1, 1), pl.Datetime)]
+)
+def test_nested_types_take_their_inner_types_as_classes(run, value, inner):
+    declares = {"list": pl.List(inner), "struct": pl.Struct({"a": pl.Array(inner, 1)})}
+    pipe = table(x=[0]).each(lambda: ([value], {"a": [value]}), [], declares, output="results")
+    assert in_order(run(pipe, workers=0)) == [((value,), ((value,),))]

@@ -206,3 +206,16 @@ def test_a_later_format_is_refused(write, run, tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(cd.CascadeError, match="format version 99"):
         run(cd.read_parquet(tmp_path / "out"))
+
+
+def test_partitions_are_not_mixed_with_rows_that_belong_to_none(write):
+    write([1])
+    with pytest.raises(cd.CascadeError, match=r"'out' \(sink\).*belong to no partition"):
+        write([2], partition_key="a")
+
+
+def test_an_empty_partition_stays_written(write):
+    write(pl.Series([], dtype=pl.Int64), "keep", "a")
+    write([2], "keep", "b")
+    with pytest.raises(cd.CascadeError, match="already written"):
+        write([1], "keep", "a")

@@ -293,3 +293,17 @@ def test_advice_names_the_stage_and_the_remedy(run):
         any(words in each for each in advice) for words in ("working as a filter", "Polars expression", "closure")
     )
     assert run(numbers().filter(k > 1)).advice == []
+
+
+def test_a_moved_filter_keeps_its_struct_field_names(both):
+    as_text = pl.struct("a").struct.json_encode() == '{"a":1}'
+    assert in_order(both(table(a=[1, 2]).keep("a", table(x=[1, 2])).filter(as_text))) == [(1,)]
+    swapped = table(a=[1, 2], b=[2, 1]).unique().rename({"a": "b", "b": "a"})
+    assert in_order(both(swapped.filter(pl.struct("a", "b").struct.field("a") == 1))) == [(2, 1)]
+    assert both(numbers().unique().with_columns(copy=x).sample(0.9)).table("out").num_rows > 70
+
+
+def test_a_filter_is_not_copied_to_rows_on_which_it_could_fail_or_exhaust_memory(both):
+    rows = table(k=[1, 9], s=["a", "zz"], n=[3, 2**60]).join(table(k=[1]), on="k")
+    for condition in (pl.col("s") <= pl.lit("a", pl.Enum(["a"])), pl.int_ranges(0, "n").list.contains(2)):
+        assert in_order(both(rows.filter(condition))) == [(1, "a", 3)]

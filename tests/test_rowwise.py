@@ -164,3 +164,13 @@ def test_one_huge_row_group_is_streamed(run, tmp_path):
     frame.write_parquet(tmp_path / "big.parquet", row_group_size=2_000_000)
     found = pl.from_arrow(run(cd.read_parquet(tmp_path / "big.parquet"), memory="128MB").table("out"))
     assert found.equals(frame)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(1.5, pl.Int64), ([1.5], pl.List(pl.Int64)), (dt.datetime(2020, 1, 1, 5), pl.Date), (300, pl.Int8)],
+)
+def test_a_declared_type_never_rounds_a_source(engine, value, dtype):
+    flow = cd.Flow("f", {"out": cd.from_asset("given", schema={"x": dtype})})
+    with pytest.raises(cd.CascadeError):
+        engine().run(flow, sources={"given": pl.DataFrame({"x": [value]})})

@@ -271,3 +271,24 @@ def test_text_sinks_read_back_exactly(run, tmp_path, format, columns):
 def test_json_cannot_lose_a_nan(run):
     with pytest.raises(cd.CascadeError, match="NaN"):
         run(table(x=[[float("nan")]]).write_ndjson())
+
+
+def test_json_dates_are_read_at_any_depth(read):
+    day, schema = dt.date(2025, 1, 2), {"v": pl.List(pl.Struct({"day": pl.Date, "n": pl.Int8}))}
+    content = '{"v": [{"day": "2025-01-02", "n": 1}, null]}\n{"v": []}\n{}\n{"v": [{"day": "never"}]}\n'
+    result = read(content, schema, name="in.jsonl", trap="bad")
+    assert (in_order(result), result.trap("bad")["line_number"].to_pylist()) == (
+        [(((day, 1), None),), ((),), (None,)],
+        [4],
+    )
+
+
+@pytest.mark.parametrize("content", ['[{"a": 1}]', '{"a": 9007199254740993}\n{"a": 1.5}'])
+def test_a_json_array_or_an_integer_that_a_float_would_round_is_refused(read, content):
+    with pytest.raises(cd.CascadeError, match="line 1"):
+        read(content, name="in.jsonl")
+
+
+def test_an_empty_json_output_reads_back_without_a_schema(run):
+    path = run(table(x=[1]).limit(0).write_ndjson()).path("out")
+    assert run(cd.read_ndjson(path)).table("out").to_pydict() == {"x": []}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,13 +14,14 @@ from cascade_dagster.engine.operators.rowwise import not_canonical
 from cascade_dagster.engine.settings import Settings
 from cascade_dagster.engine.traps import trap_schemas
 from cascade_dagster.errors import CascadeError, Origin
-from cascade_dagster.frames import Schema, as_frame, check_schema, empty, has_objects, require_columns
+from cascade_dagster.frames import Schema, as_frame, check_schema, empty, has_objects, inner_types, require_columns
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import fill
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.core import core_form
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.graph import Roots, inputs_first, with_inputs
+from cascade_dagster.plan.keys import common_type
 from cascade_dagster.plan.ops import Op, Output
 from cascade_dagster.plan.rules import optimize
 from cascade_dagster.storage import files
@@ -118,7 +120,7 @@ class _Binder:
                 bound[node] = made.inputs[0] if is_off else made
         roots = {output.name: bound[output.node] for output in self.outputs}
         for output in self.outputs:
-            with output.node.origin.blame():
+            with output.origin.blame():
                 output.target.check(roots[output.name].schema)
         for number, node in enumerate(reversed(trapped)):
             if bound[node] not in inputs_first(roots.values()):
@@ -206,10 +208,23 @@ def _with_types(source: n.Node, declared: Schema, *, only: bool = False) -> n.No
     if list(schema.items()) == list(source.schema.items()):
         return source
     for name, dtype in declared.items():
-        if source.schema[name].is_float() and (dtype.is_integer() or dtype.is_decimal()):
+        if not _casts_exactly_or_fails(source.schema[name], dtype):
             raise CascadeError(f"column {name!r} is {source.schema[name]}, which the declared {dtype} cannot hold")
     values = tuple(
         Formula(pl.col(name) if source.schema[name] == dtype else pl.col(name).cast(dtype))
         for name, dtype in schema.items()
     )
     return n.Compute(origin=source.origin, inputs=(source,), values=values, keeps_rest=False)
+
+
+def _casts_exactly_or_fails(found: Any, declared: Any) -> bool:
+    """A narrower integer raises for a value that it cannot hold. Other narrowing casts would round in silence."""
+    if found.is_nested() and type(found) is type(declared) and len(inner_types(found)) == len(inner_types(declared)):
+        return all(map(_casts_exactly_or_fails, inner_types(found), inner_types(declared)))
+    if found.is_integer() and declared.is_numeric():
+        return True
+    if found.is_float() or found.is_decimal() or found.is_temporal():
+        with suppress(CascadeError):
+            return bool(common_type("", [found, declared]) == declared)
+        return False
+    return True

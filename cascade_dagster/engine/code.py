@@ -113,7 +113,7 @@ def ship(code: Code, path: str, workers_see_files: bool) -> None:
 
 def _sources(workers_see_files: bool) -> dict[str, bytes]:
     """The Python files of the user's imported packages that workers lack, for imports made inside functions."""
-    sources = {}
+    sources: dict[str, bytes] = {}
     for name, module in user_modules().items():
         file = str(module.__file__)
         if name.startswith("__") or not file.endswith(".py") or (workers_see_files and _is_importable(name)):

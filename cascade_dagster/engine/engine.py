@@ -140,7 +140,7 @@ class Engine:
         sources: Mapping[Any, Any] | None = None,
         log: logging.Logger = LOG,
     ) -> Result:
-        """Run all the flow's ops and commit their outputs. `sources` replaces sources, by name or asset key, with tables."""
+        """Run the flow and commit its outputs. `sources` replaces sources, by name or asset key, with tables."""
         with progress_for(log) as progress, self.runner() as runner:
             runs = self._each_op(flow, params, partition_key, sources, runner, log, progress)
         metrics = Metrics()
@@ -169,11 +169,7 @@ class Engine:
     @contextmanager
     def runner(self) -> Iterator[Runner]:
         settings = self.settings
-        runner: Runner
-        if settings.workers == 0:
-            runner = InlineRunner()
-        else:
-            runner = LocalRunner(settings.workers or default_workers())
+        runner = InlineRunner() if settings.workers == 0 else LocalRunner(settings.workers or default_workers())
         with closing(runner):
             yield runner
 

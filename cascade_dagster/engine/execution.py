@@ -119,7 +119,7 @@ class _Execution:
     def _commits(self) -> dict[str, Commit]:
         commits = {}
         for output in self.bound.outputs:
-            with output.node.origin.blame():
+            with output.origin.blame():
                 schema = self.bound.roots[output.name].schema
                 commits[output.name] = self._commit(self.request.output_path(output), output.target, schema)
         return commits
@@ -170,9 +170,10 @@ class _Execution:
         sizes = {name: stream.size for name, stream in streams.items()}
         staged = {}
         for output in self.bound.outputs:
-            origin = replace(output.node.origin, kind="sink", name=output.name)
             stream, commit = streams.pop(output.name), self.commits.get(output.name)
-            staged[output.name] = self._stage(origin, stream, output.target, commit, is_hand_off=output.is_hand_off)
+            staged[output.name] = self._stage(
+                output.origin, stream, output.target, commit, is_hand_off=output.is_hand_off
+            )
         for name, stream in streams.items():
             stage = self.planner.stage(self.bound.roots[name].origin, "for its trap")
             self.scheduler.run(

@@ -139,7 +139,8 @@ def _describe(run: OpRun) -> Iterator[str]:
     for shuffle in run.metrics.by_shuffle:
         inputs, partitions = _counted(shuffle.inputs, "input"), _counted(len(shuffle.partition_rows), "partition")
         kind = "MultiGroupBy" if len(shuffle.stages) > 1 else "shuffle"
-        yield f"shuffle {shuffle.number}: {kind} of {inputs} on {shuffle.keys} into {partitions}, for {', '.join(shuffle.stages)}"
+        stages = ", ".join(shuffle.stages)
+        yield f"shuffle {shuffle.number}: {kind} of {inputs} on {shuffle.keys} into {partitions}, for {stages}"
         yield from (
             f"  hot key {key.key or '(not shown)'}: {key.rows:,} rows, {key.treatment}" for key in shuffle.hot_keys
         )

@@ -131,7 +131,7 @@ class ByRange:
 def _places(values: pl.Series, ordered: pl.Series) -> Numbers:
     """2i for a value that would go before the i-th of the distinct `ordered`, and 2i + 1 for one equal to it."""
     left, right = (ordered.search_sorted(values, side).to_numpy() for side in ("left", "right"))
-    return left.astype(np.int64) + right
+    return np.asarray(left.astype(np.int64) + right)
 
 
 def _ranks(values: pl.Series, bounds: pl.Series, key: SortKey) -> Numbers:

@@ -194,7 +194,8 @@ class Task:
 
     def new_path(self, kind: str, folder: str | None = None) -> str:
         """A name that no other attempt has."""
-        return f"{folder or self.run.scratch}/{self.assignment.phase}-{self.assignment.number}-{uuid.uuid4().hex[:12]}.{kind}"
+        attempt = f"{self.assignment.phase}-{self.assignment.number}-{uuid.uuid4().hex[:12]}"
+        return f"{folder or self.run.scratch}/{attempt}.{kind}"
 
     def block_writer(self, folder: str | None = None) -> BlockWriter:
         return self.cleanup.enter_context(BlockWriter(self.new_path("arrows", folder), self.batch_bytes))

@@ -149,7 +149,7 @@ def _shape(cls: Any) -> tuple[Callable[[Any], Any], Callable[[list[Any]], Any]]:
         return tuple, cls._make
     names = field_names(cls) or ()
     count, new = len(names), object.__new__
-    fields = attrgetter(*names) if count > 1 else lambda value: tuple(getattr(value, name) for name in names)
+    fields: Any = attrgetter(*names) if count > 1 else lambda value: tuple(getattr(value, name) for name in names)
     if hasattr(cls, "__pydantic_fields__"):
         return _model_shape(cls, names, fields)
     in_dict = not any(vars(base).get("__slots__") for base in cls.__mro__) and count > 0

@@ -130,8 +130,8 @@ def _rule(dtype: Any) -> tuple[Any, Callable[[Any], Any]]:
         low, high = pl.select(low=dtype.min(), high=dtype.max()).row(0)
         return Integral, lambda value: low <= value <= high
     if dtype.is_float():
-        kind = {pl.Float16: np.float16, pl.Float32: np.float32}.get(type(dtype), np.float64)
-        largest = float(np.finfo(kind).max)  # type: ignore[call-overload]
+        kind: Any = {pl.Float16: np.float16, pl.Float32: np.float32}.get(type(dtype), np.float64)
+        largest = float(np.finfo(kind).max)
         return (
             Integral | float | np.floating,
             lambda value: (

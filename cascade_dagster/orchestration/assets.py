@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -51,7 +52,12 @@ def flow_assets(
     if not isinstance(flow, Flow):
         raise CascadeError(f"flow_assets takes a cd.Flow(name, sinks=...), not {type(flow).__name__}")
     prefix = [key_prefix] if isinstance(key_prefix, str) else list(key_prefix or ())
-    shared = {"group_name": group_name, "owners": owners, "tags": tags, "partitions_def": partitions_def}
+    shared: dict[str, Any] = {
+        "group_name": group_name,
+        "owners": owners,
+        "tags": tags,
+        "partitions_def": partitions_def,
+    }
     shared |= {"automation_condition": automation_condition}
     specs = FlowSpecs(flow, prefix, translator or CascadeTranslator(), shared, io_manager_key)
     name = name or re.sub(r"\W", "_", "__".join([*prefix, flow.name]), flags=re.ASCII)
@@ -129,7 +135,7 @@ def _outs(step: Step, assets: Mapping[str, dg.AssetSpec], io_manager_key: str) -
     """Rows pass through the engine's storage, so no output carries a value."""
     names = [*(output_name("out", o.name) for o in step.op.outputs), *(output_name("trap", t) for t in step.op.traps)]
     return {
-        name: dg.Out(Any, io_manager_key=io_manager_key, is_required=False)  # type: ignore[arg-type]
+        name: dg.Out(Any, io_manager_key=io_manager_key, is_required=False)
         if name in assets
         else dg.Out(dg.Nothing, is_required=False)
         for name in (*names, *(check.spec.get_python_identifier() for check in step.checks))
@@ -148,7 +154,7 @@ def _dagster_op(
         description="\n".join(["Runs these stages:", "", *(f"1. `{' '.join(stage.split())}`" for stage in stages)]),
         ins={each: dg.In(dg.Nothing) for each in ins},
         out=outs,
-        config_schema=dg.Permissive(),
+        config_schema=dg.Field(dict),
         required_resource_keys={step.resource_key},
         **options,
     )
@@ -166,8 +172,7 @@ def _config_schema(flow: Flow, defaults: Mapping[str, Any]) -> dict[str, dg.Fiel
             continue
         default = defaults.get(name, param.default)
         kind = _config_type(param.dtype)
-        if default is not None and not isinstance(default, str | int | float | list):
-            default = str(default)
+        default = _as_config(default)
         if param.required and name not in defaults:
             fields[name] = dg.Field(kind)
         else:
@@ -175,9 +180,17 @@ def _config_schema(flow: Flow, defaults: Mapping[str, Any]) -> dict[str, dg.Fiel
     return fields
 
 
+def _as_config(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_config, value))
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return value if value is None or isinstance(value, str | int | float | dict) else str(value)
+
+
 def _config_type(dtype: pl.DataType | None) -> Any:
     """Dates and decimals are written as text."""
-    if dtype is None or dtype.is_nested():
+    if dtype is None or dtype.is_nested() or dtype == pl.Duration:
         return dg.Any
     return (
         int if dtype.is_integer() else float if dtype.is_float() else bool if dtype == pl.Boolean else dg.StringSource

@@ -47,7 +47,8 @@ def partition_chart(shuffle: ShuffleMetrics) -> str:
         f"After splitting: skew {shuffle.skew_ratio_after:.2f}",
     )
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{_HEIGHT}" font-family="sans-serif" font-size="12">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{_HEIGHT}"',
+        ' font-family="sans-serif" font-size="12">',
         f'<rect width="{width}" height="{_HEIGHT}" rx="6" fill="#faf9f7"/>',
         _text(12, 22, f"Shuffle {shuffle.number}, on {shuffle.keys}"[:90], _INK, 'font-weight="bold" font-size="13"'),
         _text(_LEFT - 8, _TOP + 9, _short(top), attributes='text-anchor="end"'),

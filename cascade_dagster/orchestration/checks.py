@@ -104,4 +104,4 @@ def _first_asset_after(specs: FlowSpecs, op: Op, node: n.Node) -> dg.AssetKey:
 def recorded_value(metadata: Mapping[str, Any], check: Check) -> float | None:
     """What the check measured in the run that made this materialization."""
     recorded = metadata.get("checks")
-    return recorded.value.get(check.spec.name) if recorded else None  # type: ignore[no-any-return]
+    return recorded.value.get(check.spec.name) if recorded else None

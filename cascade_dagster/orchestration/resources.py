@@ -14,6 +14,8 @@ from cascade_dagster.frames import as_schema
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.pipes.flow import Flow
 
+_UNSET: Any = None
+
 
 class KeySetResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     """Key sets by name. Only their paths are configuration; each run reads the files as they then are."""
@@ -37,12 +39,11 @@ class KeySetResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 class TokenRegistryResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     """Serialization tokens: `tokens` is a `TokenRegistry`, or what one takes. The site's mappings are added."""
 
-    tokens: dg.ResourceDependency[Any] = None
+    tokens: dg.ResourceDependency[Any] = _UNSET
 
     def __init__(self, tokens: Any = None, **settings: Any) -> None:
-        super().__init__(
-            tokens=tokens if isinstance(tokens, TokenRegistry) else TokenRegistry(tokens or {}), **settings
-        )
+        settings["tokens"] = tokens if isinstance(tokens, TokenRegistry) else TokenRegistry(tokens or {})
+        super().__init__(**settings)
 
     @cached_property
     def registry(self) -> TokenRegistry:
@@ -68,8 +69,8 @@ class CascadeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     spill_threshold: str | None = Field(None, description="Rows, or a size, past which a group goes to disk.")
     show_keys: bool = Field(True, description="Whether metadata and errors may name keys of 10,000 rows or more.")
     retention_hours: float = Field(6, description="How long superseded versions stay.")
-    key_sets: dg.ResourceDependency[Any] = None
-    tokens: dg.ResourceDependency[Any] = None
+    key_sets: dg.ResourceDependency[Any] = _UNSET
+    tokens: dg.ResourceDependency[Any] = _UNSET
 
     _default_storage: str | None = PrivateAttr(None)
 

@@ -66,7 +66,7 @@ def flow_sensor(
 
 @dataclass
 class _Watcher:
-    """The cursor has, for each partition, digests of the files last requested and last seen, and a count of requests."""
+    """For each partition, the cursor has digests of the files last requested and last seen, and a count."""
 
     specs: FlowSpecs
     params: Mapping[str, Any]
@@ -120,7 +120,7 @@ class _Watcher:
 
     def tick(self, context: dg.SensorEvaluationContext, key_sets: Mapping[str, Any]) -> dg.SensorResult:
         cursor: dict[str, list[Any]] = json.loads(context.cursor or "{}")
-        listings, changed, waiting = self._listings(context, key_sets), [], []
+        listings, changed, waiting = self._listings(context, key_sets), list[str](), list[str]()
         for key, entries in listings.items():
             state = cursor.setdefault(key, ["", "", 0])
             seen, state[1] = state[1], digest(repr(entries))[:10]

@@ -52,7 +52,7 @@ class _Running:
         self.traps = [name for name in self.op.traps if output_name("trap", name) in selected]
         self.checks = [check for check in step.checks if check.spec.key in context.selected_asset_check_keys]
         self.partitions = next(iter(self.specs.outputs.values())).partitions_def
-        self.writer = context.run.root_run_id or context.run_id
+        self.run_id = context.run.root_run_id or context.run_id
 
     def events(self) -> Iterator[Any]:
         runs: dict[str | None, OpRun] = {}
@@ -98,7 +98,7 @@ class _Running:
         )
 
     def _run_partitions(self) -> dict[str | None, OpRun]:
-        """One pass over all of a backfill's partitions would group across them, so each is a run of its own, in order."""
+        """One pass over a backfill's partitions would group across them, so each is run by itself, in order."""
         context, settings = self.context, self.engine.settings
         if self.partitions and not context.has_partitions:
             raise self.flow.origin.error(f"the flow {self.flow.name!r} is partitioned; choose a partition to run")
@@ -119,7 +119,7 @@ class _Running:
         own = digest(str(next(iter(self.specs.outputs.values())).key), partition_key or "")
 
         def path(output: Output) -> str:
-            return f"{store.hand_offs}/{self.writer}/{own}/{output.name}" if output.is_hand_off else paths[output.name]
+            return f"{store.hand_offs}/{self.run_id}/{own}/{output.name}" if output.is_hand_off else paths[output.name]
 
         return Request(
             flow=flow,
@@ -128,7 +128,7 @@ class _Running:
             selected_traps=self.traps,
             params=params,
             partition_key=params.get("partition_key"),
-            writer=self.writer,
+            writer=f"{self.run_id} {own}",
             output_path=path,
             trap_path=lambda name: store.output_path(tuple(self.specs.traps[name].key.path), partition_key),
             stored=lambda output: Stored(path(output), None if partition_key is None else [str(partition_key)]),

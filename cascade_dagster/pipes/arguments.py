@@ -10,7 +10,8 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin
-from cascade_dagster.plan.formulas import Formula
+from cascade_dagster.plan.aggregations.base import Aggregation
+from cascade_dagster.plan.formulas import Formula, readable
 from cascade_dagster.plan.keys import Keys, Order, SortKey
 from cascade_dagster.plan.nodes import Trap
 
@@ -45,7 +46,9 @@ def flatten(values: Any) -> list[Any]:
 def _column(value: Any) -> str:
     name = Formula(value).column if isinstance(value, pl.Expr) and value.meta.is_column() else value
     if not isinstance(name, str):
-        raise CascadeError(f"expected a column's name, not {value}; compute the column first, in with_columns()")
+        raise CascadeError(
+            f"expected a column's name, not {readable(value)}; compute the column first, in with_columns()"
+        )
     return name
 
 
@@ -80,6 +83,8 @@ def as_expr(value: Any) -> pl.Expr:
     """As in Polars: text names a column, and any other value is a literal."""
     if callable(value) and not isinstance(value, pl.Expr):
         raise CascadeError("expected a Polars expression, not a function; call functions with each()")
+    if isinstance(value, Aggregation):
+        raise CascadeError("cd's aggregators go in aggregate(); in a window, use Polars' own, such as pl.len()")
     try:
         return value if isinstance(value, pl.Expr) else pl.col(value) if isinstance(value, str) else pl.lit(value)
     except TypeError as error:

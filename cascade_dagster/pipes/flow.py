@@ -76,7 +76,9 @@ class Flow:
 def _outputs(sinks: Mapping[str, Pipe | Sink]) -> list[Output]:
     roots = _with_names({output_name(name): sink.node for name, sink in sinks.items()})
     outputs = {
-        name: Output(name, roots[name], sink.target if isinstance(sink, Sink) else Target())
+        name: Output(name, roots[name], sink.target, written_at=sink.origin)
+        if isinstance(sink, Sink)
+        else Output(name, roots[name], Target())
         for name, sink in sinks.items()
     }
     for node in inputs_first(roots.values()):

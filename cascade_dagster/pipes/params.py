@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from string import Formatter
 from typing import Any
 
 import polars as pl
@@ -17,7 +16,7 @@ from cascade_dagster.frames import as_schema
 from cascade_dagster.objects.values import MisfitError, fitter, to_series
 from cascade_dagster.pipes.arguments import stage
 from cascade_dagster.plan.formulas import param_marker
-from cascade_dagster.storage.formats.spellings import Spelling, convert
+from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
 
 PARTITION_PARAMS = ("partition_key", "partition_start", "partition_end")
 _REQUIRED: Any = object()
@@ -34,13 +33,18 @@ class Param:
     required: bool = True
 
     def typed(self, value: Any) -> Any:
-        """The value in the parameter's type. Text is converted, since the Launchpad has no dates or decimals."""
+        """The value in the parameter's type. The Launchpad gives dates and decimals as text, durations as seconds."""
         dtype = self.dtype
         if dtype is None or value is None:
             return value
         if isinstance(value, dt.datetime) and self.name in PARTITION_PARAMS and not getattr(dtype, "time_zone", None):
             value = value.date() if dtype == pl.Date else value.replace(tzinfo=None)
+        if isinstance(value, list) and isinstance(dtype, pl.List):
+            return list(map(Param(self.name, dtype.inner).typed, value))  # type: ignore[arg-type]
+        if isinstance(value, int | float) and dtype == pl.Duration:
+            value = dt.timedelta(seconds=value)
         if isinstance(value, str) and not dtype.is_nested():
+            check_convertible(self.name, dtype)
             converted, faults = convert(pl.Series(self.name, [value]), dtype, Spelling())
             if faults is not None:
                 raise CascadeError(f"the value of parameter {self.name!r} is no valid {dtype}")
@@ -97,7 +101,7 @@ def fill(template: str, values: Mapping[str, Any]) -> str:
         if values.get(name) is None:
             raise CascadeError(f"the path {template!r} needs a value for {name!r}")
         try:
-            filled = Formatter().format_field(values[name], spec)
+            filled = format(values[name], spec)
         except ValueError as error:
             raise CascadeError(f"the path {template!r} cannot format {name!r}: {error}") from None
         leads = match.start() == 0 and name not in PARTITION_PARAMS

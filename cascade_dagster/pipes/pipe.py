@@ -257,6 +257,8 @@ class Pipe:
 
     def _membership(self, kind: str, key: Columns | pl.Expr, among: Pipe | KeySet) -> Pipe:
         with stage(kind) as origin:
+            if not isinstance(among, Pipe | KeySet):
+                raise CascadeError("the keys must be a pipe or a cd.KeySet; for a few values, filter with is_in()")
             computed = kind == "batch_query" and isinstance(key, pl.Expr)
             return Pipe(
                 n.Membership(

@@ -27,6 +27,7 @@ _AND = {"And", "LogicalAnd"}
 _OR = {"Or", "LogicalOr"}
 _CONNECTIVES = {"Not", "AllHorizontal", "AnyHorizontal"}
 _TESTS = {"IsNull", "IsNotNull", "IsNan", "IsNotNan", "IsIn", "IsBetween", "StartsWith", "EndsWith", "Contains"}
+_UNBOUNDED = {"Range", "RepeatBy", "PadStart", "PadEnd", "ZFill"}
 _POSITIONAL = {"First", "Last", "FirstNonNull", "LastNonNull", "Shift", "ShiftAndFill", "Diff", "PctChange"}
 _POSITIONAL |= {"CumSum", "CumMin", "CumMax", "CumProd", "RollingExpr", "Forward", "Backward"}
 
@@ -76,6 +77,11 @@ def _is_constant(tree: Tree) -> bool:
     return not any(tag in ("Column", "Selector") for tag, _ in _walk(tree))
 
 
+def readable(expr: object) -> str:
+    """An expression as text, with its parameters as the user wrote them."""
+    return re.sub(r'[^\s(]+\.alias\("\x00param:.([^"]*)"\)\.alias\("\1"\)', r'param("\1")', str(expr))
+
+
 def param_marker(name: str, default: pl.Expr, required: bool) -> pl.Expr:
     """A literal that `Formula.with_params` can find and fill."""
     return default.alias(f"{_PARAM}{required:d}{name}").alias(name)
@@ -90,7 +96,7 @@ class Formula:
         self._outputs: dict[tuple[pl.DataType, ...], Schema] = {}
 
     def __str__(self) -> str:
-        return re.sub(r'(?:null|\S+)\.alias\("\x00param:.([^"]*)"\)\.alias\("\1"\)', r'param("\1")', str(self.expr))
+        return readable(self.expr)
 
     @cached_property
     def serialized(self) -> bytes:
@@ -152,9 +158,17 @@ class Formula:
         """The same value, computed from other columns."""
         if all(columns[name].column == name for name in self.reads):
             return self
-        return _formula(
-            _rewrite(self._tree, lambda tag, name: _unaliased(columns[name]._tree) if tag == "Column" else None)
-        )
+
+        def source(tag: str, value: Tree) -> Tree | None:
+            if tag == "Column":
+                return _unaliased(columns[value]._tree)
+            # A struct takes its field names from its inputs, so those keep the names that they had.
+            if tag == "Function" and _function_name(value["function"]) == "AsStruct":
+                named = [{"Alias": [each, _formula(each).expr.meta.output_name()]} for each in value["input"]]
+                return {tag: {**value, "input": _rewrite(named, source)}}
+            return None
+
+        return _formula(_rewrite(self._tree, source))
 
     def resolved(self, schema: Schema) -> list[Formula]:
         """Formulas that name their columns, so that they mean the same after other columns are dropped."""
@@ -252,10 +266,20 @@ class Formula:
 
     @property
     def is_movable(self) -> bool:
-        return not self.calls_python and "Selector" not in self._tags and bool(self.reads)
+        """Whether it may meet other rows. One that builds values of any size could exhaust memory on them."""
+        if self.calls_python or self._tags & {"Selector", "StructEval", "RenameAlias"} or not self.reads:
+            return False
+        return not self._tags & _UNBOUNDED
 
     def cannot_raise(self, schema: Schema) -> bool:
         """Whether the condition is known to work on any values of its columns."""
+
+        def plain_constant(tree: Tree) -> bool:
+            """Beside an enum the column is cast to it, which can fail."""
+            if not _is_constant(tree):
+                return False
+            dtype = pl.LazyFrame().select(_formula(tree).expr).collect_schema().dtypes()[0]
+            return not contains(dtype, lambda leaf: leaf == pl.Enum)
 
         def safe(tree: Tree) -> bool:
             match _unaliased(tree):
@@ -266,10 +290,10 @@ class Formula:
                 case {"BinaryExpr": {"op": op, "left": {"Column": left}, "right": {"Column": right}}}:
                     return op in _COMPARISONS and schema[left] == schema[right]
                 case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _COMPARISONS:
-                    return (safe(left) and _is_constant(right)) or (_is_constant(left) and safe(right))
+                    return (safe(left) and plain_constant(right)) or (plain_constant(left) and safe(right))
                 case {"Function": {"function": function, "input": [first, *rest]}}:
                     name = _function_name(function)
-                    others = map(safe if name in _CONNECTIVES else _is_constant, rest)
+                    others = map(safe if name in _CONNECTIVES else plain_constant, rest)
                     return name in _CONNECTIVES | _TESTS and safe(first) and all(others)
             return False
 

@@ -126,7 +126,7 @@ class Label(Node):
 
 def _check_condition(condition: Formula, schema: Schema) -> None:
     types = [dtype for formula in condition.resolved(schema) for dtype in formula.output(schema).values()]
-    if types not in ([pl.Boolean], [pl.Null]):
+    if types not in ([pl.Boolean()], [pl.Null()]):
         raise CascadeError(f"the condition {condition} must give one boolean column, not {types}")
 
 

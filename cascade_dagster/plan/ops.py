@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 
+from cascade_dagster.errors import Origin
 from cascade_dagster.plan.graph import inputs_first
 from cascade_dagster.plan.nodes import Aggregate, AssetSource, Buffer, Grouping, Joining, Membership, Node, Sort
 from cascade_dagster.storage.targets import Target
@@ -21,6 +22,11 @@ class Output:
     node: Node
     target: Target
     is_hand_off: bool = False
+    written_at: Origin | None = None
+
+    @property
+    def origin(self) -> Origin:
+        return replace(self.written_at or self.node.origin, kind="sink", name=self.name, scope=())
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +119,7 @@ def _name(nodes: Sequence[Node], outputs: Sequence[Output]) -> str:
     keys: Mapping[frozenset[str], int] = Counter(
         frozenset(node.keys if isinstance(node, Grouping) else node.keys[0]) for node in groupings
     )
-    weighty = [node for node in nodes if isinstance(node, Grouping | Joining | Buffer | Sort | Membership)]
+    weighty: list[Node] = [node for node in nodes if isinstance(node, Grouping | Joining | Buffer | Sort | Membership)]
     last = (weighty or [node for node in nodes if node.origin.kind != "checkpoint"] or nodes)[-1]
     if any(key and count > 1 for key, count in keys.items()):
         verb = "multi_group_by"

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -54,10 +55,12 @@ class Commit:
         if self.mode == "keep" and any(file.written_by != self.writer for file in replaced):
             raise CascadeError(f"{self.path} is already written, and mode='keep' leaves it; remove it to write anew")
         kept = tuple(file for file in old.files if not self._replaces(file))
-        if any(file.rows for file in kept):
+        if self.partition_key is not None and any(file.partition_key is None and file.rows for file in kept):
+            raise CascadeError(f"{self.path} holds rows that belong to no partition; remove it, or choose another path")
+        # An empty file matters only as the record that its partition was written.
+        kept = tuple(file for file in kept if file.rows or file.partition_key is not None)
+        if kept:
             self._check_fits(old)
-        else:
-            kept = ()
         return msgspec.structs.replace(self.layout, files=kept, tokens=old.tokens if kept else {})
 
     def _replaces(self, file: StoredFile) -> bool:
@@ -82,16 +85,25 @@ class Commit:
                 # The name ends with the staging folder's, whose lease protects it while it is being built.
                 name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
                 version = f"{os.path.dirname(staging)}/{name}.{os.path.basename(staging)}"
-                manifest, sources = self._manifest(previous, name, staged, tokens)
-                write_manifest(version, manifest)  # first, so that it lists whatever a crash leaves
-                paths = [f"{version}/{DATA}/{file.path}" for file in manifest.files]
-                list(pool.map(files.duplicate, sources, paths))
-                list(pool.map(files.sync, _folders_up_to(os.path.dirname(version), paths)))
+                try:
+                    manifest = self._build(pool, version, *self._manifest(previous, name, staged, tokens))
+                except (OSError, CascadeError):
+                    if pointers.current_version(self.path) == previous:
+                        raise
+                    continue  # a rival has replaced the previous version, and may have removed it
                 if pointers.swap(self.path, previous, version):
                     break
         if previous:
-            files.write_bytes(f"{previous}/{_RETIRED}", b"")
+            with suppress(OSError):  # the commit stands, and a later clean-up would mark it
+                files.write_bytes(f"{previous}/{_RETIRED}", b"")
         return version, manifest
+
+    def _build(self, pool: ThreadPoolExecutor, version: str, manifest: Manifest, sources: list[str]) -> Manifest:
+        write_manifest(version, manifest)  # first, so that it lists whatever a crash leaves
+        paths = [f"{version}/{DATA}/{file.path}" for file in manifest.files]
+        list(pool.map(files.duplicate, sources, paths))
+        list(pool.map(files.sync, _folders_up_to(os.path.dirname(version), paths)))
+        return manifest
 
     def _manifest(
         self, previous: str | None, name: str, staged: Sequence[StagedFile], tokens: dict[int, str]

@@ -69,8 +69,11 @@ class FileSplit:
                 if constants or list(frame.schema.items()) != list(self.schema.items()):
                     absent = (pl.lit(None).alias(name) for name in self.schema if name not in frame)
                     frame = (
-                        frame.with_columns(absent).with_columns(constants).select(list(self.schema)).cast(self.schema)
-                    )  # type: ignore[arg-type]
+                        frame.with_columns(absent)
+                        .with_columns(constants)
+                        .select(list(self.schema))
+                        .cast(pl.Schema(self.schema))
+                    )
                 yield frame
         check_unchanged(self.file)
 

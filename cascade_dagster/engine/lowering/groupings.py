@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import polars as pl
 
@@ -97,12 +98,12 @@ def reduce(
         )
     else:
         remains = 1.0 if reducer.keys else 0.0
-    settings = {"reducer": reducer, "is_opaque": node.observes_rows}
+    settings: dict[str, Any] = {"reducer": reducer, "is_opaque": node.observes_rows}
     stage = planner.stage(node.origin, step or node.origin.kind)
     width = size.width + 16 * (len(schema) - len(reducer.keys))
     result = Size(groups_found, groups_found * width)
 
-    def build(from_rows: bool, inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Operator:
+    def build(from_rows: bool, inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Reduce:
         one_row = isinstance(node, n.Aggregate) and not reducer.keys
         expected = 2 * min(result.working, sizes[0].working)
         return Reduce(
@@ -113,14 +114,14 @@ def reduce(
             expected=expected,
             always_one_row=one_row,
             **settings,
-        )  # type: ignore[arg-type]
+        )
 
     in_one_pass = planner.partitions is None and not reducer.calls_python and not stream.calls_python
     if (
         in_one_pass
         and remains > 0.1
         and planner.fits(replace(build(True, stream.tasks[:1], [size]), expected=size.working))
-    ):  # type: ignore[call-arg]
+    ):
         combines = False  # nothing will be shuffled, and one hash table for all the rows is the fastest
     if combines:
         if reducer.calls_python:
@@ -129,7 +130,7 @@ def reduce(
         stream = stream.then(
             lambda task: Combine(
                 stage=partial_stage, schema=states, inputs=(task,), most_bytes=chunk_bytes, **settings
-            ),  # type: ignore[arg-type]
+            ),
             Size(max(size.rows * remains, groups_found), max(size.rows * remains, groups_found) * width),
         )
         stream = replace(stream, is_sized=stream.is_sized or remains < 1)
@@ -157,8 +158,13 @@ def lower_window(planner: Planner, node: n.Window, stream: Stream) -> Stream:
     made = {name for value in node.values for name in node.made_by(value, stream.schema)}
 
     def build(inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Operator:
-        settings = {"keys": node.keys, "order": node.order, "exprs": exprs, "is_opaque": node.observes_rows}
-        return groups.Window(stage=stage, schema=node.schema, inputs=inputs, expected=sizes[0].working, **settings)  # type: ignore[arg-type]
+        settings: dict[str, Any] = {
+            "keys": node.keys,
+            "order": node.order,
+            "exprs": exprs,
+            "is_opaque": node.observes_rows,
+        }
+        return groups.Window(stage=stage, schema=node.schema, inputs=inputs, expected=sizes[0].working, **settings)
 
     return grouped(
         planner, node, [stream], [node.keys], build, {name: name for name in stream.schema if name not in made}
@@ -258,10 +264,10 @@ def _whole_groups(planner: Planner, node: n.Aggregate, stream: Stream, reducer: 
     stage = planner.stage(node.origin, "aggregate whole groups")
 
     def build(inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Operator:
-        settings = {"keys": node.keys, "reducer": reducer, "is_opaque": node.observes_rows}
+        settings: dict[str, Any] = {"keys": node.keys, "reducer": reducer, "is_opaque": node.observes_rows}
         return groups.AggregateWhole(
             stage=stage, schema=node.schema, inputs=inputs, expected=sizes[0].working, **settings
-        )  # type: ignore[arg-type]
+        )
 
     return grouped(
         planner, node, [stream], [node.keys], build, {key: key for key in node.keys}, in_python=reducer.calls_python

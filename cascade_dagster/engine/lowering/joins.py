@@ -44,7 +44,7 @@ class _Join:
             unmatched=(node.how in ("left", "full", "anti"), node.how in ("right", "full")),
             matched=node.how == "semi",
             nulls_equal=node.nulls_equal,
-            where=node.where and node.where.expr,
+            where=node.where.expr if node.where else None,
             tested=node.where.reads if node.where else frozenset(),
             is_opaque=node.observes_rows,
         )
@@ -204,7 +204,7 @@ class _Join:
         self._note("BloomJoin", reason)
 
     def _without_null_keys(self, side: int) -> Stream | None:
-        """Rows with a null key match nothing, so they need no shuffle. Gives those that the output wants, if set apart."""
+        """Null keys match nothing, so they need no shuffle. Gives those rows, if the output wants them."""
         stream, keys, planner = self.sides[side], self.node.keys[side], self.planner
         if (
             self.node.nulls_equal
@@ -246,8 +246,8 @@ class _Join:
 
     def _build(self, inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Operator:
         side, chooses = self._held_side(sizes), "side_choice" not in self.planner.disabled
-        settings = {"held_side": side, "chooses_side": chooses, "expected": sizes[side].working}
-        return CoGroup(stage=self._stage, schema=self.node.schema, inputs=inputs, spec=self.spec, **settings)  # type: ignore[arg-type]
+        settings: dict[str, Any] = {"held_side": side, "chooses_side": chooses, "expected": sizes[side].working}
+        return CoGroup(stage=self._stage, schema=self.node.schema, inputs=inputs, spec=self.spec, **settings)
 
     @cached_property
     def _stage(self) -> Stage:

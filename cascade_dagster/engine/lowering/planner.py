@@ -69,7 +69,9 @@ class Planner:
         sizes = np.array([part.size.bytes + 1 for part in parts])
         count = count or self.task_count(Size(0, float(sizes.sum())))
         shares = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
-        return [tuple(parts[index] for index in np.flatnonzero(shares == share)) for share in np.unique(shares)] or [()]
+        return [
+            tuple(parts[index] for index in np.flatnonzero(shares == share).tolist()) for share in np.unique(shares)
+        ] or [()]
 
     def reading(self, stage: Stage, schema: Any, groups: Sequence[Sequence[Part]]) -> Stream:
         """A stream with a task for each group of parts."""
@@ -117,7 +119,7 @@ class Planner:
                 inputs=(replace(leaf, parts=(part,)),),
             )
             with self.scheduler.local_task() as running:
-                tree = substituted(task, {leaf: head}.get)
+                tree = substituted(task, dict[Operator, Operator]({leaf: head}).get)
                 for number, batch in enumerate(islice(running.pull(tree), 16 * _SAMPLED_BATCHES)):
                     found += Size.of(batch)
                     if number < _SAMPLED_BATCHES and columns:

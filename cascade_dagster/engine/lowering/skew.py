@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -18,7 +19,7 @@ from cascade_dagster.engine.lowering.streams import Exchange, substituted
 from cascade_dagster.engine.metrics import HotKey, ShuffleMetrics
 from cascade_dagster.engine.operators.joins import CoGroup
 from cascade_dagster.engine.operators.reading import KeyFiltered, Read
-from cascade_dagster.engine.operators.reducers import Combine, Reduce
+from cascade_dagster.engine.operators.reducers import Combine, KeepOne, Reduce
 from cascade_dagster.engine.operators.writing import MapOutput, WriteBlocks
 from cascade_dagster.engine.routing import scaled
 from cascade_dagster.engine.scheduler import Scheduler
@@ -124,7 +125,7 @@ class HotKeys:
             reads = self._reads(key, is_replica=number > 0)
             reads[heavy] = self._read(heavy, [shares[number], *([] if number else [self._strays(heavy, key)])])
             tree = reads[heavy]
-            for below, operator in zip(path, path[1 : path.index(top) + 1], strict=False):
+            for below, operator in pairwise(path[: path.index(top) + 1]):
                 inputs = tuple(tree if child is below else substituted(child, reads.get) for child in operator.inputs)
                 tree = replace(operator, inputs=inputs)
                 if number and isinstance(tree, CoGroup):  # only the first share reports the replicated side's unmatched
@@ -163,15 +164,21 @@ def _path(tree: Operator, leaf: Operator) -> list[Operator]:
     return [tree] if below is None else [*_path(below, leaf), tree]
 
 
+def _gives_the_same_rows(operator: Operator) -> bool:
+    """Whether each share may run it anew. Of tied rows, each might keep another one."""
+    reducer = getattr(operator, "reducer", None)
+    picks = isinstance(reducer, KeepOne) and len(reducer.keys) < len(operator.schema)
+    order = getattr(reducer or operator, "order", None)
+    return operator.is_repeatable and not (picks or order)
+
+
 def _highest_shareable(path: Sequence[Operator]) -> Operator:
     """How far up the operators give the same rows when each share of the leaf is run by itself."""
     alike = True  # either every share still has rows, or none has
-    for below, operator in zip(path, path[1:], strict=False):  # noqa: RUF007
+    for below, operator in pairwise(path):
         if isinstance(operator, CoGroup):
             spec, side = operator.spec, operator.inputs.index(below)
-            if not all(each.is_repeatable for each in operator.inputs[1 - side].tree()) or not (
-                spec.pairs or side == 0
-            ):
+            if not all(map(_gives_the_same_rows, operator.inputs[1 - side].tree())) or not (spec.pairs or side == 0):
                 return below
             # A replicated row is unmatched if no share matches it. One share can tell only if all are alike.
             if spec.unmatched[1 - side] and not (alike and spec.where is None):

@@ -25,7 +25,7 @@ from cascade_dagster.plan.nodes import Trap
 
 OWNER = hidden("owner")
 PYTHON_BYTES = 2 * MIB  # of columns, which as Python values take several times that
-_FIRST_ROWS, _MOST_ROWS = 8, 32_768
+_FIRST_ROWS, _MOST_ROWS, _MOST_UNSIZED_ROWS = 8, 32_768, 1024
 
 
 def function_name(function: Any) -> str:
@@ -108,6 +108,12 @@ class Caller:
         self._fitted_at_once = [values.is_mutable(dtype) for dtype in declares.values()]
         self._shape = self._shaper()
         self._limit = _FIRST_ROWS
+        # Results may suddenly grow, so those of no fixed size are weighed before many can pile up.
+        self._most_rows = (
+            _MOST_ROWS
+            if all(t.is_numeric() or t.is_temporal() or t == pl.Boolean for t in declares.values())
+            else _MOST_UNSIZED_ROWS
+        )
 
     def _shaper(self) -> Fit | None:
         """What makes a given row safe to keep; None if it is so already."""
@@ -212,7 +218,7 @@ class Caller:
             columns.append(values.to_series(name, checked, dtype))
         results = pl.DataFrame(columns)
         if results.height:
-            self._limit = max(1, min(8 * self._limit, _MOST_ROWS, int(PYTHON_BYTES / Size.of(results).width)))
+            self._limit = max(1, min(8 * self._limit, self._most_rows, int(PYTHON_BYTES / Size.of(results).width)))
         return results
 
 

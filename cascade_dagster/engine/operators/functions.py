@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import repeat
 from types import GeneratorType
 from typing import Any
@@ -62,11 +63,12 @@ class Each(Calling):
             for rows in (rows for batch in task.input(self) for rows in slices(batch, PYTHON_BYTES)):
                 columns = [caller.values.of(rows[name]) for name in self.args]
                 calls: Iterable[Any] = zip(*columns, strict=True) if columns else repeat((), rows.height)
-                for results in caller.call(
-                    calls, rows, lambda row, start=seen: row_position(task, self, start + row), call
-                ):  # type: ignore[misc]
+                for results in caller.call(calls, rows, partial(self._position, task, seen), call):
                     yield self.output(rows, results, (results if self.declares else results.filter(_KEEP))[OWNER])
                 seen += rows.height
+
+    def _position(self, task: Task, before: int, row: int) -> str:
+        return row_position(task, self, before + row)
 
 
 def _truth(answer: Any) -> bool:

@@ -65,7 +65,7 @@ class Group:
 
 @cache
 def _row_maker(names: tuple[str, ...]) -> Callable[[Any], Any]:
-    return partial(tuple.__new__, namedtuple("Row", names, rename=True))  # type: ignore[misc]
+    return partial(tuple.__new__, namedtuple("Row", names, rename=True))
 
 
 class SmallGroups:

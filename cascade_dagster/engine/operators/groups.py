@@ -48,7 +48,7 @@ class WholeGroups(Holding):
         for piece in pieces(task, self, [collect(task, self, 0, task.hold)], [self.keys]):
             if piece.parts[0].size.working > task.hold:
                 raise piece.too_large(task, "this stage")
-            yield self.apply(load(task, piece.parts[0], self.inputs[0].schema), task).cast(self.schema)  # type: ignore[arg-type]
+            yield self.apply(load(task, piece.parts[0], self.inputs[0].schema), task).cast(pl.Schema(self.schema))
 
 
 @node

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from cascade_dagster.engine.operators.reading import Read, collect
 from cascade_dagster.engine.reports import Meter
 from cascade_dagster.engine.spill import InMemory, chunks, large_groups, load, pieces
 from cascade_dagster.engine.tasks import Operator, Part, Task
-from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, hidden
+from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, copied_bytes, hidden
 from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes import node
 
@@ -98,11 +99,19 @@ class _Fetcher:
     """Fetches some columns of each side for pairs of row numbers, a batch at a time."""
 
     def __init__(self, columns: Sequence[tuple[int, pl.Series]], batch_bytes: int) -> None:
-        self._columns = columns
-        self._rows = max(1, int(batch_bytes / (1 + sum(Size.of(column.to_frame()).width for _, column in columns))))
+        self._columns, self._batch_bytes = columns, batch_bytes
+        # Fetching text copies only a view of it, but lists are copied whole, and one may dwarf the others.
+        self._lists = [(side, copied_bytes(column).to_numpy()) for side, column in columns if column.dtype.is_nested()]
+        self._width = 1 + sum(Size.of(column.to_frame()).width for _, column in columns if not column.dtype.is_nested())
 
     def of(self, pairs: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, list[pl.Series]]]:
-        for part in pairs.iter_slices(self._rows) if pairs.height else [pairs]:
+        step = max(1, int(self._batch_bytes / self._width))
+        cuts = list(range(step, pairs.height, step))
+        if self._lists:
+            sizes = self._width + sum(each[pairs[_ROW[side]].to_numpy()] for side, each in self._lists)
+            cuts = (np.flatnonzero(np.diff(np.cumsum(sizes) // self._batch_bytes)) + 1).tolist()
+        for start, stop in pairwise([0, *cuts, pairs.height]):
+            part = pairs[start:stop]
             yield part, [column.gather(part[_ROW[side]]) for side, column in self._columns]
 
 

@@ -13,7 +13,7 @@ import polars as pl
 
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import Batches, Size
+from cascade_dagster.frames import Batches, Size, copied_bytes
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes import Trap, node
@@ -104,7 +104,8 @@ class Explode(RowWise):
         for batch in task.input(self):
             lists = batch[self.columns[0]]
             lengths = (lists.list if lists.dtype == pl.List else lists.arr).len().fill_null(1).to_numpy()
-            sizes = np.cumsum(lengths * (Size.of(batch.drop(self.columns)).width + 8)) // task.batch_bytes
+            width = 8 + sum(copied_bytes(column).to_numpy() for column in batch.drop(self.columns))
+            sizes = np.cumsum(lengths * width) // task.batch_bytes
             for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(sizes)) + 1), batch.height]):
                 yield self.apply(batch[start:stop])
 

@@ -65,7 +65,7 @@ class WriteShuffle(Operator):
         return Reservation(factor=WRITER.factor, most=_SHUFFLE_BUFFER)
 
     def batches(self, task: Task) -> Batches:
-        writer, heavy = task.block_writer(), {}
+        writer, heavy = task.block_writer(), dict[int, pl.DataFrame]()
         for chunk, _ in chunks(task, task.input(self), min(task.hold, _SHUFFLE_BUFFER)):
             routes = self.router.route(chunk)
             routes.write(chunk, writer)

@@ -20,7 +20,8 @@ def anti_join(roots: Roots) -> Roots:
             return with_inputs(node, inputs)
         old, join, projection = node.inputs[0], inputs[0], None
         if isinstance(old, Pick) and isinstance(join, Pick) and uses[old] == 1:
-            old, join, projection, tested = old.inputs[0], join.inputs[0], join, join.passes[tested]
+            projection, tested = join, join.passes[tested]
+            old, join = old.inputs[0], join.inputs[0]
         if not (isinstance(join, Join) and join.how == "left" and uses[old] == 1 and _marks_a_match(join, tested)):
             return with_inputs(node, inputs)
         unmatched = core_form(replace(join, how="anti"), {})

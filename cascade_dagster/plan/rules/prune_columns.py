@@ -62,7 +62,7 @@ def _trimmed(node: n.Node, wanted: set[str]) -> tuple[dict[str, object], set[str
         case n.Compute() | n.Window():
             schema = node.inputs[0].schema
             made = {v: node.made_by(v, schema) if isinstance(node, n.Window) else v.output(schema) for v in node.values}
-            values = tuple(value for value in node.values if not wanted.isdisjoint(made[value]))
+            values = tuple(value for value in node.values if value.calls_python or not wanted.isdisjoint(made[value]))
             passed = wanted.difference(*made.values())
             return {} if values == node.values else {"values": values}, passed | _reads(values) | grouped
         case n.Aggregate():

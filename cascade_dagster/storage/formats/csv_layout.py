@@ -108,7 +108,7 @@ def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: l
 
 
 def _below_titles(rows: list[list[str]], filled: list[int]) -> int:
-    """The first row of the table. A title fills its first cell alone, or a blank row sets it apart from a wider table."""
+    """The table's first row. A title fills only its first cell, or a blank row parts it from a wider table."""
     width = Counter(len(rows[index]) for index in filled[len(filled) // 2 :]).most_common(1)[0][0]
     for index in filled:
         cells, above = rows[index], [rows[earlier] for earlier in filled if earlier < index]

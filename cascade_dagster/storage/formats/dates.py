@@ -93,7 +93,7 @@ def spelled_otherwise(
     day = pl.coalesce(_iso_day(dated.str.extract_groups(rf"^{form}(?:(?:t|,?\s+){_CLOCK})?$").struct) for form in _DAYS)
 
     if dtype == pl.Time:
-        iso = pl.when(pl.col("text").str.contains(f"^{_CLOCK}$")).then(_iso_clock())
+        iso: pl.Expr = pl.when(pl.col("text").str.contains(f"^{_CLOCK}$")).then(_iso_clock())
     elif dtype == pl.Date:
         iso = pl.when(_iso_clock().str.contains(r"^00:00:00\.0+$")).then(day)
     else:

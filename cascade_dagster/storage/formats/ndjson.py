@@ -49,7 +49,14 @@ class Ndjson(WritableFormat):
             bytes_per_row=bytes_per_row(head, text),
             spelling=self.spelling,
         )
-        return table.learned_from(head[table.start :]) if self.types else table.inferred()
+        if self.types:
+            return table.learned_from(head[table.start :])
+        if manifest and not file.size:  # the engine's record of an output without rows
+            return replace(table, schema={name: map_leaves(dtype, _as_json) for name, dtype in stored_types(manifest)})
+        inferred = table.inferred()
+        if not inferred.schema and (faults := inferred._objects(Block(head[table.start :], 1))[1]).height:
+            raise CascadeError("{}, line {line_number}: {fault}".format(file.path, **faults.row(0, named=True)))
+        return inferred
 
     def agree(self, entries: Sequence[Entry], schemas: Sequence[Schema]) -> Schema:
         """JSON leaves null fields out, so a file may lack a column that others have."""
@@ -123,7 +130,7 @@ class _Table(TextTable):
         return replace(self, schema=schema)
 
     def _refuse_long_integers(self, lines: pl.DataFrame) -> None:
-        long = lines.filter(pl.col("line").str.replace_all(_STRING, "").str.contains(r"[:\s]-?\d{17,}\s*[,}]"))
+        long = lines.filter(pl.col("line").str.replace_all(_STRING, "").str.contains(r"[:\s]-?\d{16,}\s*[,}]"))
         if long.height:
             raise CascadeError(
                 f"{self.text.file.path}, line {long['line_number'][0]}: an integer is too long for its column to be "
@@ -182,8 +189,29 @@ class _Table(TextTable):
             bad.append(lines.drop_nulls("fault"))
         return concat(good, self.schema), pl.concat(bad)
 
-    def _convert(self, values: pl.Series, dtype: pl.DataType) -> tuple[pl.Series, pl.Series | None]:
-        return convert(values, dtype, self.spelling) if values.dtype == pl.String else (values.cast(dtype), None)
+    def _convert(self, values: pl.Series, dtype: Any) -> tuple[pl.Series, pl.Series | None]:
+        """At any depth. A row's fault is the first among its parts."""
+        if values.dtype == pl.String:
+            return convert(values, dtype, self.spelling)
+        if values.dtype == dtype or not dtype.is_nested():
+            return values.cast(dtype), None
+        if isinstance(dtype, pl.Struct):
+            parts = [self._convert(values.struct.field(each.name), each.dtype) for each in dtype.fields]
+            built = pl.DataFrame([part for part, _ in parts]).to_struct()
+            faults = [fault for _, fault in parts if fault is not None]
+            fault = pl.select(pl.coalesce(faults)).to_series() if faults else None
+        else:
+            items, item_faults = self._convert(values.explode(keep_nulls=False), dtype.inner)
+            built, fault = _in_lists(items, values), None
+            if item_faults is not None:
+                fault = _in_lists(item_faults, values).list.drop_nulls().list.first()
+        return pl.select(pl.when(values.is_not_null()).then(built).cast(dtype).alias(values.name)).to_series(), fault
+
+
+def _in_lists(items: pl.Series, lists: pl.Series) -> pl.Series:
+    """The items, in lists as long as the given ones."""
+    offsets = pl.concat([pl.Series([0]), lists.list.len().fill_null(0).cast(pl.Int64).cum_sum()])
+    return pl.Series(pa.LargeListArray.from_arrays(offsets.to_arrow(), items.to_arrow()))
 
 
 def _parse(data: pa.Buffer, count: int, fields: pa.Schema | None) -> Any:

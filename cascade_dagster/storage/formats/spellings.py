@@ -52,7 +52,11 @@ def convert(text: pl.Series, dtype: Any, spelling: Spelling) -> tuple[pl.Series,
     values = values.fill_null(read.gather(position))
     if not read.has_nulls():
         return values, None
-    reason = pl.format("column {} {}", pl.lit(repr(text.name)), pl.lit(reasons).fill_null(f"is no valid {dtype}"))
+    reason = pl.format(
+        "column {} {}",
+        pl.lit(repr(text.name)),
+        pl.lit(reasons).fill_null(f"is no valid {dtype} (if it stands for no value, pass null_values=)"),
+    )
     return values, pl.select(pl.when(read.is_null()).then(reason)).to_series().gather(position)
 
 

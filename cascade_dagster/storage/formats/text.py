@@ -175,7 +175,7 @@ class TextTable(ABC):
                 bad = bad.sort("line_number").with_columns(file=pl.lit(self.text.file.path))
                 if reject is None:
                     raise CascadeError("{file}, line {line_number}: {fault}".format(**bad.row(0, named=True)))
-                reject(bad.select(list(BAD_LINE)).cast(BAD_LINE), bad["fault"])  # type: ignore[arg-type]
+                reject(bad.select(list(BAD_LINE)).cast(pl.Schema(BAD_LINE)), bad["fault"])
             yield rows.select(self.columns)
 
     def lines(self, block: Block) -> pl.DataFrame:

@@ -1,0 +1,121 @@
+"""Prints the benchmarks as Markdown tables: python -m benchmarks [SUITE ...] [--only WORKLOAD ...]."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
+from statistics import geometric_mean
+
+from benchmarks import data
+from benchmarks.measure import job, measure
+from benchmarks.one_run import WORKLOADS
+from benchmarks.parts import measure_parts
+from benchmarks.techniques import TECHNIQUES
+from benchmarks.tpch import TPCH
+from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS
+
+Rows = Iterator[Sequence[object]]
+_IDLE_ROWS = 60_000  # enough to start every worker
+
+
+def _chosen(names: Sequence[str], options: argparse.Namespace) -> list[str]:
+    return [name for name in names if not options.only or name in options.only]
+
+
+def _beside_peers(names: Sequence[str], options: argparse.Namespace, memory: str | None = None) -> Rows:
+    peers = ["duckdb", "polars", *(["spark"] if find_spec("pyspark") else [])]
+    yield ["workload", f"cascade{f', {memory}' if memory else ''}", *peers, "time over the faster peer's"]
+    ratios = []
+    for name in _chosen(names, options):
+        theirs = [job(peer, name, options.rows) for peer in peers if peer in WORKLOADS[name].peers]
+        ours, *found = measure([job("cascade", name, options.rows, memory=memory), *theirs], options.repeats)
+        by_peer = dict(zip((each.engine for each in theirs), found, strict=True))
+        ratios += [ours.seconds / min(each.seconds for each in found)] if found else []
+        yield [name, ours, *(by_peer.get(peer, "") for peer in peers), f"{ratios[-1]:.2f}" if found else ""]
+    if len(ratios) > 1:
+        yield ["geometric mean", *[""] * (1 + len(peers)), f"{geometric_mean(ratios):.2f}"]
+
+
+def speed(options: argparse.Namespace) -> Rows:
+    return _beside_peers(list(RELATIONAL), options)
+
+
+def gigabyte(options: argparse.Namespace) -> Rows:
+    """Only we are limited."""
+    return _beside_peers(["multigroup", "bigjoin"], options, "1GB")
+
+
+def python(options: argparse.Namespace) -> Rows:
+    return _beside_peers(["buffer", "buffer10x", "objects", "objects_pickled"], options)
+
+
+def tpch(options: argparse.Namespace) -> Rows:
+    return _beside_peers(list(TPCH), options)
+
+
+def budget(options: argparse.Namespace) -> Rows:
+    yield ["workload", f"cascade, {options.memory}", "MB above idle", "MB shuffled", "MB spilled", "skew after"]
+    idle = measure([job("cascade", name, _IDLE_ROWS, memory=options.memory) for name in ("bigjoin", "buffer")], 1)
+    for name in _chosen([*RELATIONAL, *PYTHON, *SKEW, *STRESS], options):
+        (ours,) = measure([job("cascade", name, options.rows, memory=options.memory)], options.repeats)
+        sizes = (round(ours.figures[figure] / 1e6) for figure in ("shuffle_bytes", "spill_bytes"))
+        yield [
+            name,
+            ours,
+            round(ours.peak_mb - idle[name in PYTHON].peak_mb),
+            *sizes,
+            f"{ours.figures['skew_ratio_after']:.2f}",
+        ]
+
+
+def limited(options: argparse.Namespace) -> Rows:
+    yield [f"bigjoin, both told {options.memory}", "duckdb", "their time over ours"]
+    jobs = [job(engine, "bigjoin", options.rows, memory=options.memory) for engine in ("cascade", "duckdb")]
+    ours, theirs = measure(jobs, options.repeats)
+    yield [ours, theirs, f"{theirs.seconds / ours.seconds:.2f}"]
+
+
+def scale(options: argparse.Namespace) -> Rows:
+    yield ["bigjoin, a third of the rows", "ten times those", "time grows"]
+    sizes = (options.rows // 3, options.rows // 3 * 10)
+    small, large = measure([job("cascade", "bigjoin", rows, memory=options.memory) for rows in sizes], options.repeats)
+    yield [small, large, f"{large.seconds / small.seconds:.1f}"]
+
+
+def techniques(options: argparse.Namespace) -> Rows:
+    yield ["technique", "off", "on", "times as fast"]
+    for name in _chosen(list(TECHNIQUES), options):
+        case = TECHNIQUES[name]
+        choices = (case.always_off + case.switches, case.always_off)
+        jobs = [job("cascade", name, options.rows, memory=case.memory, disable=disable) for disable in choices]
+        off, on = measure(jobs, options.repeats)
+        yield [name, off, on, f"{off.seconds / on.seconds:.2f}"]
+
+
+def parts(options: argparse.Namespace) -> Rows:
+    yield ["part", "measured"]
+    yield from measure_parts()
+
+
+SUITES = {each.__name__: each for each in (gigabyte, speed, python, budget, limited, parts, scale, tpch, techniques)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; by default the first six")
+    parser.add_argument("--only", nargs="+", metavar="WORKLOAD")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--rows", type=int, default=data.ROWS)
+    parser.add_argument("--memory", default="512MB")
+    given = parser.parse_args()
+    if unknown := set(given.suites) - SUITES.keys():
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    versions = ", ".join(f"{name} {version(name)}" for name in ("duckdb", "polars", "pyarrow"))
+    print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {versions}")
+    for suite in given.suites or list(SUITES)[:6]:
+        print(f"\n{suite}\n")
+        for number, row in enumerate(SUITES[suite](given)):
+            print("|", " | ".join(map(str, row)), "|" + ("" if number else "\n" + "|---" * len(row) + "|"), flush=True)

@@ -1,0 +1,28 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cascade_dagster as cd
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run(page, tmp_path):
+    (tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name in cd.__all__ if not getattr(cd, name).__doc__] == []
+
+
+def test_dagster_is_imported_only_when_it_is_used():
+    subprocess.run(
+        [sys.executable, "-c", "import sys, cascade_dagster; assert 'dagster' not in sys.modules"], check=True
+    )
