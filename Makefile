@@ -17,7 +17,7 @@ $(INSTALLED): requirements.txt pyproject.toml
 
 $(DAGSTER_HOME):
 	mkdir -p $@
-	printf 'telemetry:\n  enabled: false\n' > $@/dagster.yaml
+	printf 'telemetry:\n  enabled: false\nnux:\n  enabled: false\n' > $@/dagster.yaml
 
 demo: install | $(DAGSTER_HOME)
 	$(BIN)/dagster job execute -f definitions.py -j demo

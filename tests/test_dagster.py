@@ -209,7 +209,7 @@ def test_the_asset_page_explains_a_skewed_run_and_keeps_keys_as_text(materialize
         "share": "75.0%",
         "treatment": "a task of its own",
     }
-    assert any(key in record.data["problem"] for record in metadata["advice"].records)
+    assert f"the hot key {key}" in metadata["advice"]
     assert {"rows in": 40_000, "rows out": 10_001}.items() <= next(
         r.data for r in metadata["stages"].records if r.data["stage"] == "buffer"
     ).items()

@@ -116,8 +116,8 @@ def test_social_is_materialized_from_the_ui_and_its_page_shows_the_celebrity(ser
         # Only loopback resolves, so the page can fetch nothing from outside.
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[only_loopback])
-        page = browser.new_page(viewport={"width": 1400, "height": 1300})
-        page.set_default_timeout(120_000)
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page.set_default_timeout(60_000)
         page.goto(f"{server.url}/locations/definitions.py/asset-groups/social")
         page.get_by_role("button", name="Materialize all").click()
         with dg.DagsterInstance.from_config(str(server.home)) as instance:
@@ -125,11 +125,14 @@ def test_social_is_materialized_from_the_ui_and_its_page_shows_the_celebrity(ser
         for theme in ("light", "dark"):
             page.emulate_media(color_scheme=theme)
             page.goto(f"{server.url}/assets/friendships?view=events")
-            chart = page.get_by_alt_text("Partition sizes").first
-            chart.wait_for()
-            assert chart.evaluate("image => image.decode().then(() => image.naturalWidth)") > 500
             page.get_by_role("cell", name="4242", exact=True).first.wait_for()
-            page.screenshot(path=Path(os.environ.get("SCREENSHOTS", server.home)) / f"asset-page-{theme}.png")
+            row = page.get_by_role("row").filter(has_text="partition_sizes").last
+            page.get_by_text("hot_keys").first.evaluate("label => label.scrollIntoView()")
+            row.get_by_text("[Show Markdown]").click()
+            chart = page.get_by_alt_text("Partition sizes").first
+            assert chart.evaluate("image => image.decode().then(() => image.naturalWidth)") > 500
+            folder = Path(os.environ.get("SCREENSHOTS", server.home))
+            page.screenshot(path=folder / f"asset-page-{theme}.png", animations="disabled")
         browser.close()
 
 

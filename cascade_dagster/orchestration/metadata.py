@@ -21,7 +21,7 @@ from cascade_dagster.plan.lineage import column_sources
 from cascade_dagster.plan.nodes import Node
 from cascade_dagster.storage import files
 
-_MOST_ROWS, _MOST_CHARTS, _MOST_COUNTERS, _LONGEST_TEXT = 60, 3, 50, 20_000
+_MOST_ROWS, _MOST_CHARTS, _MOST_COUNTERS, _MOST_ADVICE, _LONGEST_TEXT = 60, 3, 50, 10, 20_000
 
 
 def _mib(count: float) -> float:
@@ -69,10 +69,7 @@ def op_figures(metrics: Metrics) -> dict[str, Any]:
 def op_metadata(plan: Plan, run: OpRun) -> dict[str, Any]:
     metrics, entries = run.metrics, dict[str, Any]()
     if advice := plan.advice:
-        entries["advice"] = _table(
-            {"stage": "string", "problem": "string", "remedy": "string"},
-            ((a.stage, a.problem, a.remedy) for a in advice),
-        )
+        entries["advice"] = dg.MetadataValue.text("\n".join(map(str, advice[:_MOST_ADVICE])))  # unlike a table, it wraps
     hot = sorted(
         ((key, shuffle) for shuffle in metrics.by_shuffle for key in shuffle.hot_keys), key=lambda pair: -pair[0].rows
     )

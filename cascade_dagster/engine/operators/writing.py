@@ -48,6 +48,7 @@ class WriteBlocks(Operator):
             for block in chunk.iter_slices(self.block_rows or chunk.height):
                 writer.write(block)
         task.report.output = writer.finish()
+        task.meter(self).rows_out += int(task.report.output.size.rows)
         yield from ()
 
 
@@ -72,6 +73,7 @@ class WriteShuffle(Operator):
             heavy |= routes.heavy
             del chunk, routes
         task.report.output = MapOutput(writer.finish(), heavy)
+        task.meter(self).rows_out += int(task.report.output.blocks.size.rows)
         yield from ()
 
 

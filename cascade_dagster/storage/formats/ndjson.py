@@ -115,18 +115,22 @@ class _Table(TextTable):
     def inferred(self) -> _Table:
         """Reads the whole file, since a field or a wider type may first appear on its last line."""
         schema: Schema = {}
+        with_large_numbers: dict[str, pl.DataFrame] = {}
         for block in self.blocks(4 * MIB):
             for lines, parsed in self._parse_halves(self._objects(block)[0], None):
                 if isinstance(parsed, str):
                     continue  # reading will report or trap it
                 rows = pl.DataFrame(parsed)
                 found = {name: map_leaves(dtype, _as_json) for name, dtype in rows.schema.items()}
-                if any(column.dtype == pl.Float64 and (column.abs() >= 2**53).any() for column in rows):
-                    self._refuse_long_integers(lines)
+                large = (c.name for c in rows if c.dtype.is_numeric() and (c.cast(pl.Float64).abs() >= 2**53).any())
+                with_large_numbers |= dict.fromkeys(large, lines)
                 try:
                     schema = _united(schema, found)
                 except pa.ArrowException:
                     continue  # the first type stands, and reading blames the lines that differ
+        for name, lines in with_large_numbers.items():
+            if schema.get(name) == pl.Float64:
+                self._refuse_long_integers(lines)
         return replace(self, schema=schema)
 
     def _refuse_long_integers(self, lines: pl.DataFrame) -> None:
