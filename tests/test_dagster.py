@@ -473,3 +473,10 @@ def test_defaults_of_any_type_pass_through_the_launchpad(materialize):
     span, days = dt.timedelta(1), [dt.date(2020, 1, 1)]
     pipe = table(x=[1]).select(cd.param("span", pl.Duration, span), cd.param("days", pl.List(pl.Date), days))
     assert rows(made(materialize(cd.flow_assets(cd.Flow("f", {"out": pipe}))))["out"]) == [(span, days)]
+
+
+def test_a_job_of_one_plain_flow_runs_as_the_ui_and_sensors_launch_it(instance, tmp_path):
+    assets = [cd.flow_assets(cd.Flow(f"to_{name}", {name: table(x=[1])})) for name in "ab"]
+    job = dg.Definitions(assets, resources=resources(tmp_path)).resolve_implicit_global_asset_job_def()
+    subset = job.get_subset(asset_selection={dg.AssetKey("a")})
+    assert subset.run_config_schema and set(made(subset.execute_in_process(instance=instance))) == {"a"}

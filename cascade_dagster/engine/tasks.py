@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache as cache_result
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -82,6 +83,7 @@ class Operator(ABC):
             pending += reversed(operator.inputs)
 
 
+@cache_result
 def hash_proof() -> int:
     """Differs between Polars builds that would route rows differently."""
     probe = pl.DataFrame({"n": [7], "x": [-0.5], "s": ["a key of some length"], "l": [[1, None]], "t": [{"a": True}]})
@@ -253,7 +255,7 @@ def node_folder() -> str:
 def run_task(work: tuple[Assignment, Operator]) -> Report:
     (assignment, operator), started = work, time.perf_counter()
     with operator.stage.origin.blame(), Task(assignment) as task:
-        if task.state.load("hash_proof", hash_proof)[0] != assignment.run.hash_proof:
+        if hash_proof() != assignment.run.hash_proof:
             raise CascadeError(f"the worker {process_name()} hashes differently; install the same Polars everywhere")
         task.state.enter_phase(assignment.phase, room=assignment.run.batch_bytes)
         outer = CURRENT_TASK.set(task)

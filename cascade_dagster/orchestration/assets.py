@@ -155,7 +155,8 @@ def _dagster_op(
         ins={each: dg.In(dg.Nothing) for each in ins},
         out=outs,
         config_schema=dg.Field(dict),
-        required_resource_keys={step.resource_key},
+        # Dagster looks up the default IO manager for a graph's outputs, but leaves it out of a job unless an op asks.
+        required_resource_keys={step.resource_key, "io_manager"},
         **options,
     )
     def run(context: dg.OpExecutionContext) -> Iterator[Any]:
