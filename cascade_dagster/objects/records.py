@@ -99,20 +99,17 @@ class RecordCodec:
     ) -> None:
         self._classes, self._registered, self._outer = classes, registered, outer
         self._shapes = [_shape(cls) for cls in classes]
-        self._take_apart, self._put_together = self._shapes[0]
-        self._encoder, self._decoder = msgpack.Encoder(), msgpack.Decoder(ext_hook=self._unpack)
+        self._take_apart, self.put_together = self._shapes[0]
+        self._to_bytes, self.parse = msgpack.Encoder().encode, msgpack.Decoder(ext_hook=self._unpack).decode
 
     def encode(self, value: Any) -> bytes:
         fields = self._take_apart(value)
         if _PLAIN_OR_INT.issuperset(map(type, fields)):
             try:
-                return self._encoder.encode(fields)
+                return self._to_bytes(fields)
             except OverflowError:
                 pass
-        return self._encoder.encode([self._pack(field) for field in fields])
-
-    def decode(self, payload: bytes) -> Any:
-        return self._put_together(self._decoder.decode(payload))
+        return self._to_bytes([self._pack(field) for field in fields])
 
     def _pack(self, value: Any) -> Any:
         kind = type(value)
@@ -132,10 +129,10 @@ class RecordCodec:
                 f"{self._classes[0].__qualname__} holds a {kind.__qualname__}, which its token cannot carry; "
                 "register that class too, or give a cd.Codec"
             )
-        return msgpack.Ext(code, self._encoder.encode(self._pack(parts)))
+        return msgpack.Ext(code, self._to_bytes(self._pack(parts)))
 
     def _unpack(self, code: int, data: memoryview) -> Any:
-        parts = self._decoder.decode(data)
+        parts = self.parse(data)
         if code == _NESTED:
             return self._shapes[parts[0]][1](parts[1:])
         return self._outer[1](parts) if code == _REGISTERED else _EXTENSIONS[code][2](parts)
@@ -149,29 +146,26 @@ def _shape(cls: Any) -> tuple[Callable[[Any], Any], Callable[[list[Any]], Any]]:
         return tuple, cls._make
     names = field_names(cls) or ()
     count, new = len(names), object.__new__
+    assign = setattr if cls.__setattr__ is object.__setattr__ else object.__setattr__  # frozen classes refuse the first
     fields: Any = attrgetter(*names) if count > 1 else lambda value: tuple(getattr(value, name) for name in names)
     if hasattr(cls, "__pydantic_fields__"):
         return _model_shape(cls, names, fields)
-    in_dict = not any(vars(base).get("__slots__") for base in cls.__mro__) and count > 0
+    in_dict = 0 if any(vars(base).get("__slots__") for base in cls.__mro__) else count
 
     def take_apart(value: Any) -> Any:
-        state = getattr(value, "__dict__", ())
-        if len(state) <= count * in_dict:
+        if len(value.__dict__) <= in_dict:
             return fields(value)
         return (*fields(value), {name: item for name, item in vars(value).items() if name not in names})
 
     def put_together(parts: list[Any]) -> Any:
         value = new(cls)
-        if in_dict:
-            value.__dict__.update(zip(names, parts))  # noqa: B905
-        else:
-            for name, part in zip(names, parts, strict=False):
-                object.__setattr__(value, name, part)
+        for name, part in zip(names, parts):  # noqa: B905
+            assign(value, name, part)
         if len(parts) > count:  # attributes that are not fields
             value.__dict__.update(parts[count])
         return value
 
-    return take_apart, put_together
+    return take_apart if cls.__dictoffset__ else fields, put_together
 
 
 def _model_shape(cls: Any, names: tuple[str, ...], fields: Any) -> tuple[Callable[[Any], Any], Callable[..., Any]]:

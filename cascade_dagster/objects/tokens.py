@@ -62,6 +62,14 @@ class TokenRegistry:
             tokens = [_parse_mapping(entry) for entry in tokens.split(",") if entry.strip()]
         for token, entry in tokens.items() if isinstance(tokens, Mapping) else tokens:
             self._add(token, _as_codec(entry))
+        self._encoders: dict[type, tuple[bytes, Any]] = {}
+        self._decoders: dict[int, tuple[Any, Any]] = {}  # what parses the bytes, and what builds the object from that
+        for token, codec in self.codecs.items():
+            steps: tuple[Any, ...] = (codec.encode, bytes, codec.decode)
+            if codec.encode is None:
+                record = RecordCodec(nested_classes(codec.cls, self._tokens), self._tokens, (self.encode, self.decode))
+                steps = (record.encode, record.parse, record.put_together)
+            self._encoders[codec.cls], self._decoders[token] = (_prefix(token), steps[0]), (steps[1], steps[2])
 
     def _add(self, token: int, codec: Codec) -> None:
         if not isinstance(token, int) or not _FIRST <= token <= _LAST:
@@ -110,19 +118,9 @@ class TokenRegistry:
                 now = f"now means {self.meanings[token]}" if token in self.meanings else "is not registered"
                 raise CascadeError(f"{path} was written with token {token} for {meaning}, and that token {now}")
 
-    @cached_property
-    def _coders(self) -> tuple[dict[type, tuple[bytes, Any]], dict[int, Any]]:
-        encoders, decoders = {}, {}
-        for token, codec in self.codecs.items():
-            coder: Any = codec
-            if codec.encode is None:
-                coder = RecordCodec(nested_classes(codec.cls, self._tokens), self._tokens, (self.encode, self.decode))
-            encoders[codec.cls], decoders[token] = (_prefix(token), coder.encode), coder.decode
-        return encoders, decoders
-
     def encode(self, value: Any) -> bytes:
         """The bytes that a `cd.Object` column holds for the value."""
-        known = self._coders[0].get(type(value))
+        known = self._encoders.get(type(value))
         if known is not None:
             return known[0] + known[1](value)  # type: ignore[no-any-return]
         try:
@@ -133,13 +131,15 @@ class TokenRegistry:
 
     def decode(self, data: bytes) -> Any:
         """The object in one stored value. This never unpickles, and never imports."""
-        token, start = (data[0], 1) if data[0] >= _FIRST or not data[0] else (int.from_bytes(data[:2]), 2)
-        decoder = self._coders[1].get(token)
-        if decoder is None:
-            raise CascadeError(
-                f"a value has token {token}, which is not registered" if token else "a value has no token"
-            )
-        return decoder(data[start:])
+        token, start = data[0], 1
+        if 0 < token < _FIRST:
+            token, start = int.from_bytes(data[:2]), 2
+        try:
+            parse, build = self._decoders[token]
+        except KeyError:
+            what = f"token {token}, which is not registered" if token else "no token"
+            raise CascadeError(f"a value has {what}") from None
+        return build(parse(data[start:]))
 
     def decode_column(self, column: Any) -> list[Any]:
         """The objects in a stored column, given as an Arrow array or a pandas or Polars series."""

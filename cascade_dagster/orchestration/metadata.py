@@ -69,7 +69,9 @@ def op_figures(metrics: Metrics) -> dict[str, Any]:
 def op_metadata(plan: Plan, run: OpRun) -> dict[str, Any]:
     metrics, entries = run.metrics, dict[str, Any]()
     if advice := plan.advice:
-        entries["advice"] = dg.MetadataValue.text("\n".join(map(str, advice[:_MOST_ADVICE])))  # unlike a table, it wraps
+        entries["advice"] = dg.MetadataValue.text(
+            "\n".join(map(str, advice[:_MOST_ADVICE]))
+        )  # unlike a table, it wraps
     hot = sorted(
         ((key, shuffle) for shuffle in metrics.by_shuffle for key in shuffle.hot_keys), key=lambda pair: -pair[0].rows
     )
