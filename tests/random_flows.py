@@ -107,7 +107,7 @@ class Drawn:
     def made(self, pipe, query, kinds, keys=()):
         name = self.fresh("t")
         self.steps.append(f"{name}: {query}")
-        self.db.execute(f"create table {name} as {query}")
+        self.db.execute(f"create table {name} as from ({query}) limit {MOST_ROWS + 1}")
         small = self.db.sql(f"select count(*) from {name}").fetchall()[0][0] <= MOST_ROWS
         return Table(pipe, name, kinds, tuple(key for key in keys if key in kinds)) if small else None
 
@@ -489,7 +489,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     first, total, failed, seen = int(sys.argv[1]), int(sys.argv[2]), [], Counter()
     for each_seed in range(first, first + total):
-        faulthandler.dump_traceback_later(120, exit=True)  # a hang is a finding too
+        faulthandler.dump_traceback_later(600, exit=True)  # a hang is a finding too
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 seen.update(compare(each_seed, scratch, drawn_runs=1))

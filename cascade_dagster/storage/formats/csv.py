@@ -138,7 +138,7 @@ class _Table(TextTable):
         if not padding and all(dtype == pl.String for dtype in self.schema.values()):
             return self
         as_text = replace(self, schema=dict.fromkeys(self.names, pl.String()))
-        sample = as_text.parse(Block(body[: self.whole_records(body + self.text.newline)], 1))[0]
+        sample = as_text.parse(Block(body[: self.whole_records(body + self.text.newline)[0]], 1))[0]
         unused = [name for name in self.names[len(self.names) - padding :] if sample[name].is_null().all()]
         schema = {name: dtype for name, dtype in self.schema.items() if name not in unused}
         return replace(self, schema=schema, spelling=self.spelling.learned_from(sample, schema))
@@ -147,10 +147,10 @@ class _Table(TextTable):
         quote, record = self.dialect.quote, self.dialect.record()
         return quote is None or quote.encode() not in data or _matches(data, rf"\A(?:{record}[\r\n])*{record}\z")
 
-    def whole_records(self, data: bytes) -> int:
-        end, quote = super().whole_records(data), (self.dialect.quote or "").encode()
+    def whole_records(self, data: bytes) -> tuple[int, bool]:
+        end, quote = super().whole_records(data)[0], (self.dialect.quote or "").encode()
         if not quote or quote not in data:
-            return end
+            return end, True
         # Usually the last line end after an even number of quotes is right, and that can be proved quickly.
         guess, quotes = end, data.count(quote, 0, end)
         for _ in range(64):
@@ -159,12 +159,12 @@ class _Table(TextTable):
             earlier = data.rfind(self.text.newline, 0, guess - 1) + 1
             guess, quotes = earlier, quotes - data.count(quote, earlier, guess)
         if guess and self._quoting_is_sound(data[:guess]):
-            return guess
+            return guess, True
         field, separator = self.dialect.field("+"), re.escape(self.dialect.separator)
         mark = re.escape(quote.decode())
         still_open = rf"(?:{field}{separator})*+{mark}(?:[^{mark}]++|{mark}{mark})*+\Z"
         records = re.compile(rf"(?:(?!{still_open})(?:{self.dialect.record('+')}|[^\r\n]*+)(?:\r*\n|\r))*+".encode())
-        return records.match(data, 0, end).end()  # type: ignore[union-attr]
+        return records.match(data, 0, end).end(), False  # type: ignore[union-attr]
 
     def _split_fields(self, data: bytes) -> pl.DataFrame:
         if not data:
@@ -199,7 +199,7 @@ class _Table(TextTable):
         return pl.DataFrame([values for values, _ in converted]), faults
 
     def parse(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame | None]:
-        if self._quoting_is_sound(block.data):
+        if block.proved or self._quoting_is_sound(block.data):
             try:
                 texts = self._split_fields(block.data)
             except pa.ArrowInvalid:

@@ -27,10 +27,11 @@ _HEAD_BYTES = MIB // 4
 
 @dataclass(frozen=True)
 class Block:
-    """Whole records, as UTF-8. `line` is the number of the first line, from 1."""
+    """Whole records, as UTF-8, from line number `line`. Finding their end may have `proved` them well formed."""
 
     data: bytes
     line: int
+    proved: bool = False
 
 
 def check_encoding(encoding: str) -> None:
@@ -61,14 +62,14 @@ class Text:
     def is_utf8(self) -> bool:
         return codecs.lookup(self.encoding).name == "utf-8"
 
-    def chunks(self, size: int, start: int = 0, stop: int | None = None, line: int = 1) -> Iterator[bytes]:
+    def chunks(self, size: int, start: int = 0, line: int = 1) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(self.encoding)()
         with files.open_input(self.file.path) as raw:
             position = raw.seek(start) if self.is_seekable else 0
             line = line if position else 1
             stream = pa.CompressedInputStream(raw, self.codec) if self.codec else raw
-            while stop is None or position < stop:
-                data = stream.read(size if stop is None else min(size, stop - position))
+            while True:
+                data = stream.read(size)
                 if not position and b"\0" in data[:2] and self.is_utf8:  # UTF-16 without its mark passes for UTF-8
                     raise self.wrong_encoding(1)
                 try:
@@ -112,16 +113,17 @@ class TextTable(ABC):
     text: Text
     schema: Schema
     start: int
-    stop: int | None = None
+    stop: int | None = None  # set for a split that is one block
+    proved: bool = False
     line: int = 1
     bytes_per_row: float = 64
     columns: tuple[str, ...] = ()
     first_row: int | None = None
     stops_at_a_fault: bool = False  # without a trap, finding the others is wasted work
 
-    def whole_records(self, data: bytes) -> int:
-        """How many bytes at the start are whole records, whatever follows them."""
-        return data.rfind(self.text.newline) + 1
+    def whole_records(self, data: bytes) -> tuple[int, bool]:
+        """How many bytes at the start are whole records, whatever follows them, and whether those are proved."""
+        return data.rfind(self.text.newline) + 1, False
 
     @abstractmethod
     def parse(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame | None]:
@@ -143,13 +145,13 @@ class TextTable(ABC):
 
     def blocks(self, size: int) -> Iterator[Block]:
         pending, line, newline = b"", self.line, self.text.newline
-        for chunk in self.text.chunks(size, self.start, self.stop, self.line):
+        for chunk in self.text.chunks(size, self.start, self.line):
             pending += chunk
-            end = self.whole_records(pending)
+            end, proved = self.whole_records(pending)
             if not end and len(pending) > LONGEST_RECORD and not (end := pending.find(newline) + 1):
                 raise self.text.too_long(line)
             if end:
-                yield Block(pending[:end], line)
+                yield Block(pending[:end], line, proved)
                 line += pending.count(newline, 0, end)
                 pending = pending[end:]
         if pending:
@@ -163,13 +165,19 @@ class TextTable(ABC):
         if not self.text.is_seekable or files.is_remote(self.text.file.path) or self.text.file.size < 2 * split_bytes:
             return [whole]
         splits, start = [], self.start
-        for block in self.blocks(split_bytes):
-            splits.append(replace(whole, start=start, stop=(start := start + len(block.data)), line=block.line))
+        for block in self.blocks(split_bytes // 2):
+            stop = start + len(block.data)
+            splits.append(replace(whole, start=start, stop=stop, line=block.line, proved=block.proved))
+            start = stop
         return splits
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
         parser = replace(self, stops_at_a_fault=reject is None)
-        for block in self.blocks(max(batch_bytes // 2, 1)):
+        blocks = self.blocks(batch_bytes // 2)
+        if self.stop is not None:
+            data = files.read_range(self.text.file.path, self.start, self.stop - self.start).to_pybytes()
+            blocks = iter([Block(data, self.line, self.proved)])
+        for block in blocks:
             rows, bad = parser.parse(block)
             if bad is not None and bad.height:
                 bad = bad.sort("line_number").with_columns(file=pl.lit(self.text.file.path))
