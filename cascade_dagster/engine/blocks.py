@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, pairwise
 from typing import Any
 
 import mmh3
@@ -84,19 +85,23 @@ class Blocks:
             yield frame.rechunk()
 
     def _fetch(self, entries: np.ndarray[Any, Any]) -> Iterator[pa.Buffer]:
-        """Neighbouring blocks are fetched in one read."""
+        """Each file is opened once, and neighbouring blocks are fetched in one read."""
         ends = entries["offset"] + entries["length"]
         apart = (entries["file"][1:] != entries["file"][:-1]) | (entries["offset"][1:] != ends[:-1])
-        for run in np.split(entries, np.flatnonzero(apart) + 1):
-            path, start, total = self.paths[run["file"][0]], int(run["offset"][0]), int(run["length"].sum())
+        blocks = entries[["file", "offset", "length", "checksum"]].tolist()
+        runs = (blocks[start:stop] for start, stop in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(blocks)]))
+        for file, own in groupby(runs, key=lambda run: run[0][0]):
             try:
-                data = files.read_range(path, start, total)
+                with files.open_input(self.paths[file]) as stream:
+                    for run in own:
+                        start, total = stream.seek(run[0][1]), run[-1][1] + run[-1][2] - run[0][1]
+                        data = stream.read_buffer(total)
+                        for _, offset, length, checksum in run:
+                            if len(data) < total or _checksum(block := data.slice(offset - start, length)) != checksum:
+                                raise _damaged(self.paths[file], "a checksum differs")
+                            yield block
             except OSError as error:
-                raise _damaged(path, str(error)) from None
-            for offset, length, checksum in run[["offset", "length", "checksum"]].tolist():
-                if len(data) < total or _checksum(block := data.slice(offset - start, length)) != checksum:
-                    raise _damaged(path, "a checksum differs")
-                yield block
+                raise _damaged(self.paths[file], str(error)) from None
 
 
 def _damaged(path: str, how: str) -> CascadeError:
@@ -137,16 +142,17 @@ class BlockWriter:
         table = frame.to_arrow() if flat else None
         # Arrow has an 8-byte offset for each text, where Polars has a 16-byte view.
         view_bytes = 8 * sum(dtype in (pl.String, pl.Binary) for dtype in frame.dtypes)
+        framing = 0 if table is None else len(_serialized_table(table.slice(0, 0)))
         entries, start = [], 0
         pending = list(reversed(runs))
         while pending:
             partition, hot_key, rows = pending.pop()
             block: Any = (frame if table is None else table).slice(start, rows)
-            size = Size.of(block).bytes if table is None else block.nbytes + view_bytes * rows
+            data = serialized(block) if table is None else _serialized_table(block)
+            size = Size.of(block).bytes if table is None else max(len(data) - framing, 0) + view_bytes * rows
             if size > 1.5 * self._block_bytes and rows > 1:
                 pending += [(partition, hot_key, rows - rows // 2), (partition, hot_key, rows // 2)]
                 continue
-            data = serialized(block) if table is None else _serialized_table(block)
             self._stream = self._stream or files.open_output(self.path)
             self._stream.write(data)
             entries.append((0, partition, hot_key, self._offset, len(data), rows, size, _checksum(data), flat))
