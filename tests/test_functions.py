@@ -2,6 +2,7 @@ import datetime as dt
 import os
 import subprocess
 import sys
+import termios
 import threading
 from decimal import Decimal
 from itertools import pairwise
@@ -276,3 +277,21 @@ def test_nested_types_take_their_inner_types_as_classes(run, value, inner):
     declares = {"list": pl.List(inner), "struct": pl.Struct({"a": pl.Array(inner, 1)})}
     pipe = table(x=[0]).each(lambda: ([value], {"a": [value]}), [], declares, output="results")
     assert in_order(run(pipe, workers=0)) == [((value,), ((value,),))]
+
+
+def test_a_function_that_exits_fails_the_run(run):
+    with pytest.raises(cd.CascadeError, match=r"'quitter'.*sys\.exit"):
+        run(table(x=[0]).filter(sys.exit).named("quitter"))
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    script = (
+        "import time, cascade_dagster as cd\n"
+        "cd.Engine().run(cd.Flow('f', {'out': cd.from_table({'x': [1]}).filter(time.sleep)}))"
+    )
+    reader, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, stderr=terminal, check=True)
+    os.close(terminal)
+    with open(reader, "rb", buffering=0) as screen:
+        assert b"out: write" in screen.read(65536)

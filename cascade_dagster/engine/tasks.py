@@ -262,6 +262,8 @@ def run_task(work: tuple[Assignment, Operator]) -> Report:
         try:
             for _ in task.pull(operator):
                 pass
+        except SystemExit:  # passed on, it would end the driver as if the run had succeeded
+            raise task.running.origin.error("its function called sys.exit()") from None
         finally:
             CURRENT_TASK.reset(outer)
     pa.default_memory_pool().release_unused()
