@@ -78,7 +78,8 @@ class Origin:
 
 def explain(error: BaseException) -> str:
     """A library's complaint without its query plan, and without the values it quotes: errors end up in logs."""
-    if isinstance(error, OSError) and (error.errno in (errno.ENOSPC, errno.EDQUOT) or "os error 28" in str(error)):
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    if is_full or re.search(rf"\(os error (?:{errno.ENOSPC}|{errno.EDQUOT})\)", str(error)):  # as Polars words it
         return f"the disk is full ({error})"
     complaint = re.split(r"\n\n(?:Resolved plan|This error occurred)", str(error))[0]
     return re.sub(r"(?s)(values?): \[.*\]", r"\1", complaint).strip()
