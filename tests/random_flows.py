@@ -5,6 +5,7 @@ For a long run: python tests/random_flows.py FIRST_SEED COUNT
 
 import datetime as dt
 import faulthandler
+import gc
 import logging
 import random
 import sys
@@ -40,6 +41,7 @@ KINDS = {
 }
 FLAT = ("int", "float", "text", "bool", "date", "decimal")
 MOST_ROWS = 3000
+DUCKDB = connect()  # each flow gets a cursor, with temporary tables of its own
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Drawn:
     """`flow(...)` gives the flow, and `check(result)` compares a run of it with DuckDB."""
 
     def __init__(self, seed, folder):
-        self.random, self.folder, self.db, self.numbers = random.Random(seed), Path(folder), connect(), count()
+        self.random, self.folder, self.db, self.numbers = random.Random(seed), Path(folder), DUCKDB.cursor(), count()
         self.tables, self.sinks, self.expected, self.traps, self.ordered, self.key_sets = [], {}, {}, {}, {}, {}
         self.steps, self.skewed = [], self.random.random() < 0.5
         self.key_kind = self.random.choice(["int", "int", "text", *KINDS])
@@ -107,7 +109,7 @@ class Drawn:
     def made(self, pipe, query, kinds, keys=()):
         name = self.fresh("t")
         self.steps.append(f"{name}: {query}")
-        self.db.execute(f"create table {name} as from ({query}) limit {MOST_ROWS + 1}")
+        self.db.execute(f"create temp table {name} as from ({query}) limit {MOST_ROWS + 1}")
         small = self.db.sql(f"select count(*) from {name}").fetchall()[0][0] <= MOST_ROWS
         return Table(pipe, name, kinds, tuple(key for key in keys if key in kinds)) if small else None
 
@@ -487,6 +489,7 @@ def compare(seed, folder, drawn_runs=2, **settings):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
+    gc.freeze()
     first, total, failed, seen = int(sys.argv[1]), int(sys.argv[2]), [], Counter()
     for each_seed in range(first, first + total):
         faulthandler.dump_traceback_later(600, exit=True)  # a hang is a finding too
