@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+MINIO ?= .venv/minio/bin/minio
+ON_LOOPBACK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' --
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 export DAGSTER_HOME ?= $(CURDIR)/.dagster_home
 
-.PHONY: install demo ui lint test test-ui bench clean
+.PHONY: install demo ui lint test test-ui test-cluster test-package bench clean
 
 install: $(INSTALLED)
 
@@ -38,6 +40,16 @@ test: install
 
 test-ui: install
 	$(BIN)/pytest -m ui $(ARGS)
+
+# conda-forge builds MinIO only for x86-64, so elsewhere it runs under qemu-user-static.
+$(MINIO): | $(INSTALLED)
+	micromamba create --quiet --yes --prefix .venv/minio --platform linux-64 --no-deps --channel conda-forge minio-server
+
+test-cluster: install $(MINIO)
+	MINIO=$(abspath $(MINIO)) $(ON_LOOPBACK) $(BIN)/pytest -m cluster $(ARGS)
+
+test-package: install
+	$(BIN)/pytest -m package $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
         flow_sensor,
     )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Advice", "Aggregator", "CascadeError", "CascadeIOManager", "CascadeResource", "CascadeTranslator", "Codec",
     "Engine", "Flow", "FlowComponent", "FlowOutput", "Group", "GroupBy", "KeySet", "KeySetResource", "Metrics",

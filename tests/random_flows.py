@@ -462,10 +462,10 @@ class Drawn:
             assert bag(result.trap(name).drop_columns(["trap_stage", "trap_error"])) == bag(self.traps[name]), name
 
 
-def compare(seed, folder, drawn_runs=2, **settings):
+def compare(seed, folder, drawn_runs=2, unoptimised=True, **settings):
     """Runs one drawn flow unoptimised, and then with drawn techniques and settings. Gives what the runs did."""
     drawn, draw, seen = Drawn(seed, folder), random.Random(seed), Counter()
-    for optimize in (False, *[True] * drawn_runs):
+    for optimize in [False] * unoptimised + [True] * drawn_runs:
         options = {"optimize": optimize, "disable": [each for each in TECHNIQUES if draw.random() < 0.15]}
         chosen = {
             "partitions": draw.choice([None, None, 1, 2, 5, 9]),

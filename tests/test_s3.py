@@ -35,3 +35,9 @@ def test_sources_key_sets_shuffles_and_commits(bucket):
     assert sum(key.endswith("manifest.json") for key in keys) == 2 and not any("/run-" in key for key in keys)
     with pytest.raises(cd.CascadeError, match="the bucket does not exist"):
         engine.run(cd.Flow("f", {"out": table(k=[1]).write_parquet("s3://absent/out")}))
+
+
+def test_a_listing_longer_than_a_page(bucket, run):
+    for number in range(1003):
+        bucket.put_object(Bucket="data", Key=f"in/{number:04}.csv", Body=f"k\n{number}\n")
+    assert bag(run(cd.read_csv("s3://data/in/*00[12].csv", {"k": int}))) == bag([(1,), (2,), (1001,), (1002,)])

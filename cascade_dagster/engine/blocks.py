@@ -1,4 +1,4 @@
-"""The format of shuffles, spills and cached key sets: a file of Arrow IPC streams, and an index of them.
+"""The format of shuffles, spills and cached key sets: a file of Arrow IPC blocks, and an index of them.
 
 The index is a NumPy array with a row for each block. A task returns it, so nothing is ever found by listing.
 """
@@ -6,8 +6,8 @@ The index is a NumPy array with a row for each block. A task returns it, so noth
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import mmh3
@@ -29,7 +29,6 @@ INDEX = np.dtype(
         ("rows", "<u4"),
         ("bytes", "<u8"),
         ("checksum", "<u8"),
-        ("is_flat", "?"),
     ]
 )
 
@@ -40,20 +39,26 @@ def _checksum(data: Any) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Some blocks of some files, in order."""
+    """Some blocks of some files, in order.
+
+    With a `header`, which is their schema, blocks are bare record batches: small ones then cost little to read.
+    Otherwise each is a whole stream, as Polars writes the types that pyarrow would change.
+    """
 
     paths: tuple[str, ...] = ()
     index: np.ndarray[Any, Any] = field(default_factory=lambda: np.empty(0, INDEX))
+    header: bytes = b""
 
     @classmethod
     def joined(cls, parts: Sequence[Blocks]) -> Blocks:
         index = np.concatenate([cls().index, *(part.index for part in parts)])
         firsts = np.cumsum([0, *(len(part.paths) for part in parts)], dtype=np.uint32)[:-1]
         index["file"] += np.repeat(firsts, [len(part.index) for part in parts])
-        return cls(tuple(path for part in parts for path in part.paths), index)
+        (header,) = {part.header for part in parts if part.paths} or {b""}
+        return cls(tuple(path for part in parts for path in part.paths), index, header)
 
     def __getitem__(self, which: Any) -> Blocks:
-        return Blocks(self.paths, self.index[which])
+        return replace(self, index=self.index[which])
 
     @property
     def size(self) -> Size:
@@ -72,47 +77,40 @@ class Blocks:
 
     def read(self, batch_bytes: int) -> Batches:
         """Small blocks are joined into one batch."""
-        index = self.index
+        index, schema = self.index, self.header and pa.ipc.read_schema(pa.py_buffer(self.header))
         batches = (np.cumsum(index["bytes"]) - index["bytes"]) // max(batch_bytes // 2, 1)
         for entries in np.split(index, np.flatnonzero(np.diff(batches)) + 1) if len(index) else ():
-            blocks = list(self._fetch(entries))
-            if entries["is_flat"].all():
-                frame = pl.DataFrame(pa.concat_tables(pa.ipc.open_stream(block).read_all() for block in blocks))
+            if schema:
+                blocks = [pa.ipc.read_record_batch(block, schema) for block in self._fetch(entries)]
+                frame = pl.DataFrame(pa.concat_batches(blocks) if len(blocks) > 1 else blocks[0])
+                del blocks
             else:
-                frame = pl.concat(pl.read_ipc_stream(block.to_pybytes()) for block in blocks)
+                frame = pl.concat(pl.read_ipc_stream(block.to_pybytes()) for block in self._fetch(entries)).rechunk()
             if frame.height != entries["rows"].sum():
                 raise _damaged(self.paths[entries["file"][0]], "rows are missing")
-            yield frame.rechunk()
+            yield frame
 
     def _fetch(self, entries: np.ndarray[Any, Any]) -> Iterator[pa.Buffer]:
-        """Each file is opened once, and neighbouring blocks are fetched in one read."""
+        """Neighbouring blocks are fetched in one read."""
         ends = entries["offset"] + entries["length"]
         apart = (entries["file"][1:] != entries["file"][:-1]) | (entries["offset"][1:] != ends[:-1])
         blocks = entries[["file", "offset", "length", "checksum"]].tolist()
-        runs = (blocks[start:stop] for start, stop in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(blocks)]))
-        for file, own in groupby(runs, key=lambda run: run[0][0]):
+        runs = [blocks[start:stop] for start, stop in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(blocks)])]
+        ranges = [(self.paths[run[0][0]], run[0][1], run[-1][1] + run[-1][2] - run[0][1]) for run in runs]
+        fetched = files.read_ranges(ranges)
+        for run, (path, start, total) in zip(runs, ranges, strict=True):
             try:
-                with files.open_input(self.paths[file]) as stream:
-                    for run in own:
-                        start, total = stream.seek(run[0][1]), run[-1][1] + run[-1][2] - run[0][1]
-                        data = stream.read_buffer(total)
-                        for _, offset, length, checksum in run:
-                            if len(data) < total or _checksum(block := data.slice(offset - start, length)) != checksum:
-                                raise _damaged(self.paths[file], "a checksum differs")
-                            yield block
+                data = next(fetched)
             except OSError as error:
-                raise _damaged(self.paths[file], str(error)) from None
+                raise _damaged(path, str(error)) from None
+            for _, offset, length, checksum in run:
+                if len(data) < total or _checksum(block := data.slice(offset - start, length)) != checksum:
+                    raise _damaged(path, "a checksum differs")
+                yield block
 
 
 def _damaged(path: str, how: str) -> CascadeError:
     return CascadeError(f"the scratch file {path} is damaged or missing ({how}); no output has changed, so run again")
-
-
-def _serialized_table(table: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
 
 
 class BlockWriter:
@@ -122,7 +120,7 @@ class BlockWriter:
         self.path, self._block_bytes = path, block_bytes
         self._stream: pa.NativeFile | None = None
         self._entries: list[np.ndarray[Any, Any]] = []
-        self._offset = 0
+        self._offset, self._header = 0, b""
 
     def __enter__(self) -> BlockWriter:
         return self
@@ -131,31 +129,38 @@ class BlockWriter:
         if self._stream:
             self._stream.close()
 
-    def write(self, frame: pl.DataFrame) -> None:
-        for block in slices(frame, self._block_bytes):
-            self.write_runs(block.rechunk(), [(0, 0, block.height)])
+    def write(self, frame: pl.DataFrame, partition: int = 0, hot_key: int = 0) -> None:
+        for block in slices(frame, self._block_bytes):  # converted one by one, so that the frame is never held twice
+            self.write_runs(block, [(partition, hot_key, block.height)])
 
     def write_runs(self, frame: pl.DataFrame, runs: Sequence[tuple[int, int, int]]) -> None:
         """Write consecutive rows as blocks: for each run its partition, its hot key and its number of rows."""
-        # pyarrow cuts and writes a converted table at half Polars' cost.
-        flat = is_flat(frame)
-        table = frame.to_arrow() if flat else None
-        # Arrow has an 8-byte offset for each text, where Polars has a 16-byte view.
-        view_bytes = 8 * sum(dtype in (pl.String, pl.Binary) for dtype in frame.dtypes)
-        framing = 0 if table is None else len(_serialized_table(table.slice(0, 0)))
-        entries, start = [], 0
-        pending = list(reversed(runs))
+        frame = frame.rechunk()
+        # pyarrow cuts and writes converted rows at half Polars' cost.
+        batch = frame.to_arrow().to_batches()[0] if is_flat(frame) else None
+        self._header = b"" if batch is None else batch.schema.serialize().to_pybytes()
+        self._stream = self._stream or files.open_output(self.path)
+        texts = [
+            each
+            for each in (() if batch is None else batch.columns)
+            if each.type in (pa.large_string(), pa.large_binary())
+        ]
+        ends = [np.frombuffer(each.buffers()[1], np.int64)[each.offset :] for each in texts]
+        fixed = Size.of(frame).width - sum(int(each[frame.height] - each[0]) for each in ends) / frame.height
+        entries, start, pending = [], 0, list(reversed(runs))
         while pending:
             partition, hot_key, rows = pending.pop()
-            block: Any = (frame if table is None else table).slice(start, rows)
-            data = serialized(block) if table is None else _serialized_table(block)
-            size = Size.of(block).bytes if table is None else max(len(data) - framing, 0) + view_bytes * rows
+            block: Any = (frame if batch is None else batch).slice(start, rows)
+            if batch is None:
+                size = Size.of(block).bytes
+            else:
+                size = rows * fixed + sum(each.item(start + rows) - each.item(start) for each in ends)
             if size > 1.5 * self._block_bytes and rows > 1:
                 pending += [(partition, hot_key, rows - rows // 2), (partition, hot_key, rows // 2)]
                 continue
-            self._stream = self._stream or files.open_output(self.path)
+            data = serialized(block) if batch is None else block.serialize()
             self._stream.write(data)
-            entries.append((0, partition, hot_key, self._offset, len(data), rows, size, _checksum(data), flat))
+            entries.append((0, partition, hot_key, self._offset, len(data), rows, round(size), _checksum(data)))
             self._offset += len(data)
             start += rows
         self._entries.append(np.array(entries, INDEX))
@@ -164,4 +169,4 @@ class BlockWriter:
         if not self._stream:
             return Blocks()
         self._stream.close()
-        return Blocks((self.path,), np.concatenate(self._entries))
+        return Blocks((self.path,), np.concatenate(self._entries), self._header)

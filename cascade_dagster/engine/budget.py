@@ -13,6 +13,7 @@ _USABLE = 0.8  # allocators keep freed pages for a while
 _LEAST_PER_TASK = 64 * MIB
 _BATCHES_IN_FLIGHT = 6
 _LEAST_HOLD = MIB
+_MOST_TASKS = 2048
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Budget:
     def slots(self) -> int:
         """Tasks at once: fewer than the workers if each would get too little to work in."""
         return max(1, min(self.workers, int(self.usable // _LEAST_PER_TASK)))
+
+    def in_rounds(self, tasks: float, least_rounds: int) -> int:
+        """A number of tasks that keeps every slot busy to the end.
+
+        It is bounded, since a shuffle costs maps times partitions. A partition that is then too large is split again.
+        """
+        rounds = min(math.ceil(tasks / self.slots), _MOST_TASKS // self.slots)
+        return self.slots * max(rounds, least_rounds)
 
     @property
     def batch_bytes(self) -> int:

@@ -1,13 +1,22 @@
-"""The worker's end of the distributed cache: what many tasks need is loaded once for each process."""
+"""The distributed cache: what many tasks need is fetched once for each machine, and loaded once for each process."""
 
 from __future__ import annotations
 
+import os
+import shutil
+import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import psutil
+
+from cascade_dagster.engine.blocks import Blocks
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import MIB
+from cascade_dagster.storage import files, leases
 
 T = TypeVar("T")
 
@@ -17,10 +26,21 @@ def private_memory() -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
+def node_folder() -> str:
+    """A private folder on this machine's own disk."""
+    folder = f"{tempfile.gettempdir()}/cascade-{os.getuid()}"
+    files.make_folder(folder, private=True)
+    if os.lstat(folder).st_uid != os.getuid():
+        raise CascadeError(f"{folder} belongs to another user; remove it, or set TMPDIR")
+    return folder
+
+
 @dataclass
 class RunState:
     """What one process keeps of one run."""
 
+    run: str
+    held: ExitStack = field(default_factory=ExitStack)
     stopped: bool = False
     phase: int = -1
     memory_at_start: int = field(default_factory=private_memory)
@@ -35,13 +55,31 @@ class RunState:
                 self._entries[key] = (read(), size)
             return self._entries[key][0], is_new
 
+    @property
+    def folder(self) -> str:
+        """The run's folder on this machine's own disk, which its workers there share."""
+        return self.load("folder", lambda: self.held.enter_context(leases.shared_folder(node_folder(), self.run)))[0]
+
+    def fetch(self, blocks: Blocks) -> tuple[Blocks, int]:
+        """The blocks in files on this machine, and how many of those this call had to copy."""
+        paths, copied = list(blocks.paths), 0
+        for number in set(blocks.index["file"].tolist()):
+            paths[number] = copy = f"{self.folder}/cached-{os.path.basename(paths[number])}"
+            with leases.locked(f"{copy}.lock"):
+                if not os.path.exists(copy):
+                    with files.open_input(blocks.paths[number]) as source, open(f"{copy}.part", "wb") as destination:
+                        shutil.copyfileobj(source, destination, 8 * MIB)
+                    os.replace(f"{copy}.part", copy)
+                    copied += 1
+        return replace(blocks, paths=tuple(paths)), copied
+
     def enter_phase(self, phase: int, room: float) -> None:
         """No operator of a new phase has reserved memory for an earlier one's entries, so only small ones stay."""
         with self._lock:
             if phase != self.phase:
                 self.phase = phase
                 for key, (_, size) in sorted(self._entries.items(), key=lambda entry: entry[1][1]):
-                    if (room := room - size) < 0:
+                    if size and (room := room - size) < 0:
                         del self._entries[key]
 
 
@@ -51,11 +89,18 @@ _runs: dict[str, RunState] = {}
 def state_of(run: str, *, is_worker: bool = False) -> RunState:
     """A worker serves one run at a time, so a new run ends its memory of the last."""
     if run not in _runs:
-        if is_worker:
-            _runs.clear()
-        _runs.setdefault(run, RunState())
+        for other in list(_runs) if is_worker else ():
+            forget(other)
+        _runs.setdefault(run, RunState(run))
     return _runs[run]
 
 
 def forget(run: str) -> None:
-    _runs.pop(run, None)
+    if state := _runs.pop(run, None):
+        state.held.close()
+
+
+def clear_machine(run: str) -> None:
+    """Removes the finished run's copies and spills from this machine, whichever workers made them."""
+    files.remove_tree(state_of(run).folder)
+    forget(run)

@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 import msgspec
 
+from cascade_dagster.engine import imports
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.plan.aggregations.custom import Aggregator
@@ -54,42 +55,62 @@ def _is_importable(name: str) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles by value what workers cannot import."""
+    """Pickles by value what workers cannot import, and notes the modules that they will have to."""
 
     def __init__(self, file: io.BytesIO, workers_see_files: bool) -> None:
         super().__init__(file)
-        self.workers_see_files = workers_see_files
         self.unchecked = user_modules()
         self.by_value: list[types.ModuleType] = []
+        self.modules: set[str] = set()
+        # Polars pickles the functions inside expressions by itself, so none would be seen in time.
+        for name in () if workers_see_files else list(self.unchecked):
+            self._pickle_by_value(self.unchecked.pop(name))
+
+    def _pickle_by_value(self, module: types.ModuleType) -> None:
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            with suppress(ValueError):  # a module that is known under another name
+                cloudpickle.register_pickle_by_value(module)
+                self.by_value.append(module)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.FunctionType | type | types.ModuleType):
             name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
-            module = self.unchecked.pop(name, None)
-            is_new = module and name not in cloudpickle.list_registry_pickle_by_value()
-            if module and is_new and not (self.workers_see_files and _is_importable(name)):
-                with suppress(ValueError):  # a module that is known under another name
-                    cloudpickle.register_pickle_by_value(module)
-                    self.by_value.append(module)
+            if (module := self.unchecked.pop(name, None)) and not _is_importable(name):
+                self._pickle_by_value(module)
+            if name not in (*cloudpickle.list_registry_pickle_by_value(), "__main__", None):
+                self.modules.add(name)
+            elif isinstance(value, types.FunctionType):
+                self.modules |= imports.named_in(value.__code__, value.__globals__.get("__package__"))
         return super().reducer_override(value)
 
 
-def _dumps(value: Any, workers_see_files: bool) -> bytes:
-    pickler = _Pickler(buffer := io.BytesIO(), workers_see_files)
+def _dumps(value: Any, workers_see_files: bool) -> tuple[bytes, set[str]]:
+    """The pickle, and the modules that it refers to."""
     with _registering:
+        pickler = _Pickler(buffer := io.BytesIO(), workers_see_files)
         try:
             pickler.dump(value)
         finally:
             for module in pickler.by_value:
                 cloudpickle.unregister_pickle_by_value(module)
-    return buffer.getvalue()
+    return buffer.getvalue(), pickler.modules
+
+
+class Sealed:
+    """Unpickles as the value itself, on a machine that lacks the user's modules."""
+
+    def __init__(self, value: Any) -> None:
+        self._pickled, _ = _dumps(value, workers_see_files=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickle.loads, (self._pickled,)
 
 
 def pickled_size(origin: Origin, function: Any, workers_see_files: bool) -> int:
     try:
-        return len(_dumps(function, workers_see_files))
+        return len(_dumps(function, workers_see_files)[0])
     except Exception as error:
         name = getattr(function, "__qualname__", type(function).__qualname__)
         raise origin.error(
@@ -103,29 +124,15 @@ class _Shipment(msgspec.Struct):
     sources: dict[str, bytes]
 
 
-def ship(code: Code, path: str, workers_see_files: bool) -> None:
+def ship(code: Code, path: str, workers_see_files: bool) -> set[str]:
+    """Gives the packages that the code refers to."""
     try:
-        pickled = _dumps(code, workers_see_files)
+        pickled, modules = _dumps(code, workers_see_files)
     except Exception as error:
         raise CascadeError(f"the token registry's classes or codecs cannot be pickled: {error}") from None
-    files.write_bytes(path, msgspec.msgpack.encode(_Shipment(pickled, _sources(workers_see_files))))
-
-
-def _sources(workers_see_files: bool) -> dict[str, bytes]:
-    """The Python files of the user's imported packages that workers lack, for imports made inside functions."""
-    sources: dict[str, bytes] = {}
-    for name, module in user_modules().items():
-        file = str(module.__file__)
-        if name.startswith("__") or not file.endswith(".py") or (workers_see_files and _is_importable(name)):
-            continue
-        is_package, folder = hasattr(module, "__path__"), name.replace(".", "/")
-        paths = {f"{folder}.py": file}
-        if is_package:
-            siblings = (each for each in os.listdir(os.path.dirname(file)) if each.endswith(".py"))
-            paths = {f"{folder}/{each}": os.path.join(os.path.dirname(file), each) for each in siblings}
-        with suppress(OSError):
-            sources |= {relative: files.read_bytes(path) for relative, path in paths.items()}
-    return sources
+    own = imports.user_files(name for name in modules if not (workers_see_files and _is_importable(name)))
+    files.write_bytes(path, msgspec.msgpack.encode(_Shipment(pickled, own)))
+    return {name.partition(".")[0] for name in modules}
 
 
 def receive(path: str, source_folder: str) -> Code:

@@ -30,7 +30,7 @@ from cascade_dagster.pipes.params import PARTITION_PARAMS, fill, partition_param
 from cascade_dagster.pipes.sources import asset_path
 from cascade_dagster.plan.nodes import Node, TableSource
 from cascade_dagster.plan.ops import Op, Output
-from cascade_dagster.runners.base import Runner
+from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.runners.local import InlineRunner, LocalRunner
 from cascade_dagster.storage import files, leases, pointers
 from cascade_dagster.storage.outputs import Stored
@@ -80,6 +80,7 @@ class Engine:
     - `spill_threshold`: a group over this many rows, or a size such as "64MB", goes to disk even if it fits.
     - `key_sets`: for each name, a path or the values.
     - `tokens`: a `TokenRegistry`, or what one takes.
+    - `ray_address`: run the tasks on this Ray cluster. Every path must then be one that its nodes can reach.
     - `show_keys`: whether errors and metrics may name keys of 10,000 rows or more.
     - `retention_hours`: how long superseded versions and cached key sets stay.
     """
@@ -94,6 +95,7 @@ class Engine:
         spill_threshold: int | str | None = None,
         key_sets: Mapping[str, Any] | None = None,
         tokens: TokenRegistry | Mapping[int, Any] | str | None = None,
+        ray_address: str | None = None,
         show_keys: bool = True,
         retention_hours: float = 6,
     ) -> None:
@@ -126,6 +128,7 @@ class Engine:
                 tokens=(
                     tokens if isinstance(tokens, TokenRegistry) else TokenRegistry(tokens or {})
                 ).with_site_tokens(),
+                ray_address=ray_address or None,
                 show_keys=show_keys,
                 retention_seconds=retention_hours * 3600,
             )
@@ -168,17 +171,27 @@ class Engine:
 
     @contextmanager
     def runner(self) -> Iterator[Runner]:
-        settings = self.settings
-        runner = InlineRunner() if settings.workers == 0 else LocalRunner(settings.workers or default_workers())
+        workers, address = self.settings.workers, self.settings.ray_address
+        runner: Runner
+        if workers == 0:
+            runner = InlineRunner()
+        elif address:
+            from cascade_dagster.runners.ray import RayRunner
+
+            with Origin.here("Engine").blame():
+                runner = RayRunner(address, workers)
+        else:
+            runner = LocalRunner(workers or default_workers())
         with closing(runner):
             yield runner
 
     def run_op(self, request: Request, runner: Runner | None, log: logging.Logger, progress: Progress) -> OpRun:
         """One op, for an orchestrator that runs each by itself."""
-        workers = runner.slots if runner else self.settings.workers or default_workers()
-        memory = self.settings.memory or (runner and runner.memory) or default_memory()
-        budget = Budget(memory, workers, runner is None or runner.is_one_machine)
-        return run_op(request, self.settings, budget, runner, log, progress)
+        settings = self.settings
+        workers = runner.slots if runner else settings.workers or default_workers()
+        memory = settings.memory or default_memory(runner.memory if isinstance(runner, Cluster) else None)
+        budget = Budget(memory, workers, runner.is_one_machine if runner else not settings.ray_address)
+        return run_op(request, settings, budget, runner, log, progress)
 
     def output_path(self, output: Output, key: tuple[str, ...], params: Mapping[str, Any]) -> str:
         if output.target.path is None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from cascade_dagster.engine import cache, code, traps
+from cascade_dagster.engine import cache, code, probe, traps
 from cascade_dagster.engine.binding import BoundOp, Request, bind
 from cascade_dagster.engine.blocks import Blocks
 from cascade_dagster.engine.budget import Budget
@@ -31,13 +31,15 @@ from cascade_dagster.engine.tasks import RunContext, process_name
 from cascade_dagster.errors import CascadeError, Origin, explain
 from cascade_dagster.frames import MIB, Schema, Size
 from cascade_dagster.plan import nodes as n
-from cascade_dagster.runners.base import Runner
+from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.storage import files, leases, pointers
 from cascade_dagster.storage.commits import Commit, remove_superseded
 from cascade_dagster.storage.datasets import check_unchanged
 from cascade_dagster.storage.manifests import DATA, Manifest, StoredFile
 from cascade_dagster.storage.outputs import Stored
 from cascade_dagster.storage.targets import Target
+
+_CLEARING_SECONDS = 10  # what is left on a machine that takes longer, its next run clears
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class _Execution:
         self.scratch = cleanup.enter_context(leases.working_folder(self.store.scratch))
         self.cache_folder = self.store.cache if runner else self.scratch
         context = self._context(budget)
-        cleanup.callback(cache.forget, context.id)
+        cleanup.callback(cache.forget if context.is_scratch_local else self._clear_machines, context.id)
         self.scheduler = Scheduler(request.op.name, context, budget, runner, log, progress)
         self.planner = Planner(self.scheduler, settings.partitions, request.flow.disabled)
 
@@ -126,12 +128,11 @@ class _Execution:
 
     def _context(self, budget: Budget) -> RunContext:
         settings = self.settings
-        has_own_disk = not budget.is_one_machine or files.is_remote(self.scratch)
         return RunContext(
             id=uuid.uuid4().hex,
             driver=process_name(),
             scratch=self.scratch,
-            spill_folder=None if has_own_disk else self.scratch,
+            is_scratch_local=budget.is_one_machine and not files.is_remote(self.scratch),
             batch_bytes=budget.batch_bytes,
             params=self.request.params,
             key_sets={name: self._for_functions(name) for name in settings.key_sets} if self.functions else {},
@@ -141,6 +142,11 @@ class _Execution:
             spill_bytes=settings.spill_bytes,
             show_keys=settings.show_keys,
         )
+
+    def _clear_machines(self, run: str) -> None:
+        cache.clear_machine(run)
+        if isinstance(self.runner, Cluster):
+            self.runner.on_each_machine(cache.clear_machine, run, _CLEARING_SECONDS)
 
     def _for_functions(self, name: str) -> Published | str:
         """Any function may look into any key set. One that cannot be read is an error only for those that do."""
@@ -153,12 +159,22 @@ class _Execution:
         context, runner = self.scheduler.context, self.runner
         shipped = code.Code({id(function): function for _, function in self.functions}, self.settings.tokens)
         cache.state_of(context.id).load("code", lambda: shipped)
-        if (runner and runner.runs_in_caller) or not (self.functions or self.bound.traps):
+        is_needed = self.functions or self.bound.traps or isinstance(runner, Cluster)
+        if (runner and runner.runs_in_caller) or not is_needed:
             return {}
-        sees_files = self.scheduler.budget.is_one_machine
-        sizes = {origin: code.pickled_size(origin, function, sees_files) for origin, function in self.functions}
-        code.ship(shipped, context.code_path, sees_files)
+        budget = self.scheduler.budget
+        sizes = {origin: code.pickled_size(origin, each, budget.is_one_machine) for origin, each in self.functions}
+        packages = code.ship(shipped, context.code_path, budget.is_one_machine)
+        if isinstance(runner, Cluster):
+            probe.check_cluster(runner, context, budget, packages, list(self._paths_for_tasks()))
         return sizes
+
+    def _paths_for_tasks(self) -> Iterator[str]:
+        yield from (node.dataset.members[0].file.path for node in self.bound.nodes if isinstance(node, n.Scan))
+        for commit in self.commits.values():
+            if not files.is_remote(folder := pointers.versions_folder(commit.path)):
+                files.make_folder(folder)
+                yield folder
 
     def run(self) -> OpRun:
         function_bytes = self._ship_code()
@@ -270,6 +286,7 @@ class _Execution:
             trapped=Counter({name: written.rows for name, written in trapped.items()}),
             function_bytes=function_bytes,
             key_set_loads=report.key_set_loads,
+            cache_fetches=report.cache_fetches,
             skipped_rows=scheduler.skipped_rows,
             peak_memory_bytes=sum(report.memory_growth.values()),
         )

@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 import mmh3
+import msgspec
 import numpy as np
 import polars as pl
 
@@ -29,7 +30,7 @@ from cascade_dagster.storage.formats.spellings import Spelling, check_convertibl
 from cascade_dagster.storage.listing import find_files
 from cascade_dagster.storage.outputs import read_all
 
-_CACHE_FORMAT = "1"
+_CACHE_FORMAT = "2"
 _BATCH_BYTES = 4 * MIB
 _USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")
 _PYTHON_TYPES: dict[type, pl.DataType] = {
@@ -206,22 +207,21 @@ def publish(source: KeySource, cache_folder: str) -> Published:
                 files.remove(writer.path)
                 raise
             blocks = writer.finish()
-    name, index = os.path.basename(blocks.paths[0]) if blocks.paths else "", blocks.index.tobytes()
-    name = f"{name} {digest(index)}"
-    files.write_bytes(f"{cache_folder}/{key}.index", b"%b\n%b" % (name.encode(), index))
+    index = msgspec.msgpack.encode((list(map(os.path.basename, blocks.paths)), blocks.index.tobytes(), blocks.header))
+    files.write_bytes(f"{cache_folder}/{key}.index", b"%b\n%b" % (digest(index).encode(), index))
     return Published(source.name, key, blocks, source.is_text)
 
 
 def _cached(cache_folder: str, key: str) -> Blocks | None:
     """The published set, if it is there and whole."""
     try:
-        header, _, index = files.read_bytes(f"{cache_folder}/{key}.index").partition(b"\n")
-        name, checksum = header.decode().split(" ")
-        if checksum != digest(index):
+        checksum, _, index = files.read_bytes(f"{cache_folder}/{key}.index").partition(b"\n")
+        if checksum != digest(index).encode():
             return None
-        blocks = Blocks((f"{cache_folder}/{name}",), np.frombuffer(index, INDEX))
+        (name,), entries, header = msgspec.msgpack.decode(index)
+        blocks = Blocks((f"{cache_folder}/{name}",), np.frombuffer(entries, INDEX), header)
         for _ in blocks.read(_BATCH_BYTES):
             pass
     except (OSError, ValueError, CascadeError):
         return None
-    return blocks if len(blocks.index) else None
+    return blocks

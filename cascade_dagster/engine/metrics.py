@@ -96,6 +96,7 @@ class Metrics(Mapping[str, Any]):
     trapped: Counter[str] = field(default_factory=Counter)
     function_bytes: dict[Origin, int] = field(default_factory=dict)
     key_set_loads: int = 0
+    cache_fetches: int = 0
     skipped_rows: int = 0
     peak_memory_bytes: int = 0
     seconds: float = 0
@@ -104,6 +105,7 @@ class Metrics(Mapping[str, Any]):
         *("shuffles", "shuffle_rows", "shuffle_bytes", "skew_ratio", "skew_ratio_after", "straggler_ratio"),
         *("spill_rows", "spill_bytes", "spill_files", "peak_memory_bytes", "trapped_rows", "skipped_rows"),
         *("key_set_loads", "bloom_removed_rows", "bloom_false_positives", "retries", "seconds", "counters", "hot_keys"),
+        "cache_fetches",
     )
 
     def __getitem__(self, name: str) -> Any:
@@ -132,6 +134,7 @@ class Metrics(Mapping[str, Any]):
         for name, tally in op.classes.items():
             self.classes[name] = tally.plus(self.classes.get(name))
         self.key_set_loads += op.key_set_loads
+        self.cache_fetches += op.cache_fetches
         self.skipped_rows += op.skipped_rows
         self.peak_memory_bytes = max(self.peak_memory_bytes, op.peak_memory_bytes)
         self.seconds += op.seconds

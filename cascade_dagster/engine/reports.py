@@ -65,6 +65,7 @@ class Report:
     classes: dict[str, ClassTally] = field(default_factory=dict)
     shuffle_rows_read: Counter[int] = field(default_factory=Counter)
     key_set_loads: int = 0
+    cache_fetches: int = 0
     shuffle_rows_copied: Counter[int] = field(default_factory=Counter)
     trapped: list[tuple[str, Any]] = field(default_factory=list)
     memory_growth: dict[str, int] = field(default_factory=dict)
@@ -82,4 +83,5 @@ class Report:
         for process, growth in other.memory_growth.items():
             self.memory_growth[process] = max(growth, self.memory_growth.get(process, 0))
         self.key_set_loads += other.key_set_loads
+        self.cache_fetches += other.cache_fetches
         self.trapped += other.trapped

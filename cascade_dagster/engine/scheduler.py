@@ -10,16 +10,14 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-import polars as pl
-
-from cascade_dagster.engine import cache
+from cascade_dagster.engine import cache, code
 from cascade_dagster.engine.blocks import Blocks, BlockWriter
 from cascade_dagster.engine.budget import Budget
 from cascade_dagster.engine.metrics import Choice, ShuffleMetrics, TaskMetrics
 from cascade_dagster.engine.operators.reading import Read
 from cascade_dagster.engine.progress import Progress
 from cascade_dagster.engine.reports import Report, Stage
-from cascade_dagster.engine.tasks import Assignment, Operator, RunContext, Task, run_task
+from cascade_dagster.engine.tasks import Assignment, Operator, Part, RunContext, Task, run_task
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import MIB
 from cascade_dagster.runners.base import Runner, WorkerLostError
@@ -66,10 +64,13 @@ class Scheduler:
         """For looking at a few rows in the driver. Its report is not counted."""
         return Task(Assignment(self.context, len(self.phases), 0, 4 * self.budget.batch_bytes))
 
-    def share(self, frame: pl.DataFrame) -> Blocks:
-        """Put rows where every worker can load them."""
+    def share(self, part: Part) -> Blocks:
+        """Rows where every worker can load them, so that they never travel in a task."""
+        if isinstance(part, Blocks):
+            return part
         with BlockWriter(f"{self.context.scratch}/{uuid.uuid4().hex}.arrows", self.budget.batch_bytes) as writer:
-            writer.write(frame)
+            for batch in part.read(self.budget.batch_bytes):
+                writer.write(batch)
             return writer.finish()
 
     def run(self, operators: Sequence[Operator]) -> list[Report]:
@@ -102,7 +103,8 @@ class Scheduler:
                 assignment = Assignment(self.context, len(self.phases), attempt.number, hold)
                 isolated = any(each.calls_python for each in operator.tree())
                 memory = int(self.budget.per_task(total) * attempt.slots)
-                running[runner.submit(run_task, (assignment, operator), isolated=isolated, memory=memory)] = attempt
+                work = (assignment, operator if runner.is_one_machine else code.Sealed(operator))
+                running[runner.submit(run_task, work, isolated=isolated, memory=memory)] = attempt
             self._progress(name, len(finished), total)
             for handle in runner.wait(list(running), _TICK_SECONDS):
                 attempt = running.pop(handle)

@@ -31,6 +31,7 @@ class Settings:
     spill_bytes: int | None
     key_sets: Mapping[str, Any]
     tokens: TokenRegistry
+    ray_address: str | None
     show_keys: bool
     retention_seconds: float
 
@@ -50,10 +51,10 @@ def parse_memory(value: int | str) -> int:
     return memory
 
 
-def default_memory() -> int:
-    """A share of what the machine, or the container, has."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
+def default_memory(of_cluster: int | None) -> int:
+    """A share of what the cluster, the machine or the container has."""
+    limits = [of_cluster or psutil.virtual_memory().total]
+    for path in () if of_cluster else _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return max(LEAST_MEMORY, int(min(limits) * _DEFAULT_SHARE))

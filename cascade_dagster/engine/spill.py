@@ -90,7 +90,7 @@ class Spool:
         self._frames.append(frame)
         self._room -= cost
         if self._room < 0:
-            self._writer = self._writer or self._task.block_writer(self._task.spill_folder)
+            self._writer = self._writer or self._task.block_writer(self._task.own_disk)
             self._flush(self._writer)
             self._room = self._task.batch_bytes / 2
 
@@ -126,7 +126,7 @@ def load(task: Task, part: Part, schema: Schema) -> pl.DataFrame:
 
 
 def _split(task: Task, operator: Operator, part: Part, router: Router, count: int) -> list[Blocks]:
-    writer = task.block_writer(task.spill_folder)
+    writer = task.block_writer(task.own_disk)
     for chunk, _ in chunks(task, task.read(part), task.hold):
         router.route(chunk).write(chunk, writer)
     return _spilled(task, operator, writer).by_partition(count)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import socket
 import sys
-import tempfile
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache as cache_result
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -20,7 +19,7 @@ import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.engine import cache, code
-from cascade_dagster.engine.blocks import BlockWriter
+from cascade_dagster.engine.blocks import Blocks, BlockWriter
 from cascade_dagster.engine.budget import Budget, Reservation
 from cascade_dagster.engine.key_sets import Published
 from cascade_dagster.engine.reports import Meter, Report, Stage
@@ -29,7 +28,6 @@ from cascade_dagster.frames import Batches, Schema, Size, slices
 from cascade_dagster.pipes.running import CURRENT_TASK
 from cascade_dagster.plan.keys import hash_keys
 from cascade_dagster.plan.nodes import Trap, node
-from cascade_dagster.storage import files, leases
 
 _MEMORY_SAMPLE_SECONDS = 0.05
 
@@ -97,7 +95,7 @@ class RunContext:
     id: str
     driver: str
     scratch: str
-    spill_folder: str | None  # None where workers have disks of their own
+    is_scratch_local: bool  # else spills and the cache go to each machine's own disk
     batch_bytes: int
     params: Mapping[str, Any]
     key_sets: Mapping[str, Published | str]  # or why a set cannot be read
@@ -111,6 +109,10 @@ class RunContext:
     @property
     def code_path(self) -> str:
         return f"{self.scratch}/code"
+
+    def check_hashing(self) -> None:
+        if hash_proof() != self.hash_proof:
+            raise CascadeError(f"the worker {process_name()} hashes differently; install the same Polars everywhere")
 
 
 def process_name() -> str:
@@ -202,13 +204,21 @@ class Task:
     def block_writer(self, folder: str | None = None) -> BlockWriter:
         return self.cleanup.enter_context(BlockWriter(self.new_path("arrows", folder), self.batch_bytes))
 
-    @cached_property
-    def spill_folder(self) -> str:
-        return self.run.spill_folder or self.cleanup.enter_context(leases.working_folder(node_folder()))
+    @property
+    def own_disk(self) -> str:
+        return self.run.scratch if self.run.is_scratch_local else self.state.folder
+
+    def nearby(self, blocks: Blocks) -> Blocks:
+        """Blocks that every task reads, through this machine's cache."""
+        if self.run.is_scratch_local:
+            return blocks
+        blocks, copied = self.state.fetch(blocks)
+        self.report.cache_fetches += copied
+        return blocks
 
     @cached_property
     def code(self) -> code.Code:
-        folder = f"{self.run.spill_folder or node_folder()}/cascade-code/{self.run.id}-{os.getpid()}"
+        folder = f"{self.own_disk}/cascade-code/{self.run.id}-{os.getpid()}"
         loaded, _ = self.state.load("code", lambda: code.receive(self.run.code_path, folder))
         if folder not in sys.path and os.path.isdir(folder):
             sys.path.append(folder)
@@ -237,26 +247,18 @@ class Task:
             if isinstance(published, str):
                 raise CascadeError(published)
             key = (published.digest, type(value))
-            members, loaded = self.state.load(key, lambda: published.members(type(value), self.hold))
+            members, loaded = self.state.load(
+                key, lambda: replace(published, blocks=self.nearby(published.blocks)).members(type(value), self.hold)
+            )
             self._key_sets[key_set, type(value)] = members
             self.report.key_set_loads += loaded
         return value in members
 
 
-def node_folder() -> str:
-    """A private folder on this machine's own disk."""
-    folder = f"{tempfile.gettempdir()}/cascade-{os.getuid()}"
-    files.make_folder(folder, private=True)
-    if os.lstat(folder).st_uid != os.getuid():
-        raise CascadeError(f"{folder} belongs to another user; remove it, or set TMPDIR")
-    return folder
-
-
 def run_task(work: tuple[Assignment, Operator]) -> Report:
     (assignment, operator), started = work, time.perf_counter()
     with operator.stage.origin.blame(), Task(assignment) as task:
-        if hash_proof() != assignment.run.hash_proof:
-            raise CascadeError(f"the worker {process_name()} hashes differently; install the same Polars everywhere")
+        assignment.run.check_hashing()
         task.state.enter_phase(assignment.phase, room=assignment.run.batch_bytes)
         outer = CURRENT_TASK.set(task)
         try:

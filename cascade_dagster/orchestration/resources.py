@@ -67,6 +67,7 @@ class CascadeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     workers: int | None = Field(None, description="Tasks at once. 0 runs everything in the op's process.")
     partitions: int | None = Field(None, description="Shuffle every grouping into this many partitions.")
     spill_threshold: str | None = Field(None, description="Rows, or a size, past which a group goes to disk.")
+    ray_address: str | None = Field(None, description="A Ray cluster to run on, such as 'ray://head:10001'.")
     show_keys: bool = Field(True, description="Whether metadata and errors may name keys of 10,000 rows or more.")
     retention_hours: float = Field(6, description="How long superseded versions stay.")
     key_sets: dg.ResourceDependency[Any] = _UNSET
@@ -95,6 +96,7 @@ class CascadeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
             spill_threshold=self.spill_threshold,
             key_sets=key_sets.paths if isinstance(key_sets, KeySetResource) else key_sets,
             tokens=tokens.registry if isinstance(tokens, TokenRegistryResource) else tokens,
+            ray_address=self.ray_address,
             show_keys=self.show_keys,
             retention_hours=self.retention_hours,
         )

@@ -180,4 +180,4 @@ def _is_complete(entry: Entry) -> bool:
     """A Parquet file gets its footer last, so one whose writer has paused can be told from a finished one."""
     if not entry.name.endswith(".parquet"):
         return True
-    return entry.size >= 8 and files.read_range(entry.path, entry.size - 4, 4).to_pybytes() == b"PAR1"
+    return entry.size >= 8 and files.read_range(entry.path, entry.size - 4, 4) == b"PAR1"

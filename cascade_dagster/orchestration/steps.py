@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 
 from cascade_dagster.engine.binding import Request
+from cascade_dagster.engine.cache import node_folder
 from cascade_dagster.engine.engine import Engine, check_distinct
 from cascade_dagster.engine.execution import OpRun, Written
 from cascade_dagster.engine.explain import Plan
 from cascade_dagster.engine.operators.rowwise import ExpectationError
 from cascade_dagster.engine.progress import progress_for
-from cascade_dagster.engine.tasks import node_folder
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration import metadata
 from cascade_dagster.orchestration.checks import Check, recorded_value
@@ -103,8 +104,10 @@ class _Running:
         if self.partitions and not context.has_partitions:
             raise self.flow.origin.error(f"the flow {self.flow.name!r} is partitioned; choose a partition to run")
         keys: Sequence[str | None] = context.partition_keys if self.partitions else [None]
-        # `memory` is for the machine, so ops that an executor starts side by side take turns.
-        turn = leases.locked(f"{node_folder()}/{digest(settings.storage)}.turn")
+        # `memory` is for the machine, so ops that an executor starts side by side take turns. Ray has its own queue.
+        turn = (
+            nullcontext() if settings.ray_address else leases.locked(f"{node_folder()}/{digest(settings.storage)}.turn")
+        )
         with turn, self.engine.runner() as runner, progress_for(context.log) as progress:
             return {key: self.engine.run_op(self._request(key), runner, context.log, progress) for key in keys}
 

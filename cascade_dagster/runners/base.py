@@ -39,9 +39,6 @@ class Runner(ABC):
 
     runs_in_caller = False
 
-    memory: int | None = None
-    """What the workers have together, where that is not this machine's."""
-
     @abstractmethod
     def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> Any:
         """Start `function(task)`, in a process of its own if `isolated`, and give a handle."""
@@ -62,15 +59,30 @@ class Runner(ABC):
         """Release what the runner holds."""
 
 
-def user_modules() -> dict[str, ModuleType]:
-    """The imported modules that are neither Python's, nor ours, nor an installed package's."""
-    files = (
-        (name, module, vars(module).get("__file__"))
-        for name, module in list(sys.modules.items())
-        if type(module) is ModuleType
+class Cluster(Runner):
+    """Workers on several machines, which have neither this process's files nor, perhaps, its packages."""
+
+    is_one_machine = False
+
+    memory: int
+    """What the workers have together."""
+
+    @abstractmethod
+    def on_each_machine(self, function: Callable[[Any], Any], argument: Any, timeout: float) -> dict[str, Any]:
+        """By machine, the function's value or its exception. A machine that does not answer in time is left out."""
+
+    @abstractmethod
+    def check_room(self, memory: int) -> None:
+        """Raise unless some machine could run a task that needs this much."""
+
+
+def is_users(file: str | None) -> bool:
+    """Whether the file is neither Python's, nor ours, nor an installed package's."""
+    return bool(
+        file and not file.startswith(_LIBRARIES) and "site-packages" not in file and "dist-packages" not in file
     )
-    return {
-        name: module
-        for name, module, file in files
-        if file and not file.startswith(_LIBRARIES) and "site-packages" not in file and "dist-packages" not in file
-    }
+
+
+def user_modules() -> dict[str, ModuleType]:
+    modules = ((name, module) for name, module in list(sys.modules.items()) if type(module) is ModuleType)
+    return {name: module for name, module in modules if is_users(vars(module).get("__file__"))}

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import shutil
 import stat as modes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
@@ -148,7 +150,19 @@ def remove_empty_folders(path: str) -> None:
             os.rmdir(folder)
 
 
-def read_range(path: str, start: int, length: int) -> pa.Buffer:
-    with open_input(path) as stream:
-        stream.seek(start)
-        return stream.read_buffer(length)
+def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
+    """The bytes at each path, start and length. On S3 the requests overlap, since each mostly waits."""
+    if is_remote(ranges[0][0]):
+        with ThreadPoolExecutor(s3.CONNECTIONS) as pool:
+            yield from map(pa.py_buffer, pool.map(s3.read_range, *zip(*ranges, strict=True)))
+        return
+    for path, own in groupby(ranges, key=lambda each: each[0]):
+        with open_input(path) as stream:
+            for _, start, length in own:
+                stream.seek(start)
+                yield stream.read_buffer(length)
+
+
+def read_range(path: str, start: int, length: int) -> bytes:
+    (data,) = read_ranges([(path, start, length)])
+    return bytes(data)

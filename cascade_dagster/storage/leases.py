@@ -7,7 +7,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from cascade_dagster.storage import files
 
@@ -18,10 +18,10 @@ _REMOTE_LEASE_SECONDS = 3 * 24 * 3600
 
 
 @contextmanager
-def locked(path: str) -> Iterator[None]:
+def locked(path: str, how: int = fcntl.LOCK_EX) -> Iterator[None]:
     """Wait for a lock on a local file. The system releases it if the process dies."""
     with open(path, "a") as handle:
-        fcntl.flock(handle, fcntl.LOCK_EX)
+        fcntl.flock(handle, how)
         yield
 
 
@@ -43,14 +43,21 @@ def working_folder(parent: str) -> Iterator[str]:
 
 
 @contextmanager
+def shared_folder(parent: str, name: str) -> Iterator[str]:
+    """A folder on a disk that several processes use. It stays when they leave it, but then counts as abandoned."""
+    with _claim(folder := f"{parent}/{_PREFIX}{name}"):
+        remove_abandoned(parent)
+        yield folder
+
+
+@contextmanager
 def _claim(folder: str) -> Iterator[None]:
-    # The parent's lock keeps a sweep from seeing the folder before its lease is held.
-    with open(f"{os.path.dirname(folder)}/lock", "a") as sweeps:
-        fcntl.flock(sweeps, fcntl.LOCK_EX)
-        files.make_folder(folder, private=True)
-        with locked(f"{folder}/{_LEASE}"):
-            fcntl.flock(sweeps, fcntl.LOCK_UN)
-            yield
+    with ExitStack() as held:
+        # The parent's lock keeps a sweep from seeing the folder before its lease is held.
+        with locked(f"{os.path.dirname(folder)}/lock"):
+            files.make_folder(folder, private=True)
+            held.enter_context(locked(f"{folder}/{_LEASE}", fcntl.LOCK_SH))
+        yield
 
 
 def is_in_use(folder: str) -> bool:
@@ -59,8 +66,8 @@ def is_in_use(folder: str) -> bool:
         entry = files.stat(lease)
         return entry is not None and time.time() - entry.modified_ns / 1e9 < _REMOTE_LEASE_SECONDS
     try:
-        with locked(f"{os.path.dirname(folder)}/lock"), open(lease) as handle:
-            fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with locked(f"{os.path.dirname(folder)}/lock"), open(lease, "r+") as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except FileNotFoundError:
         return False
     except (BlockingIOError, PermissionError):

@@ -119,6 +119,8 @@ def reduce(
     in_one_pass = planner.partitions is None and not reducer.calls_python and not stream.calls_python
     if (
         in_one_pass
+        and planner.may_gather(size)
+        and set(by) <= rows_schema.keys()  # in case it is shuffled after all
         and remains > 0.1
         and planner.fits(replace(build(True, stream.tasks[:1], [size]), expected=size.working))
     ):

@@ -134,12 +134,8 @@ class _Join:
             "key set, map only" if step != "hash join" else "HashJoin", f"the {_SIDES[side]} side fits: {held.size}"
         )
         stage = self.planner.stage(node.origin, step)
-        parts = tuple(part for read in held.stored_reads or () for part in read.parts)
-        # A table goes to a file, so that it never travels in a task.
-        parts = tuple(
-            self.planner.scheduler.share(part.frame) if isinstance(part, InMemory) else part for part in parts
-        )
-        key = repr([held.schema, *(getattr(part, "paths", ()) for part in parts)])
+        parts = tuple(self.planner.scheduler.share(part) for read in held.stored_reads or () for part in read.parts)
+        key = repr([held.schema, *(part.paths for part in parts)])
         # A hash table of this size misses the processor's caches, and a Bloom filter of its keys does not.
         sifts = _SIFTS_FROM < held.size.rows < streamed.size.rows / (4 * _BLOOM_PAYS_FROM) and bool(node.keys[0])
         sifts = sifts and not self.spec.unmatched[1 - side] and "bloom" not in self.planner.disabled
@@ -191,7 +187,10 @@ class _Join:
         room = max(self._room(self.sides[large]), planner.budget.batch_bytes) / 2
         words = min(bloom.words_for(distinct), int(room / 8))
         bits = bloom.united(run(bloom.BuildBloom, "build Bloom filter", words=words), words, planner.budget.batch_bytes)
-        shared, stage = scheduler.share(pl.DataFrame({"bits": bits})), planner.stage(node.origin, "Bloom filter")
+        shared, stage = (
+            scheduler.share(InMemory(pl.DataFrame({"bits": bits}))),
+            planner.stage(node.origin, "Bloom filter"),
+        )
         self.sides[large] = self.sides[large].then(
             lambda task: bloom.BloomFilter(
                 stage=stage, schema=task.schema, inputs=(task,), keys=node.keys[large], filter=shared

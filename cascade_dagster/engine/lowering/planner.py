@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -59,10 +58,9 @@ class Planner:
 
     def task_count(self, size: Size) -> int:
         """Few and large, since each pays for its own hash tables and files, but enough to even out the workers."""
-        slots = self.budget.slots
         if size.bytes < _ONE_TASK_BYTES:
             return 1
-        return slots * max(math.ceil(size.bytes / (slots * _TASK_BYTES)), 1 if size.bytes < 16 * SMALL else 2)
+        return self.budget.in_rounds(size.bytes / _TASK_BYTES, 1 if size.bytes < 16 * SMALL else 2)
 
     def dealt(self, parts: Sequence[Any], count: int | None = None) -> list[tuple[Any, ...]]:
         """Runs of parts of about equal size, at least one."""
@@ -144,12 +142,14 @@ class Planner:
         reservations = [*task.reservations(self.budget), WRITER]
         return max(each.expected for each in reservations) <= self.budget.hold(reservations, tasks)
 
+    def may_gather(self, size: Size) -> bool:
+        """Whether one task may do all the work. On a cluster it would have one core of many."""
+        return self.budget.is_one_machine or size.bytes < SMALL
+
     def gathered(self, origin: Origin, stream: Stream) -> Operator:
         """All the stream's rows in one task. Python stages need processes, so their rows come through files."""
         stream = self.resolved(stream)
-        if len(stream.tasks) > 1 and (
-            stream.calls_python or not (self.budget.is_one_machine or stream.size.bytes < SMALL)
-        ):
+        if len(stream.tasks) > 1 and (stream.calls_python or not self.may_gather(stream.size)):
             stream = self.stored(origin, stream)
         return self._gather(origin, stream)
 
@@ -240,14 +240,13 @@ class Planner:
 
         def fitting(candidates: Sequence[Stream]) -> bool:
             sizes = [stream.size for stream in candidates]
-            few = self.budget.is_one_machine or sum(size.bytes for size in sizes) < SMALL
             threads = [min(self.budget.slots, len(stream.tasks)) for stream in candidates]
             stage = Stage("", 0, origin, "gather")
             inputs = (
                 Gather(stage=stage, schema={}, inputs=s.tasks, threads=t)
                 for s, t in zip(candidates, threads, strict=True)
             )
-            return few and self.fits(build(tuple(inputs), sizes))
+            return self.may_gather(sum(sizes, Size())) and self.fits(build(tuple(inputs), sizes))
 
         streams = [self.sized(stream) for stream in streams]
         if not fitting(streams):

@@ -25,7 +25,6 @@ from cascade_dagster.frames import MIB, Size
 
 _PARTITION_BYTES = 64 * MIB  # larger ones fall out of the processor's caches
 _FILL = 0.7  # room for partitions above the mean
-_MOST_PARTITIONS = 2048  # past this, blocks get so small that splitting a partition again costs less
 _PARTITIONS_FOR_A_GUESS = 64
 
 
@@ -34,7 +33,7 @@ def partition_count(budget: Budget, template: Operator, total: Size) -> int:
     reservations = [*template.reservations(budget), WRITER]
     held = max(each.expected for each in reservations)
     needed = max(held / (_FILL * budget.hold(reservations, budget.slots)), total.bytes / _PARTITION_BYTES)
-    return min(_MOST_PARTITIONS, budget.slots * max(2, math.ceil(needed / budget.slots)))
+    return budget.in_rounds(needed, 2)
 
 
 def _run_maps(

@@ -78,7 +78,7 @@ class HotKeys:
         reads: dict[Operator, Operator] = {}
         for exchange, blocks in self.ordinary.items():
             index = np.concatenate([blocks[number].index for number in partitions])
-            own = Blocks(blocks[0].paths, np.sort(index, order=["file", "offset"]))
+            own = replace(blocks[0], index=index[np.lexsort((index["offset"], index["file"]))])
             among = [value.rename(dict(zip(value.columns, exchange.keys, strict=True))) for value in values]
             reads[exchange] = self._read(
                 exchange, [KeyFiltered(own, exchange.keys, pl.concat(among), False) if among else own]

@@ -42,7 +42,8 @@ def _sorted(planner: Planner, node: n.Sort, stream: Stream) -> Stream:
         )
 
     def fits_one_task(rows: Stream) -> bool:
-        return planner.partitions is None and rows.size.bytes < _ONE_SORT_BYTES and planner.fits(sort(rows))
+        is_small = rows.size.bytes < _ONE_SORT_BYTES and planner.may_gather(rows.size)
+        return planner.partitions is None and is_small and planner.fits(sort(rows))
 
     if not fits_one_task(stream) and not stream.can_run_again:
         stream = planner.stored(origin, stream)  # to be sampled

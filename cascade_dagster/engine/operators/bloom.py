@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import polars as pl
 
+from cascade_dagster.engine.blocks import Blocks
 from cascade_dagster.engine.budget import Budget, Reservation
 from cascade_dagster.engine.reports import Meter
 from cascade_dagster.engine.routing import scaled
@@ -104,7 +105,7 @@ class BloomFilter(Operator):
     """Drops rows that cannot match."""
 
     keys: Keys
-    filter: Part
+    filter: Blocks
 
     is_row_wise: ClassVar[bool] = True
 
@@ -113,7 +114,9 @@ class BloomFilter(Operator):
 
     def batches(self, task: Task) -> Batches:
         words, meter = int(self.filter.size.rows), task.meter(self)
-        bits, loaded = task.state.load(self.stage, lambda: united([self.filter], words, task.batch_bytes), 8 * words)
+        bits, loaded = task.state.load(
+            self.stage, lambda: united([task.nearby(self.filter)], words, task.batch_bytes), 8 * words
+        )
         meter.loads += loaded
         return sifted(task.input(self), self.keys, bits, meter)
 

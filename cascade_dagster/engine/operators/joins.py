@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import polars as pl
 
+from cascade_dagster.engine.blocks import Blocks
 from cascade_dagster.engine.budget import Budget, Reservation
 from cascade_dagster.engine.operators import bloom
 from cascade_dagster.engine.operators.reading import Read, collect
@@ -166,7 +167,7 @@ class Joining(Operator):
 class HashJoin(Joining):
     """Every task holds all of one side, which each process loads once. Its one input is the other side."""
 
-    held: tuple[Part, ...]
+    held: tuple[Blocks, ...]
     cache_key: str
     sifts: bool
 
@@ -184,7 +185,7 @@ class HashJoin(Joining):
         schema = self.spec.schemas[self.held_side]
 
         def read() -> pl.DataFrame:
-            return concat([load(task, part, schema) for part in self.held], schema).rechunk()
+            return concat([load(task, task.nearby(part), schema) for part in self.held], schema).rechunk()
 
         frame, loaded = task.state.load(self.cache_key, read, self.held_size.bytes)
         task.meter(self).loads += loaded

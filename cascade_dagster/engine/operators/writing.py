@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from cascade_dagster.engine.blocks import Blocks
@@ -66,15 +67,32 @@ class WriteShuffle(Operator):
         return Reservation(factor=WRITER.factor, most=_SHUFFLE_BUFFER)
 
     def batches(self, task: Task) -> Batches:
-        writer, heavy = task.block_writer(), dict[int, pl.DataFrame]()
-        for chunk, _ in chunks(task, task.input(self), min(task.hold, _SHUFFLE_BUFFER)):
+        writer, heavy = None, dict[int, pl.DataFrame]()
+        for chunk, is_last in chunks(task, task.input(self), min(task.hold, _SHUFFLE_BUFFER)):
+            # Each chunk has a block of each partition, and on S3 each block would cost its reader a request.
+            regroups = files.is_remote(task.run.scratch) and not is_last
+            writer = writer or task.block_writer(task.own_disk if regroups else None)
             routes = self.router.route(chunk)
             routes.write(chunk, writer)
             heavy |= routes.heavy
             del chunk, routes
-        task.report.output = MapOutput(writer.finish(), heavy)
+        blocks = writer.finish() if writer else Blocks()
+        if writer and not writer.path.startswith(task.run.scratch):
+            blocks = _regrouped(task, blocks)
+        task.report.output = MapOutput(blocks, heavy)
         task.meter(self).rows_out += int(task.report.output.blocks.size.rows)
         yield from ()
+
+
+def _regrouped(task: Task, local: Blocks) -> Blocks:
+    """Moves a map's blocks to the scratch storage, with each partition's rows together."""
+    writer, ordered = task.block_writer(), local[np.lexsort((local.index["hot_key"], local.index["partition"]))]
+    groups, starts = np.unique(ordered.index[["partition", "hot_key"]], return_index=True)
+    for (partition, hot_key), start, stop in zip(groups.tolist(), starts, [*starts[1:], None], strict=True):
+        for batch in task.read(ordered[start:stop]):
+            writer.write(batch, partition, hot_key)
+    files.remove(local.paths[0])
+    return writer.finish()
 
 
 @dataclass

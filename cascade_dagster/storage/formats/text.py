@@ -175,7 +175,7 @@ class TextTable(ABC):
         parser = replace(self, stops_at_a_fault=reject is None)
         blocks = self.blocks(batch_bytes // 2)
         if self.stop is not None:
-            data = files.read_range(self.text.file.path, self.start, self.stop - self.start).to_pybytes()
+            data = files.read_range(self.text.file.path, self.start, self.stop - self.start)
             blocks = iter([Block(data, self.line, self.proved)])
         for block in blocks:
             rows, bad = parser.parse(block)

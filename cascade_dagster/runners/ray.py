@@ -1,0 +1,206 @@
+"""A Ray cluster: plain tasks that ask for a core and their memory. Only paths and indexes pass through Ray."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection
+from concurrent import futures
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Cluster, WorkerLostError
+
+# Under `uv run`, Ray would upload the whole working folder, data and secrets too. It reads this when it is imported.
+os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+
+try:
+    import ray
+    from ray import exceptions
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise CascadeError("ray_address needs the ray extra: install cascade_dagster[ray]") from None
+
+_WATCH_SECONDS = 1
+_ANSWER_SECONDS = 5
+PATIENCE_SECONDS = 120
+"""How long a run waits for a replacement once its last fitting node has gone."""
+
+_OPTIONS: dict[str, Any] = {"runtime_env": {"env_vars": WORKER_ENVIRONMENT}}
+_connecting = threading.Lock()
+_own_connection: dict[str, str] = {}
+
+
+def _connect(address: str) -> str:
+    """Gives a name for the connection. It stays open, so that later runs find their workers started."""
+    with _connecting:
+        if ray.is_initialized() and _own_connection.get(_job(), address) != address:
+            ray.shutdown()
+        if not ray.is_initialized():
+            on_termination = signal.getsignal(signal.SIGTERM)
+            try:
+                ray.init(address, logging_level=logging.ERROR)
+            except Exception as error:
+                raise CascadeError(f"cannot connect to Ray at {address}: {error}") from None
+            finally:
+                if on_termination and threading.current_thread() is threading.main_thread():
+                    signal.signal(signal.SIGTERM, on_termination)  # Ray replaces Dagster's, which cancels the run
+            _own_connection[_job()] = address
+        return _job()
+
+
+def _job() -> str:
+    context = ray.get_runtime_context()
+    return f"{context.get_node_id()} {context.get_job_id()}"
+
+
+@cache
+def _remotes(connection: str) -> tuple[Any, Any, Any]:
+    """Defined here, these are pickled by value: a node without this package can still say that it lacks it."""
+
+    class Whereabouts:
+        """Ray never fails a frozen node's tasks, and does not say where a task is. So each tells this actor."""
+
+        def __init__(self) -> None:
+            self.latest: dict[str, tuple[str, str]] = {}
+
+        def note(self, worker: str, task: str, node: str) -> None:
+            self.latest[worker] = (task, node)
+
+        def nodes(self) -> dict[str, str]:
+            return dict(self.latest.values())
+
+    def call(function: Callable[[Any], Any], argument: Any) -> Any:
+        return function(argument)
+
+    def cascade_task(whereabouts: Any, name: str, function: Callable[[Any], Any], task: Any) -> Any:
+        context = ray.get_runtime_context()
+        whereabouts.note.remote(context.get_worker_id(), name, context.get_node_id())
+        return function(task)
+
+    remote: Any = ray.remote
+    return (
+        remote(num_cpus=1, max_retries=0, **_OPTIONS)(cascade_task),
+        remote(num_cpus=0, max_retries=0, **_OPTIONS)(call),
+        remote(num_cpus=0, max_restarts=-1)(Whereabouts).remote(),
+    )
+
+
+@dataclass(eq=False)
+class _Handle:
+    """It is awaited as a future: inside Ray's own waits, Dagster's interruption would become a SystemError."""
+
+    name: str
+    reference: Any
+    future: futures.Future[Any]
+    memory: int
+    is_lost: bool = False
+
+
+class RayRunner(Cluster):
+    def __init__(self, address: str, slots: int | None) -> None:
+        self._task, self._call, self._whereabouts = _remotes(_connect(address))
+        self._nodes = _working_nodes()
+        if not self._nodes:
+            raise CascadeError("the Ray cluster has no node with a CPU, so no task could ever run; add a worker node")
+        resources = [node["Resources"] for node in self._nodes.values()]
+        self.slots = slots or sum(int(each["CPU"]) for each in resources)
+        self.memory = int(self.slots * min(each.get("memory", 0) / each["CPU"] for each in resources))
+        self._watched = self._last_had_room = time.monotonic()
+
+    @property
+    def _most_memory(self) -> int:
+        return int(max((node["Resources"].get("memory", 0) for node in self._nodes.values()), default=-1))
+
+    def check_room(self, memory: int) -> None:
+        if not self._nodes:
+            raise CascadeError("the Ray cluster has lost every node with a CPU; add one, and run again")
+        if memory > self._most_memory:
+            raise CascadeError(
+                f"each task needs {memory / 1e6:,.0f} MB, and the largest Ray node has {self._most_memory / 1e6:,.0f} "
+                "MB for tasks, so none could ever run; lower memory, which is for all workers together"
+            )
+
+    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> _Handle:
+        # A retry asks for more room, and gets at most a whole node.
+        name, memory = uuid.uuid4().hex, min(memory, self._most_memory) if self._nodes else memory
+        reference = self._task.options(memory=memory).remote(self._whereabouts, name, function, task)
+        return _Handle(name, reference, reference.future(), memory)
+
+    def wait(self, handles: Collection[_Handle], timeout: float) -> list[_Handle]:
+        futures.wait([handle.future for handle in handles], timeout, futures.FIRST_COMPLETED)
+        if time.monotonic() > self._watched + _WATCH_SECONDS:
+            self._watch([handle for handle in handles if not handle.future.done()])
+        return [handle for handle in handles if handle.is_lost or handle.future.done()]
+
+    def _watch(self, running: list[_Handle]) -> None:
+        """Gives up on the tasks that a dead node may have, and on a cluster that has no node left for them."""
+        before, self._nodes, self._watched = self._nodes, _working_nodes(), time.monotonic()
+        if before.keys() - self._nodes.keys():
+            places = {}
+            with suppress(exceptions.RayError, TimeoutError):  # the actor was on that node
+                places = self._whereabouts.nodes.remote().future().result(_ANSWER_SECONDS)
+            for handle in running:
+                handle.is_lost = places.get(handle.name) not in self._nodes
+        needed = max((handle.memory for handle in running), default=0)
+        if needed <= self._most_memory:
+            self._last_had_room = self._watched
+        elif self._watched > self._last_had_room + PATIENCE_SECONDS:
+            self.check_room(needed)
+
+    def result(self, handle: _Handle) -> Any:
+        if not handle.future.done():
+            ray.cancel(handle.reference, force=True)
+            raise WorkerLostError("a node stopped answering", maybe_for_memory=False)
+        try:
+            return handle.future.result()
+        except exceptions.RayTaskError as error:
+            if isinstance(error.cause, CascadeError):
+                raise error.cause from None
+            raise
+        except exceptions.OutOfMemoryError:
+            raise WorkerLostError("Ray stopped it, as its node was short of memory", maybe_for_memory=True) from None
+        except exceptions.WorkerCrashedError:
+            raise WorkerLostError("its worker died", maybe_for_memory=True) from None
+        except (exceptions.NodeDiedError, exceptions.ObjectLostError, exceptions.LocalRayletDiedError):
+            raise WorkerLostError("its node died", maybe_for_memory=False) from None
+        except exceptions.RayError as error:
+            raise CascadeError(f"Ray could not run a task: {error}") from None
+
+    def cancel(self, handles: Collection[_Handle]) -> None:
+        """By force, since nothing else stops Polars. The driver removes what the tasks leave."""
+        for handle in handles:
+            ray.cancel(handle.reference, force=True)
+        futures.wait([handle.future for handle in handles], _ANSWER_SECONDS)
+
+    def on_each_machine(self, function: Callable[[Any], Any], argument: Any, timeout: float) -> dict[str, Any]:
+        nodes, deadline, calls = _working_nodes(), time.monotonic() + timeout, {}
+        for node in nodes:
+            there = self._call.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+            calls[node] = there.remote(function, argument).future()
+        while time.monotonic() < deadline and futures.wait(calls.values(), _WATCH_SECONDS).not_done:
+            calls = {node: calls[node] for node in calls.keys() & _working_nodes().keys()}
+        answers = {}
+        for node, call in calls.items():
+            name = f"{nodes[node]['NodeManagerHostname']} ({node[:8]})"
+            try:
+                answers[name] = call.result(0)
+            except exceptions.RayTaskError as error:
+                answers[name] = error.cause
+            except exceptions.RuntimeEnvSetupError as error:
+                answers[name] = error
+            except (exceptions.RayError, TimeoutError):
+                continue  # the node has died or frozen
+        return answers
+
+
+def _working_nodes() -> dict[str, Any]:
+    nodes: Any = ray.nodes()  # type: ignore[no-untyped-call]
+    return {node["NodeID"]: node for node in nodes if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}

@@ -1,0 +1,171 @@
+"""MinIO and a Ray cluster of three nodes, on loopback. Each worker node has a temporary folder of its own."""
+
+import os
+import platform
+import signal
+import socket
+import subprocess
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks import offline_ray
+
+SECRET = "a-secret-that-must-not-travel"
+QUICK_TO_NOTICE = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,
+    "health_check_timeout_ms": 3000,
+    "health_check_failure_threshold": 3,
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def surroundings(tmp_path_factory):
+    """Ray puts the driver's folder on the workers' import path, so from the project's they would find its code."""
+    assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"], "use make"
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in offline_ray.environment(home).items():
+            patch.setenv(name, value)
+        patch.delenv("PYTHONPATH", raising=False)
+        patch.chdir(home)
+        yield patch
+
+
+@pytest.fixture(scope="session")
+def minio(surroundings, tmp_path_factory):
+    import boto3
+
+    address = f"127.0.0.1:{free_port()}"
+    for name, value in {
+        "ACCESS_KEY_ID": "tests",
+        "SECRET_ACCESS_KEY": SECRET,
+        "ENDPOINT_URL": f"http://{address}",
+    }.items():
+        surroundings.setenv(f"AWS_{name}", value)
+    settings = {
+        "UPDATE": "off",
+        "BROWSER": "off",
+        "CALLHOME_ENABLE": "off",
+        "ROOT_USER": "tests",
+        "ROOT_PASSWORD": SECRET,
+    }
+    emulator = [] if platform.machine() == "x86_64" else ["qemu-x86_64-static"]
+    command = [
+        *emulator,
+        os.environ["MINIO"],
+        "server",
+        tmp_path_factory.mktemp("minio"),
+        "--address",
+        address,
+        "--quiet",
+    ]
+    with subprocess.Popen(
+        command, env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()}
+    ) as server:
+        try:
+            client = boto3.Session().client("s3")
+            for _ in range(100):
+                try:
+                    client.list_buckets()
+                    break
+                except Exception:
+                    time.sleep(0.3)
+            yield client
+        finally:
+            server.kill()
+
+
+@dataclass
+class Bucket:
+    client: object
+    name: str
+
+    def __str__(self):
+        return f"s3://{self.name}"
+
+    def put(self, key, data):
+        self.client.put_object(Bucket=self.name, Key=key, Body=data)
+        return f"{self}/{key}"
+
+    def get(self, key):
+        return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
+
+    def listing(self):
+        return [each["Key"] for each in self.client.list_objects_v2(Bucket=self.name).get("Contents", ())]
+
+
+@pytest.fixture
+def bucket(minio):
+    minio.create_bucket(Bucket=(name := uuid.uuid4().hex))
+    return Bucket(minio, name)
+
+
+class Nodes:
+    def __init__(self, folders):
+        from ray.cluster_utils import Cluster
+
+        self.client_address, self.folders, self.workers = f"ray://127.0.0.1:{(port := free_port())}", folders, {}
+        head = {
+            "num_cpus": 0,
+            "include_dashboard": False,
+            "ray_client_server_port": port,
+            "object_store_memory": 100 << 20,
+        }
+        self.cluster = Cluster(initialize_head=True, head_node_args=head | {"_system_config": QUICK_TO_NOTICE})
+        self.address = self.cluster.address
+
+    def add(self, cpus=1, **environment):
+        """Gives the node's temporary folder, by which functions can tell where they run."""
+        folder = str(self.folders.mktemp("node"))
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in {"TMPDIR": folder, **environment}.items():
+                patch.setenv(name, value)
+            self.workers[folder] = self.cluster.add_node(num_cpus=cpus, memory=2 << 30, object_store_memory=100 << 20)
+        return folder
+
+    def signal(self, folder, number):
+        raylet = psutil.Process(self.workers[folder].all_processes["raylet"][0].process.pid)
+        for process in [raylet, *raylet.children(recursive=True)]:
+            if process.is_running():
+                process.send_signal(number)
+
+    def remove(self, folder):
+        import ray
+
+        node = self.workers[folder]
+        if node.all_processes["raylet"][0].process.poll() is None:
+            self.signal(folder, signal.SIGKILL)
+        self.cluster.remove_node(self.workers.pop(folder), allow_graceful=False)
+        while ray.is_initialized() and any(each["Alive"] for each in ray.nodes() if each["NodeID"] == node.node_id):
+            time.sleep(0.2)
+
+    def leftovers(self):
+        return [path for folder in self.workers for path in Path(folder).glob("cascade-*/run-*")]
+
+
+@pytest.fixture(scope="session")
+def started(minio, tmp_path_factory):
+    import ray
+
+    nodes = Nodes(tmp_path_factory)
+    yield nodes
+    ray.shutdown()
+    nodes.cluster.shutdown()
+
+
+@pytest.fixture
+def nodes(started):
+    while len(started.workers) < 2:
+        started.add()
+    return started

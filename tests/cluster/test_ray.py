@@ -1,0 +1,305 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections import Counter
+from pathlib import Path
+
+import polars as pl
+import psutil
+import pytest
+from oracle import bag, sql, table
+from random_flows import compare
+
+import cascade_dagster as cd
+
+pytestmark = pytest.mark.cluster
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def on_ray(nodes, bucket):
+    def run(pipe, flow=None, **settings):
+        engine = cd.Engine(f"{bucket}/storage", ray_address=nodes.address, **settings)
+        return engine.run(cd.Flow("test", {"out": pipe}, **(flow or {})))
+
+    return run
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def dagster(home, *words):
+    (home / "dagster.yaml").write_text("telemetry:\n  enabled: false\n")
+    return [str(Path(sys.executable).with_name("dagster")), *map(str, words)], os.environ | {"DAGSTER_HOME": str(home)}
+
+
+def test_the_examples_give_the_local_rows_from_a_code_location(nodes, bucket, tmp_path):
+    settings = f"{{storage: '{bucket}/out', ray_address: '{nodes.address}'}}"
+    (tmp_path / "ray.yaml").write_text(f"resources: {{cascade: {{config: {settings}}}}}")
+    for config in ((), ("-c", tmp_path / "ray.yaml")):
+        command, environment = dagster(
+            tmp_path, "job", "execute", "-f", ROOT / "definitions.py", "-d", ROOT, "-j", "demo", *config
+        )
+        done = subprocess.run(
+            command, env=environment | {"CASCADE_EXAMPLES": str(tmp_path)}, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        assert os.environ["AWS_SECRET_ACCESS_KEY"] not in done.stdout + done.stderr
+    names = [path.name for path in (tmp_path / "out").iterdir() if path.is_symlink()]
+    assert {"fleets", "idle_gaps", "profiles", "friendships", "word_scores"} <= set(names)
+    for name in names:
+        version = bucket.get(f"out/{name}/_cascade_current").decode()
+        stored = [key for key in bucket.listing() if key.startswith(f"out/{name}/_cascade.versions/{version}/data/")]
+        local, remote = (
+            pl.read_parquet(tmp_path / "out" / name),
+            pl.concat(pl.read_parquet(bucket.get(key)) for key in stored),
+        )
+        local, remote = (rows.with_columns(pl.col(pl.Float64).round(6)).hash_rows().sort() for rows in (local, remote))
+        assert local.equals(remote), name
+    assert not any(os.environ["AWS_SECRET_ACCESS_KEY"].encode() in path.read_bytes() for path in tmp_path.rglob("*.db"))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CLUSTER_FLOWS", 8))))
+def test_random_flows(nodes, bucket, tmp_path, seed):
+    compare(
+        seed,
+        tmp_path,
+        drawn_runs=1,
+        unoptimised=False,
+        storage=f"{bucket}/storage",
+        ray_address=nodes.address,
+        workers=None,
+    )
+
+
+def test_what_tasks_share_is_fetched_once_a_node_and_spills_stay_there(nodes, bucket, on_ray):
+    blocked = cd.KeySet("blocked")
+
+    def files_here(key, group):
+        return len(group), key in blocked, len(list(Path(os.environ["TMPDIR"]).glob("cascade-*/run-*/[0-9]*.arrows")))
+
+    rows = cd.merge(*(table(k=[1, 2, 3, 4] * 20, v=[part] * 80) for part in range(8)))
+    thinned = (
+        rows.exclude("k", among=blocked)
+        .join(table(v=range(8)), on="v")
+        .join(table(k=[1, 2, 3]), on="k", strategy="bloom")
+    )
+    result = on_ray(
+        thinned.group_by("k").buffer(files_here, {"n": int, "blocked": bool, "files": int}),
+        key_sets={"blocked": bucket.put("blocked.txt", b"3\n")},
+        partitions=4,
+        spill_threshold=50,
+    )
+    assert bag(result.table("out").drop_columns("files")) == bag([(1, 160, False), (2, 160, False)])
+    assert result.metrics.spill_rows and min(result.table("out")["files"].to_pylist()) > 0
+    # The key set as numbers and as text, the held side and the filter, on at most two nodes.
+    assert 4 <= result.metrics.cache_fetches <= 8
+    assert all(meter.loads <= 2 for meter in result.metrics.stages.values())
+    assert not nodes.leftovers() and not [key for key in bucket.listing() if "/scratch/" in key]
+
+
+def test_a_map_of_many_chunks_gives_each_partition_one_request(on_ray, tmp_path):
+    number = pl.int_range(1_500_000)
+    pl.select(k=pl.when(number % 2 == 0).then(7).otherwise(number % 1000), v=number).write_parquet(
+        tmp_path / "a.parquet"
+    )
+    names = table(k=range(1000), name=[f"n{k}" for k in range(1000)])
+    joined = (
+        cd.read_parquet(tmp_path / "a.parquet")
+        .join(names, on="k", how="full")
+        .group_by("name")
+        .aggregate(v=cd.sum("v"))
+    )
+    result = on_ray(joined, memory="256MB", partitions=4)
+    expected = f"select 'n' || k, sum(v) from '{tmp_path}/a.parquet' right join range(1000) r(k) using (k) group by k"
+    assert bag(result) == bag(sql(expected))
+    assert result.metrics.hot_keys[0].treatment.startswith("split")
+
+
+@pytest.mark.parametrize(
+    ("phase", "how"), [("map", signal.SIGKILL), ("reduce", signal.SIGKILL), ("map", signal.SIGSTOP)]
+)
+def test_a_lost_node_costs_only_its_running_task(nodes, on_ray, tmp_path, phase, how):
+    victim = next(iter(nodes.workers))
+
+    def visit(own_phase, piece):
+        """The victim finishes one task of the phase, and hangs in its second."""
+        is_victim = os.environ["TMPDIR"] == victim
+        (tmp_path / f"{own_phase} {piece} {is_victim} {uuid.uuid4().hex}").touch()
+        if own_phase == phase and is_victim and len(list(tmp_path.glob(f"{phase} * True *"))) > 1:
+            (tmp_path / "hanging").write_text(f"{phase} {piece}")
+            time.sleep(600)
+        while own_phase == phase and not is_victim and not (tmp_path / "hanging").exists():
+            time.sleep(0.05)
+
+    def mapped(batch):
+        visit("map", batch["part"][0])
+        return batch
+
+    class Reduced:
+        def setup(self, params):
+            self.is_first = True
+
+        def __call__(self, key, group):
+            if self.is_first:
+                visit("reduce", key)
+            self.is_first = False
+            return sum(group.column("part"))
+
+    def strike():
+        until((tmp_path / "hanging").exists)
+        nodes.signal(victim, how)
+
+    rows = cd.merge(*(table(k=range(50), part=[part] * 50) for part in range(6))).each_batch(mapped)
+    (striker := threading.Thread(target=strike)).start()
+    try:
+        result = on_ray(rows.group_by("k").buffer(Reduced(), {"total": int}), partitions=5)
+    finally:
+        striker.join()
+        nodes.remove(victim)
+    assert bag(result) == bag([(k, 15) for k in range(50)])
+    visits = Counter(" ".join(path.name.split()[:2]) for path in tmp_path.glob("* *"))
+    assert {piece: count for piece, count in visits.items() if count > 1} == {(tmp_path / "hanging").read_text(): 2}
+    assert len(visits) == 11 and result.metrics.retries >= 1
+
+
+def test_an_error_in_a_function_names_it_and_is_not_retried(on_ray, tmp_path):
+    def broken(k):
+        (tmp_path / uuid.uuid4().hex).touch()
+        raise KeyError("no such thing")
+
+    with pytest.raises(cd.CascadeError, match=r"(?s)test_ray.py:\d+.*broken failed.*KeyError: 'no such thing'"):
+        on_ray(table(k=[1]).filter(broken))
+    assert len(list(tmp_path.iterdir())) == 1
+    with pytest.raises(cd.CascadeError, match="was lost 4 times"):
+        on_ray(table(k=[1]).filter(lambda k: os._exit(1)))
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "complaint"),
+    [
+        ("sitecustomize.py", "import mmh3; mmh3.__version__ = '0.1'", r"mmh3 is 0\.1 there and \S+ here"),
+        ("duckdb.py", "raise ImportError('gone')", r"duckdb is missing \(ImportError: gone\) there and \d+\.\d+"),
+        (
+            "sitecustomize.py",
+            "import polars; polars.DataFrame.hash_rows = lambda *_: polars.Series([1])",
+            "hashes differently",
+        ),
+        (
+            "sitecustomize.py",
+            "import os; os.environ['AWS_SECRET_ACCESS_KEY'] = 'wrong'",
+            "the secret key is wrong.*; each node",
+        ),
+    ],
+    ids=["version", "import", "hashing", "storage"],
+)
+def test_the_probe_names_a_node_that_differs(nodes, on_ray, tmp_path, file, text, complaint):
+    import duckdb
+
+    (tmp_path / file).write_text(text)
+    odd = nodes.add(PYTHONPATH=str(tmp_path))
+    try:
+        with pytest.raises(cd.CascadeError, match=f"the node .*{complaint}"):
+            on_ray(table(k=[1]).filter(lambda k: bool(duckdb.__name__)))
+    finally:
+        nodes.remove(odd)
+
+
+def test_a_cluster_that_can_never_run_a_task_is_an_error(nodes, on_ray, monkeypatch, tmp_path):
+    with pytest.raises(cd.CascadeError, match=r"each task needs [\d,]+ MB, and the largest Ray node has 2,147 MB"):
+        on_ray(table(k=[1]), memory="100GB")
+
+    def lose_all():
+        until((tmp_path / "started").exists)
+        for folder in list(nodes.workers):
+            nodes.remove(folder)
+
+    monkeypatch.setattr("cascade_dagster.runners.ray.PATIENCE_SECONDS", 2)
+    (striker := threading.Thread(target=lose_all)).start()
+    with pytest.raises(cd.CascadeError, match="lost every node"):
+        on_ray(table(k=[1]).filter(lambda k: (tmp_path / "started").touch() or time.sleep(600)))
+    striker.join()
+    with pytest.raises(cd.CascadeError, match="no node with a CPU"):
+        on_ray(table(k=[1]))
+
+
+PROJECT = {
+    "shop/__init__.py": "",
+    "shop/rates.py": "from .tax import TAX\nRATE = 2 * TAX",
+    "shop/tax.py": "TAX = 5",
+    "shop/passwords.py": "DATABASE = 'hunter2'",
+    "shop/data/customers.csv": "hunter2",
+    "shop/steps.py": """
+import os, pathlib
+def tripled(k):
+    return 3 * k
+def priced(k):
+    from . import rates
+    sent = pathlib.Path(os.environ["TMPDIR"]).glob("cascade-*/**/*.*")
+    return k * rates.RATE, any(b"hunter2" in path.read_bytes() for path in sent if path.is_file())
+""",
+    "main.py": """
+import sys, polars as pl, ray, cascade_dagster as cd
+sys.path.insert(0, sys.argv[1])
+from shop import passwords, steps
+rows = cd.from_table({"k": [1, 2]}).with_columns(pl.col("k").map_elements(steps.tripled, pl.Int64))
+flow = cd.Flow("f", {"out": rows.each(steps.priced, declares={"price": int, "leaks": bool}).sort("k")})
+if sys.argv[4] == "connected":
+    ray.init(sys.argv[3])
+address = "127.0.0.1:1" if sys.argv[4] == "connected" else sys.argv[3]
+print(cd.Engine(sys.argv[2], ray_address=address).run(flow).table("out").to_pydict())
+""",
+}
+
+
+@pytest.mark.parametrize("way", ["client", "connected"])
+def test_a_projects_code_arrives_without_its_data_or_secrets(nodes, bucket, tmp_path, way):
+    for name, text in PROJECT.items():
+        path = tmp_path / ("elsewhere" if name == "main.py" else "project") / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    address = nodes.client_address if way == "client" else nodes.address
+    command = [sys.executable, tmp_path / "elsewhere/main.py", tmp_path / "project", str(bucket), address, way]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert str({"k": [3, 6], "price": [30, 60], "leaks": [False, False]}) in done.stdout, done.stderr[-3000:]
+
+
+TERMINATED = """
+import os, pathlib, sys, time, dagster as dg, cascade_dagster as cd
+def forever(k):
+    pathlib.Path(sys_argv[1]).write_text(f"{os.getpid()} ")
+    time.sleep(600)
+sys_argv = list(sys.argv)
+cascade = cd.CascadeResource(storage=sys.argv[2], ray_address=sys.argv[3])
+assets = cd.flow_assets(cd.Flow("f", {"out": cd.from_table({"k": [1]}).filter(forever)}))
+instance = dg.DagsterInstance.ephemeral()
+try:
+    dg.materialize([assets], resources={"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade)}, instance=instance)
+except BaseException as error:
+    print(type(error).__name__, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_terminating_the_dagster_run_cancels_its_tasks(nodes, bucket, tmp_path):
+    (tmp_path / "main.py").write_text(TERMINATED)
+    command = [sys.executable, tmp_path / "main.py", tmp_path / "pid", str(bucket), nodes.address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            worker = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+            driver.send_signal(signal.SIGINT)
+            assert driver.stdout.readline().strip() == "DagsterExecutionInterruptedError"
+            until(lambda: not psutil.pid_exists(worker), 10)
+            assert driver.poll() is None  # so it was the cancelling that ended the task
+        finally:
+            driver.kill()
+    assert not [key for key in bucket.listing() if "/run-" in key]
