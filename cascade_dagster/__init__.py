@@ -41,7 +41,7 @@ if TYPE_CHECKING:
         flow_sensor,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Advice", "Aggregator", "CascadeError", "CascadeIOManager", "CascadeResource", "CascadeTranslator", "Codec",

@@ -122,13 +122,13 @@ def has_objects(dtype: pl.DataType) -> bool:
     return contains(dtype, lambda leaf: leaf == Object)
 
 
-def is_flat(frame: pl.DataFrame) -> bool:
-    """Whether the frame has only the plain types that pass to pyarrow and back unchanged."""
+def is_flat(schema: Mapping[str, pl.DataType]) -> bool:
+    """Whether it has only the plain types, which pass to pyarrow and back unchanged."""
+    types = schema.values()
     plain = (
-        dtype.is_numeric() or dtype.is_temporal() or dtype in (pl.String, pl.Binary, pl.Boolean)
-        for dtype in frame.dtypes
+        dtype.is_numeric() or dtype.is_temporal() or dtype in (pl.String, pl.Binary, pl.Boolean) for dtype in types
     )
-    return all(plain) and not {pl.Int128, pl.UInt128} & set(frame.dtypes)
+    return all(plain) and not {pl.Int128, pl.UInt128} & set(types)
 
 
 def map_leaves(dtype: Any, change: Callable[[Any], Any]) -> Any:

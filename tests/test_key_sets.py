@@ -29,6 +29,7 @@ def test_30000_keys_need_no_shuffle_and_one_load_for_each_worker(run, tmp_path, 
         ("keys.csv", b"K;note\n1;a\n3;b\n"),
         ("keys.csv", b"other name\n1\n3\n"),
         ("keys.csv", b"1\n3\n"),
+        ("keys.csv", b"Blocked users\n# Exported: 2025-01-02\n\nk\n1\n3\n"),
     ],
 )
 def test_a_file_is_read_as_the_key_columns_type(run, tmp_path, name, content):

@@ -42,8 +42,10 @@ def read(run, tmp_path):
         'sep=;\nid;name;unit price;day\n007;"Zoë, ""Z""";1.234,5;23.04.2025\n010;;2;02.01.2025\n',
         'id\tname\tunit price\tday\n007\tZoë, "Z"\t1 234.5\tApril 23, 2025\n010\t\t 2 \t2-Jan-2025\n',
         '"id","name","unit price","day"\n"007","Zoë, ""Z""","1,234.50","4/23/2025"\n"010","","+2","1/2/2025 0:00"\n',
+        'id, name, unit price, day\n007, "Zoë, ""Z""", 1234.5, 2025-04-23\n010, , 2, 2025-01-02\n',
+        'Prices\r\n"id"; "name"; "unit price"; "day"\r\n007; "Zoë, ""Z"""; 1234.5; 2025-04-23\r\n010;; 2; 2025-01-02',
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_csv_file_as_people_save_it_gives_the_clean_rows(read, content):
     out = read(content, SCHEMA).table("out")
@@ -292,3 +294,24 @@ def test_a_json_array_or_an_integer_that_a_float_would_round_is_refused(read, co
 def test_an_empty_json_output_reads_back_without_a_schema(run):
     path = run(table(x=[1]).limit(0).write_ndjson()).path("out")
     assert run(cd.read_ndjson(path)).table("out").to_pydict() == {"x": []}
+
+
+def test_spaces_are_values_unless_they_follow_every_separator(read):
+    assert in_order(read('a, b\n1,  two\n2, "x\n, y"\n3, 5" nail')) == [
+        ("1", " two"),
+        ("2", "x\n, y"),
+        ("3", '5" nail'),
+    ]
+    assert in_order(read("a, b\n1, x\n2,y\n")) == [("1", " x"), ("2", "y")]
+    assert in_order(read("a,b\n1, x\n")) == in_order(read("a, b\n1, x\n", separator=",")) == [("1", " x")]
+    with pytest.raises(cd.CascadeError, match="line 3: a quote is not closed"):
+        read('a, b\n1, x\n2, "open\n')
+
+
+def test_json_integers_may_end_in_point_zero(read):
+    content = '{"n": 9007199254740993.0, "s": "1.0, 2.0}", "x": -0.0, "l": [0.00,-10.0]}\n{"n": null, "x": 1.05}\n'
+    found = read(content, {"n": int, "s": str, "x": float, "l": pl.List(pl.Int8)}, name="in.json").table("out")
+    assert in_order(found) == [(9007199254740993, "1.0, 2.0}", 0, (0, -10)), (None, None, 1.05, None)]
+    assert str(found["x"][0]) == "-0.0"
+    with pytest.raises(cd.CascadeError, match="line 1"):
+        read('{"n": 1.5}', {"n": int}, name="in.json")

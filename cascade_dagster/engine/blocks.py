@@ -73,7 +73,7 @@ class Blocks:
         """At most `count` runs of blocks with about equal rows, none of them empty."""
         rows = self.index["rows"].astype(np.int64)
         shares = (np.cumsum(rows) - rows / 2) * count // max(rows.sum(), 1)
-        return [self[shares == share] for share in np.unique(shares)]
+        return [self[shares == share] for share in dict.fromkeys(shares.tolist())]
 
     def read(self, batch_bytes: int) -> Batches:
         """Small blocks are joined into one batch."""
@@ -137,7 +137,7 @@ class BlockWriter:
         """Write consecutive rows as blocks: for each run its partition, its hot key and its number of rows."""
         frame = frame.rechunk()
         # pyarrow cuts and writes converted rows at half Polars' cost.
-        batch = frame.to_arrow().to_batches()[0] if is_flat(frame) else None
+        batch = frame.to_arrow().to_batches()[0] if is_flat(frame.schema) else None
         self._header = b"" if batch is None else batch.schema.serialize().to_pybytes()
         self._stream = self._stream or files.open_output(self.path)
         texts = [

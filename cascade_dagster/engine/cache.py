@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, TypeVar
 
 import psutil
@@ -21,8 +22,11 @@ from cascade_dagster.storage import files, leases
 T = TypeVar("T")
 
 
+_process = cache(psutil.Process)
+
+
 def private_memory() -> int:
-    memory = psutil.Process().memory_info()
+    memory = _process(os.getpid()).memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
 
 

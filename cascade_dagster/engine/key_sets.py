@@ -7,6 +7,7 @@ import os
 import re
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -138,8 +139,13 @@ def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
 
 
 def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
-    as_text = open_dataset([path], Csv())
     format = Csv(tuple(wanted.items()))
+    with suppress(CascadeError):  # no header names the keys
+        named = open_dataset([path], format) if wanted else None
+        # Above a header, text could be a key as well as a title.
+        if named and (pl.String not in wanted.values() or not any(member.file.size for member in named.members)):
+            return KeySource(name, named, wanted)
+    as_text = open_dataset([path], Csv())
     if not (wanted and set(map(plain_name, wanted)) <= set(map(plain_name, as_text.schema))):
         found = _chosen(name, as_text.schema, wanted)
         types = dict(zip(found, wanted.values(), strict=True)) if wanted else found

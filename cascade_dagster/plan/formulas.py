@@ -267,8 +267,12 @@ class Formula:
     @property
     def is_movable(self) -> bool:
         """Whether it may meet other rows. One that builds values of any size could exhaust memory on them."""
-        if self.calls_python or self._tags & {"Selector", "StructEval", "RenameAlias"} or not self.reads:
-            return False
+        is_plain = not (self.calls_python or self._tags & {"Selector", "StructEval", "RenameAlias"})
+        return is_plain and bool(self.reads) and self.is_bounded
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether the size of its values follows from that of its inputs."""
         return not self._tags & _UNBOUNDED
 
     def cannot_raise(self, schema: Schema) -> bool:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar, dataclass_transform
 
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import Schema, Size, has_objects, hidden, joined_schema, require_columns
-from cascade_dagster.plan.aggregations.base import Aggregation
+from cascade_dagster.plan.aggregations.base import Aggregation, Steps
 from cascade_dagster.plan.aggregations.custom import Aggregator, WholeGroup, check_order
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.keys import Keys, Order, columns_of, common_type, key_schema
@@ -375,6 +375,10 @@ class Window(Grouping):
         return self.values
 
 
+def _state_name(index: int, part: str) -> str:
+    return hidden(f"{index}_{part}")
+
+
 @node
 class Aggregate(Grouping):
     aggregations: Mapping[str, Aggregation]
@@ -383,6 +387,13 @@ class Aggregate(Grouping):
         schema = Grouping.derive(self, *inputs)
         results = {name: each.dtype(schema, self.order) for name, each in self.aggregations.items()}
         return joined_schema({key: schema[key] for key in self.keys}, results)
+
+    @cached_property
+    def steps(self) -> dict[str, Steps]:
+        return {
+            name: each.steps(self.inputs[0].schema, partial(_state_name, index), self.order)
+            for index, (name, each) in enumerate(self.aggregations.items())
+        }
 
     @property
     def formulas(self) -> tuple[Formula, ...]:

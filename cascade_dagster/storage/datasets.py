@@ -82,8 +82,17 @@ class FileSplit:
 class Dataset:
     members: tuple[Member, ...]
     schema: Schema
+    format: Format
     buckets: Buckets | None = None
     may_hold_pickles: bool = False
+
+    def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
+        """For files on a disk that hold all their columns themselves."""
+        if any(each.folder_values is not None or files.is_remote(each.file.path) for each in self.members):
+            return None
+        return self.format.scan(
+            [each.file.path for each in self.members], {name: self.schema[name] for name in columns}
+        )
 
     def splits(
         self,
@@ -138,7 +147,7 @@ def open_dataset(paths: Sequence[str], format: Format, partition_keys: Collectio
     stored = [listed.get(entry.path) for entry in entries]
     buckets = _common_buckets(manifests.values(), stored) if format.keeps_types else None
     numbers = (file.bucket if file and buckets else None for file in stored)
-    return Dataset(tuple(map(Member, entries, inspected, values, numbers)), schema, buckets)
+    return Dataset(tuple(map(Member, entries, inspected, values, numbers)), schema, format, buckets)
 
 
 class MissingError(CascadeError):

@@ -193,10 +193,7 @@ def lower_buffer(planner: Planner, node: n.Buffer, streams: Sequence[Stream]) ->
 
 
 def lower_aggregate(planner: Planner, node: n.Aggregate, stream: Stream) -> Stream:
-    steps = {
-        name: each.steps(stream.schema, lambda part, index=index: hidden(f"{index}_{part}"), node.order)  # type: ignore[misc]
-        for index, (name, each) in enumerate(node.aggregations.items())
-    }
+    steps = node.steps
     counted = {name: str(each.column) for name, each in node.aggregations.items() if isinstance(each, CountDistinct)}
     if not steps:  # every aggregate was pruned
         return reduce(planner, node, stream, KeepOne(node.keys), node.schema, node.keys)
@@ -210,12 +207,12 @@ def lower_aggregate(planner: Planner, node: n.Aggregate, stream: Stream) -> Stre
     others = _reducer(node, {name: each for name, each in steps.items() if name not in counted})
     first = replace(others, keys=(*node.keys, *copies), results=None, distinct=copies)
     counts = {name: pl.col(hidden(f"distinct_{column}")).count().cast(pl.Int64) for name, column in counted.items()}
-    states = {name: steps[name].finish.meta.output_name() for name in counted}
+    states = {name: hidden(f"count_{name}") for name in counted}
     second = replace(
         others,
         partials=(*others.merges, *(count.alias(states[name]) for name, count in counts.items())),
         merges=(*others.merges, *(pl.col(state).sum() for state in states.values())),
-        results={name: each.finish for name, each in steps.items()},
+        results={name: pl.col(states[name]) if name in counted else each.finish for name, each in steps.items()},
         order=(),
         in_python=tuple(replace(each, merges_first=True) for each in others.in_python),
     )

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.engine.key_sets import Published
-from cascade_dagster.engine.lowering import groupings, scans, sorts
+from cascade_dagster.engine.lowering import groupings, queries, scans, sorts
 from cascade_dagster.engine.lowering.joins import lower_join
 from cascade_dagster.engine.lowering.planner import Planner
 from cascade_dagster.engine.lowering.streams import Stream
@@ -29,8 +29,10 @@ def lower(
     planner: Planner, roots: Roots, key_sets: Mapping[n.Node, Published], tokens: TokenRegistry
 ) -> dict[str, Stream]:
     """A stream for each root. A stage with several users is stored, so that it is computed once."""
-    uses, streams = use_counts(roots), dict[n.Node, Stream]()
-    for node in inputs_first(roots.values()):
+    uses, streams = use_counts(roots), queries.answered(planner, roots)
+    for node in inputs_first(roots.values(), stop=streams.__contains__):
+        if node in streams:
+            continue
         with node.origin.blame():
             inputs = [streams[child] for child in node.inputs]
             if isinstance(node, n.KeySetSource):
@@ -43,8 +45,8 @@ def lower(
 
 
 def _key_set(planner: Planner, node: n.KeySetSource, published: Published) -> Stream:
-    shares = published.blocks.divided(planner.task_count(published.blocks.size))
-    return planner.reading(planner.stage(node.origin, f"key set {node.name}"), node.schema, [[each] for each in shares])
+    stage = planner.stage(node.origin, f"key set {node.name}")
+    return planner.reading(stage, node.schema, planner.shares(published.blocks))
 
 
 def _lower(planner: Planner, node: n.Node, inputs: Sequence[Stream]) -> Stream:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -67,9 +67,11 @@ class Planner:
         sizes = np.array([part.size.bytes + 1 for part in parts])
         count = count or self.task_count(Size(0, float(sizes.sum())))
         shares = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
-        return [
-            tuple(parts[index] for index in np.flatnonzero(shares == share).tolist()) for share in np.unique(shares)
-        ] or [()]
+        runs = groupby(zip(shares.tolist(), parts, strict=True), key=lambda pair: pair[0])
+        return [tuple(part for _, part in run) for _, run in runs] or [()]
+
+    def shares(self, blocks: Blocks, count: int | None = None) -> list[list[Blocks]]:
+        return [[share] for share in blocks.divided(count or self.task_count(blocks.size))]
 
     def reading(self, stage: Stage, schema: Any, groups: Sequence[Sequence[Part]]) -> Stream:
         """A stream with a task for each group of parts."""
@@ -96,8 +98,7 @@ class Planner:
             WriteBlocks(stage=stage, schema=stream.schema, inputs=(t,), block_rows=block_rows) for t in stream.tasks
         ]
         blocks = Blocks.joined([report.output or Blocks() for report in self.scheduler.run(writers)])
-        groups = [[share] for share in blocks.divided(tasks or self.task_count(blocks.size))]
-        stored = self.reading(self.stage(origin, "read stored"), stream.schema, groups)
+        stored = self.reading(self.stage(origin, "read stored"), stream.schema, self.shares(blocks, tasks))
         return stored if self.scheduler.runs_tasks else replace(stored, size=stream.size)
 
     def sample(self, stream: Stream, places: int = 3, columns: Sequence[str] | None = None) -> Sample | None:
@@ -108,7 +109,9 @@ class Planner:
         for task in stream.tasks:
             leaf = next(each for each in task.tree() if isinstance(each, Read))
             candidates += [(task, leaf, part) for whole in leaf.parts for part in _finer(whole, places)]
-        chosen = np.unique(((np.arange(places) + 0.5) * len(candidates) / places).astype(int)) if candidates else ()
+        chosen = (
+            sorted({int((place + 0.5) * len(candidates) / places) for place in range(places)}) if candidates else ()
+        )
         frames, found, read = [], Size(), 0
         for task, leaf, part in (candidates[index] for index in chosen):
             head = _FirstBatch(

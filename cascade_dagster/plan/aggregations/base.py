@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Schema, empty, hidden, require_columns
 from cascade_dagster.plan.formulas import Formula
-from cascade_dagster.plan.keys import Order
+from cascade_dagster.plan.keys import Order, columns_of
 
 StateName = Callable[[str], str]
 
@@ -55,8 +56,15 @@ class Aggregation(ABC):
 
     def dtype(self, schema: Schema, order: Order) -> pl.DataType:
         require_columns(schema, self.reads)
-        steps = self.steps(schema, hidden, order)
-        return empty(schema).group_by(pl.lit(0)).agg(steps.partial).select(steps.finish).dtypes[0]
+        return _result_type(self, order, tuple((name, schema[name]) for name in {*self.reads, *columns_of(order)}))
 
     def refuse(self, dtype: pl.DataType) -> CascadeError:
         return CascadeError(f"{type(self).__name__.lower()} does not apply to column {self.column!r} of type {dtype}")
+
+
+@lru_cache(1024)
+def _result_type(aggregation: Aggregation, order: Order, columns: tuple[tuple[str, pl.DataType], ...]) -> pl.DataType:
+    """Only running the steps shows it for certain, and each rewrite of the plan asks again."""
+    steps = aggregation.steps(dict(columns), hidden, order)
+    rows = empty(dict(columns) or {"": pl.Null()})
+    return rows.lazy().group_by(pl.lit(0)).agg(steps.partial).select(steps.finish).collect(engine="in-memory").dtypes[0]

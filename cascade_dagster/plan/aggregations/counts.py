@@ -18,7 +18,9 @@ class CountDistinct(Aggregation):
 
     def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
         total = state("count")
-        return Steps([self.value.drop_nulls().n_unique().cast(pl.Int64).alias(total)], None, pl.col(total))
+        # Polars streams these two, but not a count after `drop_nulls`.
+        partial = [self.value.n_unique().alias(total), self.value.null_count().alias(nulls := state("nulls"))]
+        return Steps(partial, None, pl.col(total).cast(pl.Int64) - (pl.col(nulls) > 0))
 
 
 def count(column: str | None = None) -> Aggregation:

@@ -11,6 +11,11 @@ from cascade_dagster.plan.keys import Order
 _WRAPPED = 2.0**127
 
 
+def _may_wrap(dtype: pl.DataType) -> bool:
+    """Whether a sum of its values could exceed 128 bits."""
+    return dtype in (pl.Int128, pl.UInt128) or (isinstance(dtype, pl.Decimal) and dtype.precision > 19)
+
+
 class Sum(Aggregation):
     """Exact types add up in 128 bits, so only a total that does not fit is an error, whatever the order."""
 
@@ -30,10 +35,10 @@ class Sum(Aggregation):
     def _total(self, dtype: pl.DataType, state: StateName) -> tuple[list[pl.Expr], pl.Expr]:
         total, rough = state("sum"), state("rough")
         exact = self.value.to_physical().cast(pl.Float64 if dtype.is_float() else pl.Int128)
-        if not (dtype.is_decimal() or dtype in (pl.Int128, pl.UInt128)):
+        if not _may_wrap(dtype):
             return [exact.sum().alias(total)], pl.col(total)
-        # Values this wide can wrap even 128 bits. A wrapped sum is right whenever the true one fits, and a
-        # floating-point sum beside it tells whether it does. If not, the cast that follows gets a value it must refuse.
+        # A wrapped sum is right whenever the true one fits, and a floating-point sum beside it tells whether it does.
+        # If not, the cast that follows gets a value that it must refuse.
         wrapped = (pl.col(rough) - pl.col(total).cast(pl.Float64)).abs() > _WRAPPED
         checked = pl.when(wrapped).then(pl.lit(2**127 - 1, pl.Int128)).otherwise(total)
         return [exact.sum().alias(total), exact.cast(pl.Float64).sum().alias(rough)], checked
@@ -47,12 +52,13 @@ class Sum(Aggregation):
 class Mean(Sum):
     def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
         dtype, count = schema[str(self.column)], pl.col(state("count"))
-        if dtype.is_decimal():
-            partial, total = [self.value.cast(pl.Float64).sum().alias(state("sum"))], pl.col(state("sum"))
-        elif dtype.is_numeric() or dtype in (pl.Boolean, pl.Null, pl.Duration, pl.Datetime):
-            partial, total = self._total(dtype, state)
-        else:
+        if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null, pl.Duration, pl.Datetime)):
             raise self.refuse(dtype)
+        if _may_wrap(dtype):
+            partial, total = [self.value.cast(pl.Float64).sum().alias(state("sum"))], pl.col(state("sum"))
+        else:
+            partial, total = self._total(dtype, state)
+            total = total.cast(pl.Float64) / 10.0**dtype.scale if isinstance(dtype, pl.Decimal) else total
         mean = (total // count).cast(pl.Int64).cast(dtype) if dtype.is_temporal() else total.cast(pl.Float64) / count
         return self._steps(partial, mean, state)
 

@@ -19,7 +19,7 @@ RULES: tuple[Callable[[Roots], Roots], ...] = (
     prune_columns,  # last, since moved filters free columns
 )
 
-CHOICES = ("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets")
+CHOICES = ("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query")
 """What the engine decides from sizes. Like the rules, each can be switched off."""
 
 TECHNIQUES = (*(rule.__name__ for rule in RULES), *CHOICES)

@@ -61,6 +61,10 @@ class Format(ABC):
     def inspect(self, file: Entry, manifest: Manifest | None) -> Inspected:
         """`manifest` is given for a file that the engine wrote."""
 
+    def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame | None:
+        """These columns by Polars' own reader, if it gives the same rows as ours."""
+        return None
+
     def agree(self, entries: Sequence[Entry], schemas: Sequence[Schema]) -> Schema:
         """The schema of all the files. Columns are matched by name; a file without a header has none to match."""
         present = [(entry, schema) for entry, schema in zip(entries, schemas, strict=True) if schema]

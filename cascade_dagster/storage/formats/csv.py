@@ -59,7 +59,8 @@ class Csv(WritableFormat):
         in_folders = {name for name in self.declared if f"/{name}=" in file.path}
         try:
             wanted = [name for name in self.declared if name not in in_folders]
-            layout = find_layout(head, self.separator, self.quote, self.header, wanted)
+            may_be_spaced = self.header and self.separator is None and manifest is None
+            layout = find_layout(head, self.separator, self.quote, self.header, wanted, may_be_spaced)
             names = self._names(layout, wanted) if layout else []
         except CascadeError as error:
             raise CascadeError(f"{file.path}, {error}") from None
@@ -110,17 +111,20 @@ class Csv(WritableFormat):
         frame.write_csv(destination, separator=self.separator or ",", include_header=self.header)
 
 
-def _matches(data: bytes, pattern: str) -> bool:
+def _as_array(data: bytes) -> pa.Array:
     # Built from buffers, which copies nothing; pa.scalar would also import pandas.
     offsets = pa.py_buffer(struct.pack("=2q", 0, len(data)))
-    text = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
-    return bool(pc.match_substring_regex(text, pattern).true_count)
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+
+
+def _matches(data: bytes, pattern: str) -> bool:
+    return bool(pc.match_substring_regex(_as_array(data), pattern).true_count)
 
 
 def _quotes_everything(body: bytes, dialect: Dialect) -> bool:
     """In such a file `""` is the only way to write a null. Elsewhere it is an empty text."""
     quoted = '"(?:[^"]|"")*"'
-    records = rf"\A(?:{quoted}(?:\x{ord(dialect.separator):02x}{quoted})*(?:[\r\n]+|\z))+(?:\"(?:[^\"]|\"\")*)?\z"
+    records = rf"\A(?:{quoted}(?:\x{ord(dialect.separator):02x} ?{quoted})*(?:[\r\n]+|\z))+(?:\"(?:[^\"]|\"\")*)?\z"
     return dialect.quote == '"' and _matches(body, records)
 
 
@@ -162,13 +166,16 @@ class _Table(TextTable):
             return guess, True
         field, separator = self.dialect.field("+"), re.escape(self.dialect.separator)
         mark = re.escape(quote.decode())
-        still_open = rf"(?:{field}{separator})*+{mark}(?:[^{mark}]++|{mark}{mark})*+\Z"
+        still_open = rf"(?:{field}{separator})*+{' ?' * self.dialect.is_spaced}{mark}(?:[^{mark}]++|{mark}{mark})*+\Z"
         records = re.compile(rf"(?:(?!{still_open})(?:{self.dialect.record('+')}|[^\r\n]*+)(?:\r*\n|\r))*+".encode())
         return records.match(data, 0, end).end(), False  # type: ignore[union-attr]
 
     def _split_fields(self, data: bytes) -> pl.DataFrame:
         if not data:
             return empty(dict.fromkeys(self.names, pl.String()))
+        if self.dialect.is_spaced:
+            bare, end = replace(self.dialect, is_spaced=False).field(), rf"[\x{ord(self.dialect.separator):02x}\r\n]|\z"
+            data = pc.replace_substring_regex(_as_array(data), f" ?({bare}(?:{end}))", r"\1")[0].as_py()
         table = arrow_csv.read_csv(
             pa.BufferReader(data),
             arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=self.names),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
@@ -21,6 +21,7 @@ class Dialect:
 
     separator: str
     quote: str | None
+    is_spaced: bool = False  # `a, b`: one space before a field is no part of it
 
     def field(self, possessive: str = "") -> str:
         """`possessive` is "+" for Python's engine, which would otherwise backtrack."""
@@ -29,7 +30,8 @@ class Dialect:
             return f"[^{ends}]*{possessive}"
         quote = rf"\x{ord(self.quote):02x}"
         quoted = f"{quote}(?:[^{quote}]+{possessive}|{quote}{quote})*{possessive}{quote}"
-        return f"(?:{quoted}|[^{quote}{ends}][^{ends}]*{possessive}|)"
+        bare = f"(?:{quoted}|[^{quote}{ends}][^{ends}]*{possessive}|)"
+        return f"(?: {bare}|{quoted}|[^ {quote}{ends}][^{ends}]*{possessive}|)" if self.is_spaced else bare
 
     def record(self, possessive: str = "", repeats: str = "*") -> str:
         field = self.field(possessive)
@@ -40,10 +42,12 @@ class Dialect:
         """A record with its line end or, where its quoting is broken, one line."""
         return re.compile(rf"(?!\Z)(?:{self.record('+')}|[^\r\n]*)(?:\r*\n|\r|\Z)".encode())
 
-    def cells(self, record: bytes) -> list[str]:
+    def fields(self, record: bytes) -> list[str]:
         text = record.decode().rstrip("\r\n")
-        cells: list[str] = re.findall(rf"({self.field('+')})\x{ord(self.separator):02x}", text + self.separator)
-        quote = self.quote or "\0"
+        return re.findall(rf"({self.field('+')})\x{ord(self.separator):02x}", text + self.separator)
+
+    def cells(self, record: bytes) -> list[str]:
+        cells, quote = (field.removeprefix(" " * self.is_spaced) for field in self.fields(record)), self.quote or "\0"
         return [cell[1:-1].replace(quote * 2, quote) if cell.startswith(quote) else cell for cell in cells]
 
 
@@ -62,14 +66,14 @@ def plain_name(name: str) -> str:
 
 
 def find_layout(
-    head: bytes, separator: str | None, quote: str | None, header: bool, declared: list[str]
+    head: bytes, separator: str | None, quote: str | None, header: bool, declared: list[str], may_be_spaced: bool
 ) -> Layout | None:
     """None if the file has nothing but blank lines."""
     start = 0
     if hint := re.match(rb'"?sep=([ -~\t])"?(?:\r*\n|\r)', head):  # Excel's way to name the separator
         start, separator = hint.end(), separator or hint[1].decode()
     tried = (_layout(head, start, Dialect(each, quote), header, declared) for each in separator or _SEPARATORS)
-    layouts = [layout for layout in tried if layout]
+    layouts = [_spaced(head, layout, start, declared) if may_be_spaced else layout for layout in tried if layout]
 
     def merit(layout: Layout) -> tuple[bool, bool, float, int]:
         fits = _holds(layout.names, declared) if header else len(layout.names) == len(declared)
@@ -82,6 +86,17 @@ def find_layout(
     if len(rivals) > 1 and "\t" not in rivals:  # tabs are seldom part of a value
         raise CascadeError(f"line 1: the separator could be any of {rivals}; say which with separator=")
     return best[rivals.index("\t")] if len(rivals) > 1 else best[0]
+
+
+def _spaced(head: bytes, layout: Layout, start: int, declared: list[str]) -> Layout:
+    """Spaces belong to the separator if one comes before each name in the header, and each value in the first rows."""
+    if len(layout.names) < 2 or not all(name.startswith(" ") for name in layout.names[1:]):
+        return layout
+    dialect = replace(layout.dialect, is_spaced=True)
+    records = islice(dialect.record_or_line.finditer(head, layout.offset), _RECORDS_EXAMINED)
+    rows = [fields for record in records if len(fields := dialect.fields(record[0])) == len(layout.names)]
+    is_spaced = all(field[:1] in ("", " ") for fields in rows for field in fields[1:])
+    return (is_spaced and _layout(head, start, dialect, True, declared)) or layout
 
 
 def _holds(cells: list[str], declared: list[str]) -> bool:

@@ -163,8 +163,9 @@ class _Table(TextTable):
 
     def _parse_halves(self, lines: pl.DataFrame, schema: Schema | None) -> Iterator[tuple[pl.DataFrame, Any]]:
         """In order, runs of lines with their Arrow table, and single lines with their fault."""
-        data = pa.py_buffer((lines["line"] + "\n").str.join("").item().encode())
-        offsets = np.concatenate([[0], np.cumsum(lines["line"].str.len_bytes().to_numpy().astype(np.int64) + 1)])
+        text = _as_declared(lines["line"], schema) if schema else lines["line"]
+        data = pa.py_buffer((text + "\n").str.join("").item().encode())
+        offsets = np.concatenate([[0], np.cumsum(text.str.len_bytes().to_numpy().astype(np.int64) + 1)])
         pending = [(0, lines.height, schema and _arrow(schema))] if lines.height else []
         while pending:
             start, stop, fields = pending.pop()
@@ -210,6 +211,14 @@ class _Table(TextTable):
             if item_faults is not None:
                 fault = _in_lists(item_faults, values).list.drop_nulls().list.first()
         return pl.select(pl.when(values.is_not_null()).then(built).cast(dtype).alias(values.name)).to_series(), fault
+
+
+def _as_declared(lines: pl.Series, schema: Schema) -> pl.Series:
+    """pandas writes the integers of a column with gaps as `12.0`, which the parser takes only without the point."""
+    integers = any(contains(dtype, lambda leaf: leaf.is_integer()) for dtype in schema.values())
+    if integers and lines.str.contains(r"\d\.0+\s*[,\]}]").any():
+        lines = lines.str.replace_all(rf"({_STRING})|(\b[1-9]\d*|[:,\[\s]0)\.0+\b(\s*[,\]}}])", "$1$2$3")
+    return lines
 
 
 def _in_lists(items: pl.Series, lists: pl.Series) -> pl.Series:

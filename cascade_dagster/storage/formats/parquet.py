@@ -40,6 +40,10 @@ class Parquet(WritableFormat):
             types = {n: t for n, t in pl.Schema(schema).items() if n != "__index_level_0__"}
             return _Footer(file, reader.metadata, types)
 
+    def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame | None:
+        has_floats = any(dtype.is_float() for dtype in schema.values())  # whose statistics leave NaN out
+        return pl.scan_parquet(list(paths), glob=False, hive_partitioning=False, use_statistics=not has_floats)
+
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
             if contains(dtype, lambda leaf: leaf == pl.Struct and not leaf.fields):
@@ -48,7 +52,7 @@ class Parquet(WritableFormat):
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
         rows = min(_ROW_GROUP_ROWS, 1 + int(_ROW_GROUP_BYTES / max(Size.of(frame).width, 1)))
         metadata = {_TOKENS: json.dumps(tokens)} if tokens else None
-        if not (is_flat(frame) and frame.height):
+        if not (is_flat(frame.schema) and frame.height):
             frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
             return
         # Polars hashes all text in search of a dictionary. pyarrow can be told which columns are worth one.
