@@ -48,8 +48,8 @@ $(MINIO): | $(INSTALLED)
 test-cluster: install $(MINIO)
 	MINIO=$(abspath $(MINIO)) $(ON_LOOPBACK) $(BIN)/pytest -m cluster $(ARGS)
 
-test-package: install
-	$(BIN)/pytest -m package $(ARGS)
+test-package:
+	tests/package/check $(PYTHON) $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

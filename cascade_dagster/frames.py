@@ -19,6 +19,9 @@ ENCODED = "cascade_object"
 Object = pl.Struct({ENCODED: pl.Binary})
 """The type of a column of Python objects. See `TokenRegistry`."""
 
+TEXT = (pl.String, pl.Binary)
+"""The types whose values Polars holds as views, of any length."""
+
 MIB = 1 << 20
 _VIEW_BYTES = 16  # what each text value costs beside its characters
 _INDEX_BYTES = 24  # what a row costs in a hash table or a sort
@@ -34,7 +37,7 @@ class Size:
     @classmethod
     def of(cls, frame: pl.DataFrame) -> Size:
         # By column, since a frame counts a broadcast constant only once.
-        texts = sum(dtype in (pl.String, pl.Binary, Object) for dtype in frame.dtypes)
+        texts = sum(dtype in (*TEXT, Object) for dtype in frame.dtypes)
         return cls(frame.height, sum(column.estimated_size() for column in frame) + _VIEW_BYTES * texts * frame.height)
 
     @property
@@ -125,9 +128,7 @@ def has_objects(dtype: pl.DataType) -> bool:
 def is_flat(schema: Mapping[str, pl.DataType]) -> bool:
     """Whether it has only the plain types, which pass to pyarrow and back unchanged."""
     types = schema.values()
-    plain = (
-        dtype.is_numeric() or dtype.is_temporal() or dtype in (pl.String, pl.Binary, pl.Boolean) for dtype in types
-    )
+    plain = (dtype.is_numeric() or dtype.is_temporal() or dtype in (*TEXT, pl.Boolean) for dtype in types)
     return all(plain) and not {pl.Int128, pl.UInt128} & set(types)
 
 

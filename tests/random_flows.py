@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import polars as pl
 from oracle import bag, connect, in_order
@@ -487,6 +488,17 @@ def compare(seed, folder, drawn_runs=2, unoptimised=True, **settings):
     return seen
 
 
+def compare_as_one_query(seed, folder):
+    """As if the tables were large enough for their aggregates to be tried as one query."""
+    drawn = Drawn(seed, folder)
+    with mock.patch("cascade_dagster.engine.lowering.queries.WORTH_IT_FROM", 0):
+        engine = cd.Engine(Path(folder) / "storage", key_sets=drawn.key_sets, workers=0)
+        if "one query" not in str(engine.plan(drawn.flow())):
+            return Counter()
+        drawn.check(result := engine.run(drawn.flow()))
+    return Counter(one_query=any(choice.chosen.startswith("one query") for choice in result.metrics.choices))
+
+
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     gc.freeze()
@@ -496,6 +508,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 seen.update(compare(each_seed, scratch, drawn_runs=1))
+                seen.update(compare_as_one_query(each_seed, Path(tempfile.mkdtemp(dir=scratch))))
             except Exception:
                 failed.append(each_seed)
                 traceback.print_exc(limit=-6)

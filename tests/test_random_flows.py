@@ -3,7 +3,7 @@ from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_flows import compare
+from random_flows import compare, compare_as_one_query
 
 
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
@@ -23,3 +23,8 @@ def test_random_flows_really_split_and_spill(tmp_path_factory):
 def test_flows_that_once_failed(tmp_path_factory):
     for seed in (977, 1252, 5034):
         compare(seed, tmp_path_factory.mktemp("flow"))
+
+
+def test_random_flows_as_one_query(tmp_path_factory):
+    seen = sum((compare_as_one_query(seed, tmp_path_factory.mktemp("flow")) for seed in range(200)), Counter())
+    assert seen["one_query"] >= 5

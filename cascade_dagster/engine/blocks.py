@@ -16,9 +16,10 @@ import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, Size, is_flat, serialized, slices
+from cascade_dagster.frames import MIB, Batches, Size, is_flat, serialized, slices
 from cascade_dagster.storage import files
 
+_WRITE_BYTES = 2 * MIB  # the system caches, writes back and frees a file in pieces of the size that it was given
 INDEX = np.dtype(
     [
         ("file", "<u4"),
@@ -139,7 +140,7 @@ class BlockWriter:
         # pyarrow cuts and writes converted rows at half Polars' cost.
         batch = frame.to_arrow().to_batches()[0] if is_flat(frame.schema) else None
         self._header = b"" if batch is None else batch.schema.serialize().to_pybytes()
-        self._stream = self._stream or files.open_output(self.path)
+        self._stream = self._stream or pa.BufferedOutputStream(files.open_output(self.path), _WRITE_BYTES)
         texts = [
             each
             for each in (() if batch is None else batch.columns)

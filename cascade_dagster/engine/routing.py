@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
 
 from cascade_dagster.engine.blocks import BlockWriter
-from cascade_dagster.frames import compacted, hidden
+from cascade_dagster.frames import MIB, Size, compacted, hidden
 from cascade_dagster.plan.keys import Keys, Order, SortKey, columns_of, hash_keys, sort
 
 Numbers = np.ndarray[Any, Any]
 
+_PIECES, _LEAST_PIECE = 3, MIB
 _SAMPLE_ROWS = 16_384
 _LEAST_SIGHTINGS = 8
 _MOST_HOT_KEYS = 64
@@ -35,14 +37,24 @@ class Routes:
 
     def write(self, frame: pl.DataFrame, writer: BlockWriter) -> None:
         count = self.partitions + len(self.heavy)
-        numbers = self.numbers.astype(np.uint16 if count <= 1 << 16 else np.uint32)  # NumPy radix-sorts 16 bits
+        numbers = self.numbers.astype(np.min_scalar_type(count))  # NumPy radix-sorts up to 16 bits
         rows = np.bincount(numbers, minlength=count).tolist()
-        runs = [(partition, 0, rows[partition]) for partition in range(self.partitions) if rows[partition]]
+        most = 1 + int(max(frame.height / _PIECES, _LEAST_PIECE / max(Size.of(frame).width, 1)))
         # Small blocks let a hot key be shared out evenly.
-        most = max(1, frame.height // (4 * self.partitions))
-        for key, total in zip(self.heavy, rows[self.partitions :], strict=True):
-            runs += [(scaled(key, self.partitions), key, min(most, total - done)) for done in range(0, total, most)]
-        writer.write_runs(frame if count == 1 else frame.rechunk()[np.argsort(numbers, kind="stable")], runs)
+        most_hot = min(most, max(1, frame.height // (4 * self.partitions)))
+        places = [(partition, 0, most) for partition in range(self.partitions)]
+        places += [(scaled(key, self.partitions), key, most_hot) for key in self.heavy]
+        runs = [
+            (partition, key, min(step, total - done))
+            for (partition, key, step), total in zip(places, rows, strict=True)
+            for done in range(0, total, step)
+        ]
+        # A few runs at a time, so that the rows are never held twice.
+        frame, order, start = frame.rechunk(), np.argsort(numbers, kind="stable"), 0
+        pieces = np.cumsum([rows for _, _, rows in runs]) // most
+        for _, pairs in groupby(zip(pieces.tolist(), runs, strict=True), key=lambda pair: pair[0]):
+            own = [run for _, run in pairs]
+            writer.write_runs(frame[order[start : (start := start + sum(rows for _, _, rows in own))]], own)
 
 
 class Router(Protocol):

@@ -12,7 +12,7 @@ from cascade_dagster.engine.blocks import Blocks, BlockWriter
 from cascade_dagster.engine.routing import AroundPivots, ByRange, Router
 from cascade_dagster.engine.tasks import Operator, Part, Task
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, Size, compacted, concat, hidden, serialized, slices
+from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, compacted, concat, hidden, serialized, slices
 from cascade_dagster.plan.keys import Keys, Order, columns_of, sort
 from cascade_dagster.storage import files
 
@@ -49,7 +49,7 @@ def _retained(frame: pl.DataFrame, batch_bytes: int) -> tuple[pl.DataFrame, floa
     """The batch in a form worth keeping, and its working bytes. A few rows of text can pin all that they came from."""
     size = Size.of(frame)
     if size.bytes < batch_bytes / 4:
-        texts = (column for column in frame if column.dtype in (pl.String, pl.Binary))
+        texts = (column for column in frame if column.dtype in TEXT)
         pinned = sum(column.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size() for column in texts)
         if pinned > 2 * size.bytes + MIB / 16 or any(dtype.is_nested() for dtype in frame.dtypes):
             frame = compacted(frame)

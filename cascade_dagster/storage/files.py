@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import stat as modes
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,6 +17,10 @@ import pyarrow as pa
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.storage import s3
+
+_TAKES_ADVICE = hasattr(os, "posix_fadvise")
+_READ_AHEAD = 1 << 19
+_LARGE_FILE, _REMOVING_THREADS = 1 << 24, 8
 
 
 @dataclass(frozen=True)
@@ -130,9 +135,13 @@ def sync(path: str) -> None:
 
 def start_sync(path: str) -> None:
     """Have the system begin writing the file out, so that a later `sync` finds little left to wait for."""
-    if not is_remote(path) and hasattr(os, "posix_fadvise"):
-        with open(path, "rb") as file:
+
+    def advise() -> None:
+        with suppress(OSError), open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    if not is_remote(path) and _TAKES_ADVICE:
+        threading.Thread(target=advise, name="cascade-sync", daemon=True).start()  # the call waits for a busy disk
 
 
 def remove(path: str) -> None:
@@ -141,7 +150,12 @@ def remove(path: str) -> None:
 
 
 def remove_tree(path: str) -> None:
-    s3.remove_tree(path) if is_remote(path) else shutil.rmtree(path, ignore_errors=True)
+    if is_remote(path):
+        s3.remove_tree(path)
+        return
+    with suppress(OSError), ThreadPoolExecutor(_REMOVING_THREADS) as pool:  # freeing a large file waits for the disk
+        pool.map(remove, [entry.path for entry in children(path) if entry.size > _LARGE_FILE])
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def remove_empty_folders(path: str) -> None:
@@ -159,6 +173,9 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
     for path, own in groupby(ranges, key=lambda each: each[0]):
         with open_input(path) as stream:
             for _, start, length in own:
+                if _TAKES_ADVICE:  # what follows a block is the next task's, and a disk can fetch it meanwhile
+                    ahead = 2 * _READ_AHEAD - (start + length) % _READ_AHEAD
+                    os.posix_fadvise(stream.fileno(), start, length + ahead, os.POSIX_FADV_WILLNEED)
                 stream.seek(start)
                 yield stream.read_buffer(length)
 

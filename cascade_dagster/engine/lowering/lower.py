@@ -16,7 +16,7 @@ from cascade_dagster.engine.lowering.planner import Planner
 from cascade_dagster.engine.lowering.streams import Stream
 from cascade_dagster.engine.operators import functions, rowwise
 from cascade_dagster.engine.tasks import Operator
-from cascade_dagster.frames import Schema, Size, has_objects
+from cascade_dagster.frames import TEXT, Schema, Size, has_objects
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.graph import Roots, inputs_first, use_counts
@@ -130,7 +130,7 @@ def _operator(node: n.Node, rows: Schema) -> tuple[Callable[..., Operator], dict
             return rowwise.Pick, {"passes": node.passes}, node.passes
         case n.Compute():
             computed = {name: dtype for name, dtype in node.schema.items() if name not in node.passes}
-            may_grow = any(dtype in (pl.String, pl.Binary) or dtype.is_nested() for dtype in computed.values())
+            may_grow = any(dtype in TEXT or dtype.is_nested() for dtype in computed.values())
             exprs = tuple(value.expr for value in node.values)
             return rowwise.Compute, {"exprs": exprs, "may_grow": may_grow, "is_opaque": node.observes_rows}, node.passes
         case n.Explode():

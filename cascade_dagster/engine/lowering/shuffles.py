@@ -24,7 +24,7 @@ from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB, Size
 
 _PARTITION_BYTES = 64 * MIB  # larger ones fall out of the processor's caches
-_FILL = 0.7  # room for partitions above the mean
+_FILL = 0.85  # room for partitions above the mean
 _PARTITIONS_FOR_A_GUESS = 64
 
 

@@ -14,13 +14,12 @@ import polars as pl
 from cascade_dagster.engine import cache
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import LIBRARY_ERRORS
-from cascade_dagster.frames import Batches, Schema, Size, hidden, is_flat
+from cascade_dagster.frames import TEXT, Batches, Schema, Size, hidden, is_flat
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.graph import inputs_first
 from cascade_dagster.plan.keys import canonical, equal_means_identical
 from cascade_dagster.plan.nodes import node
 
-_TEXT = (pl.String, pl.Binary)
 _ROW = hidden("row")
 _CHECKED_EVERY, _LONG_TEXT = 1 << 16, 256
 
@@ -89,7 +88,7 @@ def _watched(rows: pl.LazyFrame, schema: Schema, check: Callable[[float], None])
         check(sum(float(column.cast(pl.Int64).sum()) for column in columns[1:]))
         return columns[0].is_not_null()
 
-    lengths = [pl.col(name).cast(pl.Binary).bin.size() for name, dtype in schema.items() if dtype in _TEXT]
+    lengths = [pl.col(name).cast(pl.Binary).bin.size() for name, dtype in schema.items() if dtype in TEXT]
     is_due = pl.any_horizontal(pl.col(_ROW) % _CHECKED_EVERY == 0, *(length > _LONG_TEXT for length in lengths))
     checked = pl.map_batches([_ROW, *lengths], passes, pl.Boolean, is_elementwise=True)
     return rows.with_row_index(_ROW, 1).filter(pl.when(is_due).then(checked).otherwise(True)).drop(_ROW)
@@ -97,7 +96,7 @@ def _watched(rows: pl.LazyFrame, schema: Schema, check: Callable[[float], None])
 
 def _could_grow(stage: n.Node, child: n.Node, has_joins: bool) -> bool:
     """Whether it could take more memory than its sources' sizes show: text may be repeated, and a join may multiply."""
-    texts = {name for name, dtype in child.schema.items() if dtype in _TEXT}
+    texts = {name for name, dtype in child.schema.items() if dtype in TEXT}
     if isinstance(stage, n.Join | n.Aggregate):
         return has_joins or bool(texts)
     only_compares = isinstance(stage, n.Filter) and (stage.lenient or stage.condition.cannot_raise(child.schema))

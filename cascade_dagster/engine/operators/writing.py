@@ -24,7 +24,7 @@ from cascade_dagster.storage import buckets, files, folders
 from cascade_dagster.storage.commits import StagedFile
 from cascade_dagster.storage.targets import Target
 
-_SHUFFLE_BUFFER = 64 * MIB
+_SHUFFLE_BUFFER = 96 * MIB
 _FILE_BYTES = 96 * MIB
 WRITER = Reservation(factor=3, most=_FILE_BYTES)
 
@@ -64,7 +64,7 @@ class WriteShuffle(Operator):
     router: Router
 
     def reservation(self, budget: Budget) -> Reservation:
-        return Reservation(factor=WRITER.factor, most=_SHUFFLE_BUFFER)
+        return Reservation(factor=2, most=_SHUFFLE_BUFFER)
 
     def batches(self, task: Task) -> Batches:
         writer, heavy = None, dict[int, pl.DataFrame]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, Size, contains, is_flat
+from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, contains, is_flat
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import MayMatch, Reject, WritableFormat
@@ -58,11 +59,21 @@ class Parquet(WritableFormat):
         # Polars hashes all text in search of a dictionary. pyarrow can be told which columns are worth one.
         sample = frame.gather_every(1 + frame.height // _SAMPLE_ROWS)
         repeating = [column.name for column in sample if column.n_unique() < _REPEATING * len(column)]
-        with pq.ParquetWriter(
-            destination, sample.to_arrow().schema, compression="snappy", use_dictionary=repeating, write_batch_size=8192
-        ) as writer:
+        # The bounds of scattered text cost a tenth of the time, and would never let a reader skip anything.
+        bounded = [c.name for c in sample if c.dtype not in TEXT or c.name in repeating or _is_clustered(c)]
+        options = {"use_dictionary": repeating, "write_statistics": bounded, "write_batch_size": 8192}
+        # Views of text are written without a copy, but readers are told of the plain type, which they all know.
+        plain, views = sample.to_arrow().schema, pl.CompatLevel.newest()
+        schema = sample.to_arrow(compat_level=views).schema
+        with pq.ParquetWriter(destination, schema, compression="snappy", store_schema=False, **options) as writer:
+            writer.add_key_value_metadata({"ARROW:schema": b64encode(plain.serialize().to_pybytes())})
             for group in frame.iter_slices(rows):
-                writer.write_table(group.to_arrow())
+                writer.write_table(group.to_arrow(compat_level=views))
+
+
+def _is_clustered(sample: pl.Series) -> bool:
+    """Whether the values mostly rise, or mostly fall."""
+    return abs(float((sample > sample.shift()).sum()) - float((sample < sample.shift()).sum())) > len(sample) / 4
 
 
 @dataclass(frozen=True)

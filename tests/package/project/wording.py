@@ -1,0 +1,2 @@
+def words(line):
+    yield from line.split()
