@@ -8,7 +8,9 @@ import platform
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
-from statistics import geometric_mean
+from statistics import geometric_mean, mean
+
+import psutil
 
 from benchmarks import data
 from benchmarks.measure import job, measure
@@ -27,7 +29,7 @@ def _chosen(names: Sequence[str], options: argparse.Namespace) -> list[str]:
 
 
 def _beside_peers(names: Sequence[str], options: argparse.Namespace, memory: str | None = None) -> Rows:
-    peers = ["duckdb", "polars", *(["spark"] if find_spec("pyspark") else [])]
+    peers = options.peers
     yield ["workload", f"cascade{f', {memory}' if memory else ''}", *peers, "time over the faster peer's"]
     ratios = []
     for name in _chosen(names, options):
@@ -37,7 +39,8 @@ def _beside_peers(names: Sequence[str], options: argparse.Namespace, memory: str
         ratios += [ours.seconds / min(each.seconds for each in found)] if found else []
         yield [name, ours, *(by_peer.get(peer, "") for peer in peers), f"{ratios[-1]:.2f}" if found else ""]
     if len(ratios) > 1:
-        yield ["geometric mean", *[""] * (1 + len(peers)), f"{geometric_mean(ratios):.2f}"]
+        for name, average in (("mean", mean), ("geometric mean", geometric_mean)):
+            yield [name, *[""] * (1 + len(peers)), f"{average(ratios):.2f}"]
 
 
 def speed(options: argparse.Namespace) -> Rows:
@@ -86,6 +89,14 @@ def scale(options: argparse.Namespace) -> Rows:
     yield [small, large, f"{large.seconds / small.seconds:.1f}"]
 
 
+def ray(options: argparse.Namespace) -> Rows:
+    yield ["workload", "local", "on Ray", "time over local", "driver's processor seconds", "driver's MB above idle"]
+    for name in _chosen(["bigjoin", "thousand"], options):
+        local, on_ray = measure([job(engine, name, options.rows) for engine in ("cascade", "ray")], options.repeats)
+        driver = (f"{on_ray.figures[figure]:.1f}" for figure in ("driver_seconds", "driver_mb"))
+        yield [name, local, on_ray, f"{on_ray.seconds / local.seconds:.2f}", *driver]
+
+
 def techniques(options: argparse.Namespace) -> Rows:
     yield ["technique", "off", "on", "times as fast"]
     for name in _chosen(list(TECHNIQUES), options):
@@ -101,21 +112,29 @@ def parts(options: argparse.Namespace) -> Rows:
     yield from measure_parts()
 
 
-SUITES = {each.__name__: each for each in (gigabyte, speed, python, budget, limited, parts, scale, tpch, techniques)}
+SUITES = {
+    each.__name__: each for each in (speed, tpch, python, gigabyte, limited, budget, techniques, parts, ray, scale)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; by default the first six")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; by default all but the last two"
+    )
     parser.add_argument("--only", nargs="+", metavar="WORKLOAD")
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--peers", nargs="+", default=["duckdb", "polars", *(["spark"] if find_spec("pyspark") else [])]
+    )
     parser.add_argument("--rows", type=int, default=data.ROWS)
     parser.add_argument("--memory", default="512MB")
     given = parser.parse_args()
     if unknown := set(given.suites) - SUITES.keys():
         parser.error(f"no such suite: {', '.join(unknown)}")
-    versions = ", ".join(f"{name} {version(name)}" for name in ("duckdb", "polars", "pyarrow"))
-    print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {versions}")
-    for suite in given.suites or list(SUITES)[:6]:
+    packages = filter(find_spec, ("duckdb", "polars", "pyarrow", "pyspark", "ray"))
+    machine = f"{os.cpu_count()} {platform.machine()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    print(machine, f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages), sep=", ")
+    for suite in given.suites or list(SUITES)[:-2]:
         print(f"\n{suite}\n")
         for number, row in enumerate(SUITES[suite](given)):
             print("|", " | ".join(map(str, row)), "|" + ("" if number else "\n" + "|---" * len(row) + "|"), flush=True)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 import cascade_dagster as cd
+from benchmarks import offline_ray
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.tpch import TPCH
-from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS, Workload, gap_plus_age
+from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS, THOUSAND, Workload, gap_plus_age
 
 WORKLOADS = {
     **RELATIONAL,
@@ -22,6 +25,7 @@ WORKLOADS = {
     **SKEW,
     **STRESS,
     **TPCH,
+    "thousand": THOUSAND,
     **{name: case.workload for name, case in TECHNIQUES.items()},
 }
 
@@ -47,19 +51,37 @@ def connect_duckdb(job: Job) -> Any:
     return connection
 
 
-def _cascade(job: Job, workload: Workload) -> Callable[[], Any]:
+def _cascade(job: Job, workload: Workload, ray_address: str | None = None) -> Callable[[], Any]:
     settings = {key: value for key, value in workload.settings.items() if key not in job.disable}
-    engine = cd.Engine(f"{job.folder}/storage", memory=job.memory, **settings)
+    engine = cd.Engine(f"{job.folder}/storage", memory=job.memory, ray_address=ray_address, **settings)
 
     def run() -> dict[str, Any]:
+        started, idle = time.process_time(), _peak_mb()
         pipe = workload.cascade(*map(cd.read_parquet, job.tables.values()))
         disable = [name for name in job.disable if name != "tokens"]
-        metrics = engine.run(
-            cd.Flow("bench", {"out": pipe.write_parquet(f"{job.folder}/out")}, disable=disable)
-        ).metrics
-        return {name: metrics[name] for name in ("shuffles", "shuffle_bytes", "spill_bytes", "skew_ratio_after")}
+        flow = cd.Flow("bench", {"out": pipe.write_parquet(f"{job.folder}/out")}, disable=disable)
+        metrics = engine.run(flow).metrics
+        figures = {name: metrics[name] for name in ("shuffles", "shuffle_bytes", "spill_bytes", "skew_ratio_after")}
+        return figures | {"driver_seconds": time.process_time() - started, "driver_mb": _peak_mb() - idle}
 
     return run
+
+
+def _peak_mb() -> float:
+    """`getrusage` would count the peak of the process that started this one."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def _on_ray(job: Job, workload: Workload) -> Callable[[], Any]:
+    """A Ray on this machine's cores. Starting it and its workers is not timed."""
+    os.environ.update(offline_ray.environment(Path(job.folder)))
+    import ray
+
+    ray.init("local", include_dashboard=False, object_store_memory=200 << 20, log_to_driver=False)
+    waiting = (cd.from_table({"seconds": [2]}).filter(time.sleep) for _ in range(os.cpu_count() or 1))
+    warm_up = cd.Flow("warm", {"warm": cd.merge(*waiting)})
+    cd.Engine(f"{job.folder}/warm", ray_address="local").run(warm_up)
+    return _cascade(job, workload, "local")
 
 
 def _duckdb(job: Job, workload: Workload) -> Callable[[], Any]:
@@ -106,9 +128,14 @@ def _spark(job: Job, workload: Workload) -> Callable[[], Any]:
 
 if __name__ == "__main__":
     given = Job(**json.loads(sys.argv[1]))
-    timed = {"cascade": _cascade, "duckdb": _duckdb, "polars": _polars, "spark": _spark}[given.engine](
-        given, WORKLOADS[given.workload]
-    )
+    engines: dict[str, Any] = {
+        "cascade": _cascade,
+        "ray": _on_ray,
+        "duckdb": _duckdb,
+        "polars": _polars,
+        "spark": _spark,
+    }
+    timed = engines[given.engine](given, WORKLOADS[given.workload])
     started = time.perf_counter()
     figures = timed()
     print(json.dumps({"seconds": time.perf_counter() - started, **(figures or {})}))

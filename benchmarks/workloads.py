@@ -162,6 +162,19 @@ def _lengths(pipe: cd.Pipe) -> cd.Pipe:
     return pipe.select(size=pl.col("text").str.len_bytes()).aggregate(size=cd.sum("size"))
 
 
+def _long_list(people: cd.Pipe) -> cd.Pipe:
+    lists = people.filter(pl.col("id") < 20_000).select(key="id", items=pl.int_ranges((pl.col("id") == 0) * 40_000))
+    joined = people.filter(pl.col("id") < 2500).select(key=0).join(lists, on="key")
+    return joined.select(size=pl.col("items").list.len()).aggregate(size=cd.sum("size"))
+
+
+def _six_columns(people: cd.Pipe) -> cd.Pipe:
+    few, id = people.filter(pl.col("id") < 10_000), pl.col("id")
+    left, right = (few.select((id // 22**n % 22).alias(f"{side}{n}") for n in range(3)) for side in "ab")
+    groups = left.join(right, how="cross").group_by("a0", "a1", "a2", "b0", "b1", "b2").aggregate(rows=cd.count())
+    return groups.aggregate(groups=cd.count(), largest=cd.max("rows"))
+
+
 STRESS = {
     # 130,000 keys with 10 KB of text each: 2.5 times a budget of 512 MB.
     "wide_max": Workload(
@@ -189,19 +202,19 @@ STRESS = {
         settings={"partitions": 1},
         peers=(),
     ),
-}
-STRESS["one_long_list"] = Workload(
-    ("people",),
-    lambda people: (
-        people.filter(pl.col("id") < 2500)
-        .select(key=0)
-        .join(
-            people.filter(pl.col("id") < 20_000).select(key="id", items=pl.int_ranges((pl.col("id") == 0) * 40_000)),
-            on="key",
-        )
-        .select(size=pl.col("items").list.len())
-        .aggregate(size=cd.sum("size"))
+    "one_long_list": Workload(("people",), _long_list, "select count(*) * 40000 from people where id < 2500", peers=()),
+    # 100 million distinct keys of six columns.
+    "six_columns": Workload(
+        ("people",), _six_columns, "select count(*) * count(*), 1 from people where id < 10000", peers=()
     ),
-    "select count(*) * 40000 from people where id < 2500",
+}
+
+# 1,000 maps of 10,000 rows, each with rows for all of 1,000 partitions.
+THOUSAND = Workload(
+    ("people",),
+    lambda people: cd.merge(*[people] * 1000).group_by("id").aggregate(rows=cd.count()),
+    "select id, 1000 from people",
+    row_share=1 / 300,
+    settings={"partitions": 1000},
     peers=(),
 )

@@ -18,7 +18,7 @@ from cascade_dagster.pipes.params import param
 from cascade_dagster.pipes.pipe import GroupBy, MultiGroupBy, Pipe
 from cascade_dagster.pipes.running import KeySet, counter
 from cascade_dagster.pipes.sinks import Sink
-from cascade_dagster.pipes.sources import from_asset, from_table, read_csv, read_lines, read_ndjson, read_parquet
+from cascade_dagster.pipes.sources import from_asset, from_table, read, read_csv, read_lines, read_ndjson, read_parquet
 from cascade_dagster.pipes.subassembly import SubAssembly
 from cascade_dagster.plan.aggregations.counts import count, n_unique
 from cascade_dagster.plan.aggregations.custom import Aggregator
@@ -49,7 +49,7 @@ __all__ = [
     "MultiGroupBy", "Object", "Pipe", "Plan", "Result", "Sink", "SubAssembly", "Thresholds", "TokenRegistry",
     "TokenRegistryResource", "Trap", "asc", "co_group", "collect", "count", "counter", "desc", "first", "flow_assets",
     "flow_sensor", "from_asset", "from_table", "last", "max", "mean", "merge", "min", "multi_group_by", "n_unique",
-    "param", "read_csv", "read_lines", "read_ndjson", "read_parquet", "std", "sum", "top_k",
+    "param", "read", "read_csv", "read_lines", "read_ndjson", "read_parquet", "std", "sum", "top_k",
 ]  # fmt: skip
 
 

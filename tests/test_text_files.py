@@ -302,6 +302,7 @@ def test_spaces_are_values_unless_they_follow_every_separator(read):
         ("2", "x\n, y"),
         ("3", '5" nail'),
     ]
+    assert in_order(read("name\nSmith, John\nDoe, Jane\n")) == [("Smith, John",), ("Doe, Jane",)]
     assert in_order(read("a, b\n1, x\n2,y\n")) == [("1", " x"), ("2", "y")]
     assert in_order(read("a,b\n1, x\n")) == in_order(read("a, b\n1, x\n", separator=",")) == [("1", " x")]
     with pytest.raises(cd.CascadeError, match="line 3: a quote is not closed"):

@@ -19,10 +19,10 @@ import msgspec
 
 from cascade_dagster.engine import imports
 from cascade_dagster.errors import CascadeError, Origin
+from cascade_dagster.modules import user_modules
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.plan.aggregations.custom import Aggregator
 from cascade_dagster.plan.nodes import Aggregate, Node, PythonStage
-from cascade_dagster.runners.base import user_modules
 from cascade_dagster.storage import files
 
 _registering = threading.Lock()

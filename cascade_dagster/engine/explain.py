@@ -124,7 +124,7 @@ def stage_detail(node: n.Node) -> list[str]:
             detail = f"{', '.join(node.keys)} among {node.key_set or 'a pipe'}".strip()
         case n.Sort():
             detail = f"by {', '.join(key.column for key in node.order)}"
-        case n.Filter() | n.Expect():
+        case n.Conditional():
             detail = f"on {', '.join(sorted(node.condition.reads))}"
         case n.Label():
             detail = node.name

@@ -10,7 +10,8 @@ from typing import Any
 from cascade_dagster.engine.budget import Budget
 from cascade_dagster.engine.tasks import Assignment, RunContext, Task
 from cascade_dagster.errors import CascadeError, explain
-from cascade_dagster.runners.base import Cluster, user_modules
+from cascade_dagster.modules import user_modules
+from cascade_dagster.runners.base import Cluster
 from cascade_dagster.storage import files
 
 _PACKAGES = ("polars", "pyarrow", "numpy", "cloudpickle", "msgspec", "mmh3", "cascade_dagster")

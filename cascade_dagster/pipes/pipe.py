@@ -32,6 +32,7 @@ from cascade_dagster.plan.aggregations.base import Aggregation
 from cascade_dagster.plan.aggregations.custom import WholeGroup
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.keys import Keys, Order
+from cascade_dagster.storage.formats.base import WritableFormat
 from cascade_dagster.storage.formats.csv import Csv
 from cascade_dagster.storage.formats.ndjson import Ndjson
 from cascade_dagster.storage.formats.parquet import Parquet
@@ -285,6 +286,12 @@ class Pipe:
         with stage("checkpoint") as origin:
             return self._then(n.Label, origin, name=sinks.output_name(name), is_checkpoint=True)
 
+    def write(
+        self, format: WritableFormat, path: Path | None = None, mode: str = "replace", *, partition_by: Columns = ()
+    ) -> Sink:
+        """A sink in a format that has no method of its own. See `write_parquet`."""
+        return sinks.sink(self.node, format, path, mode, partition_by, None)
+
     def write_parquet(
         self,
         path: Path | None = None,
@@ -311,11 +318,11 @@ class Pipe:
         """A sink for a folder of CSV files. See `write_parquet`."""
         with stage("write_csv"):
             sinks.check_character("separator", separator)
-        return sinks.sink(self.node, Csv(separator=separator, header=header), path, mode, partition_by, None)
+        return self.write(Csv(separator=separator, header=header), path, mode, partition_by=partition_by)
 
     def write_ndjson(self, path: Path | None = None, mode: str = "replace", *, partition_by: Columns = ()) -> Sink:
         """A sink for a folder of JSON Lines files. See `write_parquet`."""
-        return sinks.sink(self.node, Ndjson(), path, mode, partition_by, None)
+        return self.write(Ndjson(), path, mode, partition_by=partition_by)
 
 
 _Limit = n.Limit  # `limit` names its argument as Polars does, which hides the module there

@@ -33,10 +33,17 @@ def _files(origin: Origin, path: Paths, format: Format, deps: Any, trap: Trap | 
     )
 
 
+def read(
+    path: Paths, format: Format, *, trap: Trap | str | None = None, name: str | None = None, deps: Any = ()
+) -> Pipe:
+    """Files in a format that has no reader function of its own."""
+    with stage(f"read_{format.name}", name) as origin:
+        return _files(origin, path, format, deps, trap)
+
+
 def read_parquet(path: Paths, *, name: str | None = None, deps: Any = ()) -> Pipe:
     """Parquet from a file, folder, glob or `s3://` URI. `deps` are the Dagster assets that write the files."""
-    with stage("read_parquet", name) as origin:
-        return _files(origin, path, Parquet(), deps)
+    return read(path, Parquet(), name=name, deps=deps)
 
 
 def read_csv(

@@ -31,7 +31,7 @@ def core_form(node: n.Node, params: Mapping[str, pl.Expr]) -> n.Node:
             return n.Pick(origin=node.origin, inputs=node.inputs, passes=dict(node.passes(source.schema)))
         case n.Sample():
             return _sample(node)
-        case n.Filter() | n.Expect():
+        case n.Conditional():
             return replace(node, condition=settled([node.condition])[0])
         case n.Compute() | n.Window():
             return replace(node, values=settled(node.values))

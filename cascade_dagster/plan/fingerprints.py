@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,15 +14,14 @@ import mmh3
 import numpy as np
 import polars as pl
 
-from cascade_dagster.errors import PACKAGE_FOLDER
 from cascade_dagster.frames import serialized
+from cascade_dagster.modules import is_installed, is_ours
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.graph import inputs_first
 from cascade_dagster.plan.nodes import Node
 
 T = TypeVar("T")
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _NOT_LOGIC = ("origin", "inputs", "known_schema", "deps")
 
 
@@ -66,7 +64,7 @@ def _parts(value: Any) -> Iterable[Any]:
             return value
         case set() | frozenset():
             return sorted(map(describe, value))
-        case types.FunctionType() if not value.__code__.co_filename.startswith(_LIBRARIES):
+        case types.FunctionType() if not is_installed(value.__code__.co_filename):
             used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
             cells = list(map(_filled, value.__closure__ or ()))
             return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]
@@ -92,7 +90,7 @@ def _parts(value: Any) -> Iterable[Any]:
 def _is_from_library(cls: type) -> bool:
     """A library's objects, such as loggers and clients, hold state that is no part of the flow's logic."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return file.startswith(_LIBRARIES) and not file.startswith(PACKAGE_FOLDER)
+    return is_installed(file) and not is_ours(file)
 
 
 def _filled(cell: types.CellType) -> Any:

@@ -2,17 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import sys
-import sysconfig
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from types import ModuleType
 from typing import Any
-
-from cascade_dagster.errors import PACKAGE_FOLDER
-
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")), PACKAGE_FOLDER + os.sep)
 
 WORKER_ENVIRONMENT = {
     "POLARS_MAX_THREADS": "1",
@@ -74,15 +66,3 @@ class Cluster(Runner):
     @abstractmethod
     def check_room(self, memory: int) -> None:
         """Raise unless some machine could run a task that needs this much."""
-
-
-def is_users(file: str | None) -> bool:
-    """Whether the file is neither Python's, nor ours, nor an installed package's."""
-    return bool(
-        file and not file.startswith(_LIBRARIES) and "site-packages" not in file and "dist-packages" not in file
-    )
-
-
-def user_modules() -> dict[str, ModuleType]:
-    modules = ((name, module) for name, module in list(sys.modules.items()) if type(module) is ModuleType)
-    return {name: module for name, module in modules if is_users(vars(module).get("__file__"))}

@@ -10,12 +10,9 @@ import polars as pl
 from cascade_dagster.frames import MIB, Batches, concat
 from cascade_dagster.storage import pointers
 from cascade_dagster.storage.datasets import Dataset, MissingError, open_dataset
-from cascade_dagster.storage.formats.csv import Csv
-from cascade_dagster.storage.formats.ndjson import Ndjson
-from cascade_dagster.storage.formats.parquet import Parquet
+from cascade_dagster.storage.formats.base import WritableFormat
 from cascade_dagster.storage.manifests import DATA, Manifest, StoredFile, read_manifest, version_holding
 
-WRITABLE_FORMATS = {format.name: format for format in (Parquet, Csv, Ndjson)}
 _BATCH_BYTES = 16 * MIB
 
 
@@ -46,7 +43,7 @@ class Stored:
     def open(self) -> Dataset:
         version = self._version()
         manifest = read_manifest(version)
-        format = WRITABLE_FORMATS[manifest.file_format].for_stored(manifest)
+        format = WritableFormat.by_name[manifest.file_format].for_stored(manifest)
         return replace(open_dataset([f"{version}/{DATA}"], format, self.partition_keys), schema=manifest.schema)
 
     def read(self, columns: Collection[str] | None = None) -> pl.DataFrame:

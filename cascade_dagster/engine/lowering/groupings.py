@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from cascade_dagster.engine.lowering import sampling
 from cascade_dagster.engine.lowering.planner import SMALL, Planner
 from cascade_dagster.engine.lowering.streams import SPREAD_ROWS, Stream
 from cascade_dagster.engine.operators import groups
@@ -51,20 +51,6 @@ def grouped(
     return replace(stream, partitioning=claim and claim.through(passes))
 
 
-class _Distinct:
-    """Estimates the number of keys from how many a sample saw once and twice (Chao's estimator)."""
-
-    def __init__(self, keys: pl.DataFrame) -> None:
-        sightings = keys.group_by(keys.columns).len(hidden("rows"))[hidden("rows")]
-        self.rows, self.seen, self.once = keys.height, len(sightings), int((sightings == 1).sum())
-        self.unseen = self.once * (self.once - 1) / (2 * (int((sightings == 2).sum()) + 1))
-
-    def among(self, rows: float) -> float:
-        if rows <= self.rows or not self.unseen:
-            return min(self.seen, rows)
-        return self.seen - self.unseen * math.expm1(-(rows - self.rows) * self.once / (self.rows * self.unseen))
-
-
 def reduce(
     planner: Planner,
     node: n.Node,
@@ -80,8 +66,8 @@ def reduce(
     groups_found, combines = size.rows if reducer.keys else 1.0, planner.partitioned_on(node.origin, stream, by) is None
     chunk_bytes = planner.budget.batch_bytes if not reducer.keys else _COMBINE_BYTES
     is_sampled = combines and reducer.keys and set(reducer.keys) <= rows_schema.keys() and size.bytes >= SMALL
-    if is_sampled and (sample := planner.sample(stream, columns=reducer.keys)):
-        distinct, size = _Distinct(sample.rows), sample.size
+    if is_sampled and (sample := sampling.sample(planner.scheduler, stream, columns=reducer.keys)):
+        distinct, size = sampling.Distinct(sample.rows), sample.size
         stream, groups_found = replace(stream, size=size, is_sized=True), distinct.among(size.rows)
         chunk_rows = (
             min(_COMBINE_BYTES, planner.budget.per_task(planner.budget.slots) / 8) * size.rows / max(size.working, 1)
@@ -234,7 +220,7 @@ def _has_dominant_key(planner: Planner, node: n.Aggregate, stream: Stream) -> bo
     """One task would get all of such a key's values. Routed by value too they spread, for a second, tiny shuffle."""
     if "hot_keys" in planner.disabled or stream.size.rows < _DOMINANT_ROWS or stream.partitioning:
         return False
-    sample = planner.sample(stream, _SAMPLED_PLACES, node.keys)
+    sample = sampling.sample(planner.scheduler, stream, _SAMPLED_PLACES, node.keys)
     if sample is None or sample.rows.is_empty():
         return False
     share = sample.rows.group_by(node.keys).len(hidden("rows"))[hidden("rows")].to_numpy().max() / sample.rows.height

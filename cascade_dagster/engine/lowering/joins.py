@@ -9,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from cascade_dagster.engine.lowering import sampling
 from cascade_dagster.engine.lowering.planner import SMALL, Planner
 from cascade_dagster.engine.lowering.streams import Stream
 from cascade_dagster.engine.operators import bloom
@@ -217,7 +218,7 @@ class _Join:
             if self.node.origin.kind == "co_group":  # a branch would part its joins from their one shuffle
                 return None
             # They would otherwise be one more hot key. A second read is worth it only if they are many.
-            sample = planner.sample(stream, columns=keys)
+            sample = sampling.sample(planner.scheduler, stream, columns=keys)
             share = sample and sample.rows.select(has_null.mean()).item()
             if not (sample and share and share >= _NULL_SHARE and share * sample.size.rows >= _NULL_ROWS):
                 return None

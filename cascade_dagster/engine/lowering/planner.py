@@ -1,30 +1,27 @@
-"""What all lowering needs: storing, sampling and gathering streams, and a record of the choices made."""
+"""What all lowering needs: storing, sizing and gathering streams, and a record of the choices made."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from cascade_dagster.engine.blocks import Blocks
+from cascade_dagster.engine.lowering import sampling
 from cascade_dagster.engine.lowering.shuffles import run_hash_shuffle
 from cascade_dagster.engine.lowering.streams import Exchange, Stream, substituted
 from cascade_dagster.engine.metrics import Choice
-from cascade_dagster.engine.operators.bloom import BloomFilter
-from cascade_dagster.engine.operators.joins import HashJoin
 from cascade_dagster.engine.operators.reading import Gather, Read
 from cascade_dagster.engine.operators.writing import WRITER, WriteBlocks
 from cascade_dagster.engine.reports import Stage
 from cascade_dagster.engine.scheduler import Scheduler
-from cascade_dagster.engine.tasks import Operator, Part, Task
+from cascade_dagster.engine.tasks import Operator, Part
 from cascade_dagster.errors import Origin
-from cascade_dagster.frames import MIB, Batches, Size, compacted, concat
+from cascade_dagster.frames import MIB, Size
 from cascade_dagster.plan.keys import Keys
-from cascade_dagster.plan.nodes import node
 from cascade_dagster.plan.partitioning import Partitioning
 
 SMALL = 16 * MIB
@@ -32,19 +29,6 @@ SMALL = 16 * MIB
 
 _TASK_BYTES = 256 * MIB
 _ONE_TASK_BYTES = 4 * MIB
-_SAMPLED_BATCHES = 4
-
-
-@node
-class _FirstBatch(Operator):
-    def batches(self, task: Task) -> Batches:
-        return islice(task.input(self), 1)
-
-
-@dataclass(frozen=True)
-class Sample:
-    rows: pl.DataFrame
-    size: Size  # of the whole stream
 
 
 class Planner:
@@ -101,43 +85,9 @@ class Planner:
         stored = self.reading(self.stage(origin, "read stored"), stream.schema, self.shares(blocks, tasks))
         return stored if self.scheduler.runs_tasks else replace(stored, size=stream.size)
 
-    def sample(self, stream: Stream, places: int = 3, columns: Sequence[str] | None = None) -> Sample | None:
-        """Rows from evenly spaced places; None if the stream cannot be run again."""
-        if not stream.can_run_again or not (self.scheduler.runs_tasks or stream.everywhere(_needs_no_earlier_task)):
-            return None
-        candidates = []
-        for task in stream.tasks:
-            leaf = next(each for each in task.tree() if isinstance(each, Read))
-            candidates += [(task, leaf, part) for whole in leaf.parts for part in _finer(whole, places)]
-        chosen = (
-            sorted({int((place + 0.5) * len(candidates) / places) for place in range(places)}) if candidates else ()
-        )
-        frames, found, read = [], Size(), 0
-        for task, leaf, part in (candidates[index] for index in chosen):
-            head = _FirstBatch(
-                stage=Stage("", 0, leaf.stage.origin, "sample"),
-                schema=leaf.schema,
-                inputs=(replace(leaf, parts=(part,)),),
-            )
-            with self.scheduler.local_task() as running:
-                tree = substituted(task, dict[Operator, Operator]({leaf: head}).get)
-                for number, batch in enumerate(islice(running.pull(tree), 16 * _SAMPLED_BATCHES)):
-                    found += Size.of(batch)
-                    if number < _SAMPLED_BATCHES and columns:
-                        keys = batch.select(columns)
-                        frames.append(
-                            compacted(
-                                keys.gather_every(1 + int(Size.of(keys).bytes * places // self.budget.batch_bytes))
-                            )
-                        )
-                read += running.meter(head).rows_out
-        total = sum(part.size.rows for _, _, part in candidates)
-        schema = {name: stream.schema[name] for name in columns or ()}
-        return Sample(concat(frames, schema), found * (total / max(read, 1)))
-
     def sized(self, stream: Stream) -> Stream:
         """The stream with a sample's estimate in place of a guess, where that could matter."""
-        sample = None if stream.is_sized or stream.size.bytes < SMALL else self.sample(stream)
+        sample = None if stream.is_sized or stream.size.bytes < SMALL else sampling.sample(self.scheduler, stream)
         return stream if sample is None else replace(stream, size=sample.size, is_sized=True)
 
     def fits(self, task: Operator, tasks: int = 1) -> bool:
@@ -270,14 +220,6 @@ def _rerouted(template: Operator, slots: Sequence[int]) -> Operator:
     return substituted(template, reorder)
 
 
-def _needs_no_earlier_task(operator: Operator) -> bool:
-    return not isinstance(operator, HashJoin | BloomFilter) and type(operator) is not Read
-
-
 def _largest_share(stream: Stream) -> float:
     sizes = [sum(each.size.bytes for each in task.tree() if isinstance(each, Read)) for task in stream.tasks]
     return max(sizes) / max(sum(sizes), 1)
-
-
-def _finer(part: Any, count: int) -> Sequence[Any]:
-    return part.divided(count) if isinstance(part, Blocks) else [part]

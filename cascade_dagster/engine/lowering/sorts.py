@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from cascade_dagster.engine.lowering import sampling
 from cascade_dagster.engine.lowering.groupings import reduce
 from cascade_dagster.engine.lowering.planner import Planner
 from cascade_dagster.engine.lowering.shuffles import partition_count, run_range_shuffle
@@ -53,7 +54,7 @@ def _sorted(planner: Planner, node: n.Sort, stream: Stream) -> Stream:
             (replace(sort(stream), inputs=(planner.gathered(origin, stream),)),), stream.size, depth=stream.depth + 2
         )
     keys = columns_of(node.order)
-    sample = planner.sample(stream, _SAMPLED_PLACES, keys)
+    sample = sampling.sample(planner.scheduler, stream, _SAMPLED_PLACES, keys)
     template = replace(sort(stream), inputs=())
     ranges = planner.partitions or partition_count(planner.budget, template, stream.size)
     router = ByRange.from_sample(node.order, sample.rows if sample else empty(node.schema), ranges)

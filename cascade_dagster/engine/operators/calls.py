@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,8 +15,9 @@ import polars as pl
 from cascade_dagster.engine.reports import ClassTally
 from cascade_dagster.engine.spill import Spool
 from cascade_dagster.engine.tasks import Operator, Task
-from cascade_dagster.errors import LIBRARY_ERRORS, PACKAGE_FOLDER, CascadeError
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import MIB, Schema, Size, hidden
+from cascade_dagster.modules import is_ours
 from cascade_dagster.objects import values
 from cascade_dagster.objects.tokens import TokenRegistry, class_name
 from cascade_dagster.objects.values import Fit, MisfitError
@@ -37,7 +37,7 @@ def user_error(function: Any, error: BaseException, position: str) -> CascadeErr
     if isinstance(error, CascadeError):
         return error
     summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(PACKAGE_FOLDER + os.sep)]
+    summary.stack[:] = [frame for frame in summary.stack if not is_ours(frame.filename)]
     return CascadeError(f"{function_name(function)} failed on {position}:\n{''.join(summary.format())}".rstrip())
 
 

@@ -15,7 +15,7 @@ import polars as pl
 
 from cascade_dagster.engine.budget import Budget, Reservation
 from cascade_dagster.engine.operators.calls import Values, user_error
-from cascade_dagster.engine.spill import Piece, chunks, load, pieces, spool
+from cascade_dagster.engine.spill import InMemory, Piece, chunks, load, pieces, spool
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Batches, Schema, Size, empty
@@ -215,6 +215,8 @@ class Reduce(Reducing):
             del chunk
             state = reduced if state is None else reducer.merge(pl.concat([state, reduced]), task)
             del reduced
+            if reducer.calls_python and not reducer.keys and Size.of(state).working > task.hold:
+                raise Piece([InMemory(state)]).too_large(task, "the aggregator")
             if not is_last and Size.of(state).working > task.hold / 2 and reducer.keys:
                 states = spool(task, self, dict(state.schema), chain([state], (step(c, task) for c, _ in incoming)), 0)
                 schema, state = dict(state.schema), None

@@ -86,6 +86,12 @@ class Format(ABC):
 
 
 class WritableFormat(Format):
+    by_name: ClassVar[dict[str, type[WritableFormat]]] = {}
+    """Every such format, for reading an output back by its manifest."""
+
+    def __init_subclass__(cls) -> None:
+        cls.by_name[cls.name] = cls
+
     @property
     def options(self) -> dict[str, str | bool]:
         """The settings that reading the files back needs."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
@@ -72,8 +73,12 @@ def find_layout(
     start = 0
     if hint := re.match(rb'"?sep=([ -~\t])"?(?:\r*\n|\r)', head):  # Excel's way to name the separator
         start, separator = hint.end(), separator or hint[1].decode()
-    tried = (_layout(head, start, Dialect(each, quote), header, declared) for each in separator or _SEPARATORS)
-    layouts = [_spaced(head, layout, start, declared) if may_be_spaced else layout for layout in tried if layout]
+
+    def with_separator(each: str) -> Layout | None:
+        spaced = may_be_spaced and _layout(head, start, Dialect(each, quote, is_spaced=True), header, declared)
+        return spaced or _layout(head, start, Dialect(each, quote), header, declared)
+
+    layouts = [layout for layout in map(with_separator, separator or _SEPARATORS) if layout]
 
     def merit(layout: Layout) -> tuple[bool, bool, float, int]:
         fits = _holds(layout.names, declared) if header else len(layout.names) == len(declared)
@@ -86,17 +91,6 @@ def find_layout(
     if len(rivals) > 1 and "\t" not in rivals:  # tabs are seldom part of a value
         raise CascadeError(f"line 1: the separator could be any of {rivals}; say which with separator=")
     return best[rivals.index("\t")] if len(rivals) > 1 else best[0]
-
-
-def _spaced(head: bytes, layout: Layout, start: int, declared: list[str]) -> Layout:
-    """Spaces belong to the separator if one comes before each name in the header, and each value in the first rows."""
-    if len(layout.names) < 2 or not all(name.startswith(" ") for name in layout.names[1:]):
-        return layout
-    dialect = replace(layout.dialect, is_spaced=True)
-    records = islice(dialect.record_or_line.finditer(head, layout.offset), _RECORDS_EXAMINED)
-    rows = [fields for record in records if len(fields := dialect.fields(record[0])) == len(layout.names)]
-    is_spaced = all(field[:1] in ("", " ") for fields in rows for field in fields[1:])
-    return (is_spaced and _layout(head, start, dialect, True, declared)) or layout
 
 
 def _holds(cells: list[str], declared: list[str]) -> bool:
@@ -117,9 +111,19 @@ def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: l
     if header:
         named = [index for index in filled if declared and _holds(rows[index], declared)]
         top = named[0] if named else _below_titles(rows, filled)
+        # Only a blank row or the declared names tell a title above a header from `name` above `Smith, John`.
+        if dialect.is_spaced and not ((named or top - 1 not in filled) and _is_spaced(dialect, matches[top:])):
+            return None
     widths = [len(rows[index]) for index in filled if index > top]
     agreement = widths.count(len(rows[top])) / len(widths) if widths else 1
     return Layout(dialect, rows[top], matches[top].end() if header else start, agreement)
+
+
+def _is_spaced(dialect: Dialect, table: Sequence[re.Match[bytes]]) -> bool:
+    """Whether a space comes before each name in the header, and before each value in the rows below it."""
+    sound = re.compile(rf"{dialect.record('+')}[\r\n]*".encode())
+    names, *rows = (dialect.fields(match[0])[1:] if sound.fullmatch(match[0]) else [] for match in table)
+    return {name[:1] for name in names} == {" "} and all(field[:1] in ("", " ") for row in rows for field in row)
 
 
 def _below_titles(rows: list[list[str]], filled: list[int]) -> int:
