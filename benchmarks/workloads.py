@@ -175,7 +175,21 @@ def _six_columns(people: cd.Pipe) -> cd.Pipe:
     return groups.aggregate(groups=cd.count(), largest=cd.max("rows"))
 
 
+def _many_sums(people: cd.Pipe) -> cd.Pipe:
+    flags = {f"is_{age}": pl.col("age") == age for age in range(20, 32)}
+    sums = people.select("id", **flags).group_by("id").aggregate(**{name: cd.sum(name) for name in flags})
+    return sums.select(any=pl.sum_horizontal(*flags)).aggregate(people=cd.sum("any"))
+
+
+def _many_columns(people: cd.Pipe) -> cd.Pipe:
+    left, right = (people.select("id", **{f"{side}{n}": pl.col("age") + n for n in range(60)}) for side in "ab")
+    return left.join(right, on="id").select(all=pl.sum_horizontal(pl.exclude("id"))).aggregate(total=cd.sum("all"))
+
+
 STRESS = {
+    # Rows that grow far wider than their source: twelve states for each of 3M keys, and 120 computed columns.
+    "many_sums": Workload(("people",), _many_sums, "select count(*) from people where age between 20 and 31", peers=()),
+    "many_columns": Workload(("people",), _many_columns, "select sum(120 * age + 3540)::bigint from people", peers=()),
     # 130,000 keys with 10 KB of text each: 2.5 times a budget of 512 MB.
     "wide_max": Workload(
         ("people",),

@@ -59,6 +59,14 @@ class Size:
         return f"{self.rows:,.0f} rows, {self.bytes / MIB:,.1f} MiB"
 
 
+def typical_width(schema: Mapping[str, pl.DataType]) -> int:
+    """A guess at a row's bytes from its types alone."""
+    return sum(
+        16 if dtype.is_decimal() else 8 if dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean else 40
+        for dtype in schema.values()
+    )
+
+
 def hidden(name: object) -> str:
     """The name of a column that the engine adds for its own use."""
     return f"__cascade_{name}"

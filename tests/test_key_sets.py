@@ -69,6 +69,8 @@ def test_a_set_is_published_once_and_a_change_is_seen_by_the_next_run(run, tmp_p
         ("keys.txt", "1\n\ntwo\n", 1, r"keys\.txt, line 3"),
         ("keys.csv", "alice\nbob\n", "alice", "header or a key"),
         ("keys.csv", "1x\n2\n", 1, "line 1"),
+        ("keys.csv", "1\n2\nk\n3\n", 1, "line 3"),
+        ("keys.json", '["a"]', "a", "for JSON, use a pipe"),
         ("other.txt", "1", 1, "does not exist"),
     ],
 )

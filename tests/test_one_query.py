@@ -1,5 +1,8 @@
 """Aggregates over files that are large enough to be answered as one query, against DuckDB."""
 
+import os
+import signal
+import threading
 from decimal import Decimal
 
 import polars as pl
@@ -71,7 +74,7 @@ def test_a_query_that_outgrows_its_memory_runs_stage_by_stage(run, tmp_path):
     text = pl.when(n < 40_000).then(pl.lit("x" * 10_000)).otherwise(pl.lit(""))
     pl.select(k=n, text=text.cast(pl.Categorical)).cast({"text": pl.String}).write_parquet(tmp_path / "a.parquet")
     groups = cd.read_parquet(tmp_path / "a.parquet").group_by("k", "text").aggregate(n=cd.count())
-    result = run(groups.aggregate(n=cd.sum("n")), memory="700MB")
+    result = run(groups.aggregate(n=cd.sum("n")), memory="800MB")
     assert in_order(result) == [(1_100_000,)] and "stage by stage" in chosen(result)
 
 
@@ -80,3 +83,28 @@ def test_the_plan_shows_it_and_it_can_be_switched_off(engine, files):
     assert "one query" in str(engine().plan(cd.Flow("f", sinks)))
     assert "one query" not in str(engine().plan(cd.Flow("f", sinks, disable=["one_query"])))
     assert "one query" not in str(engine(memory="256MB").plan(cd.Flow("f", sinks)))
+
+
+def test_it_is_not_tried_where_the_stages_would_outgrow_small_sources(engine, files):
+    facts, k = cd.read_parquet(files / "facts.parquet"), pl.col("k")
+    wide = facts.with_columns(**{f"c{n}": k + n for n in range(40)})
+    for pipe in (
+        wide.join(cd.read_parquet(files / "names.parquet"), on="k").aggregate(
+            **{f"c{n}": cd.sum(f"c{n}") for n in range(40)}
+        ),
+        facts.group_by("k").aggregate(**{f"s{n}": cd.sum("v") for n in range(12)}),
+        facts.select(text=k.cast(pl.String) + "x").aggregate(most=cd.max("text")),
+        facts.filter(k.cast(pl.String) + "x" * 4000 != "").aggregate(n=cd.count()),
+    ):
+        assert "one query" not in str(engine(memory="900MB").plan(cd.Flow("f", {"out": pipe})))
+
+
+def test_an_interruption_stops_a_join_whose_rows_are_all_dropped(run, files):
+    facts = cd.read_parquet(files / "facts.parquet")
+    pairs = facts.select("v", a="k").join(facts.select("v", b="k"), on="v")
+    (interruption := threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT))).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(pairs.filter(pl.col("a") + pl.col("b") == -1).aggregate(n=cd.count()), memory="8GB")
+    finally:
+        interruption.cancel()

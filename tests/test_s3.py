@@ -1,5 +1,7 @@
 """S3, against a mock server on loopback."""
 
+from pathlib import Path
+
 import boto3
 import pytest
 from moto.server import ThreadedMotoServer
@@ -41,3 +43,10 @@ def test_a_listing_longer_than_a_page(bucket, run):
     for number in range(1003):
         bucket.put_object(Bucket="data", Key=f"in/{number:04}.csv", Body=f"k\n{number}\n")
     assert bag(run(cd.read_csv("s3://data/in/*00[12].csv", {"k": int}))) == bag([(1,), (2,), (1001,), (1002,)])
+
+
+def test_a_partition_folder_and_a_path_object(bucket, run):
+    run(table(k=["007", "8"], v=[1, 2]).write_parquet(Path("s3://data/out"), partition_by="k"))
+    assert bag(run(cd.read_parquet("s3://data/out/k=007"))) == bag([(1,)])
+    with pytest.raises(cd.CascadeError, match="does not exist"):
+        run(cd.read_parquet("s3://data/out/k=9"))

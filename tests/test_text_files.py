@@ -296,14 +296,14 @@ def test_an_empty_json_output_reads_back_without_a_schema(run):
     assert run(cd.read_ndjson(path)).table("out").to_pydict() == {"x": []}
 
 
-def test_spaces_are_values_unless_they_follow_every_separator(read):
+def test_spaces_are_values_unless_the_header_has_them_too(read):
     assert in_order(read('a, b\n1,  two\n2, "x\n, y"\n3, 5" nail')) == [
         ("1", " two"),
         ("2", "x\n, y"),
         ("3", '5" nail'),
     ]
     assert in_order(read("name\nSmith, John\nDoe, Jane\n")) == [("Smith, John",), ("Doe, Jane",)]
-    assert in_order(read("a, b\n1, x\n2,y\n")) == [("1", " x"), ("2", "y")]
+    assert in_order(read("a, b\n1, x\n2,y\n")) == [("1", "x"), ("2", "y")]
     assert in_order(read("a,b\n1, x\n")) == in_order(read("a, b\n1, x\n", separator=",")) == [("1", " x")]
     with pytest.raises(cd.CascadeError, match="line 3: a quote is not closed"):
         read('a, b\n1, x\n2, "open\n')
@@ -316,3 +316,41 @@ def test_json_integers_may_end_in_point_zero(read):
     assert str(found["x"][0]) == "-0.0"
     with pytest.raises(cd.CascadeError, match="line 1"):
         read('{"n": 1.5}', {"n": int}, name="in.json")
+
+
+@pytest.mark.parametrize("number", ["1.2.0", "1e-5.0", "01.0"])
+def test_a_broken_json_number_is_not_mended(read, number):
+    schema = {"n": int, "x": float}
+    assert in_order(read('{"n": 1.0, "x": 100000000000000000000.0}', schema, name="in.json")) == [(1, 1e20)]
+    with pytest.raises(cd.CascadeError, match="line 1"):
+        read(f'{{"n": 1.0, "x": {number}}}', schema, name="in.json")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"a": 2, "l": [1, "x"], "note": "hi"}',
+        '{"a": 2, "b": 1, "b": 2}',
+        '{"b": 123456789012345678901234567890}',
+        '{"a": "01"}',
+    ],
+)
+def test_without_a_schema_no_json_field_is_dropped_or_converted(read, line):
+    with pytest.raises(cd.CascadeError, match="line 2"):
+        read(f'{{"a": 1}}\n{line}', name="in.json")
+    assert read(f'{{"a": 1}}\n{line}\n{{"a": 3}}', name="in.json", trap="bad").trap("bad")["line"].to_pylist() == [line]
+
+
+def test_json_of_only_bad_lines_is_not_called_empty(read):
+    with pytest.raises(cd.CascadeError, match="line 1"):
+        read('{"l": [1, "x"]}', name="in.json")
+
+
+@pytest.mark.parametrize("table", ["id,n\n1,a\n", "id,n,m\n1,a,b\n"])
+def test_a_title_may_hold_a_comma(read, table):
+    assert read(f"Report of April 3, 2025\n\n{table}").table("out")["id"].to_pylist() == ["1"]
+
+
+def test_rows_above_the_header_are_not_lost_as_titles(read):
+    with pytest.raises(cd.CascadeError, match="no column is 'id'"):
+        read("1,Ann\nid,name\n2,Bo\n", {"id": int})

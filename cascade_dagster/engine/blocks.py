@@ -170,4 +170,5 @@ class BlockWriter:
         if not self._stream:
             return Blocks()
         self._stream.close()
+        self._stream = None  # with its buffer, since the task keeps the writer until it ends
         return Blocks((self.path,), np.concatenate(self._entries), self._header)

@@ -62,7 +62,11 @@ class RunState:
     @property
     def folder(self) -> str:
         """The run's folder on this machine's own disk, which its workers there share."""
-        return self.load("folder", lambda: self.held.enter_context(leases.shared_folder(node_folder(), self.run)))[0]
+
+        def claim() -> str:
+            return self.held.enter_context(leases.shared_folder(leases.path_for(node_folder(), self.run)))
+
+        return self.load("folder", claim)[0]
 
     def fetch(self, blocks: Blocks) -> tuple[Blocks, int]:
         """The blocks in files on this machine, and how many of those this call had to copy."""
@@ -106,5 +110,5 @@ def forget(run: str) -> None:
 
 def clear_machine(run: str) -> None:
     """Removes the finished run's copies and spills from this machine, whichever workers made them."""
-    files.remove_tree(state_of(run).folder)
     forget(run)
+    files.remove_tree(leases.path_for(node_folder(), run))

@@ -9,8 +9,8 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,9 @@ from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.plan.aggregations.custom import Aggregator
 from cascade_dagster.plan.nodes import Aggregate, Node, PythonStage
 from cascade_dagster.storage import files
+
+FOLDER = "cascade-code"
+NOT_SENT = "; workers are sent only the .py files that import statements name, so install anything else where they run"
 
 _registering = threading.Lock()
 
@@ -51,61 +54,71 @@ def _is_importable(name: str) -> bool:
     top = name.partition(".")[0]
     specs = (finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
     spec = next(filter(None, specs), None)
-    return spec is not None and spec.origin == getattr(sys.modules.get(top), "__file__", None)
+    return spec is not None and spec.origin == getattr(sys.modules.get(top), "__file__", spec.origin)
+
+
+def _must_go_by_value(name: str, module: types.ModuleType, workers_see_files: bool) -> bool:
+    """Workers import the user's modules, so that each class and global exists once, as it does here.
+
+    The exceptions have no file to send, or define Dagster objects: importing those would load the whole project.
+    """
+    file, folder = str(module.__file__), name.replace(".", "/")
+    has_file = file.endswith((f"/{folder}.py", f"/{folder}/__init__.py"))
+    homes = (
+        each.__name__ if type(each) is types.ModuleType else type(each).__module__ for each in vars(module).values()
+    )
+    is_exception = not has_file or any(str(home).partition(".")[0] == "dagster" for home in homes)
+    return file.endswith(".py") and is_exception and not (workers_see_files and _is_importable(name))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles by value what workers cannot import, and notes the modules that they will have to."""
+    """Notes the modules that a worker will have to import."""
 
-    def __init__(self, file: io.BytesIO, workers_see_files: bool) -> None:
+    def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.unchecked = user_modules()
-        self.by_value: list[types.ModuleType] = []
         self.modules: set[str] = set()
-        # Polars pickles the functions inside expressions by itself, so none would be seen in time.
-        for name in () if workers_see_files else list(self.unchecked):
-            self._pickle_by_value(self.unchecked.pop(name))
-
-    def _pickle_by_value(self, module: types.ModuleType) -> None:
-        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-            with suppress(ValueError):  # a module that is known under another name
-                cloudpickle.register_pickle_by_value(module)
-                self.by_value.append(module)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, types.FunctionType | type | types.ModuleType):
-            name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
-            if (module := self.unchecked.pop(name, None)) and not _is_importable(name):
-                self._pickle_by_value(module)
-            if name not in (*cloudpickle.list_registry_pickle_by_value(), "__main__", None):
+        if isinstance(value, types.ModuleType):  # by value it would bring all its globals, secrets too
+            self.modules.add(value.__name__)
+        elif callable(value) and isinstance(name := getattr(value, "__module__", None), str):
+            is_nameless = "<" in str(getattr(value, "__qualname__", ""))  # a lambda, or made inside a function
+            if not is_nameless and name not in (*cloudpickle.list_registry_pickle_by_value(), "__main__"):
                 self.modules.add(name)
             elif isinstance(value, types.FunctionType):
                 self.modules |= imports.named_in(value.__code__, value.__globals__.get("__package__"))
         return super().reducer_override(value)
 
 
-def _dumps(value: Any, workers_see_files: bool) -> tuple[bytes, set[str]]:
-    """The pickle, and the modules that it refers to."""
-    with _registering:
-        pickler = _Pickler(buffer := io.BytesIO(), workers_see_files)
-        try:
-            pickler.dump(value)
-        finally:
-            for module in pickler.by_value:
-                cloudpickle.unregister_pickle_by_value(module)
+def _dumps(value: Any, workers_see_files: bool, imported: Collection[str] = ()) -> tuple[bytes, set[str]]:
+    """The pickle, and the modules that it refers to. Those that workers have `imported` anyway are never copied."""
+    with _registering, ExitStack() as registered:
+        settled = {*imported, *cloudpickle.list_registry_pickle_by_value()}
+        for name, module in user_modules().items():
+            if name == module.__name__ and name not in settled and _must_go_by_value(name, module, workers_see_files):
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        pickler = _Pickler(buffer := io.BytesIO())
+        pickler.dump(value)
     return buffer.getvalue(), pickler.modules
 
 
-class Sealed:
-    """Unpickles as the value itself, on a machine that lacks the user's modules."""
+def sealed(value: Any) -> bytes:
+    """A task for another machine, which can unpickle it once it has received the code."""
+    return _dumps(value, workers_see_files=False)[0]
 
-    def __init__(self, value: Any) -> None:
-        self._pickled, _ = _dumps(value, workers_see_files=False)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return pickle.loads, (self._pickled,)
+def _named_by_expressions(nodes: Iterable[Node]) -> set[str]:
+    """Polars pickles the functions in expressions by itself, so their modules are found by name in its bytes."""
+    pickles = b"".join(formula.serialized for node in nodes for formula in node.formulas if formula.calls_python)
+    return {
+        name
+        for name, module in user_modules().items()
+        if pickle.SHORT_BINUNICODE + bytes([len(name)]) + name.encode() in pickles
+        and not _must_go_by_value(name, module, workers_see_files=False)
+    }
 
 
 def pickled_size(origin: Origin, function: Any, workers_see_files: bool) -> int:
@@ -121,32 +134,53 @@ def pickled_size(origin: Origin, function: Any, workers_see_files: bool) -> int:
 
 class _Shipment(msgspec.Struct):
     pickled: bytes
+    modules: set[str]
     sources: dict[str, bytes]
 
 
-def ship(code: Code, path: str, workers_see_files: bool) -> set[str]:
+def ship(code: Code, nodes: Sequence[Node], path: str, workers_see_files: bool) -> set[str]:
     """Gives the packages that the code refers to."""
-    try:
-        pickled, modules = _dumps(code, workers_see_files)
-    except Exception as error:
-        raise CascadeError(f"the token registry's classes or codecs cannot be pickled: {error}") from None
-    own = imports.user_files(name for name in modules if not (workers_see_files and _is_importable(name)))
-    files.write_bytes(path, msgspec.msgpack.encode(_Shipment(pickled, own)))
+    modules = set() if workers_see_files else _named_by_expressions(nodes)
+    while True:  # a module that turns out to be imported is no longer copied, and may bring in more
+        sources = imports.user_files(modules)
+        try:
+            pickled, found = _dumps(code, workers_see_files, set(map(imports.module_of, sources)))
+        except Exception as error:
+            raise CascadeError(f"the token registry's classes or codecs cannot be pickled: {error}") from None
+        if found <= modules:
+            break
+        modules |= found
+    if workers_see_files:
+        sources = {file: text for file, text in sources.items() if not _is_importable(imports.module_of(file))}
+    files.write_bytes(path, msgspec.msgpack.encode(_Shipment(pickled, modules, sources)))
     return {name.partition(".")[0] for name in modules}
 
 
 def receive(path: str, source_folder: str) -> Code:
+    """A machine that has the very same files uses its own, which have their data files beside them."""
     shipment = msgspec.msgpack.decode(files.read_bytes(path), type=_Shipment)
+    sys.path[:] = [folder for folder in sys.path if not _is_shipped(folder)]
     for name, module in user_modules().items():
-        if f"{os.sep}cascade-code{os.sep}" in str(module.__file__):  # an earlier run's
+        if _is_shipped(str(module.__file__)):  # an earlier run's
             del sys.modules[name]
-    for relative, text in shipment.sources.items():
-        files.make_folder(os.path.dirname(f"{source_folder}/{relative}"))
-        files.write_bytes(f"{source_folder}/{relative}", text)
-    if source_folder not in sys.path:
-        sys.path.append(source_folder)
+    if shipment.sources and imports.user_files(shipment.modules) != shipment.sources:
+        for relative, text in shipment.sources.items():
+            sys.modules.pop(imports.module_of(relative), None)
+            files.make_folder(os.path.dirname(f"{source_folder}/{relative}"))
+            files.write_bytes(f"{source_folder}/{relative}", text)
+        sys.path.insert(0, source_folder)
     try:
         code: Code = pickle.loads(shipment.pickled)
     except Exception as error:
-        raise CascadeError(f"a worker cannot load the flow's Python code: {type(error).__name__}: {error}") from None
+        cause = f"{type(error).__name__}: {error}{NOT_SENT if is_missing_here(error) else ''}"
+        raise CascadeError(f"a worker cannot load the flow's Python code: {cause}") from None
     return code
+
+
+def _is_shipped(path: str) -> bool:
+    return f"/{FOLDER}/" in path
+
+
+def is_missing_here(error: BaseException) -> bool:
+    """Whether the code failed for want of a module, or of a file that lies beside it in the user's project."""
+    return isinstance(error, ImportError) or (isinstance(error, FileNotFoundError) and _is_shipped(str(error)))

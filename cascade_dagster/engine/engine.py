@@ -144,7 +144,7 @@ class Engine:
         log: logging.Logger = LOG,
     ) -> Result:
         """Run the flow and commit its outputs. `sources` replaces sources, by name or asset key, with tables."""
-        with progress_for(log) as progress, self.runner() as runner:
+        with progress_for(log) as progress, self.runner(Origin.here("run")) as runner:
             runs = self._each_op(flow, params, partition_key, sources, runner, log, progress)
         metrics = Metrics()
         for run in runs.values():
@@ -170,15 +170,15 @@ class Engine:
             self.store.vacuum()
 
     @contextmanager
-    def runner(self) -> Iterator[Runner]:
+    def runner(self, origin: Origin) -> Iterator[Runner]:
         workers, address = self.settings.workers, self.settings.ray_address
         runner: Runner
         if workers == 0:
             runner = InlineRunner()
         elif address:
-            from cascade_dagster.runners.ray import RayRunner
+            with origin.blame():
+                from cascade_dagster.runners.ray import RayRunner
 
-            with Origin.here("Engine").blame():
                 runner = RayRunner(address, workers)
         else:
             runner = LocalRunner(workers or default_workers())

@@ -164,7 +164,7 @@ class _Execution:
             return {}
         budget = self.scheduler.budget
         sizes = {origin: code.pickled_size(origin, each, budget.is_one_machine) for origin, each in self.functions}
-        packages = code.ship(shipped, context.code_path, budget.is_one_machine)
+        packages = code.ship(shipped, self.bound.nodes, context.code_path, budget.is_one_machine)
         if isinstance(runner, Cluster):
             probe.check_cluster(runner, context, budget, packages, list(self._paths_for_tasks()))
         return sizes

@@ -1,4 +1,4 @@
-"""Finds the user's Python files that functions import as they run. Nothing else of a project is sent to workers."""
+"""Finds the user's Python files that some modules lead to. Nothing else of a project is sent to workers."""
 
 from __future__ import annotations
 
@@ -26,6 +26,10 @@ def named_in(code: CodeType, package: str | None) -> set[str]:
     return found
 
 
+def module_of(relative_path: str) -> str:
+    return relative_path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
 def _roots() -> list[Path]:
     """Dagster takes a code location's folder off the import path again, so imported modules tell where to look too."""
     imported = (
@@ -38,7 +42,7 @@ def _roots() -> list[Path]:
 
 def user_files(modules: Iterable[str]) -> dict[str, bytes]:
     """The text of those of the modules that are the user's, and of the user's that they import, by relative path."""
-    pending, seen, texts = list(modules), {""}, dict[str, bytes]()
+    pending, seen, texts = list(modules), {"", "__main__"}, dict[str, bytes]()
     roots = _roots() if pending else []
     while pending:
         if (name := pending.pop()) in seen:

@@ -100,6 +100,10 @@ def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None) 
     if suffixes & {"parquet", "pq"}:
         dataset = open_dataset([path], Parquet())
         return KeySource(name, dataset, _chosen(name, dataset.schema, wanted))
+    if suffixes & {"json", "jsonl", "ndjson", "xlsx"}:
+        raise CascadeError(
+            f"the key set {name!r} must be Parquet, CSV or one key a line; for JSON, use a pipe as among"
+        )
     types = {
         key: pl.String() if dtype in (pl.Categorical, pl.Enum, pl.Null) else dtype
         for key, dtype in (wanted or {}).items()

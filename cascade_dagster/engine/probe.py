@@ -51,7 +51,7 @@ def _try_out(work: tuple[RunContext, Sequence[str]]) -> None:
             raise CascadeError(f"it does not see {path}; every path must be on S3 or on a disk that all nodes share")
     files.write_bytes(f"{context.scratch}/probe-{uuid.uuid4().hex}", b"")
     with Task(Assignment(context, 0, 0, 0)) as task:
-        task.code  # noqa: B018
+        _ = task.code
 
 
 def check_cluster(

@@ -103,7 +103,7 @@ class Scheduler:
                 assignment = Assignment(self.context, len(self.phases), attempt.number, hold)
                 isolated = any(each.calls_python for each in operator.tree())
                 memory = int(self.budget.per_task(total) * attempt.slots)
-                work = (assignment, operator if runner.is_one_machine else code.Sealed(operator))
+                work = (assignment, operator if runner.is_one_machine else code.sealed(operator))
                 running[runner.submit(run_task, work, isolated=isolated, memory=memory)] = attempt
             self._progress(name, len(finished), total)
             for handle in runner.wait(list(running), _TICK_SECONDS):
@@ -116,6 +116,8 @@ class Scheduler:
         return [finished[number] for number in range(total)]
 
     def _retry(self, operator: Operator, attempt: _Attempt, lost: WorkerLostError) -> _Attempt:
+        if not lost.had_started:
+            return attempt
         origin = next((each for each in operator.tree() if each.calls_python), operator).stage.origin
         if attempt.count == _ATTEMPTS:
             hint = "; it may have run out of memory" if lost.maybe_for_memory else ""

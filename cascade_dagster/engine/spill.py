@@ -17,6 +17,7 @@ from cascade_dagster.plan.keys import Keys, Order, columns_of, sort
 from cascade_dagster.storage import files
 
 NAMED_FROM_ROWS = 10_000
+_COLUMN_BYTES = 1024  # what a column takes however few its rows
 _MOST_WAYS = 128
 _SAMPLE_ROWS = 4096
 
@@ -53,7 +54,7 @@ def _retained(frame: pl.DataFrame, batch_bytes: int) -> tuple[pl.DataFrame, floa
         pinned = sum(column.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size() for column in texts)
         if pinned > 2 * size.bytes + MIB / 16 or any(dtype.is_nested() for dtype in frame.dtypes):
             frame = compacted(frame)
-    return frame, size.working
+    return frame, size.working + _COLUMN_BYTES * frame.width
 
 
 def chunks(task: Task, batches: Batches, limit: float) -> Iterator[tuple[pl.DataFrame, bool]]:

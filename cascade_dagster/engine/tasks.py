@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import socket
 import sys
 import time
@@ -193,8 +194,13 @@ class Task:
             raise StoppedError
         if now > self._next_sample:
             self._next_sample = now + _MEMORY_SAMPLE_SECONDS
-            growth, name = cache.private_memory() - self.state.memory_at_start, process_name()
-            self.report.memory_growth[name] = max(growth, self.report.memory_growth.get(name, 0))
+            self.memory_growth()
+
+    def memory_growth(self) -> int:
+        """How much the process has grown in this run. The report keeps the most."""
+        growth, name = cache.private_memory() - self.state.memory_at_start, process_name()
+        self.report.memory_growth[name] = max(growth, self.report.memory_growth.get(name, 0))
+        return growth
 
     def new_path(self, kind: str, folder: str | None = None) -> str:
         """A name that no other attempt has."""
@@ -218,11 +224,16 @@ class Task:
 
     @cached_property
     def code(self) -> code.Code:
-        folder = f"{self.own_disk}/cascade-code/{self.run.id}-{os.getpid()}"
+        folder = f"{self.own_disk}/{code.FOLDER}/{self.run.id}-{os.getpid()}"
         loaded, _ = self.state.load("code", lambda: code.receive(self.run.code_path, folder))
         if folder not in sys.path and os.path.isdir(folder):
-            sys.path.append(folder)
+            sys.path.insert(0, folder)
         return loaded
+
+    def unsealed(self, sealed: bytes) -> Operator:
+        _ = self.code  # the functions in its expressions may need the user's modules
+        operator: Operator = pickle.loads(sealed)
+        return operator
 
     def trap(self, operator: Operator, trap: Trap, rows: pl.DataFrame, errors: Sequence[str] | pl.Series) -> None:
         self.meter(operator).failed_rows += rows.height
@@ -255,9 +266,11 @@ class Task:
         return value in members
 
 
-def run_task(work: tuple[Assignment, Operator]) -> Report:
-    (assignment, operator), started = work, time.perf_counter()
-    with operator.stage.origin.blame(), Task(assignment) as task:
+def run_task(work: tuple[Assignment, Operator | bytes]) -> Report:
+    (assignment, given), started = work, time.perf_counter()
+    task = Task(assignment)
+    operator = task.unsealed(given) if isinstance(given, bytes) else given
+    with operator.stage.origin.blame(), task:
         assignment.run.check_hashing()
         task.state.enter_phase(assignment.phase, room=assignment.run.batch_bytes)
         outer = CURRENT_TASK.set(task)

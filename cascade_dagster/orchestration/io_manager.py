@@ -56,6 +56,8 @@ class CascadeIOManager(dg.ConfigurableIOManager):
         wanted = next((each for each in get_args(wanted) if each is not type(None)), wanted)
         stored = [each.resolved() for each in stored]
         if wanted in (Path, str) and len(stored) == 1:
+            if wanted is Path and files.is_remote(stored[0].path):
+                raise CascadeError("a Path cannot hold an s3:// URI; annotate the input as str")
             return wanted(stored[0].path)
         datasets = [each.open() for each in stored]
         members = [member for dataset in datasets for member in dataset.members]

@@ -108,7 +108,7 @@ class _Running:
         turn = (
             nullcontext() if settings.ray_address else leases.locked(f"{node_folder()}/{digest(settings.storage)}.turn")
         )
-        with turn, self.engine.runner() as runner, progress_for(context.log) as progress:
+        with turn, self.engine.runner(self.flow.origin) as runner, progress_for(context.log) as progress:
             return {key: self.engine.run_op(self._request(key), runner, context.log, progress) for key in keys}
 
     def _request(self, partition_key: str | None) -> Request:

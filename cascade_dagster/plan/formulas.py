@@ -275,6 +275,12 @@ class Formula:
         """Whether the size of its values follows from that of its inputs."""
         return not self._tags & _UNBOUNDED
 
+    @property
+    def longest_text(self) -> int:
+        """Of its literals, which text built from them would have in every row."""
+        literals = (each for tag, value in _walk(self._tree) if tag == "Literal" for _, each in _walk(value))
+        return max((len(each) for each in literals if isinstance(each, str)), default=0)
+
     def cannot_raise(self, schema: Schema) -> bool:
         """Whether the condition is known to work on any values of its columns."""
 

@@ -17,9 +17,9 @@ WORKER_ENVIRONMENT = {
 class WorkerLostError(Exception):
     """A task ended without an answer, so it may run again."""
 
-    def __init__(self, how: str, *, maybe_for_memory: bool) -> None:
+    def __init__(self, how: str, *, maybe_for_memory: bool = False, had_started: bool = True) -> None:
         super().__init__(how)
-        self.maybe_for_memory = maybe_for_memory
+        self.maybe_for_memory, self.had_started = maybe_for_memory, had_started
 
 
 class Runner(ABC):

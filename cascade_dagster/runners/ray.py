@@ -28,12 +28,14 @@ try:
 except ImportError:
     raise CascadeError("ray_address needs the ray extra: install cascade_dagster[ray]") from None
 
+_CONNECTION_ATTEMPTS = 3
 _WATCH_SECONDS = 1
 _ANSWER_SECONDS = 5
 PATIENCE_SECONDS = 120
 """How long a run waits for a replacement once its last fitting node has gone."""
 
 _OPTIONS: dict[str, Any] = {"runtime_env": {"env_vars": WORKER_ENVIRONMENT}}
+_ON_THE_HEAD = {"node:__internal_head__": 0.001}  # the one node that a run cannot outlive
 _connecting = threading.Lock()
 _own_connection: dict[str, str] = {}
 
@@ -43,16 +45,20 @@ def _connect(address: str) -> str:
     with _connecting:
         if ray.is_initialized() and _own_connection.get(_job(), address) != address:
             ray.shutdown()
-        if not ray.is_initialized():
+        attempts = _CONNECTION_ATTEMPTS
+        while not ray.is_initialized():
             on_termination = signal.getsignal(signal.SIGTERM)
             try:
                 ray.init(address, logging_level=logging.ERROR)
+                _own_connection[_job()] = address
             except Exception as error:
-                raise CascadeError(f"cannot connect to Ray at {address}: {error}") from None
+                ray.shutdown()
+                # Ray's client server now and then fails to start a session, above all when it is busy.
+                if "Initialization failure" not in str(error) or not (attempts := attempts - 1):
+                    raise CascadeError(f"cannot connect to Ray at {address}: {error}") from None
             finally:
                 if on_termination and threading.current_thread() is threading.main_thread():
                     signal.signal(signal.SIGTERM, on_termination)  # Ray replaces Dagster's, which cancels the run
-            _own_connection[_job()] = address
         return _job()
 
 
@@ -89,7 +95,7 @@ def _remotes(connection: str) -> tuple[Any, Any, Any]:
     return (
         remote(num_cpus=1, max_retries=0, **_OPTIONS)(cascade_task),
         remote(num_cpus=0, max_retries=0, **_OPTIONS)(call),
-        remote(num_cpus=0, max_restarts=-1)(Whereabouts).remote(),
+        remote(num_cpus=0, max_restarts=-1, resources=_ON_THE_HEAD)(Whereabouts).remote(),
     )
 
 
@@ -101,7 +107,7 @@ class _Handle:
     reference: Any
     future: futures.Future[Any]
     memory: int
-    is_lost: bool = False
+    lost: WorkerLostError | None = None
 
 
 class RayRunner(Cluster):
@@ -138,17 +144,18 @@ class RayRunner(Cluster):
         futures.wait([handle.future for handle in handles], timeout, futures.FIRST_COMPLETED)
         if time.monotonic() > self._watched + _WATCH_SECONDS:
             self._watch([handle for handle in handles if not handle.future.done()])
-        return [handle for handle in handles if handle.is_lost or handle.future.done()]
+        return [handle for handle in handles if handle.lost or handle.future.done()]
 
     def _watch(self, running: list[_Handle]) -> None:
         """Gives up on the tasks that a dead node may have, and on a cluster that has no node left for them."""
         before, self._nodes, self._watched = self._nodes, _working_nodes(), time.monotonic()
         if before.keys() - self._nodes.keys():
             places = {}
-            with suppress(exceptions.RayError, TimeoutError):  # the actor was on that node
+            with suppress(exceptions.RayError, TimeoutError):  # then all count as lost
                 places = self._whereabouts.nodes.remote().future().result(_ANSWER_SECONDS)
             for handle in running:
-                handle.is_lost = places.get(handle.name) not in self._nodes
+                if places.get(handle.name) not in self._nodes:
+                    handle.lost = WorkerLostError("a node stopped answering", had_started=handle.name in places)
         needed = max((handle.memory for handle in running), default=0)
         if needed <= self._most_memory:
             self._last_had_room = self._watched
@@ -156,9 +163,9 @@ class RayRunner(Cluster):
             self.check_room(needed)
 
     def result(self, handle: _Handle) -> Any:
-        if not handle.future.done():
+        if handle.lost and not handle.future.done():
             ray.cancel(handle.reference, force=True)
-            raise WorkerLostError("a node stopped answering", maybe_for_memory=False)
+            raise handle.lost
         try:
             return handle.future.result()
         except exceptions.RayTaskError as error:
@@ -170,7 +177,7 @@ class RayRunner(Cluster):
         except exceptions.WorkerCrashedError:
             raise WorkerLostError("its worker died", maybe_for_memory=True) from None
         except (exceptions.NodeDiedError, exceptions.ObjectLostError, exceptions.LocalRayletDiedError):
-            raise WorkerLostError("its node died", maybe_for_memory=False) from None
+            raise WorkerLostError("its node died") from None
         except exceptions.RayError as error:
             raise CascadeError(f"Ray could not run a task: {error}") from None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -167,9 +166,9 @@ def _check_whole(paths: Sequence[str], listed: dict[str, StoredFile], entries: S
     """A stored output that is read as a whole must have every file that its manifest lists."""
     if any("*" in path or "?" in path or "[" in path for path in paths):
         return
-    tops = tuple(f"{path if files.is_remote(path) else os.path.realpath(path)}/" for path in paths)
-    present = {entry.path for entry in entries}
-    for path in listed.keys() - present:
+    absent = listed.keys() - {entry.path for entry in entries}
+    tops = [f"{listing.resolved(path)}/" for path in paths] if absent else []
+    for path in absent:
         partial = any(path.startswith(f"{version_holding(top)}/") and not path.startswith(top) for top in tops)
         if not partial:
             raise CascadeError(f"{path} is missing from a stored output; write the output again")

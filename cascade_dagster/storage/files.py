@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import stat as modes
 import threading
@@ -42,7 +43,7 @@ def is_remote(path: str) -> bool:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    text = os.fspath(path)
+    text = re.sub("^s3:/+", s3.SCHEME, os.fspath(path))  # a Path drops the second slash
     if is_remote(text):
         return text.rstrip("/")
     if "://" in text:
@@ -154,7 +155,10 @@ def remove_tree(path: str) -> None:
         s3.remove_tree(path)
         return
     with suppress(OSError), ThreadPoolExecutor(_REMOVING_THREADS) as pool:  # freeing a large file waits for the disk
-        pool.map(remove, [entry.path for entry in children(path) if entry.size > _LARGE_FILE])
+        pool.map(
+            remove,
+            [entry.path for entry in ([] if os.path.islink(path) else children(path)) if entry.size > _LARGE_FILE],
+        )
     shutil.rmtree(path, ignore_errors=True)
 
 

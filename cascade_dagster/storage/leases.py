@@ -28,7 +28,7 @@ def locked(path: str, how: int = fcntl.LOCK_EX) -> Iterator[None]:
 @contextmanager
 def working_folder(parent: str) -> Iterator[str]:
     """A new folder, removed on exit. Making one clears away those that dead runs left beside it."""
-    folder = f"{parent}/{_PREFIX}{uuid.uuid4().hex[:16]}"
+    folder = path_for(parent, uuid.uuid4().hex[:16])
     files.make_folder(parent)
     remove_abandoned(parent)
     try:
@@ -42,11 +42,15 @@ def working_folder(parent: str) -> Iterator[str]:
         files.remove_tree(folder)
 
 
+def path_for(parent: str, name: str) -> str:
+    return f"{parent}/{_PREFIX}{name}"
+
+
 @contextmanager
-def shared_folder(parent: str, name: str) -> Iterator[str]:
+def shared_folder(folder: str) -> Iterator[str]:
     """A folder on a disk that several processes use. It stays when they leave it, but then counts as abandoned."""
-    with _claim(folder := f"{parent}/{_PREFIX}{name}"):
-        remove_abandoned(parent)
+    with _claim(folder):
+        remove_abandoned(os.path.dirname(folder))
         yield folder
 
 

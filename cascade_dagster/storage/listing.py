@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from cascade_dagster.storage import files, pointers
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.manifests import DATA
+from cascade_dagster.storage.manifests import DATA, version_holding
 
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".crc", ".md", "~")
 
@@ -21,13 +21,25 @@ def find_files(path: str) -> list[tuple[Entry, str]]:
     fixed = next((index for index, name in enumerate(names) if glob.has_magic(name)), len(names))
     if fixed < len(names) and files.stat(path):  # a name such as `data[1].csv`
         fixed = len(names)
-    top = files.stat("/".join(names[:fixed]) or "/")
+    folder = "/".join(names[:fixed]) or "/"
+    top = files.stat(folder) or files.stat(resolved(folder))
     if top is None or (fixed < len(names) and not top.is_folder):
         return []
     if not top.is_folder:
         return [(top if files.is_remote(path) else files.stat(os.path.realpath(path)) or top, top.name)]
     found = {relative: entry for entry, relative in _below(top.path, names[fixed:], "")}
     return [(found[relative], relative) for relative in sorted(found, key=_natural)]
+
+
+def resolved(path: str) -> str:
+    """A path inside an output as one inside its current version."""
+    if not files.is_remote(path):
+        return os.path.realpath(path)
+    names = path.split("/")
+    for depth in range(len(names) - 1, 3, -1) if not version_holding(f"{path}/") else ():
+        if version := pointers.current_version("/".join(names[:depth])):
+            return "/".join((version, DATA, *names[depth:]))
+    return path
 
 
 def _natural(name: str) -> list[str | int]:

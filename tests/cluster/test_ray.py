@@ -238,25 +238,35 @@ PROJECT = {
     "shop/tax.py": "TAX = 5",
     "shop/passwords.py": "DATABASE = 'hunter2'",
     "shop/data/customers.csv": "hunter2",
+    "shop/kinds.py": "import enum\nclass Kind(enum.Enum):\n    A = 1",
+    "shop/scaling.py": "def tripled(k):\n    from .tax import TAX\n    return (TAX - 2) * k",
     "shop/steps.py": """
-import os, pathlib
-def tripled(k):
-    return 3 * k
+import functools, os, pathlib, threading
+LOCK, PASSWORD = threading.Lock(), os.environ.get("ONLY_THE_DRIVERS")
+@functools.cache
 def priced(k):
     from . import rates
     sent = pathlib.Path(os.environ["TMPDIR"]).glob("cascade-*/**/*.*")
-    return k * rates.RATE, any(b"hunter2" in path.read_bytes() for path in sent if path.is_file())
+    return k * rates.RATE, bool(PASSWORD) or any(b"hunter" + b"2".strip() in path.read_bytes() for path in sent if path.is_file())
+def reads_data(k):
+    return (pathlib.Path(__file__).parent / "data/customers.csv").read_text()
 """,
     "main.py": """
-import sys, polars as pl, ray, cascade_dagster as cd
+import os, sys, polars as pl, ray, cascade_dagster as cd
 sys.path.insert(0, sys.argv[1])
-from shop import passwords, steps
-rows = cd.from_table({"k": [1, 2]}).with_columns(pl.col("k").map_elements(steps.tripled, pl.Int64))
-flow = cd.Flow("f", {"out": rows.each(steps.priced, declares={"price": int, "leaks": bool}).sort("k")})
+os.environ["ONLY_THE_DRIVERS"] = "hunter2"
+from shop import kinds, passwords, scaling, steps
+def is_a(kind):
+    from shop.kinds import Kind
+    return kind == Kind.A
+rows = cd.from_table({"k": [1, 2]}).with_columns(pl.col("k").map_elements(scaling.tripled, pl.Int64))
+rows = rows.each(lambda k: kinds.Kind.A, declares={"kind": cd.Object}).filter(is_a, args=["kind"]).select("k")
+flow = cd.Flow("f", {"out": rows.each(lambda k: steps.priced(k), declares={"price": int, "leaks": bool}).sort("k")})
 if sys.argv[4] == "connected":
     ray.init(sys.argv[3])
 address = "127.0.0.1:1" if sys.argv[4] == "connected" else sys.argv[3]
 print(cd.Engine(sys.argv[2], ray_address=address).run(flow).table("out").to_pydict())
+cd.Engine(sys.argv[2], ray_address=address).run(cd.Flow("f", {"out": rows.filter(steps.reads_data, trap=cd.Trap("bad", 1))}))
 """,
 }
 
@@ -271,6 +281,7 @@ def test_a_projects_code_arrives_without_its_data_or_secrets(nodes, bucket, tmp_
     command = [sys.executable, tmp_path / "elsewhere/main.py", tmp_path / "project", str(bucket), address, way]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert str({"k": [3, 6], "price": [30, 60], "leaks": [False, False]}) in done.stdout, done.stderr[-3000:]
+    assert "customers.csv'; workers are sent only the .py files" in done.stderr
 
 
 TERMINATED = """

@@ -7,8 +7,6 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-import polars as pl
-
 from cascade_dagster.engine.key_sets import Published
 from cascade_dagster.engine.lowering import groupings, queries, scans, sorts
 from cascade_dagster.engine.lowering.joins import lower_join
@@ -16,7 +14,7 @@ from cascade_dagster.engine.lowering.planner import Planner
 from cascade_dagster.engine.lowering.streams import Stream
 from cascade_dagster.engine.operators import functions, rowwise
 from cascade_dagster.engine.tasks import Operator
-from cascade_dagster.frames import TEXT, Schema, Size, has_objects
+from cascade_dagster.frames import TEXT, Schema, Size, has_objects, typical_width
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.graph import Roots, inputs_first, use_counts
@@ -79,12 +77,6 @@ def _lower(planner: Planner, node: n.Node, inputs: Sequence[Stream]) -> Stream:
     return _row_wise(planner, node, inputs[0])
 
 
-def _width(schema: Schema) -> float:
-    return sum(
-        8 if dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean else 40 for dtype in schema.values()
-    )
-
-
 def _row_wise(planner: Planner, node: n.Node, stream: Stream) -> Stream:
     if isinstance(node, n.Each):
         stream = groupings.spread(planner, node, stream)
@@ -99,7 +91,7 @@ def _row_wise(planner: Planner, node: n.Node, stream: Stream) -> Stream:
         return kind(stage=stage, schema=node.schema, inputs=(task,), **settings, **own)
 
     claim = stream.partitioning and stream.partitioning.through(passes)
-    size = Size(stream.size.rows, stream.size.bytes * _width(node.schema) / _width(stream.schema))
+    size = Size(stream.size.rows, stream.size.bytes * typical_width(node.schema) / typical_width(stream.schema))
     keeps_size = isinstance(node, n.Pick | n.Debug) or (isinstance(node, n.Compute) and not settings["may_grow"])
     return replace(stream.then(operator, size, claim), is_sized=stream.is_sized and keeps_size)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cascade_dagster.engine.lowering.planner import SMALL, Planner
 from cascade_dagster.engine.lowering.scans import lower_table
 from cascade_dagster.engine.lowering.streams import Stream
-from cascade_dagster.engine.operators.query import Query, is_expressible
+from cascade_dagster.engine.operators.query import Query, added_bytes, is_expressible
 from cascade_dagster.engine.spill import InMemory
 from cascade_dagster.frames import MIB, Size, empty
 from cascade_dagster.plan import nodes as n
@@ -17,7 +17,6 @@ WORTH_IT_FROM = SMALL
 _HEADROOM = 3  # a hash table doubles as it grows, and its result is built beside it
 _POLARS_OWN = 256 * MIB
 _KEPT_SHARE = 0.05
-_STATE_BYTES = 32
 
 
 def answered(planner: Planner, roots: Roots) -> dict[n.Node, Stream]:
@@ -52,21 +51,19 @@ def _candidates(roots: Roots, room: float) -> dict[n.Aggregate, Size]:
     uses, found = use_counts(roots), dict[n.Aggregate, Size]()
     aggregates = [stage for stage in inputs_first(roots.values()) if isinstance(stage, n.Aggregate)]
     sizes: dict[n.Node, Size] = {}
+    added: dict[n.Node, float] = {}  # by the stages whose rows are known, as no join is below them
     for stage in inputs_first(aggregates):
         if all(child in sizes and uses[child] == 1 for child in stage.inputs) and is_expressible(stage):
-            sizes[stage] = sum((_with_states(child, sizes[child]) for child in stage.inputs), _own_size(stage))
+            sizes[stage] = sum((sizes[child] for child in stage.inputs), _own_size(stage))
+            is_watched = any(isinstance(below, n.Join) for below in inputs_first([stage]))
+            own = 0 if is_watched else sizes[stage].rows * added_bytes(stage)
+            added[stage] = own + sum(added[child] for child in stage.inputs)
     covered: set[n.Node] = set()
     for stage in reversed(aggregates):
-        if stage in sizes and stage not in covered and WORTH_IT_FROM <= sizes[stage].bytes <= room:
+        if stage in sizes and stage not in covered and WORTH_IT_FROM <= sizes[stage].bytes <= room - added[stage]:
             found[stage] = sizes[stage]
             covered.update(inputs_first([stage]))
     return found
-
-
-def _with_states(stage: n.Node, below: Size) -> Size:
-    """An aggregate below the top one is not watched, so each row counts as a group."""
-    states = len(stage.aggregations) if isinstance(stage, n.Aggregate) else 0
-    return below + Size(0, below.rows * states * _STATE_BYTES)
 
 
 def _own_size(stage: n.Node) -> Size:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from cascade_dagster.engine import code
 from cascade_dagster.engine.reports import ClassTally
 from cascade_dagster.engine.spill import Spool
 from cascade_dagster.engine.tasks import Operator, Task
@@ -38,7 +39,8 @@ def user_error(function: Any, error: BaseException, position: str) -> CascadeErr
         return error
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [frame for frame in summary.stack if not is_ours(frame.filename)]
-    return CascadeError(f"{function_name(function)} failed on {position}:\n{''.join(summary.format())}".rstrip())
+    told = "".join(summary.format()).rstrip() + (code.NOT_SENT if code.is_missing_here(error) else "")
+    return CascadeError(f"{function_name(function)} failed on {position}:\n{told}")
 
 
 @contextmanager
@@ -94,9 +96,9 @@ class Values:
 
 
 def _is_trappable(error: BaseException) -> bool:
-    """Running out of memory or disk, and the engine's own errors, say nothing about the row."""
+    """Running out of memory or disk, missing code, and the engine's own errors say nothing about the row."""
     out_of_room = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)
-    return not (out_of_room or isinstance(error, MemoryError | CascadeError))
+    return not (out_of_room or code.is_missing_here(error) or isinstance(error, MemoryError | CascadeError))
 
 
 class Caller:

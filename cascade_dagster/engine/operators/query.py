@@ -7,15 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import cast
 
 import polars as pl
 
-from cascade_dagster.engine import cache
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import LIBRARY_ERRORS
-from cascade_dagster.frames import TEXT, Batches, Schema, Size, hidden, is_flat
+from cascade_dagster.frames import TEXT, Batches, Schema, Size, hidden, is_flat, typical_width
 from cascade_dagster.plan import nodes as n
+from cascade_dagster.plan.aggregations.base import STATE_BYTES
 from cascade_dagster.plan.graph import inputs_first
 from cascade_dagster.plan.keys import canonical, equal_means_identical
 from cascade_dagster.plan.nodes import node
@@ -26,9 +27,12 @@ _CHECKED_EVERY, _LONG_TEXT = 1 << 16, 256
 
 def is_expressible(stage: n.Node) -> bool:
     """Whether Polars' own way of running the stage is known to give our rows, in memory that can be watched."""
-    if stage.observes_rows or not is_flat(stage.schema) or not all(each.is_bounded for each in stage.formulas):
+    is_bounded = all(each.is_bounded and each.longest_text < _LONG_TEXT for each in stage.formulas)
+    if stage.observes_rows or not is_flat(stage.schema) or not is_bounded:
         return False
     match stage:
+        case n.Compute():  # text would be built before any check could weigh it
+            return _texts(stage.schema) <= stage.passes.keys()
         case n.Scan():
             return stage.dataset.buckets is None and stage.dataset.lazy(stage.columns) is not None
         case n.Join():
@@ -36,7 +40,21 @@ def is_expressible(stage: n.Node) -> bool:
             return stage.strategy == "auto" and stage.where is None and bool(stage.keys[0]) and exact_keys
         case n.Aggregate():
             return not any(steps.ordered for steps in stage.steps.values())
-    return isinstance(stage, n.TableSource | n.Filter | n.Compute | n.Pick | n.Merge)
+    return isinstance(stage, n.TableSource | n.Filter | n.Pick | n.Merge)
+
+
+def added_bytes(stage: n.Node) -> int:
+    """The most that the stage adds to memory for each row that reaches it. Any row may be a group of its own."""
+    match stage:
+        case n.Aggregate() if stage.keys:
+            return STATE_BYTES * (1 + sum(len(steps.partial) for steps in stage.steps.values()))
+        case n.Compute():
+            return typical_width({name: dtype for name, dtype in stage.schema.items() if name not in stage.passes})
+    return STATE_BYTES if isinstance(stage, n.Join) else 0
+
+
+def _texts(schema: Schema) -> set[str]:
+    return {name for name, dtype in schema.items() if dtype in TEXT}
 
 
 class _TooLargeError(Exception):
@@ -45,20 +63,21 @@ class _TooLargeError(Exception):
 
 @node
 class Query(Operator):
-    """Its report's output is the rows, or None. It stops once the process has grown by `room`."""
+    """Its report's output is the rows, or None. It stops once the process has grown by `room`, or is bound to."""
 
     root: n.Aggregate
     room: float
 
     def batches(self, task: Task) -> Batches:
-        def check(more_bytes: float) -> None:
-            growth = cache.private_memory() - task.state.memory_at_start
-            if task.state.stopped or growth + more_bytes * pl.thread_pool_size() > self.room:
+        def check(stage: n.Node, rows: int, text_bytes: float) -> None:
+            """Polars builds a join's table and an aggregate's result after the last row, so they are counted ahead."""
+            ahead = rows * added_bytes(stage) if isinstance(stage, n.Join | n.Aggregate) else 0
+            if task.state.stopped or max(task.memory_growth() + text_bytes * pl.thread_pool_size(), ahead) > self.room:
                 raise _TooLargeError
 
         def arrive(batch: pl.DataFrame) -> pl.DataFrame:
-            check(Size.of(batch).bytes)
             arrivals.append(batch.height)
+            check(self.root, sum(arrivals), Size.of(batch).bytes)
             return batch
 
         built, has_joins, arrivals = dict[n.Node, pl.LazyFrame](), set[n.Node](), list[int]()
@@ -67,40 +86,43 @@ class Query(Operator):
             for side, child in enumerate(stage.inputs):
                 if stage is self.root:
                     inputs[side] = inputs[side].map_batches(arrive, streamable=True, validate_output_schema=False)
-                elif _could_grow(stage, child, child in has_joins):
-                    inputs[side] = _watched(inputs[side], child.schema, check)
+                elif _needs_watching(stage, child, child in has_joins):
+                    inputs[side] = _watched(inputs[side], child.schema, partial(check, stage))
             built[stage] = _lazy(stage, inputs)
             if isinstance(stage, n.Join) or has_joins.intersection(stage.inputs):
                 has_joins.add(stage)
         with suppress(_TooLargeError, *LIBRARY_ERRORS):
             task.report.output = built[self.root].collect(engine="streaming")
             task.meter(self).rows_in, task.meter(self).rows_out = sum(arrivals), task.report.output.height
+        task.memory_growth()
         yield from ()
 
 
-def _watched(rows: pl.LazyFrame, schema: Schema, check: Callable[[float], None]) -> pl.LazyFrame:
+def _watched(rows: pl.LazyFrame, schema: Schema, check: Callable[[int, float], None]) -> pl.LazyFrame:
     """Checks now and then, and at any long text. A map would hide Polars' estimates from the joins above it.
 
     So it is a filter that keeps every row, held in place by the row's number.
     """
 
     def passes(columns: Sequence[pl.Series]) -> pl.Series:
-        check(sum(float(column.cast(pl.Int64).sum()) for column in columns[1:]))
-        return columns[0].is_not_null()
+        numbers, *lengths = columns
+        check(cast(int, numbers.max() or 0), sum(float(each.cast(pl.Int64).sum()) for each in lengths))
+        return numbers.is_not_null()
 
-    lengths = [pl.col(name).cast(pl.Binary).bin.size() for name, dtype in schema.items() if dtype in TEXT]
+    lengths = [pl.col(name).cast(pl.Binary).bin.size() for name in _texts(schema)]
     is_due = pl.any_horizontal(pl.col(_ROW) % _CHECKED_EVERY == 0, *(length > _LONG_TEXT for length in lengths))
     checked = pl.map_batches([_ROW, *lengths], passes, pl.Boolean, is_elementwise=True)
     return rows.with_row_index(_ROW, 1).filter(pl.when(is_due).then(checked).otherwise(True)).drop(_ROW)
 
 
-def _could_grow(stage: n.Node, child: n.Node, has_joins: bool) -> bool:
-    """Whether it could take more memory than its sources' sizes show: text may be repeated, and a join may multiply."""
-    texts = {name for name, dtype in child.schema.items() if dtype in TEXT}
+def _needs_watching(stage: n.Node, child: n.Node, has_joins: bool) -> bool:
+    """Sources' sizes do not bound repeated text, nor a join's rows, which a filter could drop unseen for hours."""
+    texts = _texts(child.schema)
     if isinstance(stage, n.Join | n.Aggregate):
         return has_joins or bool(texts)
-    only_compares = isinstance(stage, n.Filter) and (stage.lenient or stage.condition.cannot_raise(child.schema))
-    return not only_compares and any(each.reads & texts and not each.column for each in stage.formulas)
+    if isinstance(stage, n.Filter) and (stage.lenient or has_joins or stage.condition.cannot_raise(child.schema)):
+        return has_joins and not stage.lenient  # otherwise it only compares
+    return any(each.reads & texts and not each.column for each in stage.formulas)
 
 
 def _lazy(stage: n.Node, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:

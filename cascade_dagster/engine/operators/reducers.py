@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, ClassVar
@@ -19,6 +21,7 @@ from cascade_dagster.engine.spill import InMemory, Piece, chunks, load, pieces, 
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Batches, Schema, Size, empty
+from cascade_dagster.plan.aggregations.base import STATE_BYTES
 from cascade_dagster.plan.keys import Keys, Order, canonical, sort
 from cascade_dagster.plan.nodes import node
 
@@ -165,9 +168,19 @@ class Reducing(Operator):
     def is_repeatable(self) -> bool:
         return not (self.calls_python or self.is_opaque)
 
-    def chunk_bytes(self, task: Task) -> float:
-        """Python values take several times the room of columns."""
-        return min(task.hold / 4, 2 * task.batch_bytes) if self.calls_python else task.hold
+    def chunks(self, task: Task, most_bytes: float = math.inf) -> Iterator[tuple[pl.DataFrame, bool]]:
+        """The input in chunks, each with whether it is the last. Python values take several times the room of columns.
+
+        Any row may be a group, and many aggregators make its state far wider than the row.
+        """
+        limit = min(task.hold / 4, 2 * task.batch_bytes) if self.calls_python else task.hold
+        states = len(getattr(self.reducer, "partials", ())) if self.reducer.keys else 0
+        most_rows = 1 + task.hold // max(1, STATE_BYTES * states)
+        for chunk, is_last in chunks(task, task.input(self), min(limit, most_bytes)):
+            parts = deque(chunk.iter_slices(most_rows))
+            del chunk
+            while parts:
+                yield parts.popleft(), is_last and not parts
 
 
 @node
@@ -182,7 +195,7 @@ class Combine(Reducing):
         return Reservation(factor=4, most=self.most_bytes)
 
     def batches(self, task: Task) -> Batches:
-        for chunk, _ in chunks(task, task.input(self), min(self.chunk_bytes(task), self.most_bytes)):
+        for chunk, _ in self.chunks(task, self.most_bytes):
             yield self.reducer.partial(chunk, task)
 
 
@@ -207,9 +220,9 @@ class Reduce(Reducing):
         return replace(self, inputs=(combine,), from_rows=False)
 
     def batches(self, task: Task) -> Batches:
-        reducer, limit = self.reducer, self.chunk_bytes(task)
+        reducer = self.reducer
         step = reducer.partial if self.from_rows else reducer.merge
-        incoming, state = chunks(task, task.input(self), limit), None
+        incoming, state = self.chunks(task), None
         for chunk, is_last in incoming:
             reduced = step(chunk, task)
             del chunk

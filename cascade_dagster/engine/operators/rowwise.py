@@ -13,7 +13,7 @@ import polars as pl
 
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import Batches, Size, copied_bytes
+from cascade_dagster.frames import Batches, Size, copied_bytes, typical_width
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes import Trap, node
@@ -80,8 +80,8 @@ class Compute(Evaluating):
         return pl.DataFrame([column.cast(dtype) for column, dtype in zip(columns, self.schema.values(), strict=True)])
 
     def batches(self, task: Task) -> Batches:
-        """Text and lists can be any size, so their batches grow only as fast as their results allow."""
-        rows = _PROBE_ROWS if self.may_grow else sys.maxsize
+        """Results may be far wider than their rows. Text and lists can be any size, so their batches grow slowly."""
+        rows = _PROBE_ROWS if self.may_grow else max(1, 2 * task.batch_bytes // typical_width(self.schema))
         for batch in task.input(self):
             while batch.height:
                 result, batch = self.apply(batch.head(rows)), batch.slice(min(rows, batch.height))

@@ -16,7 +16,7 @@ from cascade_dagster.engine.routing import Router
 from cascade_dagster.engine.spill import chunks
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, empty, has_objects, hidden
+from cascade_dagster.frames import MIB, TEXT, Batches, empty, has_objects, hidden, typical_width
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.plan.keys import hash_keys
 from cascade_dagster.plan.nodes import node
@@ -64,7 +64,9 @@ class WriteShuffle(Operator):
     router: Router
 
     def reservation(self, budget: Budget) -> Reservation:
-        return Reservation(factor=2, most=_SHUFFLE_BUFFER)
+        """Putting the rows in order copies all their columns, but of text only the views."""
+        copied = typical_width({name: dtype for name, dtype in self.schema.items() if dtype not in TEXT})
+        return Reservation(factor=2 + 1.5 * copied / typical_width(self.schema), most=_SHUFFLE_BUFFER)
 
     def batches(self, task: Task) -> Batches:
         writer, heavy = None, dict[int, pl.DataFrame]()

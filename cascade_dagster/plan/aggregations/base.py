@@ -14,6 +14,8 @@ from cascade_dagster.frames import Schema, empty, hidden, require_columns
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.keys import Order, columns_of
 
+STATE_BYTES = 16  # of one column of a state, for one group
+
 StateName = Callable[[str], str]
 
 

@@ -110,7 +110,10 @@ def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: l
     top = filled[0]
     if header:
         named = [index for index in filled if declared and _holds(rows[index], declared)]
-        top = named[0] if named else _below_titles(rows, filled)
+        # Rows of data above the names are no titles: such a file was sorted or joined with its header.
+        above = (rows[index] for index in filled if named and index < named[0])
+        is_below_data = any(len(row) == len(rows[named[0]]) and _NUMBER.fullmatch(row[0]) for row in above)
+        top = top if is_below_data else named[0] if named else _below_titles(_with_title_whole(rows, filled), filled)
         # Only a blank row or the declared names tell a title above a header from `name` above `Smith, John`.
         if dialect.is_spaced and not ((named or top - 1 not in filled) and _is_spaced(dialect, matches[top:])):
             return None
@@ -120,10 +123,22 @@ def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: l
 
 
 def _is_spaced(dialect: Dialect, table: Sequence[re.Match[bytes]]) -> bool:
-    """Whether a space comes before each name in the header, and before each value in the rows below it."""
+    """Whether a space comes before each name in the header, and before most values in the rows below it."""
     sound = re.compile(rf"{dialect.record('+')}[\r\n]*".encode())
     names, *rows = (dialect.fields(match[0])[1:] if sound.fullmatch(match[0]) else [] for match in table)
-    return {name[:1] for name in names} == {" "} and all(field[:1] in ("", " ") for row in rows for field in row)
+    starts = [field[0] for row in rows for field in row if field]
+    return {name[:1] for name in names} == {" "} and 2 * starts.count(" ") >= len(starts)
+
+
+def _with_title_whole(rows: list[list[str]], filled: list[int]) -> list[list[str]]:
+    """`Report of April 3, 2025`, above a blank row, is one cell: a space follows its commas, and not the table's."""
+
+    def is_prose(cells: list[str]) -> bool:
+        return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+    top, *below = filled
+    is_title = below and below[0] > top + 1 and is_prose(rows[top]) and not is_prose(rows[below[0]])
+    return [*rows[:top], ["".join(rows[top])], *rows[top + 1 :]] if is_title else rows
 
 
 def _below_titles(rows: list[list[str]], filled: list[int]) -> int:

@@ -54,8 +54,10 @@ class Ndjson(WritableFormat):
         if manifest and not file.size:  # the engine's record of an output without rows
             return replace(table, schema={name: map_leaves(dtype, _as_json) for name, dtype in stored_types(manifest)})
         inferred = table.inferred()
-        if not inferred.schema and (faults := inferred._objects(Block(head[table.start :], 1))[1]).height:
-            raise CascadeError("{}, line {line_number}: {fault}".format(file.path, **faults.row(0, named=True)))
+        if not inferred.schema:
+            _, faults = replace(inferred, stops_at_a_fault=True).parse(Block(head[table.start :], 1))
+            for first in faults.sort("line_number").head(1).to_dicts():
+                raise CascadeError("{}, line {line_number}: {fault}".format(file.path, **first))
         return inferred
 
     def agree(self, entries: Sequence[Entry], schemas: Sequence[Schema]) -> Schema:
@@ -111,6 +113,7 @@ def _as_json(dtype: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class _Table(TextTable):
     spelling: Spelling
+    is_inferred: bool = False  # then no field is left out, and no text is converted
 
     def inferred(self) -> _Table:
         """Reads the whole file, since a field or a wider type may first appear on its last line."""
@@ -131,7 +134,7 @@ class _Table(TextTable):
         for name, lines in with_large_numbers.items():
             if schema.get(name) == pl.Float64:
                 self._refuse_long_integers(lines)
-        return replace(self, schema=schema)
+        return replace(self, schema=schema, is_inferred=True)
 
     def _refuse_long_integers(self, lines: pl.DataFrame) -> None:
         long = lines.filter(pl.col("line").str.replace_all(_STRING, "").str.contains(r"[:\s]-?\d{16,}\s*[,}]"))
@@ -166,10 +169,10 @@ class _Table(TextTable):
         text = _as_declared(lines["line"], schema) if schema else lines["line"]
         data = pa.py_buffer((text + "\n").str.join("").item().encode())
         offsets = np.concatenate([[0], np.cumsum(text.str.len_bytes().to_numpy().astype(np.int64) + 1)])
-        pending = [(0, lines.height, schema and _arrow(schema))] if lines.height else []
+        pending = [(0, lines.height, None if schema is None else _arrow(schema))] if lines.height else []
         while pending:
             start, stop, fields = pending.pop()
-            parsed = _parse(data[offsets[start] : offsets[stop]], stop - start, fields)
+            parsed = _parse(data[offsets[start] : offsets[stop]], stop - start, fields, self.is_inferred)
             if not isinstance(parsed, str) or stop - start == 1:
                 yield lines.slice(start, stop - start), parsed
             else:
@@ -186,6 +189,8 @@ class _Table(TextTable):
                 bad.append(lines.with_columns(fault=pl.lit(parsed)))
                 if self.stops_at_a_fault:
                     break
+                continue
+            if not self.schema:
                 continue
             rows = pl.DataFrame(parsed)
             converted = [self._convert(rows[name], dtype) for name, dtype in self.schema.items()]
@@ -217,7 +222,8 @@ def _as_declared(lines: pl.Series, schema: Schema) -> pl.Series:
     """pandas writes the integers of a column with gaps as `12.0`, which the parser takes only without the point."""
     integers = any(contains(dtype, lambda leaf: leaf.is_integer()) for dtype in schema.values())
     if integers and lines.str.contains(r"\d\.0+\s*[,\]}]").any():
-        lines = lines.str.replace_all(rf"({_STRING})|(\b[1-9]\d*|[:,\[\s]0)\.0+\b(\s*[,\]}}])", "$1$2$3")
+        whole, other = r"(0|-?[1-9]\d{0,17})\.0+(\s*[,\]}])", r"([-+.\deE]+)"  # no match may start within a number
+        lines = lines.str.replace_all(f"({_STRING})|{whole}|{other}", "$1$2$3$4")
     return lines
 
 
@@ -227,18 +233,22 @@ def _in_lists(items: pl.Series, lists: pl.Series) -> pl.Series:
     return pl.Series(pa.LargeListArray.from_arrays(offsets.to_arrow(), items.to_arrow()))
 
 
-def _parse(data: pa.Buffer, count: int, fields: pa.Schema | None) -> Any:
+def _parse(data: pa.Buffer, count: int, fields: pa.Schema | None, is_inferred: bool) -> Any:
     """The table of `count` lines, or what is wrong with them. A number in quotes is read as text, to be converted."""
-    options = {} if fields is None else {"explicit_schema": fields, "unexpected_field_behavior": "ignore"}
+    others = "error" if is_inferred else "ignore"
+    options = {} if fields is None else {"explicit_schema": fields, "unexpected_field_behavior": others}
     read = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
     try:
         rows = arrow_json.read_json(pa.BufferReader(data), read, arrow_json.ParseOptions(**options))
     except pa.ArrowException as error:
         fault = re.sub(r" in row \d+|(?<=couldn't parse).*|(?<=requires scale).*|JSON parse error: ", "", str(error))
+        if "unexpected field" in fault:  # inferring the schema passed this line over, and the reason is the fault
+            cause = _parse(data, count, None, False)
+            return cause if isinstance(cause, str) else "its fields' types are not those of earlier lines; pass schema="
         quoted = re.match(r"Column\(/(.*)\) changed from (?:number|boolean) to string", fault)
-        if fields is None or not quoted or (index := fields.get_field_index(quoted[1])) < 0:
-            return fault
-        return _parse(data, count, fields.set(index, pa.field(quoted[1], pa.string())))
+        if fields is None or is_inferred or not quoted or (index := fields.get_field_index(quoted[1])) < 0:
+            return f"{fault}: a field must keep one JSON type" if " changed from " in fault else fault
+        return _parse(data, count, fields.set(index, pa.field(quoted[1], pa.string())), False)
     return rows if rows.num_rows == count or not rows.num_columns else _NOT_ONE_OBJECT
 
 

@@ -55,7 +55,7 @@ def convert(text: pl.Series, dtype: Any, spelling: Spelling) -> tuple[pl.Series,
     reason = pl.format(
         "column {} {}",
         pl.lit(repr(text.name)),
-        pl.lit(reasons).fill_null(f"is no valid {dtype} (if it stands for no value, pass null_values=)"),
+        pl.lit(reasons).fill_null(f"is no valid {dtype} (if it stands for no value in a CSV file, pass null_values=)"),
     )
     return values, pl.select(pl.when(read.is_null()).then(reason)).to_series().gather(position)
 

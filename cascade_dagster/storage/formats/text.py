@@ -86,7 +86,7 @@ class Text:
     def wrong_encoding(self, line: int) -> CascadeError:
         return CascadeError(
             f"{self.file.path}, line {line}: this is not {self.encoding} text; give the file's encoding, "
-            "as in encoding='cp1252' (Windows) or encoding='utf-16' (Excel's Unicode text)"
+            "as in encoding='cp1252' (Windows) or encoding='utf-16' (Excel's Unicode text), or save it as UTF-8"
         )
 
     def too_long(self, line: int) -> CascadeError:
