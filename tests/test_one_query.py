@@ -108,3 +108,17 @@ def test_an_interruption_stops_a_join_whose_rows_are_all_dropped(run, files):
             run(pairs.filter(pl.col("a") + pl.col("b") == -1).aggregate(n=cd.count()), memory="8GB")
     finally:
         interruption.cancel()
+
+
+@pytest.mark.parametrize("nulls_equal", [False, True])
+@pytest.mark.parametrize("how", ["inner", "left", "right", "full", "semi", "anti"])
+def test_an_aggregate_that_is_joined_to_filtered_rows(run, files, how, nulls_equal):
+    facts, names = (cd.read_parquet(files / f"{name}.parquet") for name in ("facts", "names"))
+    totals = facts.group_by("k", "v").aggregate(n=cd.count()).filter(pl.col("n") > 144)
+    joined = names.filter(pl.col("name") < "n2").join(totals, on="k", how=how, nulls_equal=nulls_equal)
+    result = run(joined.group_by("name").aggregate(rows=cd.count(), keys=cd.sum("k")))
+    key = "n.k" if how in ("semi", "anti") else "coalesce(n.k, t.k)"
+    expected = sql(f"""select name, count(*), sum({key}) from (from '{files}/names.parquet' where name < 'n2') n
+        {how} join (select k, v from '{files}/facts.parquet' group by all having count(*) > 144) t
+        on n.k {"is not distinct from" if nulls_equal else "="} t.k group by 1""")
+    assert bag(result) == bag(expected) and "one query, no shuffle" in chosen(result)

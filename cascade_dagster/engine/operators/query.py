@@ -81,8 +81,16 @@ class Query(Operator):
             return batch
 
         built, has_joins, arrivals = dict[n.Node, pl.LazyFrame](), set[n.Node](), list[int]()
-        for stage in inputs_first([self.root]):
+        stages = inputs_first([self.root])
+        sieves = {found[0]: (stage, found[1]) for stage in stages if (found := _partly_wanted(stage))}
+        for stage in stages:
             inputs = [built[child] for child in stage.inputs]
+            if stage in sieves:
+                join, keys = sieves[stage]
+                left = join.inputs[0]
+                built[left] = _watched(built[left], left.schema, partial(check, join)).cache()
+                wanted = built[left].select(pl.col(theirs).alias(own) for own, theirs in keys.items())
+                inputs[0] = inputs[0].join(wanted, list(keys), how="semi", nulls_equal=True)
             for side, child in enumerate(stage.inputs):
                 if stage is self.root:
                     inputs[side] = inputs[side].map_batches(arrive, streamable=True, validate_output_schema=False)
@@ -96,6 +104,20 @@ class Query(Operator):
             task.meter(self).rows_in, task.meter(self).rows_out = sum(arrivals), task.report.output.height
         task.memory_growth()
         yield from ()
+
+
+def _partly_wanted(join: n.Node) -> tuple[n.Node, dict[str, str]] | None:
+    """An aggregate that is joined on its keys to filtered rows need only make their groups.
+
+    Gives it, and for each of its keys the left side's.
+    """
+    if not isinstance(join, n.Join) or join.how in ("right", "full"):
+        return None
+    below, keys = join.inputs[1], dict(zip(join.keys[1], join.keys[0], strict=True))
+    while isinstance(below, n.Filter) or (isinstance(below, n.Pick) and all(below.passes[key] == key for key in keys)):
+        below = below.inputs[0]
+    is_filtered = any(isinstance(stage, n.Filter) for stage in inputs_first(join.inputs[:1]))
+    return (below, keys) if is_filtered and isinstance(below, n.Aggregate) and keys.keys() <= set(below.keys) else None
 
 
 def _watched(rows: pl.LazyFrame, schema: Schema, check: Callable[[int, float], None]) -> pl.LazyFrame:
@@ -142,7 +164,8 @@ def _lazy(stage: n.Node, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         case n.Join():
             how: dict[str, object] = {"how": stage.how, "nulls_equal": stage.nulls_equal}
             how |= {} if stage.only_filters else {"coalesce": stage.coalesce}
-            rows = inputs[0].join(inputs[1], left_on=stage.keys[0], right_on=stage.keys[1], **how)  # type: ignore[arg-type]
+            joined = inputs[0].join(inputs[1], left_on=stage.keys[0], right_on=stage.keys[1], **how)  # type: ignore[arg-type]
+            return joined.select(list(stage.schema))
         case n.Aggregate():
             partials = [expr for steps in stage.steps.values() for expr in steps.partial]
             states = inputs[0].group_by(stage.keys).agg(partials) if stage.keys else inputs[0].select(partials)

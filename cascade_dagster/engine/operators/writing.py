@@ -110,7 +110,7 @@ class WrittenFiles:
 
 @node
 class WriteFiles(Operator):
-    """A task that has the machine to itself writes several files at once, on `threads`."""
+    """Files are written on `threads` while the next rows are made: several, if the task has the machine to itself."""
 
     threads: int
     target: Target
@@ -130,7 +130,7 @@ class WriteFiles(Operator):
                 task.meter(self).rows_out += chunk.height
                 pending.append(pool.submit(self._write_chunk, task, chunk))
                 del chunk
-                if len(pending) > self.threads or self.threads == 1:
+                if len(pending) > self.threads:
                     written += pending.popleft().result()
             written += (file for future in pending for file in future.result())
         if self.even_if_empty:  # so that any reader finds the columns

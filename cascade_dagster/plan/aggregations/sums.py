@@ -24,19 +24,19 @@ class Sum(Aggregation):
         if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null, pl.Duration)):
             raise self.refuse(dtype)
         partial, total = self._total(dtype, state)
-        if isinstance(dtype, pl.Decimal):
+        if isinstance(dtype, pl.Decimal) and _may_wrap(dtype):
             total = total.cast(pl.Decimal(38, 0)) * pl.lit(Decimal(1).scaleb(-dtype.scale))
         elif dtype == pl.Duration:
             total = total.cast(pl.Int64).cast(dtype)
-        elif not dtype.is_float():
+        elif not (dtype.is_float() or dtype.is_decimal()):
             total = total.cast(pl.UInt64 if dtype == pl.UInt64 else pl.Int64)
         return self._steps(partial, total, state)
 
     def _total(self, dtype: pl.DataType, state: StateName) -> tuple[list[pl.Expr], pl.Expr]:
         total, rough = state("sum"), state("rough")
         exact = self.value.to_physical().cast(pl.Float64 if dtype.is_float() else pl.Int128)
-        if not _may_wrap(dtype):
-            return [exact.sum().alias(total)], pl.col(total)
+        if not _may_wrap(dtype):  # Polars gives a sum of decimals 38 digits
+            return [(self.value if dtype.is_decimal() else exact).sum().alias(total)], pl.col(total)
         # A wrapped sum is right whenever the true one fits, and a floating-point sum beside it tells whether it does.
         # If not, the cast that follows gets a value that it must refuse.
         wrapped = (pl.col(rough) - pl.col(total).cast(pl.Float64)).abs() > _WRAPPED
@@ -58,7 +58,6 @@ class Mean(Sum):
             partial, total = [self.value.cast(pl.Float64).sum().alias(state("sum"))], pl.col(state("sum"))
         else:
             partial, total = self._total(dtype, state)
-            total = total.cast(pl.Float64) / 10.0**dtype.scale if isinstance(dtype, pl.Decimal) else total
         mean = (total // count).cast(pl.Int64).cast(dtype) if dtype.is_temporal() else total.cast(pl.Float64) / count
         return self._steps(partial, mean, state)
 

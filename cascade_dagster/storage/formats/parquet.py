@@ -53,7 +53,7 @@ class Parquet(WritableFormat):
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
         rows = min(_ROW_GROUP_ROWS, 1 + int(_ROW_GROUP_BYTES / max(Size.of(frame).width, 1)))
         metadata = {_TOKENS: json.dumps(tokens)} if tokens else None
-        if not (is_flat(frame.schema) and frame.height):
+        if not is_flat(frame.schema) or frame.height < _SAMPLE_ROWS:
             frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
             return
         # Polars hashes all text in search of a dictionary. pyarrow can be told which columns are worth one.
