@@ -17,7 +17,7 @@ _LEFT, _WIDTH, _BAR, _PANEL = 90, 240, 11, 400
 def _panel(page: str, title: str, names: list[str], left: int) -> Iterator[str]:
     yield f'<text x="{left + _LEFT}" y="46" font-weight="bold">{title}</text>'
     for row, name in enumerate(names):
-        line = next(line for line in page.splitlines() if line.startswith(f"| {name} |"))
+        line = next(line for line in page.splitlines() if re.match(rf"\| {name} \| [\d.]+ s,", line))
         times = re.findall(r"([\d.]+) s,", line)[: len(_ENGINES)]
         top, longest = 58 + row * (4 * _BAR), max(map(float, times))
         yield f'<text x="{left + _LEFT - 8}" y="{top + 20}" text-anchor="end">{name}</text>'

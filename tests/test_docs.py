@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import cascade_dagster as cd
+from benchmarks import chart
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -16,6 +17,10 @@ def test_a_pages_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_chart_shows_the_tables_figures():
+    assert (ROOT / "docs/benchmarks.svg").read_text() == chart.draw()
 
 
 def test_every_public_name_has_a_docstring():
