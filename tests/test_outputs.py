@@ -5,6 +5,7 @@ import shutil
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -102,18 +103,20 @@ def test_a_lost_file_of_an_output_is_noticed(write, run, tmp_path):
 
 
 def test_racing_writers_do_not_mix_and_readers_see_one_version_or_an_error(engine, tmp_path):
-    path, stop, seen = tmp_path / "out", threading.Event(), set()
+    path, stop = tmp_path / "out", threading.Event()
 
     def replace_with(value):
         rows = cd.merge(*(table(x=[value]) for _ in range(5)))
-        engine(retention_hours=0).run(cd.Flow("f", {"out": rows.write_parquet(path)}))
+        engine().run(cd.Flow("f", {"out": rows.write_parquet(path)}))
 
     def watch():
+        seen = []
         while not stop.is_set():
-            try:
-                seen.add(tuple(pq.read_table(path)["x"].to_pylist()))
-            except (OSError, ValueError):
-                continue
+            seen.append(pq.read_table(path.resolve())["x"].to_pylist())  # never fails
+            # Naming the column makes it an error if every file that pyarrow listed has gone.
+            with suppress(OSError, ValueError):
+                seen.append(pq.read_table(path, columns=["x"])["x"].to_pylist())
+        return seen
 
     replace_with(0)
     with ThreadPoolExecutor(4) as pool:
@@ -122,8 +125,27 @@ def test_racing_writers_do_not_mix_and_readers_see_one_version_or_an_error(engin
             list(pool.map(replace_with, range(1, 40)))
         finally:
             stop.set()
-        watching.result()
-    assert seen and all(rows == rows[:1] * 5 for rows in seen), seen
+        seen = watching.result()
+    assert seen and all(rows == [rows[0]] * 5 for rows in seen), seen
+
+
+@pytest.mark.parametrize("partition_by", [(), "k"])
+@pytest.mark.parametrize(("mode", "keys"), [("replace", [None] * 3), ("append", [None] * 3), ("replace", "abb")])
+def test_names_listed_before_a_commit_lead_to_one_whole_version_or_to_nothing(
+    engine, tmp_path, partition_by, mode, keys
+):
+    path, versions = tmp_path / "out", []
+    for value, key in enumerate(keys):
+        listed = list(path.glob("**/*.parquet"))
+        sink = table(k=[1, 2], x=[value] * 2).write_parquet(path, mode, partition_by=partition_by)
+        engine().run(cd.Flow("f", {"out": sink}), partition_key=key)
+        versions.append(stored(path))
+    still_there = [file for file in listed if file.exists()]
+    assert len(listed) > 0
+    if mode == "append" and not partition_by:
+        assert stored(still_there) == versions[-2]
+    else:  # or a reader could take one folder from before the commit, and another from after it
+        assert still_there == []
 
 
 def test_racing_appends_all_arrive(write, tmp_path):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 import msgspec
 
@@ -113,14 +114,30 @@ class Commit:
             raise CascadeError(
                 f"token {changed[0]} means {base.tokens[changed[0]]} in the rows that stay in {self.path}"
             )
-        pairs = [(file, f"{previous}/{DATA}/{file.path}") for file in base.files]
-        for index, file in enumerate(staged):
-            # No two versions share a name for different rows, so a reader that races a commit cannot mix them.
-            path = f"{file.folder}part-{name}-{index:06d}{os.path.splitext(file.path)[1]}"
-            stored = StoredFile(path, file.rows, file.bucket, self.partition_key, self.writer, file.row_hash)
-            pairs.append((stored, file.path))
-        manifest = msgspec.structs.replace(base, files=tuple(file for file, _ in pairs), tokens=base.tokens | tokens)
-        return manifest, [source for _, source in pairs]
+        added = (
+            StoredFile(
+                file.folder + os.path.basename(file.path),
+                file.rows,
+                file.bucket,
+                self.partition_key,
+                self.writer,
+                file.row_hash,
+            )
+            for file in staged
+        )
+        # A reader may list one version's names and open them in the next, and may skip those that have gone. So it
+        # must find them all or none: names stay only when the commit just adds files to one folder.
+        only_adds = previous and not base.partition_by and base.files == read_manifest(previous).files
+        named = tuple(
+            file if only_adds and index < len(base.files) else _renamed(file, f"part-{name}-{index:06d}")
+            for index, file in enumerate((*base.files, *added))
+        )
+        sources = [*(f"{previous}/{DATA}/{file.path}" for file in base.files), *(file.path for file in staged)]
+        return msgspec.structs.replace(base, files=named, tokens=base.tokens | tokens), sources
+
+
+def _renamed(file: StoredFile, stem: str) -> StoredFile:
+    return msgspec.structs.replace(file, path=str(PurePosixPath(file.path).with_stem(stem)))
 
 
 def _folders_up_to(top: str, paths: Sequence[str]) -> set[str]:
