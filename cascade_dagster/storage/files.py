@@ -21,7 +21,7 @@ from cascade_dagster.storage import s3
 
 _TAKES_ADVICE = hasattr(os, "posix_fadvise")
 _READ_AHEAD = 1 << 19
-_LARGE_FILE, _REMOVING_THREADS = 1 << 24, 8
+_MOST_ADVISED = 5 << 18  # Linux ignores what one call asks for beyond a disk's largest request
 
 
 @dataclass(frozen=True)
@@ -153,19 +153,27 @@ def remove(path: str) -> None:
 def remove_tree(path: str) -> None:
     if is_remote(path):
         s3.remove_tree(path)
-        return
-    with suppress(OSError), ThreadPoolExecutor(_REMOVING_THREADS) as pool:  # freeing a large file waits for the disk
-        pool.map(
-            remove,
-            [entry.path for entry in ([] if os.path.islink(path) else children(path)) if entry.size > _LARGE_FILE],
-        )
-    shutil.rmtree(path, ignore_errors=True)
+    else:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def remove_empty_folders(path: str) -> None:
     for folder, _, _ in os.walk(path, topdown=False):
         with suppress(OSError):
             os.rmdir(folder)
+
+
+def will_read(path: str, spans: Sequence[tuple[int, int]]) -> None:
+    """Have a disk fetch the bytes at each start and length, while the caller works on others."""
+    if spans and not is_remote(path):
+        with open_input(path) as stream:
+            for start, length in spans:
+                _fetch_ahead(stream, start, length)
+
+
+def _fetch_ahead(stream: pa.NativeFile, start: int, length: int) -> None:
+    for offset in range(0, length, _MOST_ADVISED) if _TAKES_ADVICE else ():
+        os.posix_fadvise(stream.fileno(), start + offset, min(_MOST_ADVISED, length - offset), os.POSIX_FADV_WILLNEED)
 
 
 def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
@@ -177,9 +185,8 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
     for path, own in groupby(ranges, key=lambda each: each[0]):
         with open_input(path) as stream:
             for _, start, length in own:
-                if _TAKES_ADVICE:  # what follows a block is the next task's, and a disk can fetch it meanwhile
-                    ahead = 2 * _READ_AHEAD - (start + length) % _READ_AHEAD
-                    os.posix_fadvise(stream.fileno(), start, length + ahead, os.POSIX_FADV_WILLNEED)
+                # What follows a block is the next task's.
+                _fetch_ahead(stream, start, length + 2 * _READ_AHEAD - (start + length) % _READ_AHEAD)
                 stream.seek(start)
                 yield stream.read_buffer(length)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
@@ -43,7 +43,7 @@ class Parquet(WritableFormat):
 
     def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame | None:
         has_floats = any(dtype.is_float() for dtype in schema.values())  # whose statistics leave NaN out
-        return pl.scan_parquet(list(paths), glob=False, hive_partitioning=False, use_statistics=not has_floats)
+        return scan_files(paths, use_statistics=not has_floats)
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
@@ -69,6 +69,11 @@ class Parquet(WritableFormat):
             writer.add_key_value_metadata({"ARROW:schema": b64encode(plain.serialize().to_pybytes())})
             for group in frame.iter_slices(rows):
                 writer.write_table(group.to_arrow(compat_level=views))
+
+
+def scan_files(paths: Sequence[str], *, use_statistics: bool = False) -> pl.LazyFrame:
+    """Exactly these files, whatever their names look like."""
+    return pl.scan_parquet(list(paths), glob=False, hive_partitioning=False, use_statistics=use_statistics)
 
 
 def _is_clustered(sample: pl.Series) -> bool:
@@ -109,12 +114,14 @@ class _Footer:
             size = Size(group.num_rows, sum(_decoded_bytes(group.column(leaf)) for leaf in read))
             last = splits[-1] if splits else None
             if keep and last and last.groups.stop == index and (last.size + size).bytes <= split_bytes:
-                splits[-1] = _RowGroups(
-                    last.path, last.columns, range(last.groups.start, index + 1), last.first_row, last.size + size
-                )
+                splits[-1] = replace(last, groups=range(last.groups.start, index + 1), size=last.size + size)
             elif keep and group.num_rows:
                 splits.append(_RowGroups(self.file.path, tuple(columns), range(index, index + 1), first_row, size))
             first_row += group.num_rows
+        for number, following in enumerate(splits[1:]):
+            if following.size.bytes <= 4 * split_bytes:
+                spans = tuple(_span(groups[index].column(leaf)) for index in following.groups for leaf in read)
+                splits[number] = replace(splits[number], next_spans=spans)
         return splits
 
     def _bounds(self, groups: Sequence[Any], columns: Sequence[str], leaves: dict[str, range]) -> pl.DataFrame:
@@ -146,6 +153,10 @@ def _leaf_count(arrow_type: Any) -> int:
     return sum(_leaf_count(arrow_type.field(index).type) for index in range(arrow_type.num_fields)) or 1
 
 
+def _span(chunk: Any) -> tuple[int, int]:
+    return chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size
+
+
 def _decoded_bytes(chunk: Any) -> int:
     """What Polars needs for a column chunk. It holds repeated text once, so the footer bounds this."""
     if chunk.physical_type.endswith("BYTE_ARRAY"):
@@ -160,14 +171,16 @@ class _RowGroups:
     groups: range
     first_row: int
     size: Size
+    next_spans: tuple[tuple[int, int], ...] = ()  # the bytes that the file's next split needs
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
         """Polars is the faster reader, but decodes whole row groups; pyarrow streams one of any size."""
+        files.will_read(self.path, self.next_spans)
         if self.size.bytes > 4 * batch_bytes or files.is_remote(self.path):
             yield from self._stream(batch_bytes)
         else:
-            scan = pl.scan_parquet(self.path, glob=False, hive_partitioning=False)
-            yield scan.select(self.columns).slice(self.first_row, int(self.size.rows)).collect(engine="in-memory")
+            rows = scan_files([self.path]).select(self.columns).slice(self.first_row, int(self.size.rows))
+            yield rows.collect(engine="in-memory")
 
     def _stream(self, batch_bytes: int) -> Iterator[pl.DataFrame]:
         whole = self.size.bytes <= 4 * batch_bytes  # then one merged request fetches it
