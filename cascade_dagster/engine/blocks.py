@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import mmh3
@@ -20,6 +20,8 @@ from cascade_dagster.frames import MIB, Batches, Size, is_flat, serialized, slic
 from cascade_dagster.storage import files
 
 _WRITE_BYTES = 2 * MIB  # the system caches, writes back and frees a file in pieces of the size that it was given
+_NARROWER = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}  # four bytes less for each value
+_MOST_CONVERTED = 256 * MIB  # at once; those types hold at most 2 GiB
 INDEX = np.dtype(
     [
         ("file", "<u4"),
@@ -114,6 +116,13 @@ def _damaged(path: str, how: str) -> CascadeError:
     return CascadeError(f"the scratch file {path} is damaged or missing ({how}); no output has changed, so run again")
 
 
+def _as_record_batch(frame: pl.DataFrame) -> pa.RecordBatch:
+    """pyarrow cuts and writes converted rows at half Polars' cost."""
+    (batch,) = frame.to_arrow().to_batches()
+    columns = [each.cast(_NARROWER[each.type]) if each.type in _NARROWER else each for each in batch.columns]
+    return pa.record_batch(columns, batch.column_names)
+
+
 class BlockWriter:
     """Appends blocks to one file, which exists only once there is one."""
 
@@ -136,18 +145,17 @@ class BlockWriter:
 
     def write_runs(self, frame: pl.DataFrame, runs: Sequence[tuple[int, int, int]]) -> None:
         """Write consecutive rows as blocks: for each run its partition, its hot key and its number of rows."""
-        frame = frame.rechunk()
-        # pyarrow cuts and writes converted rows at half Polars' cost.
-        batch = frame.to_arrow().to_batches()[0] if is_flat(frame.schema) else None
+        frame, whole = frame.rechunk(), Size.of(frame)
+        if whole.bytes > _MOST_CONVERTED and frame.height > 1:
+            for (partition, hot_key, rows), stop in zip(runs, accumulate(run[2] for run in runs), strict=True):
+                self.write(frame[stop - rows : stop], partition, hot_key)
+            return
+        batch = _as_record_batch(frame) if is_flat(frame.schema) else None
         self._header = b"" if batch is None else batch.schema.serialize().to_pybytes()
         self._stream = self._stream or pa.BufferedOutputStream(files.open_output(self.path), _WRITE_BYTES)
-        texts = [
-            each
-            for each in (() if batch is None else batch.columns)
-            if each.type in (pa.large_string(), pa.large_binary())
-        ]
-        ends = [np.frombuffer(each.buffers()[1], np.int64)[each.offset :] for each in texts]
-        fixed = Size.of(frame).width - sum(int(each[frame.height] - each[0]) for each in ends) / frame.height
+        texts = [] if batch is None else [each for each in batch.columns if each.type in _NARROWER.values()]
+        ends = [np.frombuffer(each.buffers()[1], np.int32)[each.offset :] for each in texts]
+        fixed = whole.width - sum(int(each[frame.height] - each[0]) for each in ends) / frame.height
         entries, start, pending = [], 0, list(reversed(runs))
         while pending:
             partition, hot_key, rows = pending.pop()
