@@ -1,64 +1,69 @@
 """Cascading-style pipe assemblies that run as Dagster assets, on a shuffle engine that keeps to a memory budget."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import importlib
+import inspect
+import typing
 
-from cascade_dagster.engine.advice import Advice
-from cascade_dagster.engine.engine import Engine, Result
-from cascade_dagster.engine.explain import Plan
-from cascade_dagster.engine.metrics import Metrics
-from cascade_dagster.engine.operators.group import Group
-from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Object
-from cascade_dagster.objects.tokens import Codec, TokenRegistry
-from cascade_dagster.pipes.arguments import asc, desc
-from cascade_dagster.pipes.combining import co_group, merge, multi_group_by
-from cascade_dagster.pipes.flow import Flow
-from cascade_dagster.pipes.params import param
-from cascade_dagster.pipes.pipe import GroupBy, MultiGroupBy, Pipe
-from cascade_dagster.pipes.running import KeySet, counter
-from cascade_dagster.pipes.sinks import Sink
-from cascade_dagster.pipes.sources import from_asset, from_table, read, read_csv, read_lines, read_ndjson, read_parquet
-from cascade_dagster.pipes.subassembly import SubAssembly
-from cascade_dagster.plan.aggregations.counts import count, n_unique
-from cascade_dagster.plan.aggregations.custom import Aggregator
-from cascade_dagster.plan.aggregations.extremes import max, min, top_k
-from cascade_dagster.plan.aggregations.ordered import collect, first, last
-from cascade_dagster.plan.aggregations.sums import mean, std, sum
-from cascade_dagster.plan.nodes import Trap
-
-if TYPE_CHECKING:
-    from cascade_dagster.orchestration import (
-        CascadeIOManager,
-        CascadeResource,
-        CascadeTranslator,
-        FlowComponent,
-        FlowOutput,
-        KeySetResource,
-        Thresholds,
-        TokenRegistryResource,
-        flow_assets,
-        flow_sensor,
-    )
+from cascade_dagster.engine.advice import Advice as Advice
+from cascade_dagster.engine.engine import Engine as Engine, Result as Result
+from cascade_dagster.engine.explain import Plan as Plan
+from cascade_dagster.engine.metrics import Metrics as Metrics
+from cascade_dagster.engine.operators.group import Group as Group
+from cascade_dagster.errors import CascadeError as CascadeError
+from cascade_dagster.frames import Object as Object
+from cascade_dagster.objects.tokens import Codec as Codec, TokenRegistry as TokenRegistry
+from cascade_dagster.pipes.arguments import asc as asc, desc as desc
+from cascade_dagster.pipes.combining import co_group as co_group, merge as merge, multi_group_by as multi_group_by
+from cascade_dagster.pipes.flow import Flow as Flow
+from cascade_dagster.pipes.params import param as param
+from cascade_dagster.pipes.pipe import GroupBy as GroupBy, MultiGroupBy as MultiGroupBy, Pipe as Pipe
+from cascade_dagster.pipes.running import KeySet as KeySet, counter as counter
+from cascade_dagster.pipes.sinks import Sink as Sink
+from cascade_dagster.pipes.sources import (
+    from_asset as from_asset,
+    from_table as from_table,
+    read as read,
+    read_csv as read_csv,
+    read_lines as read_lines,
+    read_ndjson as read_ndjson,
+    read_parquet as read_parquet,
+)
+from cascade_dagster.pipes.subassembly import SubAssembly as SubAssembly
+from cascade_dagster.plan.aggregations.counts import count as count, n_unique as n_unique
+from cascade_dagster.plan.aggregations.custom import Aggregator as Aggregator
+from cascade_dagster.plan.aggregations.extremes import max as max, min as min, top_k as top_k
+from cascade_dagster.plan.aggregations.ordered import collect as collect, first as first, last as last
+from cascade_dagster.plan.aggregations.sums import mean as mean, std as std, sum as sum
+from cascade_dagster.plan.nodes import Trap as Trap
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "Advice", "Aggregator", "CascadeError", "CascadeIOManager", "CascadeResource", "CascadeTranslator", "Codec",
-    "Engine", "Flow", "FlowComponent", "FlowOutput", "Group", "GroupBy", "KeySet", "KeySetResource", "Metrics",
-    "MultiGroupBy", "Object", "Pipe", "Plan", "Result", "Sink", "SubAssembly", "Thresholds", "TokenRegistry",
-    "TokenRegistryResource", "Trap", "asc", "co_group", "collect", "count", "counter", "desc", "first", "flow_assets",
-    "flow_sensor", "from_asset", "from_table", "last", "max", "mean", "merge", "min", "multi_group_by", "n_unique",
-    "param", "read", "read_csv", "read_lines", "read_ndjson", "read_parquet", "std", "sum", "top_k",
-]  # fmt: skip
+if typing.TYPE_CHECKING:
+    from cascade_dagster.orchestration import (
+        CascadeIOManager as CascadeIOManager,
+        CascadeResource as CascadeResource,
+        CascadeTranslator as CascadeTranslator,
+        FlowComponent as FlowComponent,
+        FlowOutput as FlowOutput,
+        KeySetResource as KeySetResource,
+        Thresholds as Thresholds,
+        TokenRegistryResource as TokenRegistryResource,
+        flow_assets as flow_assets,
+        flow_sensor as flow_sensor,
+    )
+else:
+    _NEED_DAGSTER = (
+        "CascadeIOManager", "CascadeResource", "CascadeTranslator", "FlowComponent", "FlowOutput", "KeySetResource",
+        "Thresholds", "TokenRegistryResource", "flow_assets", "flow_sensor",
+    )  # fmt: skip
+    _imported = [name for name, value in globals().items() if name[0] != "_" and not inspect.ismodule(value)]
+    __all__ = sorted([*_imported, *_NEED_DAGSTER])
 
+    def __getattr__(name: str) -> object:
+        """Dagster takes a second to import, so workers and plain scripts do not."""
+        if name not in _NEED_DAGSTER:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("cascade_dagster.orchestration"), name)
 
-def __getattr__(name: str) -> Any:
-    """Dagster takes a second to import, so workers and plain scripts do not."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("cascade_dagster.orchestration"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,8 +1,7 @@
 import tempfile
 from collections import Counter
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from random_flows import compare, compare_as_one_query
 
 

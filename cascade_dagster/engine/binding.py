@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from cascade_dagster.engine.key_sets import KeySource, open_key_set
+from cascade_dagster.engine.key_sources import KeySource, open_key_set
 from cascade_dagster.engine.operators.rowwise import not_canonical
 from cascade_dagster.engine.settings import Settings
 from cascade_dagster.engine.traps import trap_schemas
@@ -185,7 +185,7 @@ class _Binder:
                 if isinstance(node, n.Scan) and any(map(has_objects, node.schema.values())):
                     for member in node.dataset.members:
                         tokens.check_stored(member.inspected.tokens, member.file.path)
-                keys = node.keys if isinstance(node, n.Grouping) else getattr(node, "keys", [()])[0]
+                keys = node.keys_by_input[0] if node.inputs else ()
                 objects = [key for key in keys if has_objects(node.inputs[0].schema[key])]
                 if objects and not any(codec.canonical for codec in tokens.codecs.values()):
                     raise not_canonical(objects[0], "objects")

@@ -49,6 +49,10 @@ def functions_of(nodes: Iterable[Node]) -> list[tuple[Origin, Any]]:
     return found
 
 
+def function_name(function: Any) -> str:
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
 def _is_importable(name: str) -> bool:
     """Whether a new process with this import path would find the module. It would not find a code location's file."""
     top = name.partition(".")[0]
@@ -92,22 +96,27 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _dumps(value: Any, workers_see_files: bool, imported: Collection[str] = ()) -> tuple[bytes, set[str]]:
-    """The pickle, and the modules that it refers to. Those that workers have `imported` anyway are never copied."""
-    with _registering, ExitStack() as registered:
-        settled = {*imported, *cloudpickle.list_registry_pickle_by_value()}
-        for name, module in user_modules().items():
-            if name == module.__name__ and name not in settled and _must_go_by_value(name, module, workers_see_files):
+class Packer:
+    """Pickles for workers. Modules that they have `imported` anyway are never copied."""
+
+    def __init__(self, workers_see_files: bool, imported: Collection[str] = ()) -> None:
+        with _registering:
+            settled = {*imported, *cloudpickle.list_registry_pickle_by_value()}
+        self._copied = [
+            module
+            for name, module in user_modules().items()
+            if name == module.__name__ and name not in settled and _must_go_by_value(name, module, workers_see_files)
+        ]
+
+    def dumps(self, value: Any) -> tuple[bytes, set[str]]:
+        """The pickle, and the modules that it refers to."""
+        with _registering, ExitStack() as registered:
+            for module in self._copied:
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        pickler = _Pickler(buffer := io.BytesIO())
-        pickler.dump(value)
-    return buffer.getvalue(), pickler.modules
-
-
-def sealed(value: Any) -> bytes:
-    """A task for another machine, which can unpickle it once it has received the code."""
-    return _dumps(value, workers_see_files=False)[0]
+            pickler = _Pickler(buffer := io.BytesIO())
+            pickler.dump(value)
+        return buffer.getvalue(), pickler.modules
 
 
 def _named_by_expressions(nodes: Iterable[Node]) -> set[str]:
@@ -121,15 +130,17 @@ def _named_by_expressions(nodes: Iterable[Node]) -> set[str]:
     }
 
 
-def pickled_size(origin: Origin, function: Any, workers_see_files: bool) -> int:
-    try:
-        return len(_dumps(function, workers_see_files)[0])
-    except Exception as error:
-        name = getattr(function, "__qualname__", type(function).__qualname__)
-        raise origin.error(
-            f"{name} cannot be pickled for the workers: {error}. Open connections, locks and files in a setup() hook, "
-            "and do not close over a Dagster context"
-        ) from None
+def pickled_sizes(functions: Iterable[tuple[Origin, Any]], workers_see_files: bool) -> dict[Origin, int]:
+    packer, sizes = Packer(workers_see_files), {}
+    for origin, function in functions:
+        try:
+            sizes[origin] = len(packer.dumps(function)[0])
+        except Exception as error:
+            raise origin.error(
+                f"{function_name(function)} cannot be pickled for the workers: {error}. Open connections, locks and "
+                "files in a setup() hook, and do not close over a Dagster context"
+            ) from None
+    return sizes
 
 
 class _Shipment(msgspec.Struct):
@@ -144,7 +155,7 @@ def ship(code: Code, nodes: Sequence[Node], path: str, workers_see_files: bool) 
     while True:  # a module that turns out to be imported is no longer copied, and may bring in more
         sources = imports.user_files(modules)
         try:
-            pickled, found = _dumps(code, workers_see_files, set(map(imports.module_of, sources)))
+            pickled, found = Packer(workers_see_files, set(map(imports.module_of, sources))).dumps(code)
         except Exception as error:
             raise CascadeError(f"the token registry's classes or codecs cannot be pickled: {error}") from None
         if found <= modules:

@@ -20,9 +20,15 @@ from cascade_dagster.engine.execution import OpRun, Written, run_op
 from cascade_dagster.engine.explain import Plan
 from cascade_dagster.engine.metrics import Metrics
 from cascade_dagster.engine.progress import Progress, progress_for
-from cascade_dagster.engine.settings import Settings, default_memory, default_workers, parse_bytes, parse_memory
+from cascade_dagster.engine.settings import (
+    Settings,
+    default_memory,
+    default_workers,
+    parse_memory,
+    parse_spill_threshold,
+)
 from cascade_dagster.engine.store import Store
-from cascade_dagster.errors import CascadeError, Origin, check_count
+from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import empty
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.pipes.flow import Flow
@@ -100,37 +106,20 @@ class Engine:
         retention_hours: float = 6,
     ) -> None:
         with Origin.here("Engine").blame():
-            if isinstance(spill_threshold, str) and spill_threshold.isdecimal():
-                spill_threshold = int(spill_threshold)
-            spill_rows = None if isinstance(spill_threshold, str) else spill_threshold
-            for option, value, least in (
-                ("workers", workers, 0),
-                ("partitions", partitions, 1),
-                ("spill_threshold", spill_rows, 1),
-            ):
-                if value is not None:
-                    check_count(option, value, least)
-            if not isinstance(retention_hours, int | float) or retention_hours < 0:
-                raise CascadeError(f"retention_hours must be 0 or more, not {retention_hours!r}")
             self.settings = Settings(
                 storage=files.absolute(storage or "cascade_storage"),
                 memory=None if memory is None else parse_memory(memory),
                 workers=workers,
                 partitions=partitions,
-                spill_rows=spill_rows,
-                spill_bytes=parse_bytes("spill_threshold", spill_threshold)
-                if isinstance(spill_threshold, str)
-                else None,
+                **parse_spill_threshold(spill_threshold),
                 key_sets={
                     name: list(keys) if isinstance(keys, Iterator) else keys
                     for name, keys in dict(key_sets or {}).items()
                 },
-                tokens=(
-                    tokens if isinstance(tokens, TokenRegistry) else TokenRegistry(tokens or {})
-                ).with_site_tokens(),
+                tokens=TokenRegistry.of(tokens).with_site_tokens(),
                 ray_address=ray_address or None,
                 show_keys=show_keys,
-                retention_seconds=retention_hours * 3600,
+                retention_hours=retention_hours,
             )
         self.store = Store(self.settings.storage)
 
@@ -217,8 +206,8 @@ class Engine:
             paths = {output.name: self.output_path(output, (output.name,), values) for output in flow.outputs}
             check_distinct(paths)
             if len(flow.ops) > 1 and runner and not runner.runs_in_caller:
-                for origin, function in code.functions_of(flow.nodes):  # or it would fail only after earlier ops
-                    code.pickled_size(origin, function, runner.is_one_machine)
+                # Or a function that cannot be pickled would fail only after earlier ops.
+                code.pickled_sizes(code.functions_of(flow.nodes), runner.is_one_machine)
 
             def stored(output: Output) -> Stored | Node:
                 run = next(run for op, run in runs.items() if output in op.outputs)

@@ -16,7 +16,8 @@ from cascade_dagster.engine import cache, code, probe, traps
 from cascade_dagster.engine.binding import BoundOp, Request, bind
 from cascade_dagster.engine.blocks import Blocks
 from cascade_dagster.engine.budget import Budget
-from cascade_dagster.engine.key_sets import Published, open_key_set, publish
+from cascade_dagster.engine.key_sets import Published, publish
+from cascade_dagster.engine.key_sources import open_key_set
 from cascade_dagster.engine.lowering.lower import lower
 from cascade_dagster.engine.lowering.planner import Planner
 from cascade_dagster.engine.lowering.streams import Stream
@@ -163,7 +164,7 @@ class _Execution:
         if (runner and runner.runs_in_caller) or not is_needed:
             return {}
         budget = self.scheduler.budget
-        sizes = {origin: code.pickled_size(origin, each, budget.is_one_machine) for origin, each in self.functions}
+        sizes = code.pickled_sizes(self.functions, budget.is_one_machine)
         packages = code.ship(shipped, self.bound.nodes, context.code_path, budget.is_one_machine)
         if isinstance(runner, Cluster):
             probe.check_cluster(runner, context, budget, packages, list(self._paths_for_tasks()))

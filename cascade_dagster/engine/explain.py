@@ -55,7 +55,7 @@ class Plan:
                 *stage_detail(node),
                 *dict.fromkeys(chosen.get(node.origin, ())),
             ]
-            fill = "#e8f0fe" if not node.inputs else "#fff3d6" if isinstance(node, _GROUPINGS) else "white"
+            fill = "#e8f0fe" if not node.inputs else "#fff3d6" if node.may_shuffle else "white"
             return f'{ids[node]} [label={_quoted(label)}, fillcolor="{fill}"];'
 
         def cluster(name: str, title: str, style: str, nodes: Sequence[n.Node], depth: int) -> Iterator[str]:
@@ -89,9 +89,6 @@ class Plan:
                 if node.trap and node.trap.name == trap
             )
         return "\n".join([*lines, "}"])
-
-
-_GROUPINGS = (n.Grouping, n.Joining, n.Buffer, n.Sort, n.Membership)
 
 
 def _counted(number: int, noun: str) -> str:

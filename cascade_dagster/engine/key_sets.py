@@ -1,39 +1,26 @@
-"""Key sets: read from the user's values or file, and published once under a digest of their content."""
+"""Publishes a key set once, under a digest of its content, for every task to load."""
 
 from __future__ import annotations
 
 import datetime as dt
 import os
-import re
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-import mmh3
 import msgspec
 import numpy as np
 import polars as pl
 
 from cascade_dagster.engine.blocks import INDEX, Blocks, BlockWriter
+from cascade_dagster.engine.key_sources import BATCH_BYTES, KeySource
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, as_frame, serialized
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
-from cascade_dagster.storage.datasets import Dataset, open_dataset
-from cascade_dagster.storage.formats.csv import Csv
-from cascade_dagster.storage.formats.csv_layout import plain_name
-from cascade_dagster.storage.formats.lines import Lines
-from cascade_dagster.storage.formats.parquet import Parquet
-from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
-from cascade_dagster.storage.listing import find_files
-from cascade_dagster.storage.outputs import read_all
+from cascade_dagster.storage.formats.spellings import Spelling, convert
 
 _CACHE_FORMAT = "2"
-_BATCH_BYTES = 4 * MIB
-_USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")
 _PYTHON_TYPES: dict[type, pl.DataType] = {
     bool: pl.Boolean(),
     int: pl.Int64(),
@@ -43,134 +30,6 @@ _PYTHON_TYPES: dict[type, pl.DataType] = {
     Decimal: pl.Decimal(38, 18),
     bytes: pl.Binary(),
 }
-
-
-@dataclass(frozen=True)
-class KeySource:
-    """A key set's rows, in the columns that a stage asked for. Keys from text files are typed as those columns are."""
-
-    name: str
-    rows: pl.DataFrame | Dataset
-    schema: Schema
-    is_text: bool = False
-    is_lines: bool = False
-
-    def batches(self) -> Batches:
-        if isinstance(self.rows, pl.DataFrame):
-            yield self.rows.select(list(self.schema))
-        elif self.is_lines:
-            yield from self._lines(self.rows)
-        else:
-            yield from read_all(self.rows, list(self.schema), _BATCH_BYTES)
-
-    def _lines(self, dataset: Dataset) -> Batches:
-        for member in dataset.members:
-            line = 1
-            for batch in read_all(replace(dataset, members=(member,)), ["line"], _BATCH_BYTES):
-                text = batch["line"].str.strip_chars().replace("", None)
-                keys, faults = convert(text, self.schema["line"], Spelling())
-                if faults is not None:
-                    number = line + faults.is_not_null().arg_true()[0]
-                    raise CascadeError(f"{member.file.path}, line {number}: this is no valid {keys.dtype} key")
-                yield keys.to_frame("line")
-                line += batch.height
-
-    def content_digest(self) -> str:
-        hasher = mmh3.mmh3_x64_128()
-        if isinstance(self.rows, pl.DataFrame):
-            hasher.update(serialized(self.rows))
-        for member in self.rows.members if isinstance(self.rows, Dataset) else ():
-            hasher.update(f"{member.file.size} {member.folder_values}".encode())
-            with files.open_input(member.file.path) as stream:
-                while data := stream.read(_BATCH_BYTES):
-                    hasher.update(data)
-        return digest(_CACHE_FORMAT, pl.__version__, repr(self.schema), hasher.digest())
-
-
-def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None) -> KeySource:
-    """Without `wanted` columns, the set has its own, and text stays text."""
-    if name not in key_sets:
-        raise CascadeError(f"there is no key set {name!r}; the engine's key_sets are {list(key_sets)}")
-    given = key_sets[name]
-    if not isinstance(given, str | os.PathLike):
-        frame = _as_table(name, given)
-        return KeySource(name, frame, _chosen(name, dict(frame.schema), wanted))
-    path = files.absolute(given)
-    suffixes = {part for entry, _ in find_files(path) for part in entry.name.lower().split(".")[1:]}
-    if suffixes & {"parquet", "pq"}:
-        dataset = open_dataset([path], Parquet())
-        return KeySource(name, dataset, _chosen(name, dataset.schema, wanted))
-    if suffixes & {"json", "jsonl", "ndjson", "xlsx"}:
-        raise CascadeError(
-            f"the key set {name!r} must be Parquet, CSV or one key a line; for JSON, use a pipe as among"
-        )
-    types = {
-        key: pl.String() if dtype in (pl.Categorical, pl.Enum, pl.Null) else dtype
-        for key, dtype in (wanted or {}).items()
-    }
-    for key, dtype in types.items():
-        check_convertible(key, dtype)
-    if suffixes & {"csv", "tsv"}:
-        return _from_csv(name, path, types)
-    if len(types) > 1:
-        raise CascadeError(f"the key set {name!r} has one key a line; for {len(types)} columns use CSV or Parquet")
-    return KeySource(
-        name,
-        open_dataset([path], Lines()),
-        {"line": next(iter(types.values()), pl.String())},
-        is_text=True,
-        is_lines=True,
-    )
-
-
-def _as_table(name: str, given: Any) -> pl.DataFrame:
-    if hasattr(given, "columns"):
-        return as_frame(given)
-    try:
-        values = given if hasattr(given, "dtype") or hasattr(given, "type") else list(given)
-        is_composite = isinstance(values, list) and values and isinstance(values[0], tuple)
-        return pl.DataFrame(values, orient="row") if is_composite else pl.Series("key", values).to_frame()
-    except (TypeError, OverflowError) as error:
-        raise CascadeError(f"the key set {name!r} must be a path, a table, or values of one type") from error
-
-
-def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
-    if wanted and wanted.keys() <= found.keys():
-        return {key: found[key] for key in wanted}
-    if wanted and len(found) != len(wanted):
-        raise CascadeError(f"the key set {name!r} has the columns {list(found)}, and not the keys {list(wanted)}")
-    return found
-
-
-def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
-    format = Csv(tuple(wanted.items()))
-    with suppress(CascadeError):  # no header names the keys
-        named = open_dataset([path], format) if wanted else None
-        # Above a header, text could be a key as well as a title.
-        if named and (pl.String not in wanted.values() or not any(member.file.size for member in named.members)):
-            return KeySource(name, named, wanted)
-    as_text = open_dataset([path], Csv())
-    if not (wanted and set(map(plain_name, wanted)) <= set(map(plain_name, as_text.schema))):
-        found = _chosen(name, as_text.schema, wanted)
-        types = dict(zip(found, wanted.values(), strict=True)) if wanted else found
-        format = Csv(tuple(types.items()), header=_has_header(name, path, as_text))
-    return KeySource(name, open_dataset([path], format), format.declared, is_text=not wanted)
-
-
-def _has_header(name: str, path: str, as_text: Dataset) -> bool:
-    """A key that was taken for a header would be silently lost, so the first row must clearly be one or the other."""
-    cells = list(as_text.schema)
-    if set(map(plain_name, cells)) & {plain_name(name), *_USUAL_HEADERS}:
-        return True
-    if not all(re.fullmatch(r"[^\W\d][\w -]*", cell) for cell in cells):
-        return False
-    for column in next(read_all(as_text, cells, MIB), ()):
-        like_the_cell = r"^[^\W\d][\w -]*$" if re.search(r"\d", column.name) else r"^[^\W\d]+(?:[ -][^\W\d]+)*$"
-        if not column.str.contains(like_the_cell).any():
-            return True
-    raise CascadeError(
-        f"the first row of {path} could be a header or a key; head it 'key', or list keys in a .txt file"
-    )
 
 
 @dataclass(frozen=True)
@@ -189,7 +48,7 @@ class Published:
                 f"the key set {self.name!r} is too large for a function's memory; use keep() or exclude()"
             )
         members: set[Any] = set()
-        for batch in self.blocks.read(_BATCH_BYTES):
+        for batch in self.blocks.read(BATCH_BYTES):
             members.update(batch.rows() if batch.width > 1 else self._typed(batch.to_series(), kind).to_list())
         return frozenset(members)
 
@@ -205,11 +64,11 @@ class Published:
 
 def publish(source: KeySource, cache_folder: str) -> Published:
     """An index named by the digest points to the blocks. It is written last, and again by each run that uses it."""
-    key = source.content_digest()
+    key = digest(_CACHE_FORMAT, pl.__version__, source.content_digest())
     files.make_folder(cache_folder, private=True)
     blocks = _cached(cache_folder, key)
     if blocks is None:
-        with BlockWriter(f"{cache_folder}/{key}-{uuid.uuid4().hex[:8]}.arrows", _BATCH_BYTES) as writer:
+        with BlockWriter(f"{cache_folder}/{key}-{uuid.uuid4().hex[:8]}.arrows", BATCH_BYTES) as writer:
             try:
                 for batch in source.batches():
                     writer.write(batch.drop_nulls().unique())
@@ -230,7 +89,7 @@ def _cached(cache_folder: str, key: str) -> Blocks | None:
             return None
         (name,), entries, header = msgspec.msgpack.decode(index)
         blocks = Blocks((f"{cache_folder}/{name}",), np.frombuffer(entries, INDEX), header)
-        for _ in blocks.read(_BATCH_BYTES):
+        for _ in blocks.read(BATCH_BYTES):
             pass
     except (OSError, ValueError, CascadeError):
         return None

@@ -95,6 +95,8 @@ class Scheduler:
         # The largest go first, so that no long task starts last. Tasks of about one size keep their order.
         waiting = deque(_Attempt(number) for number in sorted(range(total), key=lambda n: -_magnitude(operators[n])))
         finished: dict[int, tuple[Report, int]] = {}
+        # Another machine can unpickle a task only once it has received the code.
+        packer = None if runner.is_one_machine else code.Packer(workers_see_files=False)
         while waiting or running:
             while waiting and sum(each.slots for each in running.values()) + waiting[0].slots <= slots:
                 attempt = waiting.popleft()
@@ -103,7 +105,7 @@ class Scheduler:
                 assignment = Assignment(self.context, len(self.phases), attempt.number, hold)
                 isolated = any(each.calls_python for each in operator.tree())
                 memory = int(self.budget.per_task(total) * attempt.slots)
-                work = (assignment, operator if runner.is_one_machine else code.sealed(operator))
+                work = (assignment, packer.dumps(operator)[0] if packer else operator)
                 running[runner.submit(run_task, work, isolated=isolated, memory=memory)] = attempt
             self._progress(name, len(finished), total)
             for handle in runner.wait(list(running), _TICK_SECONDS):

@@ -13,7 +13,7 @@ from typing import Any
 import polars as pl
 import psutil
 
-from cascade_dagster.errors import CascadeError
+from cascade_dagster.errors import CascadeError, check_count
 from cascade_dagster.objects.tokens import TokenRegistry
 
 LEAST_MEMORY = 128_000_000
@@ -33,7 +33,23 @@ class Settings:
     tokens: TokenRegistry
     ray_address: str | None
     show_keys: bool
-    retention_seconds: float
+    retention_hours: float
+
+    def __post_init__(self) -> None:
+        counts = (
+            ("workers", self.workers, 0),
+            ("partitions", self.partitions, 1),
+            ("spill_threshold", self.spill_rows, 1),
+        )
+        for option, value, least in counts:
+            if value is not None:
+                check_count(option, value, least)
+        if not isinstance(self.retention_hours, int | float) or self.retention_hours < 0:
+            raise CascadeError(f"retention_hours must be 0 or more, not {self.retention_hours!r}")
+
+    @property
+    def retention_seconds(self) -> float:
+        return self.retention_hours * 3600
 
 
 def parse_bytes(option: str, value: int | str) -> int:
@@ -43,6 +59,13 @@ def parse_bytes(option: str, value: int | str) -> int:
         raise CascadeError(f"{option} must be a size such as '512MB' or '2GiB', not {value!r}")
     power = " kmgt".index((found[2] or " ").lower())
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def parse_spill_threshold(value: int | str | None) -> dict[str, int | None]:
+    """A bare number counts rows, also as text, which is all that Dagster's configuration can give."""
+    if isinstance(value, str) and not value.isdecimal():
+        return {"spill_rows": None, "spill_bytes": parse_bytes("spill_threshold", value)}
+    return {"spill_rows": int(value) if isinstance(value, str) else value, "spill_bytes": None}
 
 
 def parse_memory(value: int | str) -> int:

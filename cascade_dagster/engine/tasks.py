@@ -12,8 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache as cache_result
-from functools import cached_property
+from functools import cache as cache_result, cached_property
 from typing import Any, ClassVar, Protocol
 
 import polars as pl

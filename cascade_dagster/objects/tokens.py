@@ -71,6 +71,11 @@ class TokenRegistry:
                 steps = (record.encode, record.parse, record.put_together)
             self._encoders[codec.cls], self._decoders[token] = (_prefix(token), steps[0]), (steps[1], steps[2])
 
+    @classmethod
+    def of(cls, tokens: Any) -> TokenRegistry:
+        """The registry itself, or one made from what it takes."""
+        return tokens if isinstance(tokens, TokenRegistry) else cls(tokens or {})
+
     def _add(self, token: int, codec: Codec) -> None:
         if not isinstance(token, int) or not _FIRST <= token <= _LAST:
             raise CascadeError(

@@ -9,10 +9,9 @@ from weakref import WeakKeyDictionary
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.engine.explain import stage_detail
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration.checks import Thresholds, checks_by_op
-from cascade_dagster.orchestration.specs import CascadeTranslator, FlowSpecs
+from cascade_dagster.orchestration.specs import CascadeTranslator, FlowSpecs, stage_in_markdown
 from cascade_dagster.orchestration.steps import Step, output_name
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, Param
@@ -145,13 +144,11 @@ def _outs(step: Step, assets: Mapping[str, dg.AssetSpec], io_manager_key: str) -
 def _dagster_op(
     name: str, step: Step, ins: Sequence[str], outs: dict[str, dg.Out], options: dict[str, Any]
 ) -> dg.OpDefinition:
-    stages = (
-        " ".join([node.origin.label, *stage_detail(node)]).replace("`", "'") for node in step.op.nodes[:_STAGES_LISTED]
-    )
+    stages = (f"1. {stage_in_markdown(node)}" for node in step.op.nodes[:_STAGES_LISTED])
 
     @dg.op(
         name=name,
-        description="\n".join(["Runs these stages:", "", *(f"1. `{' '.join(stage.split())}`" for stage in stages)]),
+        description="\n".join(["Runs these stages:", "", *stages]),
         ins={each: dg.In(dg.Nothing) for each in ins},
         out=outs,
         config_schema=dg.Field(dict),

@@ -75,7 +75,7 @@ def checks_by_op(specs: FlowSpecs, thresholds: Thresholds) -> dict[Op, list[Chec
         return Check(dg.AssetCheckSpec(unique, asset=key, description=description), *settings)
 
     def of(op: Op) -> Iterator[Check]:
-        groups = any(isinstance(node, n.Grouping | n.Joining | n.Buffer | n.Sort | n.Membership) for node in op.nodes)
+        groups = any(node.may_shuffle for node in op.nodes)
         for key in (specs.outputs[output.name].key for output in op.outputs if groups and not output.is_hand_off):
             if (limit := thresholds.skew_ratio) is not None:
                 yield check(

@@ -12,8 +12,10 @@ from cascade_dagster.orchestration.locations import OUTPUT_PATH, locate
 from cascade_dagster.orchestration.resources import CascadeResource
 from cascade_dagster.orchestration.specs import table_schema
 from cascade_dagster.pipes.flow import Flow
+from cascade_dagster.pipes.params import as_template
 from cascade_dagster.pipes.sources import from_table
 from cascade_dagster.storage import files
+from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.outputs import Stored
 
 
@@ -32,7 +34,7 @@ class CascadeIOManager(dg.ConfigurableIOManager):
             raise CascadeError("CascadeIOManager stores the table of one asset, for one partition at a time")
         engine, rows = self.cascade.engine, from_table(obj)
         path = engine.store.output_path(tuple(context.asset_key.path), keys[0])
-        sink = rows.write_parquet(path.replace("{", "{{").replace("}", "}}"))
+        sink = rows.write_parquet(as_template(path))
         engine.run(Flow("output", {"output": sink}), partition_key=keys[0], log=context.log)
         schema, count = table_schema(rows.schema or {}), Stored(path).rows()
         context.add_output_metadata({OUTPUT_PATH: path, "dagster/row_count": count, "dagster/column_schema": schema})
@@ -68,7 +70,7 @@ class CascadeIOManager(dg.ConfigurableIOManager):
         paths = [member.file.path for member in members]
         is_plain = all(m.folder_values is None and m.file.path.endswith(".parquet") for m in members)
         if wanted is pl.LazyFrame and is_plain and not files.is_remote(paths[0]):
-            return pl.scan_parquet(paths, glob=False, hive_partitioning=False).select(columns or pl.all())
+            return Parquet().scan(paths, datasets[0].schema).select(columns or pl.all())
         frame = pl.concat([each.read(columns) for each in stored], how="diagonal_relaxed")
         if wanted in (pl.DataFrame, pl.LazyFrame):
             return frame if wanted is pl.DataFrame else frame.lazy()

@@ -9,7 +9,7 @@ import dagster as dg
 from pydantic import Field, PrivateAttr, field_validator
 
 from cascade_dagster.engine.engine import LOG, Engine, Result
-from cascade_dagster.engine.key_sets import open_key_set
+from cascade_dagster.engine.key_sources import open_key_set
 from cascade_dagster.frames import as_schema
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.pipes.flow import Flow
@@ -42,7 +42,7 @@ class TokenRegistryResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     tokens: dg.ResourceDependency[Any] = _UNSET
 
     def __init__(self, tokens: Any = None, **settings: Any) -> None:
-        settings["tokens"] = tokens if isinstance(tokens, TokenRegistry) else TokenRegistry(tokens or {})
+        settings["tokens"] = TokenRegistry.of(tokens)
         super().__init__(**settings)
 
     @cached_property

@@ -15,7 +15,7 @@ from cascade_dagster.orchestration.assets import DEFINED
 from cascade_dagster.orchestration.locations import params_of_partition
 from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.pipes.flow import Flow
-from cascade_dagster.pipes.params import PARTITION_PARAMS, fill, names_in
+from cascade_dagster.pipes.params import PARTITION_PARAMS, as_template, fill, names_in
 from cascade_dagster.pipes.running import KeySet
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.fingerprints import digest, reachable
@@ -96,11 +96,7 @@ class _Watcher:
 
         own = [path for path in self.paths if set(names_in(path)) & set(PARTITION_PARAMS)]
         sets = (key_sets.get(name) for name in sorted(self.key_sets))
-        set_paths = [
-            os.fspath(path).replace("{", "{{").replace("}", "}}")
-            for path in sets
-            if isinstance(path, str | os.PathLike)
-        ]
+        set_paths = [as_template(path) for path in sets if isinstance(path, str | os.PathLike)]
         shared = listed([*(path for path in self.paths if path not in own), *set_paths], {})
         if shared is None:
             return {}

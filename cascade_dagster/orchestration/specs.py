@@ -46,6 +46,11 @@ def table_schema(schema: Schema) -> dg.TableSchema:
     )
 
 
+def stage_in_markdown(node: n.Node) -> str:
+    words = " ".join([node.origin.label, *stage_detail(node)]).replace("`", "'").split()
+    return f"`{' '.join(words)}`"
+
+
 class FlowSpecs:
     """`outputs` and `traps` give each one's spec by name."""
 
@@ -99,10 +104,8 @@ class FlowSpecs:
         return inputs_first(roots, stop=lambda node: node in self._stored and node not in roots)
 
     def _description(self, name: str, kind: str, roots: Sequence[n.Node]) -> str:
-        stages = [
-            " ".join([node.origin.label, *stage_detail(node)]).replace("`", "'") for node in self._own_stages(roots)
-        ]
-        listed = [f"- `{' '.join(stage.split())}`" for stage in stages[-_STAGES_DESCRIBED:]]
+        stages = self._own_stages(roots)
+        listed = [f"- {stage_in_markdown(node)}" for node in stages[-_STAGES_DESCRIBED:]]
         what = "Rows that failed in" if kind == "trap" else f"A {kind} of"
         summary = self.flow.description if kind == "sink" else None
         earlier = [f"- {len(stages) - len(listed)} earlier stages"] * (len(stages) > len(listed))

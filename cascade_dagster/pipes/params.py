@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -89,6 +90,11 @@ def partition_params(key: str | None) -> dict[str, Any]:
 
 def names_in(template: str) -> list[str]:
     return [found[1:-1].partition(":")[0] for found in _PLACEHOLDER.findall(template) if len(found) > 2]
+
+
+def as_template(path: str | os.PathLike[str]) -> str:
+    """What `fill` turns back into this very path."""
+    return os.fspath(path).replace("{", "{{").replace("}", "}}")
 
 
 def fill(template: str, values: Mapping[str, Any]) -> str:

@@ -413,7 +413,7 @@ def unordered(pipes: Sequence[Any]) -> tuple[n.Node, ...]:
             raise CascadeError(
                 f"this would discard the order of {node.origin}; sort afterwards, or order each group with sort_by="
             )
-        settles = isinstance(node, n.Limit | n.Grouping | n.Joining | n.Buffer | n.Membership)
+        settles = node.may_shuffle or isinstance(node, n.Limit)
         if node not in seen and not settles and not (isinstance(node, n.Label) and node.is_checkpoint):
             seen.add(node)
             pending += node.inputs

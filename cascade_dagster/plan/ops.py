@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 
 from cascade_dagster.errors import Origin
 from cascade_dagster.plan.graph import inputs_first
-from cascade_dagster.plan.nodes import Aggregate, AssetSource, Buffer, Grouping, Joining, Membership, Node, Sort
+from cascade_dagster.plan.nodes import Aggregate, AssetSource, Node
 from cascade_dagster.storage.targets import Target
 
 
@@ -115,11 +115,8 @@ def _order(groups: _Groups, members: Sequence[Node], cuts: Collection[Node]) -> 
 
 def _name(nodes: Sequence[Node], outputs: Sequence[Output]) -> str:
     """What the op does and what it makes, such as `multi_group_by_profiles`."""
-    groupings = [node for node in nodes if isinstance(node, Grouping | Joining | Buffer)]
-    keys: Mapping[frozenset[str], int] = Counter(
-        frozenset(node.keys if isinstance(node, Grouping) else node.keys[0]) for node in groupings
-    )
-    weighty: list[Node] = [node for node in nodes if isinstance(node, Grouping | Joining | Buffer | Sort | Membership)]
+    weighty = [node for node in nodes if node.may_shuffle]
+    keys = Counter(frozenset(node.keys_by_input[0]) for node in weighty)
     last = (weighty or [node for node in nodes if node.origin.kind != "checkpoint"] or nodes)[-1]
     if any(key and count > 1 for key, count in keys.items()):
         verb = "multi_group_by"

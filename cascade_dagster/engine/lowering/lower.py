@@ -151,7 +151,6 @@ def _operator(node: n.Node, rows: Schema) -> tuple[Callable[..., Operator], dict
 
 
 def _with_checked_keys(planner: Planner, node: n.Node, inputs: Sequence[Stream], tokens: TokenRegistry) -> list[Stream]:
-    keys: Sequence[Keys] = [node.keys] if isinstance(node, n.Grouping) else getattr(node, "keys", [()] * len(inputs))
     canonical = frozenset(token for token, codec in tokens.codecs.items() if codec.canonical)
 
     def checked(stream: Stream, own: Keys) -> Stream:
@@ -166,4 +165,4 @@ def _with_checked_keys(planner: Planner, node: n.Node, inputs: Sequence[Stream],
             partitioning=stream.partitioning,
         )
 
-    return list(map(checked, inputs, keys))
+    return list(map(checked, inputs, node.keys_by_input))

@@ -21,9 +21,9 @@ from cascade_dagster.engine.operators.joins import CoGroup
 from cascade_dagster.engine.operators.reading import KeyFiltered, Read
 from cascade_dagster.engine.operators.reducers import Combine, KeepOne, Reduce
 from cascade_dagster.engine.operators.writing import MapOutput, WriteBlocks
+from cascade_dagster.engine.pieces import NAMED_FROM_ROWS, key_text
 from cascade_dagster.engine.routing import scaled
 from cascade_dagster.engine.scheduler import Scheduler
-from cascade_dagster.engine.spill import NAMED_FROM_ROWS, key_text
 from cascade_dagster.engine.tasks import Operator, Part
 
 _LEAST_ROWS = 1000

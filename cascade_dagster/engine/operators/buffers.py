@@ -14,7 +14,8 @@ from cascade_dagster.engine.operators.calls import OWNER, PYTHON_BYTES, Caller, 
 from cascade_dagster.engine.operators.functions import PYTHON_VALUES
 from cascade_dagster.engine.operators.group import Group, LargeGroup, SmallGroups
 from cascade_dagster.engine.operators.reading import collect
-from cascade_dagster.engine.spill import InMemory, Piece, describe_key, in_order, is_past_threshold, load, pieces, spool
+from cascade_dagster.engine.pieces import Piece, describe_key, in_order, is_past_threshold, pieces
+from cascade_dagster.engine.spill import InMemory, load, spool
 from cascade_dagster.engine.tasks import Operator, Part, Task
 from cascade_dagster.frames import Batches, Schema, Size, hidden, slices
 from cascade_dagster.plan.keys import Keys, Order, SortKey, canonical, sort

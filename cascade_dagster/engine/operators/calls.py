@@ -29,10 +29,6 @@ PYTHON_BYTES = 2 * MIB  # of columns, which as Python values take several times 
 _FIRST_ROWS, _MOST_ROWS, _MOST_UNSIZED_ROWS = 8, 32_768, 1024
 
 
-def function_name(function: Any) -> str:
-    return str(getattr(function, "__qualname__", type(function).__qualname__))
-
-
 def user_error(function: Any, error: BaseException, position: str) -> CascadeError:
     """The user's own traceback, without the engine's frames."""
     if isinstance(error, CascadeError):
@@ -40,7 +36,7 @@ def user_error(function: Any, error: BaseException, position: str) -> CascadeErr
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [frame for frame in summary.stack if not is_ours(frame.filename)]
     told = "".join(summary.format()).rstrip() + (code.NOT_SENT if code.is_missing_here(error) else "")
-    return CascadeError(f"{function_name(function)} failed on {position}:\n{told}")
+    return CascadeError(f"{code.function_name(function)} failed on {position}:\n{told}")
 
 
 @contextmanager

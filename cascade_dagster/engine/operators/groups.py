@@ -9,7 +9,8 @@ import polars as pl
 from cascade_dagster.engine.budget import Budget, Reservation
 from cascade_dagster.engine.operators.reading import collect
 from cascade_dagster.engine.operators.reducers import Aggregating
-from cascade_dagster.engine.spill import in_order, load, pieces
+from cascade_dagster.engine.pieces import in_order, pieces
+from cascade_dagster.engine.spill import load
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.frames import Batches
 from cascade_dagster.plan.keys import Keys, Order, sort

@@ -15,8 +15,9 @@ from cascade_dagster.engine.blocks import Blocks
 from cascade_dagster.engine.budget import Budget, Reservation
 from cascade_dagster.engine.operators import bloom
 from cascade_dagster.engine.operators.reading import Read, collect
+from cascade_dagster.engine.pieces import large_groups, pieces
 from cascade_dagster.engine.reports import Meter
-from cascade_dagster.engine.spill import InMemory, chunks, large_groups, load, pieces
+from cascade_dagster.engine.spill import InMemory, chunks, load
 from cascade_dagster.engine.tasks import Operator, Part, Task
 from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, copied_bytes, hidden
 from cascade_dagster.plan.keys import Keys

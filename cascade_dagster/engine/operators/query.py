@@ -43,6 +43,15 @@ def is_expressible(stage: n.Node) -> bool:
     return isinstance(stage, n.TableSource | n.Filter | n.Pick | n.Merge)
 
 
+def joined(stages: Sequence[n.Node]) -> set[n.Node]:
+    """Of stages with their inputs first, the joins and all above them: no source's size bounds their rows."""
+    found: set[n.Node] = set()
+    for stage in stages:
+        if isinstance(stage, n.Join) or found.intersection(stage.inputs):
+            found.add(stage)
+    return found
+
+
 def added_bytes(stage: n.Node) -> int:
     """The most that the stage adds to memory for each row that reaches it. Any row may be a group of its own."""
     match stage:
@@ -80,8 +89,8 @@ class Query(Operator):
             check(self.root, sum(arrivals), Size.of(batch).bytes)
             return batch
 
-        built, has_joins, arrivals = dict[n.Node, pl.LazyFrame](), set[n.Node](), list[int]()
         stages = inputs_first([self.root])
+        built, has_joins, arrivals = dict[n.Node, pl.LazyFrame](), joined(stages), list[int]()
         sieves = {found[0]: (stage, found[1]) for stage in stages if (found := _partly_wanted(stage))}
         for stage in stages:
             inputs = [built[child] for child in stage.inputs]
@@ -97,8 +106,6 @@ class Query(Operator):
                 elif _needs_watching(stage, child, child in has_joins):
                     inputs[side] = _watched(inputs[side], child.schema, partial(check, stage))
             built[stage] = _lazy(stage, inputs)
-            if isinstance(stage, n.Join) or has_joins.intersection(stage.inputs):
-                has_joins.add(stage)
         with suppress(_TooLargeError, *LIBRARY_ERRORS):
             task.report.output = built[self.root].collect(engine="streaming")
             task.meter(self).rows_in, task.meter(self).rows_out = sum(arrivals), task.report.output.height

@@ -17,7 +17,8 @@ import polars as pl
 
 from cascade_dagster.engine.budget import Budget, Reservation
 from cascade_dagster.engine.operators.calls import Values, user_error
-from cascade_dagster.engine.spill import InMemory, Piece, chunks, load, pieces, spool
+from cascade_dagster.engine.pieces import Piece, pieces
+from cascade_dagster.engine.spill import InMemory, chunks, load, spool
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Batches, Schema, Size, empty
@@ -44,6 +45,11 @@ class Reducer(ABC):
     @property
     def calls_python(self) -> bool:
         return False
+
+    @property
+    def state_bytes(self) -> int:
+        """What a group's state takes beyond the row that began it."""
+        return 0
 
     def state_schema(self, rows: Schema) -> Schema:
         return dict(self.partial(empty(rows), None).schema)
@@ -94,6 +100,10 @@ class Aggregating(Reducer):
     @property
     def calls_python(self) -> bool:
         return bool(self.in_python)
+
+    @property
+    def state_bytes(self) -> int:
+        return STATE_BYTES * len(self.partials) if self.keys else 0
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         rows = sort(rows, self.order).with_columns(**{copy: pl.col(name) for copy, name in self.distinct.items()})
@@ -174,8 +184,7 @@ class Reducing(Operator):
         Any row may be a group, and many aggregators make its state far wider than the row.
         """
         limit = min(task.hold / 4, 2 * task.batch_bytes) if self.calls_python else task.hold
-        states = len(getattr(self.reducer, "partials", ())) if self.reducer.keys else 0
-        most_rows = 1 + task.hold // max(1, STATE_BYTES * states)
+        most_rows = 1 + task.hold // max(1, self.reducer.state_bytes)
         for chunk, is_last in chunks(task, task.input(self), min(limit, most_bytes)):
             parts = deque(chunk.iter_slices(most_rows))
             del chunk

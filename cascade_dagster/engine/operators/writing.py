@@ -69,19 +69,18 @@ class WriteShuffle(Operator):
         return Reservation(factor=2 + 1.5 * copied / typical_width(self.schema), most=_SHUFFLE_BUFFER)
 
     def batches(self, task: Task) -> Batches:
-        writer, heavy = None, dict[int, pl.DataFrame]()
+        writer, regroups, heavy = None, False, dict[int, pl.DataFrame]()
         for chunk, is_last in chunks(task, task.input(self), min(task.hold, _SHUFFLE_BUFFER)):
-            # Each chunk has a block of each partition, and on S3 each block would cost its reader a request.
-            regroups = files.is_remote(task.run.scratch) and not is_last
-            writer = writer or task.block_writer(task.own_disk if regroups else None)
+            if writer is None:
+                # Each chunk has a block of each partition, and on S3 each block would cost its reader a request.
+                regroups = files.is_remote(task.run.scratch) and not is_last
+                writer = task.block_writer(task.own_disk if regroups else None)
             routes = self.router.route(chunk)
             routes.write(chunk, writer)
             heavy |= routes.heavy
             del chunk, routes
         blocks = writer.finish() if writer else Blocks()
-        if writer and not writer.path.startswith(task.run.scratch):
-            blocks = _regrouped(task, blocks)
-        task.report.output = MapOutput(blocks, heavy)
+        task.report.output = MapOutput(_regrouped(task, blocks) if regroups else blocks, heavy)
         task.meter(self).rows_out += int(task.report.output.blocks.size.rows)
         yield from ()
 

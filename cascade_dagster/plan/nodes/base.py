@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TypeVar, dataclass_transform
+from typing import ClassVar, TypeVar, dataclass_transform
 
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import Schema
 from cascade_dagster.plan.formulas import Formula
+from cascade_dagster.plan.keys import Keys
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class Node:
     trap: Trap | None = None
     known_schema: Schema | None = field(init=False)
 
+    may_shuffle: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         schemas = [child.known_schema for child in self.inputs if child.known_schema is not None]
         with self.origin.blame():
@@ -50,6 +53,11 @@ class Node:
     def schema(self) -> Schema:
         assert self.known_schema is not None, "the plan is not bound"
         return self.known_schema
+
+    @property
+    def keys_by_input(self) -> tuple[Keys, ...]:
+        """The columns by which each input's rows are brought together."""
+        return ((),) * len(self.inputs)
 
     @property
     def formulas(self) -> tuple[Formula, ...]:

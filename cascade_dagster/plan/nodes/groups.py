@@ -29,6 +29,12 @@ class Buffer(PythonStage):
     orders: tuple[Order, ...]
     declares: Schema
 
+    may_shuffle = True
+
+    @property
+    def keys_by_input(self) -> tuple[Keys, ...]:
+        return self.keys
+
     def derive(self, *inputs: Schema) -> Schema:
         for schema, keys, order in zip(inputs, self.keys, self.orders, strict=True):
             require_columns(schema, keys)
@@ -41,6 +47,8 @@ class Sort(Node):
     order: Order
     limit: int | None = None
 
+    may_shuffle = True
+
     def derive(self, *inputs: Schema) -> Schema:
         _check_order(inputs[0], self.order)
         return inputs[0]
@@ -50,6 +58,12 @@ class Sort(Node):
 class Grouping(Node):
     keys: Keys
     order: Order = ()
+
+    may_shuffle = True
+
+    @property
+    def keys_by_input(self) -> tuple[Keys, ...]:
+        return (self.keys,)
 
     def derive(self, *inputs: Schema) -> Schema:
         require_columns(inputs[0], self.keys)

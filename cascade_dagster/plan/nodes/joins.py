@@ -20,6 +20,12 @@ class Joining(Node):
     nulls_equal: bool = False
     strategy: str = "auto"
 
+    may_shuffle = True
+
+    @property
+    def keys_by_input(self) -> tuple[Keys, ...]:
+        return self.keys
+
     def derive(self, *inputs: Schema) -> Schema:
         common = self.key_types(*inputs)
         if not self.coalesce:
@@ -77,6 +83,8 @@ class Membership(Node):
     keep: bool
     key_set: str | None = None
     candidates: Formula | None = None
+
+    may_shuffle = True
 
     def derive(self, *inputs: Schema) -> Schema:
         own = self.own_keys(inputs[0])

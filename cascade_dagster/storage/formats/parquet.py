@@ -41,9 +41,9 @@ class Parquet(WritableFormat):
             types = {n: t for n, t in pl.Schema(schema).items() if n != "__index_level_0__"}
             return _Footer(file, reader.metadata, types)
 
-    def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame | None:
+    def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame:
         has_floats = any(dtype.is_float() for dtype in schema.values())  # whose statistics leave NaN out
-        return scan_files(paths, use_statistics=not has_floats)
+        return _scan(paths, use_statistics=not has_floats)
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
@@ -71,7 +71,7 @@ class Parquet(WritableFormat):
                 writer.write_table(group.to_arrow(compat_level=views))
 
 
-def scan_files(paths: Sequence[str], *, use_statistics: bool = False) -> pl.LazyFrame:
+def _scan(paths: Sequence[str], *, use_statistics: bool = False) -> pl.LazyFrame:
     """Exactly these files, whatever their names look like."""
     return pl.scan_parquet(list(paths), glob=False, hive_partitioning=False, use_statistics=use_statistics)
 
@@ -179,7 +179,7 @@ class _RowGroups:
         if self.size.bytes > 4 * batch_bytes or files.is_remote(self.path):
             yield from self._stream(batch_bytes)
         else:
-            rows = scan_files([self.path]).select(self.columns).slice(self.first_row, int(self.size.rows))
+            rows = _scan([self.path]).select(self.columns).slice(self.first_row, int(self.size.rows))
             yield rows.collect(engine="in-memory")
 
     def _stream(self, batch_bytes: int) -> Iterator[pl.DataFrame]:
