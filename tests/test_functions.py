@@ -295,3 +295,22 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     os.close(terminal)
     with open(reader, "rb", buffering=0) as screen:
         assert b"out: write" in screen.read(65536)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        (pl.List(pl.UInt64), [[2**64 - 1, None], [], None]),
+        (pl.List(pl.List(pl.String)), [[["é", None], None, []], None]),
+        (pl.List(pl.Float32), [[0.5, float("inf"), 3], None]),
+        (
+            pl.Struct({"a": pl.List(pl.Binary), "b": pl.Boolean}),
+            [{"a": [b"\0"], "b": None}, None, {"a": None, "b": None}],
+        ),
+        (pl.List(pl.Struct({"day": pl.Date})), [[{"day": dt.date(1, 1, 1)}, None, {"day": None}], []]),
+    ],
+)
+def test_nested_results_keep_their_values_and_nulls(run, dtype, values):
+    result = run(table(n=range(len(values))).each(values.__getitem__, ["n"], {"v": dtype}).sort("n"), workers=0)
+    assert result.table("out")["v"].to_pylist() == values
+    assert pl.read_parquet(result.path("out")).schema["v"] == dtype

@@ -182,3 +182,39 @@ def test_r17_files_do_not_grow_as_maps_times_partitions(run, tmp_path):
     rows = cd.merge(*(table(k=range(part, 400, 20)) for part in range(20)))
     run(rows.group_by("k").buffer(count_files, {"n": int}).drop("n").filter(k < 0), partitions=8192, workers=0)
     assert set(seen) == {20}
+
+
+class Hoard(cd.Aggregator):
+    returns = pl.Int64
+
+    def partial(self, values):
+        return values
+
+    def merge(self, left, right):
+        return left + right
+
+    def finish(self, state):
+        return len(state)
+
+
+def test_a_state_that_outgrows_the_budget_is_refused_without_keys_too(run):
+    with pytest.raises(cd.CascadeError, match="the aggregator needs the whole input in memory"):
+        run(wide(200_000, lambda n: n).aggregate(n=Hoard("pad")), memory="128MB")
+
+
+@pytest.mark.parametrize(("dtype", "wrap"), [(pl.String, str), (pl.List(pl.String), lambda text: [text])])
+def test_results_that_suddenly_grow_are_passed_on_before_many_pile_up(run, dtype, wrap):
+    made, waiting = [], []
+
+    def grow(n):
+        made.append(n)
+        return wrap("x" * (1 if n < 20_000 else 200_000))
+
+    def watch(batch):
+        if (first := batch["n"][0]) >= 20_000 or batch["n"][-1] >= 20_000:
+            waiting.append(made[-1] - max(first, 20_000))
+        return batch.select("n")
+
+    rows = table(n=range(20_300)).each(grow, ["n"], {"text": dtype}).each_batch(watch, {"n": int})
+    assert in_order(run(rows.aggregate(rows=cd.count()), workers=0)) == [(20_300,)]
+    assert 0 < max(waiting) <= 64

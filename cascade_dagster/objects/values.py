@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
-from cascade_dagster.frames import ENCODED, Object, has_objects
+from cascade_dagster.frames import ENCODED, Object, contains, has_objects, is_flat
 
 Fit = Callable[[Any], Any]
 
@@ -58,7 +59,15 @@ def is_exact(values: Sequence[Any], dtype: pl.DataType) -> bool:
     return {exact, type(None)}.issuperset(map(type, values))
 
 
+def _differs_in_arrow(dtype: Any) -> bool:
+    """Whether pyarrow might take a fitted value in another way than Polars does."""
+    is_plain = is_flat({"": dtype}) and (dtype.is_integer() or type(dtype) in _EXACT or dtype == pl.Float32)
+    return not (is_plain or dtype == pl.List or (dtype == pl.Struct and dtype.fields and dtype != Object))
+
+
 def to_series(name: str, fitted: Sequence[Any], dtype: pl.DataType) -> pl.Series:
+    if dtype.is_nested() and not contains(dtype, _differs_in_arrow):  # Polars would make a series for each list
+        return pl.Series(name, pa.array(fitted, pl.Series(dtype=dtype).to_arrow().type))
     if dtype != Object:
         return pl.Series(name, fitted, dtype)
     encoded = pl.Series(ENCODED, fitted, pl.Binary).to_frame()

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import errno
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from types import GeneratorType
 from typing import Any
 
+import msgspec
 import numpy as np
 import polars as pl
 
@@ -26,7 +29,8 @@ from cascade_dagster.plan.nodes import Trap
 
 OWNER = hidden("owner")
 PYTHON_BYTES = 2 * MIB  # of columns, which as Python values take several times that
-_FIRST_ROWS, _MOST_ROWS, _MOST_UNSIZED_ROWS = 8, 32_768, 1024
+_FIRST_ROWS, _WEIGHED_ROWS, _MOST_ROWS = 8, 32, 32_768
+_encode = msgspec.msgpack.Encoder(enc_hook=lambda value: bytes(sys.getsizeof(value))).encode
 
 
 def user_error(function: Any, error: BaseException, position: str) -> CascadeError:
@@ -106,12 +110,7 @@ class Caller:
         self._fitted_at_once = [values.is_mutable(dtype) for dtype in declares.values()]
         self._shape = self._shaper()
         self._limit = _FIRST_ROWS
-        # Results may suddenly grow, so those of no fixed size are weighed before many can pile up.
-        self._most_rows = (
-            _MOST_ROWS
-            if all(t.is_numeric() or t.is_temporal() or t == pl.Boolean for t in declares.values())
-            else _MOST_UNSIZED_ROWS
-        )
+        self._are_fixed_size = all(t.is_numeric() or t.is_temporal() or t == pl.Boolean for t in declares.values())
 
     def _shaper(self) -> Fit | None:
         """What makes a given row safe to keep; None if it is so already."""
@@ -173,9 +172,8 @@ class Caller:
         self, function: Any, calls: Iterable[Sequence[Any]], fail: Callable[[int, Exception], None]
     ) -> Iterator[tuple[list[Any], list[int], int | None]]:
         """A bounded number of rows at a time, with their owners, and the call that is still giving rows."""
-        shape, limit = self._shape, self._limit
-        rows: list[Any] = []
-        owners: list[int] = []
+        shape, looks = self._shape, self._looks(rows := list[Any]())
+        owners, due = list[int](), next(looks)
         for owner, arguments in enumerate(calls):
             try:
                 result = function(*arguments)
@@ -183,21 +181,34 @@ class Caller:
                     for row in result:
                         rows.append(shape(row) if shape else row)
                         owners.append(owner)
-                        if len(rows) >= limit:
+                        if len(rows) >= due and not (due := next(looks, 0)):
                             yield rows, owners, owner
-                            rows, owners, limit = [], [], self._limit
+                            looks = self._looks(rows := [])
+                            owners, due = [], next(looks)
                     continue
                 rows.append(shape(result) if shape else result)
                 owners.append(owner)
             except Exception as error:
                 fail(owner, error)
-            if len(rows) >= limit:
+            if len(rows) >= due and not (due := next(looks, 0)):
                 yield rows, owners, None
-                rows, owners, limit = [], [], self._limit
+                looks = self._looks(rows := [])
+                owners, due = [], next(looks)
         yield rows, owners, None
 
+    def _looks(self, rows: list[Any]) -> Iterator[int]:
+        """The lengths at which to look at the growing rows, until they are enough. Results may suddenly grow."""
+        step, room = self._limit if self._are_fixed_size else min(self._limit, _WEIGHED_ROWS), PYTHON_BYTES
+        while room > 0 and len(rows) < self._limit:
+            yield len(rows) + step
+            try:
+                room -= 0 if self._are_fixed_size else len(_encode(rows[-step:]))
+            except Exception:  # such rows are judged when they become columns
+                return
+
     def _columns(self, rows: list[Any], owners: list[int], fail: Callable[[int, Exception], None]) -> pl.DataFrame:
-        given = [rows] if len(self._declares) == 1 else list(zip(*rows, strict=True)) or [()] * len(self._declares)
+        width = len(self._declares)
+        given = [rows] if width == 1 else [list(map(itemgetter(index), rows)) for index in range(width)]
         columns = [pl.Series(OWNER, np.array(owners, np.uint32))]
         for (name, dtype), column, fit, fitted in zip(
             self._declares.items(), given, self._fits, self._fitted_at_once, strict=True
@@ -216,7 +227,7 @@ class Caller:
             columns.append(values.to_series(name, checked, dtype))
         results = pl.DataFrame(columns)
         if results.height:
-            self._limit = max(1, min(8 * self._limit, self._most_rows, int(PYTHON_BYTES / Size.of(results).width)))
+            self._limit = max(1, min(8 * self._limit, _MOST_ROWS, int(PYTHON_BYTES / Size.of(results).width)))
         return results
 
 
