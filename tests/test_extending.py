@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import polars as pl
+import pytest
 from oracle import bag, table
 
 import cascade_dagster as cd
@@ -50,3 +51,9 @@ def test_a_new_aggregator_and_a_new_format(run, tmp_path):
     assert bag(run(rows.write(Avro(), tmp_path / "rows"))) == bag([(1, False), (1, True), (2, False)])
     flagged = cd.read(tmp_path / "rows", Avro()).group_by("k").aggregate(flag=AnyTrue("flag"))
     assert bag(run(flagged, partitions=2)) == bag([(1, True), (2, False)])
+
+
+def test_a_format_is_an_object_not_a_name():
+    for attempt in (lambda: cd.read("rows", "avro"), lambda: table(k=[1]).write(Avro)):
+        with pytest.raises(cd.CascadeError, match="format must be an instance"):
+            attempt()

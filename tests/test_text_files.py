@@ -354,3 +354,28 @@ def test_a_title_may_hold_a_comma(read, table):
 def test_rows_above_the_header_are_not_lost_as_titles(read):
     with pytest.raises(cd.CascadeError, match="no column is 'id'"):
         read("1,Ann\nid,name\n2,Bo\n", {"id": int})
+
+
+@pytest.mark.parametrize("mark", "|;")
+@pytest.mark.parametrize("values", [["red|blue", "green|red"], ["a1|b2", "c3|d4"]])
+def test_one_column_whose_values_hold_a_separator_never_loses_a_row(read, mark, values):
+    values = [value.replace("|", mark) for value in values]
+    content = "\n".join(["tags", *values])
+    with pytest.raises(cd.CascadeError, match=r"line 1: .*pass separator="):
+        read(content)
+    for settled in ({"separator": ","}, {"schema": {"tags": str}}):
+        assert read(content, **settled).table("out").to_pydict() == {"tags": values}
+
+
+def test_one_column_with_a_varying_number_of_bars(read):
+    assert read("tags\nx|y\nz\nu|v\n").table("out").to_pydict() == {"tags": ["x|y", "z", "u|v"]}
+
+
+@pytest.mark.parametrize(
+    ("title", "options"), [("People\n\n", {}), ("People", {"separator": ";"}), ("All of our people", {})]
+)
+def test_a_title_above_a_table_of_words(read, title, options):
+    assert read(f"{title}\nname;city\nAnn;Oslo\n", **options).table("out").to_pydict() == {
+        "name": ["Ann"],
+        "city": ["Oslo"],
+    }

@@ -31,6 +31,8 @@ def sink(
     partition_by: Columns,
     bucket_by: tuple[str, int] | None,
 ) -> Sink:
+    with stage("write"):
+        check_format(format, WritableFormat)
     with stage(f"write_{format.name}") as origin:
         check_choice("mode", mode, ("replace", "keep", "append"))
         buckets = None
@@ -50,6 +52,11 @@ def output_name(name: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}", name):
         raise CascadeError(f"{name!r} is no valid name: start with a letter or digit, and add only those, _ and -")
     return name
+
+
+def check_format(format: object, kind: type) -> None:
+    if not isinstance(format, kind):
+        raise CascadeError(f"format must be an instance of a {kind.__name__} class, not {format!r}")
 
 
 def check_character(option: str, value: str | None) -> None:

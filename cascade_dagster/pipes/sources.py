@@ -10,7 +10,7 @@ from cascade_dagster.errors import CascadeError, Origin, check_choice
 from cascade_dagster.frames import as_frame, as_schema, check_schema
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
 from cascade_dagster.pipes.pipe import Path, Pipe
-from cascade_dagster.pipes.sinks import check_character
+from cascade_dagster.pipes.sinks import check_character, check_format
 from cascade_dagster.plan.nodes import AssetSource, FileSource, TableSource, Trap
 from cascade_dagster.storage.formats.base import Format
 from cascade_dagster.storage.formats.csv import Csv
@@ -37,6 +37,8 @@ def read(
     path: Paths, format: Format, *, trap: Trap | str | None = None, name: str | None = None, deps: Any = ()
 ) -> Pipe:
     """Files in a format that has no reader function of its own."""
+    with stage("read", name):
+        check_format(format, Format)
     with stage(f"read_{format.name}", name) as origin:
         return _files(origin, path, format, deps, trap)
 

@@ -13,6 +13,7 @@ from cascade_dagster.errors import CascadeError
 
 _SEPARATORS = (",", "\t", ";", "|")
 _RECORDS_EXAMINED = 60
+_BARE_NAME, _DIGIT = re.compile(r"[\w.-]+(?: [\w.-]+)?"), re.compile(r"\d")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,/: -]*")
 
 
@@ -90,7 +91,27 @@ def find_layout(
     rivals = [layout.dialect.separator for layout in best if len(layout.names) > 1]
     if len(rivals) > 1 and "\t" not in rivals:  # tabs are seldom part of a value
         raise CascadeError(f"line 1: the separator could be any of {rivals}; say which with separator=")
-    return best[rivals.index("\t")] if len(rivals) > 1 else best[0]
+    layout = best[rivals.index("\t")] if len(rivals) > 1 else best[0]
+    if not (separator or declared) and _could_be_one_column(head, layout):
+        found = layout.dialect.separator
+        raise CascadeError(
+            f"line 1: this could be a title, or the name of one column whose values hold {found!r}; "
+            f"pass separator={found!r} for the first, or separator=',' for the second"
+        )
+    return layout
+
+
+def _could_be_one_column(head: bytes, layout: Layout) -> bool:
+    """As `tags` above `red|blue`. Only a column of figures under a name without any shows that to be a header."""
+    dialect, (title, *header) = layout.dialect, head[: layout.offset].decode().strip().splitlines() or [""]
+    if dialect.separator not in ";|" or len(header) != 1 or not _BARE_NAME.fullmatch(title.strip('"')):
+        return False
+    records = islice(dialect.record_or_line.finditer(head, layout.offset), _RECORDS_EXAMINED)
+    rows = [cells for record in records if len(cells := dialect.cells(record[0])) == len(layout.names)]
+    return not any(
+        not _DIGIT.search(name) and 2 * sum(bool(_DIGIT.search(cell)) for cell in cells) > _filled(cells)
+        for name, *cells in zip(layout.names, *rows, strict=True)
+    )
 
 
 def _holds(cells: list[str], declared: list[str]) -> bool:
