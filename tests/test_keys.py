@@ -160,3 +160,24 @@ def test_every_type_survives_a_shuffle_and_storage(run):
         stored = pl.read_parquet(run(cd.from_table(columns).unique("k").sort("k"), partitions=3).path("out"))
         assert stored.schema == columns.schema
         assert stored.equals(columns)
+
+
+@pytest.mark.parametrize("how", ["inner", "left", "right", "full", "semi", "anti"])
+@pytest.mark.parametrize(
+    ("dtype", "ids", "others"),
+    [
+        (pl.Int8, range(-128, 128, 2), [127, -127]),
+        (pl.Int64, range(-(2**63), -(2**63) + 6, 2), [2**63 - 1, 0, -(2**63) + 1]),
+        (pl.Int64, range(2**63 - 5, 2**63, 2), [-(2**63), -1, 2**63 - 6]),
+        (pl.UInt64, range(2**64 - 5, 2**64, 2), [0, 2**63, 2**64 - 6]),
+        (pl.UInt32, [5, 7, 7, 8], [4, 6, 9]),
+        (pl.Int32, [None, 0, 1], [2]),
+    ],
+)
+def test_dense_ids_match_only_themselves_at_the_ends_of_their_type(run, how, dtype, ids, others):
+    few = pl.DataFrame({"k": pl.Series(list(ids), dtype=dtype)}).with_row_index("a")
+    many = pl.DataFrame({"k": pl.Series([*ids[1:], *others, None] * 3, dtype=dtype)}).with_row_index("b")
+    for left, right in ((few, many), (many, few)):
+        expected = bag(sql(f"from l {how} join r using (k)", l=left, r=right))
+        for strategy in ("hash", "cogroup"):
+            assert bag(run(cd.from_table(left).join(cd.from_table(right), "k", how, strategy=strategy))) == expected

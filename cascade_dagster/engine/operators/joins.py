@@ -14,6 +14,7 @@ import polars as pl
 from cascade_dagster.engine.blocks import Blocks
 from cascade_dagster.engine.budget import Budget, Reservation
 from cascade_dagster.engine.operators import bloom
+from cascade_dagster.engine.operators.direct_index import DirectIndex
 from cascade_dagster.engine.operators.reading import Read, collect
 from cascade_dagster.engine.pieces import large_groups, pieces
 from cascade_dagster.engine.reports import Meter
@@ -24,7 +25,7 @@ from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes import node
 
 _ROW = (hidden("left_row"), hidden("right_row"))
-_STREAMED_PER_HELD = 8  # each chunk pays for a new hash table
+_STREAMED_PER_HELD = 8
 Marks = np.ndarray[Any, np.dtype[np.bool_]]
 
 
@@ -56,8 +57,11 @@ class JoinSpec:
         keys = (pl.col(key).alias(str(index)) for index, key in enumerate(self.keys[side]))
         return rows.lazy().select(pl.int_range(pl.len(), dtype=pl.UInt32).alias(_ROW[side]), *keys)
 
-    def _matches(self, sides: Sequence[pl.DataFrame], held: int) -> Batches:
+    def _matches(self, sides: Sequence[pl.DataFrame], held: int, index: DirectIndex | None) -> Batches:
         """The row numbers of pairs with equal keys, a bounded number at a time however much the join multiplies."""
+        if index:
+            found = index.find(sides[1 - held][self.keys[1 - held][0]])
+            return iter([pl.DataFrame(dict(zip((_ROW[1 - held], _ROW[held]), found, strict=True)))])
         left, right = (self._numbered_keys(side, rows) for side, rows in enumerate(sides))
         if self._on:
             build: Any = ("force_left", "force_right")[held]
@@ -71,10 +75,15 @@ class JoinSpec:
         return [str(index) for index in range(len(self.keys[0]))]
 
     def run_block(
-        self, sides: Sequence[pl.DataFrame], held: int, marks: Sequence[Marks | None], batch_bytes: int
+        self,
+        sides: Sequence[pl.DataFrame],
+        held: int,
+        index: DirectIndex | None,
+        marks: Sequence[Marks | None],
+        batch_bytes: int,
     ) -> Batches:
         """Join two frames: give the pairs, and mark the rows that matched."""
-        if not self.pairs and self.where is None:
+        if not self.pairs and self.where is None and not index:
             for side, own in enumerate(marks):
                 if own is not None:
                     mine, theirs = (self._numbered_keys(each, sides[each]) for each in (side, 1 - side))
@@ -86,7 +95,7 @@ class JoinSpec:
         columns = [(side, column) for side in (0, 1) for column in payloads[side]]
         tested = _Fetcher([(side, column) for side, column in columns if column.name in self.tested], batch_bytes)
         wanted = _Fetcher(columns if self.pairs else [], batch_bytes)
-        for pairs in self._matches(sides, held):
+        for pairs in self._matches(sides, held, index):
             if self.where is not None:
                 holds = self.where.cast(pl.Boolean)
                 pairs = pl.concat(part.hstack(rows).filter(holds).select(_ROW) for part, rows in tested.of(pairs))
@@ -124,6 +133,10 @@ def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: P
         held = InMemory(load(task, held, spec.schemas[held_side]))
     if isinstance(held, InMemory):
         held = InMemory(held.frame.rechunk())
+    index = DirectIndex.of(held.frame.select(spec.keys[held_side])) if isinstance(held, InMemory) else None
+    # Large chunks spread what each pays anew: a hash table, or weighing the held side's lists.
+    pays_nothing = index and not any(dtype.is_nested() for dtype in spec.schemas[held_side].values())
+    chunk_bytes = task.batch_bytes if pays_nothing else max(MIB, _STREAMED_PER_HELD * size.working)
 
     def held_blocks() -> Iterator[tuple[pl.DataFrame, Marks | None]]:
         start = 0
@@ -141,12 +154,12 @@ def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: P
                 yield rows.filter(marks)
 
     held_marks = np.zeros(int(size.rows), bool) if spec.tracks(held_side) else None
-    for chunk, _ in chunks(task, streamed, min(task.hold, max(MIB, _STREAMED_PER_HELD * size.working))):
+    for chunk, _ in chunks(task, streamed, min(task.hold, chunk_bytes)):
         marks = np.zeros(chunk.height, bool) if spec.tracks(streamed_side) else None
         for block, block_marks in held_blocks() if size.rows else ():
             order = 1 if held_side else -1
             yield from spec.run_block(
-                [chunk, block][::order], held_side, [marks, block_marks][::order], task.batch_bytes
+                [chunk, block][::order], held_side, index, [marks, block_marks][::order], task.batch_bytes
             )
         yield from leftovers(streamed_side, chunk, marks)
         del chunk
