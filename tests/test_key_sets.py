@@ -70,6 +70,7 @@ def test_a_set_is_published_once_and_a_change_is_seen_by_the_next_run(run, tmp_p
         ("keys.csv", "alice\nbob\n", "alice", "header or a key"),
         ("keys.csv", "1x\n2\n", 1, "line 1"),
         ("keys.csv", "1\n2\nk\n3\n", 1, "line 3"),
+        ("keys.txt", "name\twhy\nann\tspam\n", "ann", "line 1: a tab"),
         ("keys.json", '["a"]', "a", "for JSON, use a pipe"),
         ("other.txt", "1", 1, "does not exist"),
     ],
@@ -109,3 +110,17 @@ def test_a_large_closure_is_loaded_once_by_each_worker(run):
 
     pipe = table(k=range(5000)).group_by("k").buffer(Lookup(), {"v": int})
     assert run(pipe, partitions=16, workers=2).metrics.counters == {"loads": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "keys"),
+    [
+        ("keys.csv", "key\nshop|a\nmall|b\n", ["shop|a", "mall|b"]),
+        ("keys.csv", 'k\nSmith, J\n"a;b"\n', ["Smith, J", "a;b"]),
+        ("keys.txt", '"Smith, J"\r\n"5"" nail"\r\n"a" and "b"\r\n', ["Smith, J", '5" nail', '"a" and "b"']),
+    ],
+)
+def test_keys_that_hold_separators_and_quotes(run, tmp_path, name, content, keys):
+    (tmp_path / name).write_text(content)
+    kept = run(table(k=[*keys, "other"]).keep("k", among=BLOCKED), key_sets={"blocked": tmp_path / name})
+    assert bag(kept) == bag([(key,) for key in keys])

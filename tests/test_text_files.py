@@ -101,6 +101,7 @@ def test_unambiguous_spellings_are_read(read, text, dtype, value):
         ("2025-02-30", pl.Date, "no valid Date"),
         ("2025-04-03 10:00", pl.Date, "no valid Date"),
         ("2025-04-03 10:00:00.0001", pl.Datetime("ms"), "no valid"),
+        ("1.239", pl.Decimal(5, 2), "no valid"),
         ("1.2395", pl.Decimal(5, 2), "no valid"),
         ("1e999", pl.Float64, "no valid"),
         ("1.5", pl.Int64, "no valid"),
@@ -371,11 +372,59 @@ def test_one_column_with_a_varying_number_of_bars(read):
     assert read("tags\nx|y\nz\nu|v\n").table("out").to_pydict() == {"tags": ["x|y", "z", "u|v"]}
 
 
-@pytest.mark.parametrize(
-    ("title", "options"), [("People\n\n", {}), ("People", {"separator": ";"}), ("All of our people", {})]
-)
+@pytest.mark.parametrize(("title", "options"), [("People\n\n", {}), ("People", {"separator": ";"})])
 def test_a_title_above_a_table_of_words(read, title, options):
     assert read(f"{title}\nname;city\nAnn;Oslo\n", **options).table("out").to_pydict() == {
         "name": ["Ann"],
         "city": ["Oslo"],
     }
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "tags,red,blue,green|red,a|b,c|d,e|f",
+        "Which tools do you use?,pen;ink,saw;axe",
+        "tags,red|blue,mp3|audio,mp4|video",
+    ],
+)
+def test_values_are_never_taken_for_titles(read, lines):
+    with pytest.raises(cd.CascadeError, match="could be a title"):
+        read(lines.replace(",", "\n"))
+
+
+def test_a_header_above_a_blank_row_is_not_taken_for_a_title(read):
+    content = "name, city\n\nAnn,Oslo\nBo,Rome\n"
+    with pytest.raises(cd.CascadeError, match=r"a title or the header.*schema="):
+        read(content)
+    assert in_order(read(content, {"name": str})) == [("Ann", "Oslo"), ("Bo", "Rome")]
+
+
+@pytest.mark.parametrize("title", ["Sales\n", "Sales,,\n", "Sales\n\n", "Exported:,2025-01-01,\n,,\n"])
+def test_a_header_of_years_below_a_title(read, title):
+    rows = read(f"{title}region,2024,2025\nN,1,2\n").table("out")
+    assert rows.to_pylist() == [{"region": "N", "2024": "1", "2025": "2"}]
+
+
+@pytest.mark.parametrize("tags", [["red", "green|red", "a|b", "c|d"], [None, "a;b", "1;2"], ["sep=;", "a\tb"]])
+def test_nothing_is_guessed_of_the_engines_own_csv(run, tmp_path, tags):
+    run(table(tags=tags).write_csv(tmp_path / "own"))
+    assert run(cd.read_csv(tmp_path / "own")).table("out").to_pydict() == {"tags": tags}
+    run(table(tags=tags).write_csv(tmp_path / "own", header=False))
+    assert in_order(run(cd.read_csv(tmp_path / "own", header=False))) == [(tag,) for tag in tags]
+    with pytest.raises(cd.CascadeError, match="pass header=False"):
+        run(cd.read_csv(tmp_path / "own"))
+
+
+def test_one_column_is_never_read_with_two_decimal_marks(read):
+    content = "k;n\n" + "a;1.500\n" * 40_000 + "b;2,5\n"
+    with pytest.raises(cd.CascadeError, match=r"line 40002: .*decimal="):
+        read(content, {"n": float})
+    assert set(in_order(read(content, {"n": float}, decimal=","))) == {("a", 1500), ("b", 2.5)}
+    assert in_order(read('{"n": "1.500"}\n{"n": "2,5"}\n', {"n": float}, name="in.json")) == [(1500,), (2.5,)]
+
+
+def test_json_fields_are_found_in_any_case_and_spacing(read):
+    schema = {"id": int, "start day": pl.Date, "n": int, "absent": str}
+    lines = '{"ID": 1, "StartDay": "2025-01-02", "N": 5}\n{"ID": 2, "n": 6}\n'
+    assert in_order(read(lines, schema, name="in.json")) == [(1, dt.date(2025, 1, 2), None, None), (2, None, 6, None)]

@@ -20,7 +20,7 @@ from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
 from cascade_dagster.storage.formats.spellings import Spelling, convert
 
-_CACHE_FORMAT = "2"
+_CACHE_FORMAT = "3"
 _PYTHON_TYPES: dict[type, pl.DataType] = {
     bool: pl.Boolean(),
     int: pl.Int64(),

@@ -13,12 +13,12 @@ import mmh3
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, as_frame, serialized
+from cascade_dagster.frames import MIB, Batches, Schema, as_frame, empty, serialized
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import Dataset, open_dataset
 from cascade_dagster.storage.formats.csv import Csv
-from cascade_dagster.storage.formats.csv_layout import plain_name
+from cascade_dagster.storage.formats.csv_titles import holds, plain_name
 from cascade_dagster.storage.formats.lines import Lines
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
@@ -26,6 +26,7 @@ from cascade_dagster.storage.listing import find_files
 from cascade_dagster.storage.outputs import read_all
 
 BATCH_BYTES = 4 * MIB
+_NO_SEPARATOR = "\x1f"
 _USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")
 
 
@@ -52,7 +53,12 @@ class KeySource:
             line = 1
             for batch in read_all(replace(dataset, members=(member,)), ["line"], BATCH_BYTES):
                 text = batch["line"].str.strip_chars().replace("", None)
-                keys, faults = convert(text, self.schema["line"], Spelling())
+                if (tabbed := text.str.contains("\t", literal=True).arg_true()).len():
+                    raise CascadeError(
+                        f"{member.file.path}, line {line + tabbed[0]}: a tab parts this into columns; "
+                        "name the file .tsv, with the key's name in its header"
+                    )
+                keys, faults = convert(_unquoted(text), self.schema["line"], Spelling())
                 if faults is not None:
                     number = line + faults.is_not_null().arg_true()[0]
                     raise CascadeError(f"{member.file.path}, line {number}: this is no valid {keys.dtype} key")
@@ -69,6 +75,12 @@ class KeySource:
                 while data := stream.read(BATCH_BYTES):
                     hasher.update(data)
         return digest(repr(self.schema), hasher.digest())
+
+
+def _unquoted(lines: pl.Series) -> pl.Series:
+    """A spreadsheet quotes a key that holds a comma or a quote, also in a text file."""
+    inner = lines.str.extract(r'^"((?:[^"]|"")*)"$').str.replace_all('""', '"', literal=True)
+    return inner.fill_null(lines)
 
 
 def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None) -> KeySource:
@@ -127,18 +139,25 @@ def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
 
 
 def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
-    format = Csv(tuple(wanted.items()))
-    with suppress(CascadeError):  # no header names the keys
-        named = open_dataset([path], format) if wanted else None
-        # Above a header, text could be a key as well as a title.
-        if named and (pl.String not in wanted.values() or not any(member.file.size for member in named.members)):
-            return KeySource(name, named, wanted)
-    as_text = open_dataset([path], Csv())
-    if not (wanted and set(map(plain_name, wanted)) <= set(map(plain_name, as_text.schema))):
+    plain = Csv(separator=_NO_SEPARATOR if _is_one_named_column(name, path, wanted) else None)
+    format = replace(plain, types=tuple(wanted.items()))
+    # Above a header, text could be a key as well as a title, so a text key's header is not searched for.
+    if wanted and (pl.String not in wanted.values() or not any(entry.size for entry, _ in find_files(path))):
+        with suppress(CascadeError):  # no header names the keys
+            return KeySource(name, open_dataset([path], format), wanted)
+    as_text = open_dataset([path], plain)
+    if not (wanted and holds(list(as_text.schema), list(wanted))):
         found = _chosen(name, as_text.schema, wanted)
         types = dict(zip(found, wanted.values(), strict=True)) if wanted else found
-        format = Csv(tuple(types.items()), header=_has_header(name, path, as_text))
+        format = replace(plain, types=tuple(types.items()), header=_has_header(name, path, as_text))
     return KeySource(name, open_dataset([path], format), format.declared, is_text=not wanted)
+
+
+def _is_one_named_column(name: str, path: str, wanted: Schema) -> bool:
+    """Then no separator is looked for, which a key such as `shop|17` would seem to hold."""
+    lines = next(read_all(open_dataset([path], Lines()), ["line"], MIB), empty({"line": pl.String()}))["line"]
+    headers = set(map(plain_name, (name, *wanted, *_USUAL_HEADERS)))
+    return len(lines) > 1 and plain_name(lines[0].strip('"')) in headers and bool(lines[1])
 
 
 def _has_header(name: str, path: str, as_text: Dataset) -> bool:

@@ -20,7 +20,8 @@ from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Schema, empty
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import WritableFormat
-from cascade_dagster.storage.formats.csv_layout import Dialect, Layout, find_layout, plain_name
+from cascade_dagster.storage.formats.csv_layout import Dialect, Layout, find_layout, stored_layout
+from cascade_dagster.storage.formats.csv_titles import plain_name
 from cascade_dagster.storage.formats.spellings import Spelling, convert
 from cascade_dagster.storage.formats.text import BOM, Block, Text, TextTable, bytes_per_row, stored_types
 from cascade_dagster.storage.manifests import Manifest
@@ -59,8 +60,7 @@ class Csv(WritableFormat):
         in_folders = {name for name in self.declared if f"/{name}=" in file.path}
         try:
             wanted = [name for name in self.declared if name not in in_folders]
-            may_be_spaced = self.header and self.separator is None and manifest is None
-            layout = find_layout(head, self.separator, self.quote, self.header, wanted, may_be_spaced)
+            layout = self._layout(head, wanted, manifest)
             names = self._names(layout, wanted) if layout else []
         except CascadeError as error:
             raise CascadeError(f"{file.path}, {error}") from None
@@ -80,6 +80,14 @@ class Csv(WritableFormat):
             quotes_everything=manifest is None and _quotes_everything(body, layout.dialect),
         )
         return table.learned_from(body, padding=self._padding(layout)) if names else table
+
+    def _layout(self, head: bytes, wanted: list[str], manifest: Manifest | None) -> Layout | None:
+        if manifest is None or manifest.file_format != self.name:
+            return find_layout(head, self.separator, self.quote, self.header, wanted)
+        stored = self.for_stored(manifest)
+        if self.header and not stored.header:
+            raise CascadeError("line 1: the file was written without a header; pass header=False")
+        return stored_layout(head, Dialect(self.separator or str(stored.separator), self.quote), self.header)
 
     def _padding(self, layout: Layout) -> int:
         """How many columns at the end have no name."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -16,6 +18,7 @@ from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB, Schema, concat, contains, empty, map_leaves
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import WritableFormat
+from cascade_dagster.storage.formats.csv_titles import plain_name
 from cascade_dagster.storage.formats.spellings import Spelling, convert
 from cascade_dagster.storage.formats.text import BOM, Block, Text, TextTable, bytes_per_row, stored_types
 from cascade_dagster.storage.manifests import Manifest
@@ -50,7 +53,9 @@ class Ndjson(WritableFormat):
             spelling=self.spelling,
         )
         if self.types:
-            return table.learned_from(head[table.start :])
+            return replace(table, respelled=_respelled(head[table.start :], table.schema)).learned_from(
+                head[table.start :]
+            )
         if manifest and not file.size:  # the engine's record of an output without rows
             return replace(table, schema={name: map_leaves(dtype, _as_json) for name, dtype in stored_types(manifest)})
         inferred = table.inferred()
@@ -80,6 +85,18 @@ class Ndjson(WritableFormat):
             if _has_non_finite(column):
                 raise CascadeError(f"JSON has no NaN or infinity, and column {column.name!r} does; use fill_nan(None)")
         frame.write_ndjson(destination)
+
+
+def _respelled(head: bytes, declared: Schema) -> dict[str, str]:
+    """For declared fields that the file's start lacks, the first object's one field in another case or spacing."""
+    try:
+        fields = msgspec.json.decode(head.lstrip().partition(b"\n")[0], type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):  # reading reports or traps the line
+        return {}
+    absent = (name for name in declared if name not in fields and msgspec.json.encode(name) not in head)
+    alike = {name: [f for f in fields.keys() - declared if plain_name(f) == plain_name(name)] for name in absent}
+    claims = Counter(each for found in alike.values() for each in found)
+    return {name: found[0] for name, found in alike.items() if len(found) == 1 and claims[found[0]] == 1}
 
 
 def _has_non_finite(values: pl.Series) -> bool:
@@ -114,6 +131,7 @@ def _as_json(dtype: Any) -> Any:
 class _Table(TextTable):
     spelling: Spelling
     is_inferred: bool = False  # then no field is left out, and no text is converted
+    respelled: Mapping[str, str] = field(default_factory=dict)  # the file's name for a declared field
 
     def inferred(self) -> _Table:
         """Reads the whole file, since a field or a wider type may first appear on its last line."""
@@ -145,10 +163,12 @@ class _Table(TextTable):
             )
 
     def learned_from(self, head: bytes) -> _Table:
-        dated = {name: pl.String() for name, dtype in self.schema.items() if dtype.is_temporal()}
-        if not dated:
-            return self
-        sample = replace(self, schema=dict(dated)).parse(Block(head, 1))[0]
+        def is_text(name: str, dtype: pl.DataType) -> bool:
+            quoted = re.escape(msgspec.json.encode(self.respelled.get(name, name))) + rb'\s*:\s*"'
+            return dtype.is_temporal() or (dtype.is_numeric() and re.search(quoted, head) is not None)
+
+        texts: Schema = {name: pl.String() for name, dtype in self.schema.items() if is_text(name, dtype)}
+        sample = replace(self, schema=texts).parse(Block(head, 1))[0] if texts else empty({})
         return replace(self, spelling=self.spelling.learned_from(sample, self.schema))
 
     def _objects(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -179,7 +199,7 @@ class _Table(TextTable):
                 pending += [((start + stop) // 2, stop, fields), (start, (start + stop) // 2, fields)]
 
     def _carried(self) -> Schema:
-        return {name: map_leaves(dtype, _as_json) for name, dtype in self.schema.items()}
+        return {self.respelled.get(name, name): map_leaves(dtype, _as_json) for name, dtype in self.schema.items()}
 
     def parse(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame]:
         objects, unsafe = self._objects(block)
@@ -193,7 +213,10 @@ class _Table(TextTable):
             if not self.schema:
                 continue
             rows = pl.DataFrame(parsed)
-            converted = [self._convert(rows[name], dtype) for name, dtype in self.schema.items()]
+            converted = [
+                self._convert(rows[self.respelled.get(name, name)].alias(name), dtype)
+                for name, dtype in self.schema.items()
+            ]
             lines = lines.with_columns(fault=pl.coalesce("fault", *(f for _, f in converted if f is not None)))
             good.append(pl.DataFrame([values for values, _ in converted]).filter(lines["fault"].is_null()))
             bad.append(lines.drop_nulls("fault"))
@@ -247,7 +270,8 @@ def _parse(data: pa.Buffer, count: int, fields: pa.Schema | None, is_inferred: b
             return cause if isinstance(cause, str) else "its fields' types are not those of earlier lines; pass schema="
         quoted = re.match(r"Column\(/(.*)\) changed from (?:number|boolean) to string", fault)
         if fields is None or is_inferred or not quoted or (index := fields.get_field_index(quoted[1])) < 0:
-            return f"{fault}: a field must keep one JSON type" if " changed from " in fault else fault
+            misfit = r"field \1 is a JSON \3, not a \2: a field must keep one JSON type, and dates must be text"
+            return re.sub(r"Column\(/(.*)\) changed from (\w+) to (\w+)", misfit, fault)
         return _parse(data, count, fields.set(index, pa.field(quoted[1], pa.string())), False)
     return rows if rows.num_rows == count or not rows.num_columns else _NOT_ONE_OBJECT
 

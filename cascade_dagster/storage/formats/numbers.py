@@ -8,6 +8,9 @@ import polars as pl
 
 _SPACING = "[ '\u2019\u00a0\u202f\u2009]"
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
+UNSHOWN = "?"
+"""The mark of a file whose start shows none. Its `1.500` is one and a half, so a later decimal comma is refused."""
+
 _AMBIGUOUS = "is ambiguous: its mark may be a decimal one or may group thousands; pass decimal='.' or decimal=','"
 
 
@@ -24,10 +27,10 @@ def _signed(text: pl.Series) -> pl.Series:
 
 
 def evident_mark(text: pl.Series) -> str | None:
-    """The decimal mark, if some values can only have that one and none can only have the other."""
+    """The one decimal mark that some values can only have; None if some can only have the other."""
     point, comma = (_signed(text).str.contains(_pattern(mark)) for mark in ".,")
     only_point, only_comma = (point & ~comma).any(), (comma & ~point).any()
-    return None if only_point == only_comma else "." if only_point else ","
+    return (None if only_comma else ".") if only_point else "," if only_comma else UNSHOWN
 
 
 def plain(text: pl.Series, dtype: Any, mark: str | None) -> pl.Series:
@@ -57,8 +60,13 @@ def spelled_otherwise(text: pl.Series, dtype: Any, mark: str | None) -> tuple[pl
         return _unless(~text.str.contains(_pattern(each)), digits)
 
     point, comma = read_with("."), read_with(",")
-    ambiguous = (point != comma).fill_null(False) & (mark is None)
-    digits = {".": point, ",": comma, None: _unless(ambiguous, point.fill_null(comma))}[mark]
+    if mark in (".", ","):
+        digits, ambiguous = point if mark == "." else comma, pl.repeat(False, len(text), eager=True)
+    else:
+        # Where the type has a fraction, `1.234` is never in doubt: it does not fit.
+        differ = (point != comma).fill_null(False) & (text.str.contains(",", literal=True) | dtype.is_integer())
+        ambiguous = differ | (point.is_null() & comma.is_not_null() & (mark == UNSHOWN))
+        digits = _unless(ambiguous, point.fill_null(comma))
     if dtype.is_float():
         values = plain(digits.fill_null(_unless(text.str.contains(r"\d"), text)), dtype, ".")
     else:

@@ -1,0 +1,108 @@
+"""Tells a delimited file's header from the titles above it. A row is passed over only on evidence."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,/: -]*")
+_FIGURE = re.compile(r"\W*\d[\W\dTZ]*")  # also amounts of money, shares and times
+_MOST_DATED_TITLES = 3
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def holds(cells: list[str], declared: list[str]) -> bool:
+    return set(map(plain_name, declared)) <= set(map(plain_name, cells))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _are_years(cells: list[str]) -> bool:
+    """As in `region,2024,2025`."""
+    numbers = [cell.strip() for cell in cells if _NUMBER.fullmatch(cell)]
+    years = sorted(int(number) for number in numbers if re.fullmatch(r"(19|20)\d\d", number))
+    return len(numbers) > 1 and len(years) == len(numbers) and years == list(range(years[0], years[0] + len(years)))
+
+
+def _has_numbers(cells: list[str]) -> bool:
+    return any(map(_NUMBER.fullmatch, cells)) and not _are_years(cells)
+
+
+def _is_prose(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+
+@dataclass(frozen=True)
+class FirstRows:
+    """The cells of a file's first records, blank ones too."""
+
+    rows: list[list[str]]
+
+    @cached_property
+    def filled(self) -> list[int]:
+        return [index for index, cells in enumerate(self.rows) if _filled(cells)]
+
+    def above(self, top: int) -> list[list[str]]:
+        return [self.rows[index] for index in self.filled if index < top]
+
+    def follows_a_blank(self, index: int) -> bool:
+        return index - 1 not in self.filled
+
+    def naming(self, declared: list[str]) -> int | None:
+        """The row with the declared names. Data above it is no title: such a file was sorted with its header."""
+        top = next((index for index in self.filled if declared and holds(self.rows[index], declared)), None)
+        if top is None:
+            return None
+        is_below_data = any(len(row) == len(self.rows[top]) and _NUMBER.fullmatch(row[0]) for row in self.above(top))
+        return self.filled[0] if is_below_data else top
+
+    def heads_figures(self, top: int) -> bool:
+        """Whether the row has a name above a column of figures, which no row of data has."""
+        names = self.rows[top]
+        below = (cells for cells in self.rows[top + 1 :] if len(cells) == len(names))
+        return _are_years(names) or any(
+            name.strip()
+            and not re.search(r"\d", name)
+            and 2 * len([*filter(_FIGURE.fullmatch, cells)]) > _filled(cells)
+            for name, *cells in zip(names, *below, strict=True)
+        )
+
+    def header(self) -> int:
+        """The table's first row. A title fills only its first cell, or a blank row parts it from the table."""
+        rows, filled = self._with_title_whole(), self.filled
+        width = Counter(len(rows[index]) for index in filled[len(filled) // 2 :]).most_common(1)[0][0]
+        for index in filled:
+            cells, above = rows[index], [rows[earlier] for earlier in filled if earlier < index]
+            if len(cells) != width or _filled(cells) < 2:
+                continue
+            one_cell = all(_filled(title) == 1 and title[0].strip() for title in above)
+            set_apart = self.follows_a_blank(index) and all(_filled(title) < _filled(cells) for title in above)
+            # Without a blank row, `name` above `Smith, John` is a column of names, not a title above a header.
+            is_spaced = not self.follows_a_blank(index) and any(cell[:1] == " " for cell in cells)
+            could_be_data = _has_numbers(cells) or is_spaced or any(";" in cell or "\t" in cell for cell in cells)
+            if above and (one_cell or set_apart) and not could_be_data:
+                return index
+            if one_cell or len(above[0]) == width:
+                break
+        return self._below_dated_title(width) or filled[0]
+
+    def _with_title_whole(self) -> list[list[str]]:
+        """`Report of April 3, 2025`, above a blank row, is one cell: a space follows its commas, not the table's."""
+        rows, (top, *below) = self.rows, self.filled
+        is_title = below and below[0] > top + 1 and _is_prose(rows[top]) and not _is_prose(rows[below[0]])
+        return [*rows[:top], ["".join(rows[top])], *rows[top + 1 :]] if is_title else rows
+
+    def _below_dated_title(self, width: int) -> int | None:
+        """`Exported:,2025-01-01` is as wide as a narrow table, but has a number where the real header has none."""
+        top = next(filter(self.follows_a_blank, self.filled[1 : 1 + _MOST_DATED_TITLES]), None)
+        if top is None or len(self.rows[top]) != width or _has_numbers(self.rows[top]) or not self.heads_figures(top):
+            return None
+        titles = self.above(top)
+        return top if _has_numbers(titles[0]) and not any(_NUMBER.fullmatch(title[0]) for title in titles) else None
