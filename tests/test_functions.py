@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from oracle import bag, in_order, table
@@ -314,3 +315,26 @@ def test_nested_results_keep_their_values_and_nulls(run, dtype, values):
     result = run(table(n=range(len(values))).each(values.__getitem__, ["n"], {"v": dtype}).sort("n"), workers=0)
     assert result.table("out")["v"].to_pylist() == values
     assert pl.read_parquet(result.path("out")).schema["v"] == dtype
+
+
+def test_a_function_may_fill_its_buffer_again(run):
+    def counted(buffer, wrap):
+        for value in range(3):
+            buffer[0] = value
+            yield wrap(buffer)
+
+    one = table(n=[1])
+    rows = one.each(lambda n: (yield from counted(bytearray(1), memoryview)), ["n"], {"v": bytes}, output="results")
+    assert in_order(run(rows)) == [(b"\0",), (b"\1",), (b"\2",)]
+    batches = one.each_batch(lambda _: counted(np.zeros(1, int), lambda v: pl.DataFrame({"v": v})), {"v": int})
+    assert in_order(run(batches)) == [(0,), (1,), (2,)]
+
+
+@pytest.mark.parametrize("dtype", [pl.Datetime("ns"), pl.Datetime("ns", "Asia/Tokyo"), pl.Duration("ns")], ids=str)
+def test_nanoseconds_survive_a_function_and_pandas_null_is_null(run, dtype):
+    times = table(t=pl.Series([1_000_000_123, None]).cast(dtype))
+    same = times.each(lambda t: pd.NaT if t is None else t, ["t"], {"u": dtype})
+    assert in_order(run(same.select(pl.col("u").to_physical()))) == [(1_000_000_123,), (None,)]
+    coarser = pl.Duration("us") if dtype == pl.Duration else pl.Datetime("us", dtype.time_zone)
+    with pytest.raises(cd.CascadeError, match="cannot be held exactly"):
+        run(times.each(lambda t: t, ["t"], {"u": coarser}))

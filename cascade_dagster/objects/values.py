@@ -30,6 +30,8 @@ def _misfit(value: Any, dtype: Any, why: str = "") -> MisfitError:
 
 
 def to_python(column: pl.Series, decode: Callable[[bytes], Any]) -> list[Any]:
+    if getattr(column.dtype, "time_unit", None) == "ns" and (column.to_physical() % 1000 != 0).any():
+        return list(column.to_arrow().to_pylist())  # as pandas' subclasses, since Python's own stop at microseconds
     if not has_objects(column.dtype):
         return column.to_list()
     if column.dtype == Object:
@@ -51,7 +53,7 @@ def _decoder(dtype: Any, decode: Callable[[bytes], Any]) -> Callable[[Any], Any]
 
 def is_mutable(dtype: pl.DataType) -> bool:
     """Such values are fitted, and so copied, as soon as they are given: the function may go on to change them."""
-    return dtype.is_nested()
+    return dtype.is_nested() or dtype == pl.Binary
 
 
 def is_exact(values: Sequence[Any], dtype: pl.DataType) -> bool:
@@ -117,11 +119,13 @@ def _expect(value: Any, kinds: Any, dtype: Any) -> Any:
 
 
 def _flat(dtype: Any) -> Fit:
-    kinds, holds = _rule(dtype)
+    (kinds, holds), is_temporal = _rule(dtype), dtype.is_temporal()
     plain: Any = int if dtype.is_integer() else float if dtype.is_float() else Decimal if dtype.is_decimal() else None
     plain = plain or {pl.Boolean: bool, pl.Binary: bytes}.get(type(dtype), str.__str__ if kinds is str else None)
 
     def fit(value: Any) -> Any:
+        if is_temporal and type(value).__name__ == "NaTType":  # pandas' null
+            return None
         _expect(value, kinds, dtype)
         try:
             if holds(value):
@@ -158,7 +162,7 @@ def _rule(dtype: Any) -> tuple[Any, Callable[[Any], Any]]:
             dt.datetime,
             lambda value: (
                 (value.tzinfo is None) == (dtype.time_zone is None)
-                and (dtype.time_unit != "ms" or value.microsecond % 1000 == 0)
+                and _is_whole(value.microsecond, getattr(value, "nanosecond", 0), dtype.time_unit)
                 and (dtype.time_unit != "ns" or 1678 <= value.year <= 2261)
             ),
         )
@@ -166,7 +170,10 @@ def _rule(dtype: Any) -> tuple[Any, Callable[[Any], Any]]:
         days = {"ns": 106_751, "us": 106_751_990}.get(dtype.time_unit, math.inf)
         return (
             dt.timedelta,
-            lambda value: abs(value.days) < days and (dtype.time_unit != "ms" or value.microseconds % 1000 == 0),
+            lambda value: (
+                abs(value.days) < days
+                and _is_whole(value.microseconds, getattr(value, "nanoseconds", 0), dtype.time_unit)
+            ),
         )
     rules: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
         pl.String: (str, lambda value: value.encode() is not None),
@@ -177,6 +184,10 @@ def _rule(dtype: Any) -> tuple[Any, Callable[[Any], Any]]:
         pl.Time: (dt.time, lambda value: value.tzinfo is None),
     }
     return rules.get(type(dtype), ((), bool))
+
+
+def _is_whole(microseconds: int, nanoseconds: int, unit: str) -> bool:
+    return unit == "ns" or (not nanoseconds and (unit == "us" or microseconds % 1000 == 0))
 
 
 def _fits_decimal(value: Decimal, dtype: pl.Decimal) -> bool:

@@ -29,7 +29,7 @@ from cascade_dagster.plan.nodes import Trap
 
 OWNER = hidden("owner")
 PYTHON_BYTES = 2 * MIB  # of columns, which as Python values take several times that
-_FIRST_ROWS, _WEIGHED_ROWS, _MOST_ROWS = 8, 32, 32_768
+_FIRST_ROWS, _WEIGHED_ROWS, _MOST_ROWS = 8, 8, 32_768
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda value: bytes(sys.getsizeof(value))).encode
 
 

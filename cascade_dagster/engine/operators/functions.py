@@ -15,7 +15,18 @@ from cascade_dagster.engine.operators.calls import OWNER, PYTHON_BYTES, Caller, 
 from cascade_dagster.engine.operators.rowwise import Observing, row_position
 from cascade_dagster.engine.tasks import Task
 from cascade_dagster.errors import LIBRARY_ERRORS
-from cascade_dagster.frames import Batches, Schema, as_frame, as_pandas, concat, has_objects, hidden, slices
+from cascade_dagster.frames import (
+    Batches,
+    Schema,
+    as_frame,
+    as_pandas,
+    compacted,
+    concat,
+    contains,
+    has_objects,
+    hidden,
+    slices,
+)
 from cascade_dagster.objects.values import MisfitError
 from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes import Trap, node
@@ -120,7 +131,13 @@ class EachBatch(Calling):
         columns = {**frame.to_dict(), **{n: values.series(n, data, self.declares[n]) for n, data in objects.items()}}
         if columns.keys() != self.declares.keys():
             raise MisfitError(f"it gave the columns {list(columns)}, but {list(self.declares)} are declared")
-        return pl.DataFrame([_fitted(columns[name], dtype) for name, dtype in self.declares.items()])
+        return pl.DataFrame([_own(_fitted(columns[name], dtype)) for name, dtype in self.declares.items()])
+
+
+def _own(column: pl.Series) -> pl.Series:
+    """A column of numbers may be a view of the function's own array, which it may fill again for the next batch."""
+    may_be_view = contains(column.dtype, lambda leaf: leaf.is_numeric() or leaf.is_temporal())
+    return compacted(column.to_frame()).to_series() if may_be_view else column
 
 
 def _kind(dtype: pl.DataType) -> object:
