@@ -480,3 +480,12 @@ def test_a_job_of_one_plain_flow_runs_as_the_ui_and_sensors_launch_it(instance, 
     job = dg.Definitions(assets, resources=resources(tmp_path)).resolve_implicit_global_asset_job_def()
     subset = job.get_subset(asset_selection={dg.AssetKey("a")})
     assert subset.run_config_schema and set(made(subset.execute_in_process(instance=instance))) == {"a"}
+
+
+def test_a_commit_to_one_partition_upstream_runs_only_that_partition(instance, engine, tmp_path):
+    flow = cd.Flow("f", {"out": cd.read_parquet(f"{tmp_path}/rows/k={{partition_key}}")})
+    ticks = Ticks(instance, lambda: cd.flow_assets(flow, partitions_def=dg.StaticPartitionsDefinition(["a", "b"])))
+    for key in "aba":
+        sink = table(k=[key], x=[1]).write_parquet(tmp_path / "rows", partition_by="k")
+        engine().run(cd.Flow("upstream", {"rows": sink}), partition_key=key)
+        assert ticks() == [key]

@@ -22,6 +22,7 @@ from cascade_dagster.plan.fingerprints import digest, reachable
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.listing import find_files
+from cascade_dagster.storage.manifests import DATA, StoredFile, read_manifest, version_holding
 
 _UNFINISHED = [dg.DagsterRunStatus[name] for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
 _SHARED = ""  # in the cursor: the files that belong to no partition
@@ -117,9 +118,10 @@ class _Watcher:
     def tick(self, context: dg.SensorEvaluationContext, key_sets: Mapping[str, Any]) -> dg.SensorResult:
         cursor: dict[str, list[Any]] = json.loads(context.cursor or "{}")
         listings, changed, waiting = self._listings(context, key_sets), list[str](), list[str]()
+        identity = _Identities()
         for key, entries in listings.items():
             state = cursor.setdefault(key, ["", "", 0])
-            seen, state[1] = state[1], digest(repr(entries))[:10]
+            seen, state[1] = state[1], digest(repr(list(map(identity, entries))))[:10]
             if state[1] != state[0] and (entries or not self.partitions):
                 (changed if state[1] == seen and self._is_settled(entries) else waiting).append(key)
         due = [] if _SHARED in waiting else list(self._due(context, cursor, list(listings), changed, waiting))
@@ -170,6 +172,21 @@ class _Watcher:
                 dg.RunsFilter(statuses=_UNFINISHED, tags={"dagster/sensor_name": self.name}), limit=1
             )
         )
+
+
+class _Identities:
+    """What tells that a file has changed. A commit moves an output's unchanged files, so those go by their record."""
+
+    def __init__(self) -> None:
+        self._stored: dict[str, dict[str, StoredFile]] = {}
+
+    def __call__(self, entry: Entry) -> object:
+        if (version := version_holding(entry.path)) is None:
+            return entry
+        if version not in self._stored:
+            self._stored[version] = {f"{version}/{DATA}/{file.path}": file for file in read_manifest(version).files}
+        file = self._stored[version].get(entry.path)
+        return (os.path.dirname(file.path), file.written_by, file.rows, file.row_hash, entry.size) if file else entry
 
 
 def _is_complete(entry: Entry) -> bool:
