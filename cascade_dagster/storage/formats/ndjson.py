@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from cascade_dagster.storage.formats.text import BOM, Block, Text, TextTable, by
 from cascade_dagster.storage.manifests import Manifest
 
 DEEPEST = 64
+_LINES_EXAMINED = 100
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _NOT_ONE_OBJECT = "the line is not one JSON object"
 
@@ -88,11 +90,11 @@ class Ndjson(WritableFormat):
 
 
 def _respelled(head: bytes, declared: Schema) -> dict[str, str]:
-    """For declared fields that the file's start lacks, the first object's one field in another case or spacing."""
-    try:
-        fields = msgspec.json.decode(head.lstrip().partition(b"\n")[0], type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, RecursionError):  # reading reports or traps the line
-        return {}
+    """For declared fields that the file's start lacks, its one field of that name in another case or spacing."""
+    fields: dict[str, msgspec.Raw] = {}
+    for line in head.splitlines()[:_LINES_EXAMINED]:
+        with suppress(msgspec.DecodeError, RecursionError):  # reading reports or traps the line
+            fields |= msgspec.json.decode(line, type=dict[str, msgspec.Raw])
     absent = (name for name in declared if name not in fields and msgspec.json.encode(name) not in head)
     alike = {name: [f for f in fields.keys() - declared if plain_name(f) == plain_name(name)] for name in absent}
     claims = Counter(each for found in alike.values() for each in found)
