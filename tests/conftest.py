@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before anything is imported: no test may talk to a host that it did not start.
 os.environ.update(
@@ -11,6 +12,9 @@ os.environ.pop("CASCADE_TOKENS", None)
 import pytest
 
 import cascade_dagster as cd
+
+# A shell's background jobs ignore interruptions, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -44,9 +45,8 @@ def strike(kind, storage, draw):
     if kind == "fail a write":
         raise OSError(errno.ENOSPC, "No space left on device")
     for path in storage.glob("_cascade/scratch/*/*.arrows"):
-        data = bytearray(path.read_bytes())
-        if data and draw.random() < 0.5:
-            with path.open("r+b") as file:
+        with suppress(FileNotFoundError), path.open("r+b") as file:  # the task may be removing its spills
+            if (data := file.read()) and draw.random() < 0.5:
                 place = file.seek(draw.randrange(len(data)))
                 file.write(bytes([data[place] ^ 1])) if draw.random() < 0.5 else file.truncate()
 

@@ -7,12 +7,21 @@ from pathlib import Path
 
 import duckdb
 import polars as pl
+import psutil
 import pytest
 
 import cascade_dagster as cd
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the Cascading test data in ../shared")
+
+
+def has_ended(pid):
+    """A process whose parent has died stays a zombie until some other collects it."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def connect():

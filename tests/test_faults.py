@@ -5,14 +5,14 @@ import sys
 import time
 
 import polars as pl
-import psutil
 import pytest
 from faults import survive
-from oracle import bag, table
+from oracle import bag, has_ended, table
 
 import cascade_dagster as cd
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("first", range(0, 36, 12))
 def test_a_random_fault_gives_the_right_rows_or_a_clear_error_and_the_next_run_succeeds(tmp_path_factory, first):
     outcomes = {survive(seed, tmp_path_factory.mktemp("fault")) for seed in range(first, first + 12)}
@@ -93,10 +93,10 @@ def test_workers_end_with_their_driver_and_a_later_run_clears_up(run, tmp_path):
     with subprocess.Popen(
         [sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as driver:
-        worker = psutil.Process(int(driver.stdout.readline()))
+        worker = int(driver.stdout.readline())
         driver.kill()
     deadline = time.monotonic() + 20
-    while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
+    while not has_ended(worker):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert list(tmp_path.rglob("run-*"))

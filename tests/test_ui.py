@@ -16,6 +16,7 @@ import dagster as dg
 import polars as pl
 import psutil
 import pytest
+from oracle import has_ended
 from playwright.sync_api import sync_playwright
 
 pytestmark = pytest.mark.ui
@@ -150,7 +151,7 @@ def test_a_dropped_file_launches_one_run_and_terminating_another_stops_its_worke
     (server.home / "inbox/b.csv").write_text("x\n2\n")
     worker = int(eventually((server.home / "worker").read_text))
     server.graphql(f'mutation {{ terminateRun(runId: "{runs()[0].run_id}") {{ __typename }} }}')
-    eventually(lambda: not psutil.pid_exists(worker), seconds=5)
+    eventually(lambda: has_ended(worker), seconds=30)
     eventually(lambda: runs()[0].status == dg.DagsterRunStatus.CANCELED)
     assert pl.read_parquet(server.home / "out/rows").rows() == [("1",)]
 

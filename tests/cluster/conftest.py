@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -137,7 +138,7 @@ class Nodes:
     def signal(self, folder, number):
         raylet = psutil.Process(self.workers[folder].all_processes["raylet"][0].process.pid)
         for process in [raylet, *raylet.children(recursive=True)]:
-            if process.is_running():
+            with suppress(psutil.NoSuchProcess):  # workers leave once their raylet has gone
                 process.send_signal(number)
 
     def remove(self, folder):

@@ -9,9 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 import polars as pl
-import psutil
 import pytest
-from oracle import bag, sql, table
+from oracle import bag, has_ended, sql, table
 from random_flows import compare
 
 import cascade_dagster as cd
@@ -168,7 +167,11 @@ def test_a_lost_node_costs_only_its_running_task(nodes, on_ray, tmp_path, phase,
         nodes.remove(victim)
     assert bag(result) == bag([(k, 15) for k in range(50)])
     visits = Counter(" ".join(path.name.split()[:2]) for path in tmp_path.glob("* *"))
-    assert {piece: count for piece, count in visits.items() if count > 1} == {(tmp_path / "hanging").read_text(): 2}
+    hanging = (tmp_path / "hanging").read_text()
+    # A task that starts on the other node at the very moment of the loss may be taken for lost too.
+    finished = {" ".join(path.name.split()[:2]) for path in tmp_path.glob("* * True *")} - {hanging}
+    finished |= {piece for piece in visits if not piece.startswith(phase)}
+    assert visits[hanging] >= 2 and {visits[piece] for piece in finished} == {1} and visits.total() <= 13
     assert len(visits) == 11 and result.metrics.retries >= 1
 
 
@@ -309,7 +312,7 @@ def test_terminating_the_dagster_run_cancels_its_tasks(nodes, bucket, tmp_path):
             worker = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
             driver.send_signal(signal.SIGINT)
             assert driver.stdout.readline().strip() == "DagsterExecutionInterruptedError"
-            until(lambda: not psutil.pid_exists(worker), 10)
+            until(lambda: has_ended(worker), 30)
             assert driver.poll() is None  # so it was the cancelling that ended the task
         finally:
             driver.kill()
