@@ -331,10 +331,13 @@ def test_a_function_may_fill_its_buffer_again(run):
 
 
 @pytest.mark.parametrize("dtype", [pl.Datetime("ns"), pl.Datetime("ns", "Asia/Tokyo"), pl.Duration("ns")], ids=str)
-def test_nanoseconds_survive_a_function_and_pandas_null_is_null(run, dtype):
-    times = table(t=pl.Series([1_000_000_123, None]).cast(dtype))
-    same = times.each(lambda t: pd.NaT if t is None else t, ["t"], {"u": dtype})
-    assert in_order(run(same.select(pl.col("u").to_physical()))) == [(1_000_000_123,), (None,)]
+def test_pandas_times_keep_their_nanoseconds_and_its_null_is_null(run, dtype):
+    def made(n):
+        return pd.NaT if n is None else pd.Timedelta(n) if dtype == pl.Duration else pd.Timestamp(n, tz=dtype.time_zone)
+
+    numbers = table(n=[1_000_000_123, None])
+    times = numbers.each(made, ["n"], {"t": dtype})
+    assert in_order(run(times.select(pl.col("t").to_physical()))) == [(1_000_000_123,), (None,)]
     coarser = pl.Duration("us") if dtype == pl.Duration else pl.Datetime("us", dtype.time_zone)
     with pytest.raises(cd.CascadeError, match="cannot be held exactly"):
-        run(times.each(lambda t: t, ["t"], {"u": coarser}))
+        run(numbers.each(made, ["n"], {"t": coarser}))

@@ -115,8 +115,10 @@ def test_a_large_closure_is_loaded_once_by_each_worker(run):
 @pytest.mark.parametrize(
     ("name", "content", "keys"),
     [
-        ("keys.csv", "key\nshop|a\nmall|b\n", ["shop|a", "mall|b"]),
+        ("keys.csv", "k\nshop|a\nmall|b\n", ["shop|a", "mall|b"]),
         ("keys.csv", 'k\nSmith, J\n"a;b"\n', ["Smith, J", "a;b"]),
+        ("keys.csv", "Blocked\nk,why\nann,spam\n", ["ann"]),
+        ("keys.csv", "Blocked users\nk;why\nann;spam\n", ["ann"]),
         ("keys.txt", '"Smith, J"\r\n"5"" nail"\r\n"a" and "b"\r\n', ["Smith, J", '5" nail', '"a" and "b"']),
     ],
 )

@@ -101,7 +101,7 @@ def test_unambiguous_spellings_are_read(read, text, dtype, value):
         ("2025-02-30", pl.Date, "no valid Date"),
         ("2025-04-03 10:00", pl.Date, "no valid Date"),
         ("2025-04-03 10:00:00.0001", pl.Datetime("ms"), "no valid"),
-        ("1.239", pl.Decimal(5, 2), "no valid"),
+        ("(1.234)", pl.Float64, "decimal="),
         ("1.2395", pl.Decimal(5, 2), "no valid"),
         ("1e999", pl.Float64, "no valid"),
         ("1.5", pl.Int64, "no valid"),
@@ -412,8 +412,7 @@ def test_nothing_is_guessed_of_the_engines_own_csv(run, tmp_path, tags):
     assert run(cd.read_csv(tmp_path / "own")).table("out").to_pydict() == {"tags": tags}
     run(table(tags=tags).write_csv(tmp_path / "own", header=False))
     assert in_order(run(cd.read_csv(tmp_path / "own", header=False))) == [(tag,) for tag in tags]
-    with pytest.raises(cd.CascadeError, match="pass header=False"):
-        run(cd.read_csv(tmp_path / "own"))
+    assert run(cd.read_csv(tmp_path / "own")).table("out").to_pydict() == {"tags": tags}
 
 
 def test_one_column_is_never_read_with_two_decimal_marks(read):
@@ -428,3 +427,27 @@ def test_json_fields_are_found_in_any_case_and_spacing(read):
     schema = {"id": int, "start day": pl.Date, "n": int, "absent": str}
     lines = '{"ID": 2, "n": 6}\n{"ID": 1, "StartDay": "2025-01-02", "N": 5}\n'
     assert in_order(read(lines, schema, name="in.json")) == [(2, None, 6, None), (1, dt.date(2025, 1, 2), None, None)]
+
+
+def test_json_fields_that_only_look_alike_are_not_mixed_up(read):
+    assert in_order(read('{"_id": 1, "u": {"n": 2}, "N": 3}', {"id": int, "n": int}, name="in.json")) == [(None, 3)]
+    with pytest.raises(cd.CascadeError, match="could be any of the fields"):
+        read('{"ID": 1}\n{"Id": 2}', {"id": int}, name="in.json")
+
+
+def test_every_line_shows_how_json_spells_its_values(read):
+    lines = '{"n": 1, "w": "2,5", "d": "13\\/04\\/2025"}\n{"n": "2", "w": "3", "d": "03/04/2025"}'
+    rows = in_order(read(lines, {"n": int, "w": float, "d": pl.Date}, name="in.json"))
+    assert rows == [(1, 2.5, dt.date(2025, 4, 13)), (2, 3, dt.date(2025, 4, 3))]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "region,2024\nN,5\n\nE,n/a\nW,7\nM,8\n",
+        "name,2025-01-01\n\nAnn,sick\nBo,8\nCy,7\n",
+        "name,,\nAnn,2020,2021\nBo,2019,2023\n",
+    ],
+)
+def test_rows_of_data_that_look_like_a_header_stay_data(read, content):
+    assert read(content).table("out").num_rows == len(content.split()) - 1

@@ -13,7 +13,7 @@ import mmh3
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, as_frame, empty, serialized
+from cascade_dagster.frames import MIB, Batches, Schema, as_frame, serialized
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import Dataset, open_dataset
@@ -26,7 +26,6 @@ from cascade_dagster.storage.listing import find_files
 from cascade_dagster.storage.outputs import read_all
 
 BATCH_BYTES = 4 * MIB
-_NO_SEPARATOR = "\x1f"
 _USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")
 
 
@@ -139,25 +138,24 @@ def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
 
 
 def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
-    plain = Csv(separator=_NO_SEPARATOR if _is_one_named_column(name, path, wanted) else None)
-    format = replace(plain, types=tuple(wanted.items()))
-    # Above a header, text could be a key as well as a title, so a text key's header is not searched for.
-    if wanted and (pl.String not in wanted.values() or not any(entry.size for entry, _ in find_files(path))):
-        with suppress(CascadeError):  # no header names the keys
-            return KeySource(name, open_dataset([path], format), wanted)
-    as_text = open_dataset([path], plain)
-    if not (wanted and holds(list(as_text.schema), list(wanted))):
-        found = _chosen(name, as_text.schema, wanted)
-        types = dict(zip(found, wanted.values(), strict=True)) if wanted else found
-        format = replace(plain, types=tuple(types.items()), header=_has_header(name, path, as_text))
+    named = None
+    with suppress(CascadeError):  # no header names the keys
+        named = open_dataset([path], Csv(tuple(wanted.items()))) if wanted else None
+    # Above a header, text could be a key as well as a title, so the file is also read without knowing the names.
+    if named and (pl.String not in wanted.values() or not any(member.file.size for member in named.members)):
+        return KeySource(name, named, wanted)
+    try:
+        as_text = open_dataset([path], Csv())
+    except CascadeError:
+        if named is None:
+            raise
+        as_text = named  # only the names show where the table starts
+    if named and holds(list(as_text.schema), list(wanted)):
+        return KeySource(name, named, wanted)
+    found = _chosen(name, as_text.schema, wanted)
+    types = dict(zip(found, wanted.values(), strict=True)) if wanted else found
+    format = Csv(tuple(types.items()), header=_has_header(name, path, as_text))
     return KeySource(name, open_dataset([path], format), format.declared, is_text=not wanted)
-
-
-def _is_one_named_column(name: str, path: str, wanted: Schema) -> bool:
-    """Then no separator is looked for, which a key such as `shop|17` would seem to hold."""
-    lines = next(read_all(open_dataset([path], Lines()), ["line"], MIB), empty({"line": pl.String()}))["line"]
-    headers = set(map(plain_name, (name, *wanted, *_USUAL_HEADERS)))
-    return len(lines) > 1 and plain_name(lines[0].strip('"')) in headers and bool(lines[1])
 
 
 def _has_header(name: str, path: str, as_text: Dataset) -> bool:

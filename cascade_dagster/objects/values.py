@@ -30,8 +30,6 @@ def _misfit(value: Any, dtype: Any, why: str = "") -> MisfitError:
 
 
 def to_python(column: pl.Series, decode: Callable[[bytes], Any]) -> list[Any]:
-    if getattr(column.dtype, "time_unit", None) == "ns" and (column.to_physical() % 1000 != 0).any():
-        return list(column.to_arrow().to_pylist())  # as pandas' subclasses, since Python's own stop at microseconds
     if not has_objects(column.dtype):
         return column.to_list()
     if column.dtype == Object:

@@ -85,9 +85,10 @@ class Csv(WritableFormat):
         if manifest is None or manifest.file_format != self.name:
             return find_layout(head, self.separator, self.quote, self.header, wanted)
         stored = self.for_stored(manifest)
+        dialect = Dialect(self.separator or str(stored.separator), self.quote)
         if self.header and not stored.header:
-            raise CascadeError("line 1: the file was written without a header; pass header=False")
-        return stored_layout(head, Dialect(self.separator or str(stored.separator), self.quote), self.header)
+            return Layout(dialect, list(stored.declared), 0, 1)
+        return stored_layout(head, dialect, self.header)
 
     def _padding(self, layout: Layout) -> int:
         """How many columns at the end have no name."""
@@ -153,7 +154,7 @@ class _Table(TextTable):
         sample = as_text.parse(Block(body[: self.whole_records(body + self.text.newline)[0]], 1))[0]
         unused = [name for name in self.names[len(self.names) - padding :] if sample[name].is_null().all()]
         schema = {name: dtype for name, dtype in self.schema.items() if name not in unused}
-        return replace(self, schema=schema, spelling=self.spelling.learned_from(sample, schema))
+        return replace(self, schema=schema, spelling=self.spelling.learned_from(sample.to_dict(), schema))
 
     def _quoting_is_sound(self, data: bytes) -> bool:
         quote, record = self.dialect.quote, self.dialect.record()

@@ -9,7 +9,6 @@ from functools import cached_property
 
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,/: -]*")
 _FIGURE = re.compile(r"\W*\d[\W\dTZ]*")  # also amounts of money, shares and times
-_MOST_DATED_TITLES = 3
 
 
 def plain_name(name: str) -> str:
@@ -24,15 +23,8 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _are_years(cells: list[str]) -> bool:
-    """As in `region,2024,2025`."""
-    numbers = [cell.strip() for cell in cells if _NUMBER.fullmatch(cell)]
-    years = sorted(int(number) for number in numbers if re.fullmatch(r"(19|20)\d\d", number))
-    return len(numbers) > 1 and len(years) == len(numbers) and years == list(range(years[0], years[0] + len(years)))
-
-
-def _has_numbers(cells: list[str]) -> bool:
-    return any(map(_NUMBER.fullmatch, cells)) and not _are_years(cells)
+def _years(cells: list[str]) -> list[int]:
+    return sorted(int(cell) for cell in cells if re.fullmatch(r" *(19|20)\d\d *", cell))
 
 
 def _is_prose(cells: list[str]) -> bool:
@@ -63,13 +55,23 @@ class FirstRows:
         is_below_data = any(len(row) == len(self.rows[top]) and _NUMBER.fullmatch(row[0]) for row in self.above(top))
         return self.filled[0] if is_below_data else top
 
+    def _names_years(self, top: int) -> bool:
+        """As `region,2024,2025` does, unless the next row has years too."""
+        years, numbers = _years(self.rows[top]), sum(bool(_NUMBER.fullmatch(cell)) for cell in self.rows[top])
+        below = next((self.rows[index] for index in self.filled if index > top), None)
+        in_a_row = len(years) == numbers > 1 and years == list(range(years[0], years[0] + numbers))
+        return in_a_row and below is not None and len(_years(below)) < numbers
+
+    def _has_numbers(self, index: int) -> bool:
+        return any(map(_NUMBER.fullmatch, self.rows[index])) and not self._names_years(index)
+
     def heads_figures(self, top: int) -> bool:
         """Whether the row has a name above a column of figures, which no row of data has."""
         names = self.rows[top]
         below = (cells for cells in self.rows[top + 1 :] if len(cells) == len(names))
-        return _are_years(names) or any(
+        return self._names_years(top) or any(
             name.strip()
-            and not re.search(r"\d", name)
+            and not _FIGURE.fullmatch(name)
             and 2 * len([*filter(_FIGURE.fullmatch, cells)]) > _filled(cells)
             for name, *cells in zip(names, *below, strict=True)
         )
@@ -86,7 +88,7 @@ class FirstRows:
             set_apart = self.follows_a_blank(index) and all(_filled(title) < _filled(cells) for title in above)
             # Without a blank row, `name` above `Smith, John` is a column of names, not a title above a header.
             is_spaced = not self.follows_a_blank(index) and any(cell[:1] == " " for cell in cells)
-            could_be_data = _has_numbers(cells) or is_spaced or any(";" in cell or "\t" in cell for cell in cells)
+            could_be_data = self._has_numbers(index) or is_spaced or any(";" in cell or "\t" in cell for cell in cells)
             if above and (one_cell or set_apart) and not could_be_data:
                 return index
             if one_cell or len(above[0]) == width:
@@ -100,9 +102,8 @@ class FirstRows:
         return [*rows[:top], ["".join(rows[top])], *rows[top + 1 :]] if is_title else rows
 
     def _below_dated_title(self, width: int) -> int | None:
-        """`Exported:,2025-01-01` is as wide as a narrow table, but has a number where the real header has none."""
-        top = next(filter(self.follows_a_blank, self.filled[1 : 1 + _MOST_DATED_TITLES]), None)
-        if top is None or len(self.rows[top]) != width or _has_numbers(self.rows[top]) or not self.heads_figures(top):
-            return None
-        titles = self.above(top)
-        return top if _has_numbers(titles[0]) and not any(_NUMBER.fullmatch(title[0]) for title in titles) else None
+        """`Exported:,2025-01-01` may be as wide as the table, but has a label and a number, and a blank row below."""
+        first, top = [*self.filled, 0][:2]
+        is_header = top > first + 1 and len(self.rows[top]) == width and not self._has_numbers(top)
+        is_label = self.rows[first][0].endswith(":") or _filled(self.rows[first]) < _filled(self.rows[top])
+        return top if is_header and is_label and self._has_numbers(first) and self.heads_figures(top) else None

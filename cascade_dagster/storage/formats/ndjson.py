@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -55,7 +54,7 @@ class Ndjson(WritableFormat):
             spelling=self.spelling,
         )
         if self.types:
-            return replace(table, respelled=_respelled(head[table.start :], table.schema)).learned_from(
+            return replace(table, respelled=_respelled(file.path, head[table.start :], table.schema)).learned_from(
                 head[table.start :]
             )
         if manifest and not file.size:  # the engine's record of an output without rows
@@ -89,16 +88,24 @@ class Ndjson(WritableFormat):
         frame.write_ndjson(destination)
 
 
-def _respelled(head: bytes, declared: Schema) -> dict[str, str]:
+def _respelled(path: str, head: bytes, declared: Schema) -> dict[str, str]:
     """For declared fields that the file's start lacks, its one field of that name in another case or spacing."""
     fields: dict[str, msgspec.Raw] = {}
     for line in head.splitlines()[:_LINES_EXAMINED]:
         with suppress(msgspec.DecodeError, RecursionError):  # reading reports or traps the line
             fields |= msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-    absent = (name for name in declared if name not in fields and msgspec.json.encode(name) not in head)
-    alike = {name: [f for f in fields.keys() - declared if plain_name(f) == plain_name(name)] for name in absent}
-    claims = Counter(each for found in alike.values() for each in found)
-    return {name: found[0] for name, found in alike.items() if len(found) == 1 and claims[found[0]] == 1}
+
+    def is_alike(a: str, b: str) -> bool:
+        return plain_name(a) == plain_name(b) and a.startswith("_") == b.startswith("_")  # `_id` is not `id`
+
+    respelled: dict[str, str] = {}
+    for name in declared.keys() - fields.keys():
+        alike = [each for each in fields if each not in declared and is_alike(each, name)]
+        if len(alike) > 1 or set(alike) & set(respelled.values()):
+            raise CascadeError(f"{path}: {name!r} could be any of the fields {alike}; spell it as the file does")
+        if alike:
+            respelled[name] = alike[0]
+    return respelled
 
 
 def _has_non_finite(values: pl.Series) -> bool:
@@ -165,13 +172,19 @@ class _Table(TextTable):
             )
 
     def learned_from(self, head: bytes) -> _Table:
-        def is_text(name: str, dtype: pl.DataType) -> bool:
-            quoted = re.escape(msgspec.json.encode(self.respelled.get(name, name))) + rb'\s*:\s*"'
-            return dtype.is_temporal() or (dtype.is_numeric() and re.search(quoted, head) is not None)
+        def quoted(name: str) -> pl.Series:
+            """A parser would refuse a field that is quoted on only some lines."""
+            key = re.escape(msgspec.json.encode(self.respelled.get(name, name)))
+            return (
+                pl.Series(name, re.findall(key + rb'\s*:\s*"([^"]*)"', head), pl.Binary)
+                .cast(pl.String)
+                .str.replace_all("\\/", "/", literal=True)
+            )
 
-        texts: Schema = {name: pl.String() for name, dtype in self.schema.items() if is_text(name, dtype)}
-        sample = replace(self, schema=texts).parse(Block(head, 1))[0] if texts else empty({})
-        return replace(self, spelling=self.spelling.learned_from(sample, self.schema))
+        texts = {name: quoted(name) for name, dtype in self.schema.items() if dtype.is_numeric() or dtype.is_temporal()}
+        learned = self.spelling.learned_from(texts, self.schema)
+        has_numbers = any(len(values) for name, values in texts.items() if self.schema[name].is_numeric())
+        return replace(self, spelling=learned if has_numbers else replace(learned, decimal=self.spelling.decimal))
 
     def _objects(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The lines that are safe to parse, and those that are not."""

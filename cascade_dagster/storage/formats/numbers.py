@@ -63,9 +63,7 @@ def spelled_otherwise(text: pl.Series, dtype: Any, mark: str | None) -> tuple[pl
     if mark in (".", ","):
         digits, ambiguous = point if mark == "." else comma, pl.repeat(False, len(text), eager=True)
     else:
-        # Where the type has a fraction, `1.234` is never in doubt: it does not fit.
-        differ = (point != comma).fill_null(False) & (text.str.contains(",", literal=True) | dtype.is_integer())
-        ambiguous = differ | (point.is_null() & comma.is_not_null() & (mark == UNSHOWN))
+        ambiguous = (point != comma).fill_null(False) | (point.is_null() & comma.is_not_null() & (mark == UNSHOWN))
         digits = _unless(ambiguous, point.fill_null(comma))
     if dtype.is_float():
         values = plain(digits.fill_null(_unless(text.str.contains(r"\d"), text)), dtype, ".")

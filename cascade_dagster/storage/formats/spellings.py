@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,9 +22,9 @@ class Spelling:
     date_format: str | None = None
     day_first: bool | None = None
 
-    def learned_from(self, texts: pl.DataFrame, types: dict[str, pl.DataType]) -> Spelling:
+    def learned_from(self, texts: Mapping[str, pl.Series], types: dict[str, pl.DataType]) -> Spelling:
         def values(test: Any) -> pl.Series:
-            columns = [texts[name] for name, dtype in types.items() if name in texts.columns and test(dtype)]
+            columns = [texts[name] for name, dtype in types.items() if name in texts and test(dtype)]
             return pl.concat([pl.Series([], dtype=pl.String), *columns]).str.strip_chars()
 
         decimal = self.decimal or numbers.evident_mark(values(lambda dtype: dtype.is_numeric()))
