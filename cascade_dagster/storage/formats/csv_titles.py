@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,/: -]*")
-_FIGURE = re.compile(r"\W*\d[\W\dTZ]*")  # also amounts of money, shares and times
+_FIGURE = re.compile(r"\W*\d.*")  # also `$5`, `1 kg` and `3 Apr 2025`
 
 
 def plain_name(name: str) -> str:
