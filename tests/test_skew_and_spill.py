@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from oracle import bag, in_order, sql, table
+from test_groupings import Median
 
 import cascade_dagster as cd
 
@@ -184,22 +185,9 @@ def test_r17_files_do_not_grow_as_maps_times_partitions(run, tmp_path):
     assert set(seen) == {20}
 
 
-class Hoard(cd.Aggregator):
-    returns = pl.Int64
-
-    def partial(self, values):
-        return values
-
-    def merge(self, left, right):
-        return left + right
-
-    def finish(self, state):
-        return len(state)
-
-
 def test_a_state_that_outgrows_the_budget_is_refused_without_keys_too(run):
     with pytest.raises(cd.CascadeError, match="the aggregator needs the whole input in memory"):
-        run(wide(200_000, lambda n: n).aggregate(n=Hoard("pad")), memory="128MB")
+        run(wide(200_000, lambda n: n).aggregate(n=Median("pad")), memory="128MB")
 
 
 @pytest.mark.parametrize(("dtype", "wrap"), [(pl.String, str), (pl.List(pl.String), lambda text: [text])])

@@ -22,7 +22,7 @@ from cascade_dagster.plan.fingerprints import digest, reachable
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.listing import find_files
-from cascade_dagster.storage.manifests import DATA, StoredFile, read_manifest, version_holding
+from cascade_dagster.storage.manifests import StoredFile, read_manifest, version_holding
 
 _UNFINISHED = [dg.DagsterRunStatus[name] for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
 _SHARED = ""  # in the cursor: the files that belong to no partition
@@ -184,7 +184,7 @@ class _Identities:
         if (version := version_holding(entry.path)) is None:
             return entry
         if version not in self._stored:
-            self._stored[version] = {f"{version}/{DATA}/{file.path}": file for file in read_manifest(version).files}
+            self._stored[version] = read_manifest(version).files_by_path(version)
         file = self._stored[version].get(entry.path)
         return (os.path.dirname(file.path), file.written_by, file.rows, file.row_hash, entry.size) if file else entry
 

@@ -48,7 +48,7 @@ class Commit:
             pointers.check_unclaimed(self.path)
             return self.layout
         old = read_manifest(version)
-        own = {f"{version}/{DATA}/{file.path}" for file in old.files}
+        own = old.files_by_path(version)
         for entry in files.files_below(f"{version}/{DATA}"):
             if entry.path not in own and not entry.name.startswith("."):
                 raise CascadeError(f"{self.path} holds {entry.name!r}, which the engine did not write; move it away")
@@ -101,7 +101,7 @@ class Commit:
 
     def _build(self, pool: ThreadPoolExecutor, version: str, manifest: Manifest, sources: list[str]) -> Manifest:
         write_manifest(version, manifest)  # first, so that it lists whatever a crash leaves
-        paths = [f"{version}/{DATA}/{file.path}" for file in manifest.files]
+        paths = list(manifest.files_by_path(version))
         list(pool.map(files.duplicate, sources, paths))
         list(pool.map(files.sync, _folders_up_to(os.path.dirname(version), paths)))
         return manifest
@@ -127,7 +127,7 @@ class Commit:
         )
         # A reader may list one version's names and open them in the next, and may skip those that have gone. So it
         # must find them all or none: names stay only when the commit just adds files to one folder.
-        only_adds = previous and not base.partition_by and base.files == read_manifest(previous).files
+        only_adds = previous and base.files and not base.partition_by and base.files == read_manifest(previous).files
         named = tuple(
             file if only_adds and index < len(base.files) else _renamed(file, f"part-{name}-{index:06d}")
             for index, file in enumerate((*base.files, *added))

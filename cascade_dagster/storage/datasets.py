@@ -16,7 +16,7 @@ from cascade_dagster.storage import files, folders, listing
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import Format, Inspected, Reject, Split
 from cascade_dagster.storage.formats.spellings import Spelling, convert
-from cascade_dagster.storage.manifests import DATA, Buckets, Manifest, StoredFile, read_manifest, version_holding
+from cascade_dagster.storage.manifests import Buckets, Manifest, StoredFile, read_manifest, version_holding
 
 _INSPECTING_THREADS = 8
 
@@ -122,7 +122,7 @@ def open_dataset(paths: Sequence[str], format: Format, partition_keys: Collectio
     """With `partition_keys`, only the files that a stored output holds for those keys."""
     found = _find(paths)
     manifests = {version: read_manifest(version) for version in {version for _, _, version in found} if version}
-    listed = {f"{v}/{DATA}/{file.path}": file for v, manifest in manifests.items() for file in manifest.files}
+    listed = {path: file for v, manifest in manifests.items() for path, file in manifest.files_by_path(v).items()}
     _check_whole(paths, listed, [entry for entry, _, _ in found])
     if partition_keys is not None:
         wanted = {path for path, file in listed.items() if file.partition_key in (None, *partition_keys)}

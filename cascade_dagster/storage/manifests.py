@@ -44,6 +44,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def schema(self) -> Schema:
         return dict(pl.read_ipc_stream(self.arrow_schema).schema)
 
+    def files_by_path(self, version: str) -> dict[str, StoredFile]:
+        """Each file under its full path in the version's folder."""
+        return {f"{version}/{DATA}/{file.path}": file for file in self.files}
+
 
 class _Versioned(msgspec.Struct):
     format_version: int

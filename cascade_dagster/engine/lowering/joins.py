@@ -112,9 +112,8 @@ class _Join:
             if self._is_on_key(0) and self._is_on_key(1):
                 return None
             sound = [side for side in sound if not self._in_its_shuffle(side)]  # measuring it would undo the collapse
-        if all(
-            self.sides[side].size.working > SMALL for side in sound
-        ):  # a small side is held whatever the other's size
+        # A small side is held whatever the other's size, so then neither is sampled.
+        if all(self.sides[side].size.working > SMALL for side in sound):
             self.sides = [self.planner.sized(side) for side in self.sides]
         if "side_choice" not in self.planner.disabled:
             sound.sort(key=lambda side: self.sides[side].size.working)

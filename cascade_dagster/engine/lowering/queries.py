@@ -5,7 +5,7 @@ from __future__ import annotations
 from cascade_dagster.engine.lowering.planner import SMALL, Planner
 from cascade_dagster.engine.lowering.scans import lower_table
 from cascade_dagster.engine.lowering.streams import Stream
-from cascade_dagster.engine.operators.query import Query, added_bytes, is_expressible, joined
+from cascade_dagster.engine.operators.query import Query, added_bytes, after_joins, is_expressible
 from cascade_dagster.engine.spill import InMemory
 from cascade_dagster.frames import MIB, Size, empty
 from cascade_dagster.plan import nodes as n
@@ -52,7 +52,7 @@ def _candidates(roots: Roots, room: float) -> dict[n.Aggregate, Size]:
     aggregates = [stage for stage in inputs_first(roots.values()) if isinstance(stage, n.Aggregate)]
     sizes: dict[n.Node, Size] = {}
     added: dict[n.Node, float] = {}  # by the stages whose rows are known, as no join is below them
-    watched = joined(stages := inputs_first(aggregates))
+    watched = after_joins(stages := inputs_first(aggregates))
     for stage in stages:
         if all(child in sizes and uses[child] == 1 for child in stage.inputs) and is_expressible(stage):
             sizes[stage] = sum((sizes[child] for child in stage.inputs), _own_size(stage))

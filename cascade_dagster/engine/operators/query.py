@@ -43,7 +43,7 @@ def is_expressible(stage: n.Node) -> bool:
     return isinstance(stage, n.TableSource | n.Filter | n.Pick | n.Merge)
 
 
-def joined(stages: Sequence[n.Node]) -> set[n.Node]:
+def after_joins(stages: Sequence[n.Node]) -> set[n.Node]:
     """Of stages with their inputs first, the joins and all above them: no source's size bounds their rows."""
     found: set[n.Node] = set()
     for stage in stages:
@@ -90,7 +90,7 @@ class Query(Operator):
             return batch
 
         stages = inputs_first([self.root])
-        built, has_joins, arrivals = dict[n.Node, pl.LazyFrame](), joined(stages), list[int]()
+        built, has_joins, arrivals = dict[n.Node, pl.LazyFrame](), after_joins(stages), list[int]()
         sieves = {found[0]: (stage, found[1]) for stage in stages if (found := _partly_wanted(stage))}
         for stage in stages:
             inputs = [built[child] for child in stage.inputs]

@@ -53,15 +53,14 @@ class Ndjson(WritableFormat):
             bytes_per_row=bytes_per_row(head, text),
             spelling=self.spelling,
         )
+        body = head[table.start :]
         if self.types:
-            return replace(table, respelled=_respelled(file.path, head[table.start :], table.schema)).learned_from(
-                head[table.start :]
-            )
+            return replace(table, respelled=_respelled(file.path, body, table.schema)).learned_from(body)
         if manifest and not file.size:  # the engine's record of an output without rows
             return replace(table, schema={name: map_leaves(dtype, _as_json) for name, dtype in stored_types(manifest)})
         inferred = table.inferred()
         if not inferred.schema:
-            _, faults = replace(inferred, stops_at_a_fault=True).parse(Block(head[table.start :], 1))
+            _, faults = replace(inferred, stops_at_a_fault=True).parse(Block(body, 1))
             for first in faults.sort("line_number").head(1).to_dicts():
                 raise CascadeError("{}, line {line_number}: {fault}".format(file.path, **first))
         return inferred
