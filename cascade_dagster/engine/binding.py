@@ -21,12 +21,12 @@ from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.core import core_form
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.graph import Roots, inputs_first, with_inputs
-from cascade_dagster.plan.keys import common_type
 from cascade_dagster.plan.ops import Op, Output
 from cascade_dagster.plan.rules import optimize
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import Dataset, MissingError, open_dataset
 from cascade_dagster.storage.outputs import Stored
+from cascade_dagster.widening import common_type
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import MIB, Batches, Schema, has_objects, joined_schema
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.plan import nodes as n
-from cascade_dagster.plan.keys import Keys, common_type
+from cascade_dagster.plan.keys import Keys
 from cascade_dagster.storage.formats.base import BAD_LINE
+from cascade_dagster.widening import common_type
 
 WARNING_SHARE = 0.01
 _REASONS: Schema = {"trap_stage": pl.String(), "trap_error": pl.String()}

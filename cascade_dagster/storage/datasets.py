@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -131,10 +131,12 @@ def open_dataset(paths: Sequence[str], format: Format, partition_keys: Collectio
 
     def inspect(each: tuple[Entry, str, str | None]) -> Inspected:
         with reading(each[0]):
-            return format.inspect(each[0], manifests.get(each[2] or ""))
+            return format.inspect(
+                replace(each[0], folder_columns=tuple(folders.values_in(each[1]))), manifests.get(each[2] or "")
+            )
 
     with ThreadPoolExecutor(_INSPECTING_THREADS) as pool:
-        inspected = list((pool.map if len(found) > _INSPECTING_THREADS else map)(inspect, found))
+        inspected = format.settled(list((pool.map if len(found) > _INSPECTING_THREADS else map)(inspect, found)))
     entries = [entry for entry, _, _ in found]
     manifest = next(iter(manifests.values()), None)
     values = _folder_values(found, inspected, (manifest.schema if manifest else {}) | format.declared, format)

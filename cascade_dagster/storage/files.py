@@ -32,6 +32,8 @@ class Entry:
     is_folder: bool = False
     size: int = 0
     modified_ns: int = 0
+    folder_columns: tuple[str, ...] = ()
+    """The columns that its `name=value` folders give, below the source's path. The file need not hold those."""
 
     @property
     def name(self) -> str:

@@ -11,8 +11,9 @@ import polars as pl
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Schema, joined_schema, require_columns
 from cascade_dagster.plan.formulas import Formula
-from cascade_dagster.plan.keys import Keys, common_type
+from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes.base import Node, check_condition, node
+from cascade_dagster.widening import common_type
 
 
 @node

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import polars as pl
@@ -61,6 +61,14 @@ class Format(ABC):
     def inspect(self, file: Entry, manifest: Manifest | None) -> Inspected:
         """`manifest` is given for a file that the engine wrote."""
 
+    def settled(self, inspected: Sequence[Inspected]) -> Sequence[Inspected]:
+        """A source's files again, after deciding what must be the same for them all, such as the decimal mark."""
+        return inspected
+
+    def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
+        """The file's columns that cannot be read, each with the cause. They stop only a flow that uses them."""
+        return {}
+
     def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame | None:
         """These columns by Polars' own reader, if it gives the same rows as ours."""
         return None
@@ -89,6 +97,9 @@ class WritableFormat(Format):
     by_name: ClassVar[dict[str, type[WritableFormat]]] = {}
     """Every such format, for reading an output back by its manifest."""
 
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """A sink whose path ends in one of these is a single file, which `write_all` writes."""
+
     def __init_subclass__(cls) -> None:
         cls.by_name[cls.name] = cls
 
@@ -106,3 +117,8 @@ class WritableFormat(Format):
 
     @abstractmethod
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None: ...
+
+    def write_all(self, frames: Iterable[pl.DataFrame], destination: Any, tokens: dict[int, str]) -> None:
+        """One or more frames, in order, to an open file. `tokens` is complete once the last frame has been taken."""
+        for frame in frames:
+            self.write(frame, destination, tokens)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +33,7 @@ _BAD_QUOTE = "a quote is not closed, or text follows a closing quote; if quotes 
 @dataclass(frozen=True)
 class Csv(WritableFormat):
     name = "csv"
+    suffixes = (".csv", ".tsv")
     types: tuple[tuple[str, pl.DataType], ...] = ()
     separator: str | None = None
     header: bool = True
@@ -57,9 +59,8 @@ class Csv(WritableFormat):
         text, head = Text(file=file, encoding=self.encoding).head()
         skipped = len(BOM) * head.startswith(BOM)
         head = head[skipped:]
-        in_folders = {name for name in self.declared if f"/{name}=" in file.path}
         try:
-            wanted = [name for name in self.declared if name not in in_folders]
+            wanted = [name for name in self.declared if name not in file.folder_columns]
             layout = self._layout(head, wanted, manifest)
             names = self._names(layout, wanted) if layout else []
         except CascadeError as error:
@@ -118,6 +119,10 @@ class Csv(WritableFormat):
 
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
         frame.write_csv(destination, separator=self.separator or ",", include_header=self.header)
+
+    def write_all(self, frames: Iterable[pl.DataFrame], destination: Any, tokens: dict[int, str]) -> None:
+        for number, frame in enumerate(frames):
+            replace(self, header=self.header and not number).write(frame, destination, tokens)
 
 
 def _as_array(data: bytes) -> pa.Array:

@@ -32,6 +32,7 @@ _NOT_ONE_OBJECT = "the line is not one JSON object"
 @dataclass(frozen=True)
 class Ndjson(WritableFormat):
     name = "jsonl"
+    suffixes = (".jsonl", ".ndjson", ".json")
     types: tuple[tuple[str, pl.DataType], ...] = ()
     encoding: str = "utf-8"
     spelling: Spelling = field(default_factory=Spelling)
@@ -48,7 +49,7 @@ class Ndjson(WritableFormat):
         text, head = Text(file=file, encoding=self.encoding).head()
         table = _Table(
             text=text,
-            schema={name: dtype for name, dtype in self.types if f"/{name}=" not in file.path},
+            schema={name: dtype for name, dtype in self.types if name not in file.folder_columns},
             start=len(BOM) * head.startswith(BOM),
             bytes_per_row=bytes_per_row(head, text),
             spelling=self.spelling,

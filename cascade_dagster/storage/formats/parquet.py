@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from base64 import b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import polars as pl
@@ -29,6 +30,7 @@ _UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 @dataclass(frozen=True)
 class Parquet(WritableFormat):
     name = "parquet"
+    suffixes = (".parquet",)
     keeps_types = True
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Footer:
@@ -51,7 +53,7 @@ class Parquet(WritableFormat):
                 raise CascadeError(f"Parquet cannot hold column {name!r}: a struct without fields")
 
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
-        rows = min(_ROW_GROUP_ROWS, 1 + int(_ROW_GROUP_BYTES / max(Size.of(frame).width, 1)))
+        rows = _row_group_rows(frame)
         metadata = {_TOKENS: json.dumps(tokens)} if tokens else None
         if not is_flat(frame.schema) or frame.height < _SAMPLE_ROWS:
             frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
@@ -69,6 +71,19 @@ class Parquet(WritableFormat):
             writer.add_key_value_metadata({"ARROW:schema": b64encode(plain.serialize().to_pybytes())})
             for group in frame.iter_slices(rows):
                 writer.write_table(group.to_arrow(compat_level=views))
+
+    def write_all(self, frames: Iterable[pl.DataFrame], destination: Any, tokens: dict[int, str]) -> None:
+        groups = (group for frame in frames for group in list(frame.iter_slices(_row_group_rows(frame))) or [frame])
+        tables = (group.to_arrow() for group in groups)
+        first = next(tables)
+        with pq.ParquetWriter(destination, first.schema, compression="snappy") as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
+            writer.add_key_value_metadata({_TOKENS: json.dumps(tokens)} if tokens else {})
+
+
+def _row_group_rows(frame: pl.DataFrame) -> int:
+    return min(_ROW_GROUP_ROWS, 1 + int(_ROW_GROUP_BYTES / max(Size.of(frame).width, 1)))
 
 
 def _scan(paths: Sequence[str], *, use_statistics: bool = False) -> pl.LazyFrame:

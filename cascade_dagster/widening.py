@@ -1,0 +1,89 @@
+"""Lossless widening: the one rule by which keys, merged pipes, a source's files and an asset's partitions agree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Object
+
+_SIGNED: dict[int, pl.DataType] = {8: pl.Int8(), 16: pl.Int16(), 32: pl.Int32(), 64: pl.Int64(), 128: pl.Int128()}
+_TEXT = (pl.String, pl.Categorical, pl.Enum)
+_UNITS = ("ms", "us", "ns")
+
+
+def conformed(values: pl.Expr, source: Any, target: Any) -> pl.Expr:
+    """The values in a wider type. A struct's fields go by name, at any depth, and those that it lacks are null."""
+    if source == target:
+        return values
+    if isinstance(source, pl.Struct) and isinstance(target, pl.Struct):
+        own = source.to_schema()
+        fields = (
+            (conformed(values.struct[name], own[name], dtype) if name in own else pl.lit(None, dtype)).alias(name)
+            for name, dtype in target.to_schema().items()
+        )
+        return pl.when(values.is_not_null()).then(pl.struct(fields))
+    if isinstance(source, pl.List | pl.Array) and isinstance(target, pl.List | pl.Array) and source.inner.is_nested():
+        lists = values if isinstance(source, pl.List) else values.arr.to_list()
+        values = lists.list.eval(conformed(pl.element(), source.inner, target.inner))
+    return values.cast(target)
+
+
+def common_type(name: str, types: Sequence[pl.DataType]) -> pl.DataType:
+    """The type that holds every value of all the types exactly."""
+    common: pl.DataType | None = reduce(_widen, types)
+    if common is None:
+        listed = " and ".join(dict.fromkeys(map(str, types)))
+        raise CascadeError(f"column {name!r} comes as {listed}, and no type holds both without loss; cast one first")
+    return common
+
+
+def _widen(a: Any, b: Any) -> Any:
+    if a is None or b is None:
+        return None
+    if a == b or b == pl.Null:
+        return a
+    if a == pl.Null:
+        return b
+    if isinstance(a, _TEXT) and isinstance(b, _TEXT):
+        return pl.String()
+    if a.is_numeric() and b.is_numeric():
+        return _widen_numbers(a, b)
+    if isinstance(a, pl.Datetime) and isinstance(b, pl.Datetime) and (a.time_zone is None) == (b.time_zone is None):
+        unit = max(a.time_unit, b.time_unit, key=_UNITS.index)
+        return pl.Datetime(unit, a.time_zone if a.time_zone == b.time_zone else "UTC")
+    if isinstance(a, pl.Duration) and isinstance(b, pl.Duration):
+        return pl.Duration(max(a.time_unit, b.time_unit, key=_UNITS.index))
+    if isinstance(a, pl.List | pl.Array) and isinstance(b, pl.List | pl.Array):
+        inner = _widen(a.inner, b.inner)
+        return None if inner is None else pl.List(inner)
+    if isinstance(a, pl.Struct) and isinstance(b, pl.Struct) and Object not in (a, b):
+        left, right = a.to_schema(), b.to_schema()
+        fields = {name: _widen(left.get(name, pl.Null()), right.get(name, pl.Null())) for name in {**left, **right}}
+        return None if any(dtype is None for dtype in fields.values()) else pl.Struct(fields)
+    return None
+
+
+def _bits(dtype: pl.DataType) -> int:
+    return int("".join(filter(str.isdigit, str(dtype))))
+
+
+def _widen_numbers(a: Any, b: Any) -> pl.DataType | None:
+    if a.is_float() or b.is_float():
+        if a.is_float() and b.is_float():
+            return max(a, b, key=_bits)  # type: ignore[no-any-return]
+        other = b if a.is_float() else a
+        return pl.Float64() if other.is_integer() and _bits(other) <= 32 else None
+    if a.is_integer() and b.is_integer():
+        if a.is_signed_integer() == b.is_signed_integer():
+            return max(a, b, key=_bits)  # type: ignore[no-any-return]
+        bits = max(_bits(dtype) * (2 if dtype.is_unsigned_integer() else 1) for dtype in (a, b))
+        if bits <= 64:  # past that a decimal serves, which Parquet can store
+            return _SIGNED[bits]
+    whole = max(t.precision - t.scale if t.is_decimal() else len(str(2 ** _bits(t))) for t in (a, b))
+    scale = max(getattr(dtype, "scale", 0) for dtype in (a, b))
+    return pl.Decimal(whole + scale, scale) if whole + scale <= 38 else None
