@@ -35,6 +35,7 @@ from cascade_dagster.plan.aggregations.extremes import max as max, min as min, t
 from cascade_dagster.plan.aggregations.ordered import collect as collect, first as first, last as last
 from cascade_dagster.plan.aggregations.sums import mean as mean, std as std, sum as sum
 from cascade_dagster.plan.nodes import Trap as Trap
+from cascade_dagster.storage.retention import StoredVersion as StoredVersion
 
 __version__ = "0.2.0"
 

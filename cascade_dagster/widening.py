@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Object
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.frames import Object, Schema, contains, inner_types
 
 _SIGNED: dict[int, pl.DataType] = {8: pl.Int8(), 16: pl.Int16(), 32: pl.Int32(), 64: pl.Int64(), 128: pl.Int128()}
 _TEXT = (pl.String, pl.Categorical, pl.Enum)
@@ -87,3 +88,67 @@ def _widen_numbers(a: Any, b: Any) -> pl.DataType | None:
     whole = max(t.precision - t.scale if t.is_decimal() else len(str(2 ** _bits(t))) for t in (a, b))
     scale = max(getattr(dtype, "scale", 0) for dtype in (a, b))
     return pl.Decimal(whole + scale, scale) if whole + scale <= 38 else None
+
+
+def unite(schemas: Sequence[tuple[str, Schema, bool]], declared: Schema) -> tuple[Schema, dict[str, str]]:
+    """The columns of several tables, each given as its name, its schema and whether it has rows.
+
+    Also gives, for each column whose types have none in common, the cause; its type is then Null. A table without
+    rows gives a column's type only if no other does.
+    """
+    united: Schema = {}
+    firsts: dict[str, str] = {}
+    conflicts: dict[str, str] = {}
+    for table, schema, has_rows in sorted(schemas, key=lambda each: not each[2]):
+        for name, dtype in schema.items():
+            before = united.setdefault(name, pl.Null())
+            if name in declared or name in conflicts or before == dtype or (before != pl.Null and not has_rows):
+                continue
+            if before == pl.Null:
+                firsts[name] = table
+            if (wider := _widen(before, dtype)) is None:
+                conflicts[name] = (
+                    f"{firsts[name]} and {table} disagree: column {name!r} is {before} in one and {dtype} in the "
+                    "other, and no type holds both without loss; give its type in schema="
+                )
+            united[name] = pl.Null() if wider is None else wider
+    return united | declared, conflicts
+
+
+def in_schema(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
+    """The rows with just these columns and types. A column that they lack is null. No value may change."""
+    if list(frame.schema.items()) == list(schema.items()):
+        return frame
+    return pl.DataFrame(
+        [
+            _exactly(frame[name], dtype) if name in frame else pl.Series(name, dtype=dtype).clear(frame.height)
+            for name, dtype in schema.items()
+        ]
+    )
+
+
+def _exactly(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Where the type is no wider, the way back must give the same values."""
+    if column.dtype == dtype:
+        return column
+    values, is_wider = pl.col("values"), _widen(column.dtype, dtype) == dtype
+    with suppress(*LIBRARY_ERRORS):
+        converted = column.to_frame("values").select(conformed(values, column.dtype, dtype).alias("values"))
+        if is_wider and not contains(dtype, lambda leaf: leaf.is_temporal()):
+            return converted.to_series().alias(column.name)
+        back = converted.select(conformed(values, dtype, column.dtype)).to_series()
+        if back.equals(column) and _is_same_kind(column.dtype, dtype):
+            return converted.to_series().alias(column.name)
+    raise CascadeError(f"column {column.name!r} is {column.dtype}, and has a value that {dtype} cannot hold")
+
+
+def _is_same_kind(a: Any, b: Any) -> bool:
+    """A cast between times and numbers, or between local and zoned times, would have to guess what is meant."""
+    if a.is_nested() and b.is_nested():
+        if isinstance(a, pl.Struct) and isinstance(b, pl.Struct):
+            return all(_is_same_kind(dtype, b.to_schema().get(name, dtype)) for name, dtype in a.to_schema().items())
+        return all(map(_is_same_kind, inner_types(a), inner_types(b)))
+    if pl.Null in (a, b) or isinstance(a, _TEXT) or isinstance(b, _TEXT):
+        return True
+    is_zoned = [bool(getattr(dtype, "time_zone", None)) for dtype in (a, b)]
+    return bool(a.is_temporal() == b.is_temporal() and is_zoned[0] == is_zoned[1])

@@ -9,7 +9,10 @@ os.environ.update(
 )
 os.environ.pop("CASCADE_TOKENS", None)
 
+import dagster as dg
+import mock_s3
 import pytest
+from dagster_kit import resources
 
 import cascade_dagster as cd
 
@@ -31,3 +34,28 @@ def run(engine):
         return engine(**settings).run(cd.Flow("test", {"out": pipe}, **(flow or {})), params=params)
 
     return run_pipe
+
+
+@pytest.fixture
+def instance(tmp_path):
+    (tmp_path / "home").mkdir()
+    with dg.DagsterInstance.local_temp(str(tmp_path / "home"), overrides={"telemetry": {"enabled": False}}) as made:
+        yield made
+
+
+@pytest.fixture
+def materialize(instance, tmp_path):
+    def run(*assets, settings=None, more=None, **options):
+        given = resources(tmp_path / "storage", **(settings or {})) | (more or {})
+        return dg.materialize(assets, resources=given, instance=instance, **options)
+
+    return run
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A client of a mock server on loopback, which has the bucket "data"."""
+    with mock_s3.running() as (client, environment):
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        yield client

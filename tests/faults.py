@@ -25,7 +25,7 @@ from oracle import bag
 from random_flows import Drawn
 
 import cascade_dagster as cd
-from cascade_dagster.storage import files
+from cascade_dagster.storage import files, swaps
 
 KINDS = ("kill a worker", "kill the driver", "damage a file", "fail a write")
 # The points at which a fault strikes: every call by which the engine changes a file or a name.
@@ -34,7 +34,7 @@ POINTS = [
     (files, "written_through"),
     (files, "sync"),
     (os, "link"),
-    (os, "symlink"),
+    (swaps, "exchange"),
     (os, "replace"),
 ]
 

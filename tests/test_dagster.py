@@ -10,55 +10,12 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from dagster_kit import DAYS, backfill, checks, made, resources, rows, steps
 from oracle import table
 
 import cascade_dagster as cd
 
-DAYS = dg.DailyPartitionsDefinition("2025-01-01", end_date="2025-01-06")
 x = pl.col("x")
-
-
-@pytest.fixture
-def instance(tmp_path):
-    (tmp_path / "home").mkdir()
-    with dg.DagsterInstance.local_temp(str(tmp_path / "home"), overrides={"telemetry": {"enabled": False}}) as made:
-        yield made
-
-
-def resources(storage, **settings):
-    cascade = cd.CascadeResource(storage=storage, **settings)
-    return {"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade)}
-
-
-@pytest.fixture
-def materialize(instance, tmp_path):
-    def run(*assets, settings=None, more=None, **options):
-        given = resources(tmp_path / "storage", **(settings or {})) | (more or {})
-        return dg.materialize(assets, resources=given, instance=instance, **options)
-
-    return run
-
-
-def made(result):
-    events = (event.materialization for event in result.get_asset_materialization_events())
-    return {
-        each.asset_key.to_user_string(): {name: value.value for name, value in each.metadata.items()} for each in events
-    }
-
-
-def steps(result):
-    return [event.step_key for event in result.get_step_success_events()]
-
-
-def checks(result):
-    return {
-        f"{each.asset_key.to_user_string()}:{each.check_name}": each.passed
-        for each in result.get_asset_check_evaluations()
-    }
-
-
-def rows(metadata):
-    return sorted(pl.read_parquet(metadata["path"]).rows())
 
 
 def test_people_and_their_counts_are_one_op_or_two_unoptimised(materialize):
@@ -257,10 +214,6 @@ def test_versions_follow_the_logic_and_the_rows(materialize):
     assert data_version(assets(), 1) == data_version(assets(values=(3, 2, 1, 1)), 3) != data_version(assets(3), 1)
 
 
-def backfill(first, last):
-    return {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last}
-
-
 def test_partitions_have_their_own_paths_and_mappings_choose_neighbours(materialize, instance, tmp_path):
     days = (
         table(one=[1])
@@ -397,72 +350,6 @@ def test_a_component_loads_a_flow_by_its_import_path(tmp_path, monkeypatch, inst
     assert [sensor.name for sensor in defs.sensors] == ["shop__f_files"]
 
 
-class Ticks:
-    """Evaluates a sensor as the daemon would, rebuilding it each time as after a restart."""
-
-    def __init__(self, instance, make_assets, **settings):
-        self.instance, self.make_assets, self.settings, self.cursor, self.run_keys = (
-            instance,
-            make_assets,
-            settings,
-            None,
-            [],
-        )
-
-    def __call__(self, times=3, settle_seconds=0):
-        requested = []
-        for _ in range(times):
-            assets = self.make_assets()
-            sensor, given = cd.flow_sensor(assets, settle_seconds=settle_seconds), resources("unused", **self.settings)
-            defs = dg.Definitions([assets], sensors=[sensor], resources=given)
-            with dg.build_sensor_context(self.instance, self.cursor, definitions=defs, resources=given) as context:
-                tick = sensor.evaluate_tick(context)
-            self.cursor = tick.cursor
-            self.run_keys += [request.run_key for request in tick.run_requests]
-            requested += [request.partition_key for request in tick.run_requests]
-        assert len(set(self.run_keys)) == len(self.run_keys)
-        return requested
-
-
-def test_a_sensor_requests_one_run_for_each_finished_change(instance, tmp_path):
-    (folder := tmp_path / "in").mkdir()
-    (keys := tmp_path / "keys.txt").write_text("1\n")
-    blocked = cd.KeySet("blocked")
-    flow = cd.Flow("f", {"out": cd.read_parquet(folder).filter(lambda x: x in blocked)})
-    ticks = Ticks(instance, lambda: cd.flow_assets(flow), key_sets=cd.KeySetResource(paths={"blocked": keys}))
-    assert ticks() == []
-    pl.DataFrame({"x": [1]}).write_parquet(folder / "a.parquet")
-    assert (ticks(settle_seconds=60), ticks(), ticks()) == ([], [None], [])
-    (folder / "b.parquet").write_bytes((folder / "a.parquet").read_bytes()[:-5])
-    assert ticks() == []
-    pl.DataFrame({"x": [2]}).write_parquet(folder / "b.parquet")
-    assert ticks() == [None]
-    for growing in range(2, 6):
-        keys.write_text("1\n" * growing)
-        assert ticks(times=1) == []
-    assert ticks() == [None]
-    (folder / "b.parquet").unlink()
-    assert ticks() == [None]
-
-
-@pytest.mark.parametrize("builds_on_itself", [False, True])
-def test_a_late_file_runs_its_own_partition(instance, tmp_path, builds_on_itself):
-    def arrive(day, name="a.csv"):
-        (tmp_path / f"in/01/{day}").mkdir(parents=True, exist_ok=True)
-        (tmp_path / f"in/01/{day}/{name}").write_text("x\n1\n")
-
-    pipe = cd.read_csv(f"{tmp_path}/in/{{partition_start:%m/%d}}")
-    if builds_on_itself:
-        mapping = dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
-        pipe = cd.merge(pipe, cd.from_asset("out", partition_mapping=mapping, schema={"x": str}, missing="empty"))
-    ticks = Ticks(instance, lambda: cd.flow_assets(cd.Flow("f", {"out": pipe}), partitions_def=DAYS))
-    for day in ("02", "03"):
-        arrive(day)
-    assert ticks(4) == ["2025-01-02", "2025-01-03"]
-    arrive("02", "late.csv")
-    assert ticks(4) == ["2025-01-02", "2025-01-03"][: 1 + builds_on_itself]
-
-
 def test_two_flows_of_one_run_append_to_one_path(materialize, tmp_path):
     sinks = {f"out{n}": table(x=[n]).write_parquet(tmp_path / "log", "append") for n in (1, 2)}
     materialize(*(cd.flow_assets(cd.Flow(f"to_{name}", {name: sink})) for name, sink in sinks.items()))
@@ -480,12 +367,3 @@ def test_a_job_of_one_plain_flow_runs_as_the_ui_and_sensors_launch_it(instance, 
     job = dg.Definitions(assets, resources=resources(tmp_path)).resolve_implicit_global_asset_job_def()
     subset = job.get_subset(asset_selection={dg.AssetKey("a")})
     assert subset.run_config_schema and set(made(subset.execute_in_process(instance=instance))) == {"a"}
-
-
-def test_a_commit_to_one_partition_upstream_runs_only_that_partition(instance, engine, tmp_path):
-    flow = cd.Flow("f", {"out": cd.read_parquet(f"{tmp_path}/rows/k={{partition_key}}")})
-    ticks = Ticks(instance, lambda: cd.flow_assets(flow, partitions_def=dg.StaticPartitionsDefinition(["a", "b"])))
-    for key in "aba":
-        sink = table(k=[key], x=[1]).write_parquet(tmp_path / "rows", partition_by="k")
-        engine().run(cd.Flow("upstream", {"rows": sink}), partition_key=key)
-        assert ticks() == [key]

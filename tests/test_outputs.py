@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
@@ -97,7 +98,7 @@ def test_outputs_cannot_overlap(engine, write, tmp_path):
 def test_a_lost_file_of_an_output_is_noticed(write, run, tmp_path):
     write([1])
     write([2], "append")
-    next((tmp_path / "out").iterdir()).unlink()
+    max((tmp_path / "out").iterdir()).unlink()
     with pytest.raises(cd.CascadeError, match="missing from a stored output"):
         run(cd.read_parquet(tmp_path / "out"))
 
@@ -112,7 +113,8 @@ def test_racing_writers_do_not_mix_and_readers_see_one_version_or_an_error(engin
     def watch():
         seen = []
         while not stop.is_set():
-            seen.append(pq.read_table(path.resolve())["x"].to_pylist())  # never fails
+            ours = engine(workers=0).run(cd.Flow("g", {"copy": cd.read_parquet(path)}))  # never fails
+            seen.append(ours.table("copy")["x"].to_pylist())
             # Naming the column makes it an error if every file that pyarrow listed has gone.
             with suppress(OSError, ValueError):
                 seen.append(pq.read_table(path, columns=["x"])["x"].to_pylist())
@@ -131,21 +133,16 @@ def test_racing_writers_do_not_mix_and_readers_see_one_version_or_an_error(engin
 
 @pytest.mark.parametrize("partition_by", [(), "k"])
 @pytest.mark.parametrize(("mode", "keys"), [("replace", [None] * 3), ("append", [None] * 3), ("replace", "abb")])
-def test_names_listed_before_a_commit_lead_to_one_whole_version_or_to_nothing(
-    engine, tmp_path, partition_by, mode, keys
-):
-    path, versions = tmp_path / "out", []
+def test_a_commit_leaves_the_files_that_stay_as_they_are_and_reuses_no_name(engine, tmp_path, partition_by, mode, keys):
+    path = tmp_path / "out"
     for value, key in enumerate(keys):
-        listed = list(path.glob("**/*.parquet"))
+        before = {file: file.stat().st_ino for file in path.glob("**/*.parquet")}
         sink = table(k=[1, 2], x=[value] * 2).write_parquet(path, mode, partition_by=partition_by)
         engine().run(cd.Flow("f", {"out": sink}), partition_key=key)
-        versions.append(stored(path))
-    still_there = [file for file in listed if file.exists()]
-    assert len(listed) > 0
-    if mode == "append" and not partition_by:
-        assert stored(still_there) == versions[-2]
-    else:  # or a reader could take one folder from before the commit, and another from after it
-        assert still_there == []
+    still_there = [file for file in before if file.exists()]
+    assert all(file.stat().st_ino == before[file] for file in still_there)
+    expected = [0, 0, 1, 1] if mode == "append" else [0, 0] if key else []
+    assert (stored(still_there) if still_there else []) == expected
 
 
 def test_racing_appends_all_arrive(write, tmp_path):
@@ -167,14 +164,16 @@ def test_a_source_that_changes_during_a_run_is_detected(run, tmp_path):
         run(cd.read_csv(path).filter(lambda x: path.write_text("x\n1\n2\n")), workers=0)
 
 
-def test_superseded_versions_go_after_their_retention(write, tmp_path):
+def test_superseded_versions_go_after_their_retention(engine, write, tmp_path):
     old = write([1])
     write([2])
-    assert os.path.exists(old.path("out"))
-    os.utime(Path(old.path("out")).parent / "retired", (0, 0))
+    assert in_order(old) == [(1,)]
+    os.utime(tmp_path / ".out.versions/000001.json", (0, 0))
     write([3])
-    assert not os.path.exists(Path(old.path("out")).parent)
-    assert len(list((tmp_path / ".out.versions").glob("2*"))) == 2
+    assert [version.id for version in engine().history(tmp_path / "out")] == [3, 2]
+    assert len(list(tmp_path.glob(".out.versions/kept/*"))) == 2
+    with pytest.raises(cd.CascadeError, match="no longer retained"):
+        old.table("out")
 
 
 def test_vacuum_leaves_no_trace_of_erased_keys(engine, tmp_path):
@@ -183,7 +182,8 @@ def test_vacuum_leaves_no_trace_of_erased_keys(engine, tmp_path):
         return [
             p
             for p in files
-            if b"erase-me" in (str(pl.read_parquet(p).rows()).encode() if p.suffix == ".parquet" else p.read_bytes())
+            if b"erase-me"
+            in (str(pl.read_parquet(p).rows()).encode() if p.suffix in (".parquet", ".kept") else p.read_bytes())
         ]
 
     place = tmp_path / "elsewhere/users"
@@ -207,24 +207,9 @@ def test_scratch_is_private_and_removed(run, tmp_path):
     assert (modes, list(scratch.glob("run-*"))) == ({0o700}, [])
 
 
-def test_a_stored_sample_of_format_version_1_opens(engine, tmp_path):
-    from format_v1_sample import ROWS, TOKENS
-
-    shutil.copytree(Path(__file__).with_name("format_v1"), tmp_path / "sample", symlinks=True)
-    sample = cd.read_parquet(tmp_path / "sample/orders")
-    flow = cd.Flow("f", {"out": sample.each(repr, "note", {"note": str}, output="replace")})
-    assert bag(engine(tokens=TOKENS).run(flow)) == bag([(*row[:-1], repr(row[-1])) for row in ROWS])
-    grouped = cd.Flow("f", {"out": sample.group_by("id").aggregate(n=cd.count())})
-    assert engine(partitions=3).run(grouped).metrics.shuffles == 0
-    more = cd.Flow(
-        "f",
-        {"out": sample.write_parquet(tmp_path / "sample/orders", "append", partition_by="day", bucket_by=("id", 2))},
-    )
-    assert engine(tokens=TOKENS).run(more).table("out").num_rows == 2 * len(ROWS)
-
-
 def test_a_later_format_is_refused(write, run, tmp_path):
-    manifest = Path(write([1]).path("out")).parent / "manifest.json"
+    write([1])
+    manifest = tmp_path / ".out.versions/manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(cd.CascadeError, match="format version 99"):
         run(cd.read_parquet(tmp_path / "out"))
@@ -241,3 +226,173 @@ def test_an_empty_partition_stays_written(write):
     write([2], "keep", "b")
     with pytest.raises(cd.CascadeError, match="already written"):
         write([1], "keep", "a")
+
+
+def every_readers_rows(folder, above):
+    globs = (folder, f"{folder}/**/*.parquet", f"{above}/**/*.parquet")
+    found = [sql(f"select x from read_parquet('{each}')")["x"].to_pylist() for each in globs]
+    found += [pl.read_parquet(each)["x"].to_list() for each in globs]
+    found += [pq.read_table(folder)["x"].to_pylist(), pd.read_parquet(folder)["x"].to_list()]
+    (rows,) = {tuple(sorted(each)) for each in found}
+    return list(rows)
+
+
+@pytest.mark.parametrize("partition_by", [(), "k"])
+@pytest.mark.parametrize("path", [None, "sales", "sales/{partition_key}", "sales/day={partition_start:%d}/all"])
+def test_every_reader_gets_the_current_rows_once(engine, tmp_path, path, partition_by):
+    above = tmp_path / ("lake" if path else "storage")
+    for value in (1, 2, 3):
+        for day in ("2025-01-01", "2025-01-02", "2025-01-03"):
+            rows = table(k=[1, 2], x=[value] * 2).limit(0 if day.endswith("2") else 2).with_columns(y=1)
+            sink = rows.write_parquet(path and f"{above}/{path}", partition_by=partition_by)
+            result = engine().run(cd.Flow("f", {"sales": sink}, optimize=False), partition_key=day)
+            again = cd.Engine(tmp_path / "other").run(cd.Flow("g", {"out": cd.read_parquet(result.path("sales"))}))
+            assert again.table("out").equals(result.table("sales"))
+    assert every_readers_rows(above / "sales", above) == [3] * 4
+
+
+def test_outputs_can_be_renamed_copied_and_put_back(engine, write, run, tmp_path):
+    out, backup = tmp_path / "out", tmp_path / "backup"
+    write([1])
+    out.rename(backup)
+    assert in_order(write([2], "append")) == [(2,)]
+    shutil.rmtree(out)
+    shutil.copytree(backup, out)
+    assert bag(write([3], "append")) == bag([(1,), (3,)])
+    engine().vacuum()
+    assert stored(backup) == [1] and in_order(run(cd.read_parquet(backup))) == [(1,)]
+    with pytest.raises(cd.CascadeError, match="copy made without its history"):
+        run(table(x=[4]).write_parquet(backup))
+    for name in ("out", ".out.versions"):
+        shutil.copytree(tmp_path / name, tmp_path / "moved" / name.replace("out", "new"))
+    assert bag(run(table(x=[4]).write_parquet(tmp_path / "moved/new", "append"))) == bag([(1,), (3,), (4,)])
+    assert stored(out) == [1, 3]
+
+
+def test_a_backup_older_than_the_history_reads_and_is_not_appended_to(engine, write, run, tmp_path):
+    write([1])
+    shutil.copytree(tmp_path / "out", tmp_path / "backup")
+    write([2])
+    engine().vacuum()
+    shutil.rmtree(tmp_path / "out")
+    (tmp_path / "backup").rename(tmp_path / "out")
+    assert in_order(run(cd.read_parquet(tmp_path / "out"))) == [(1,)]
+    with pytest.raises(cd.CascadeError, match="missing from a stored output"):
+        write([3], "append")
+    write([3])
+    assert stored(tmp_path / "out") == [3]
+
+
+def test_a_commit_keeps_the_folders_permissions_and_hidden_files(write, tmp_path):
+    write([1])
+    (tmp_path / "out").chmod(0o2750)
+    (tmp_path / "out/.DS_Store").write_text("mine")
+    write([2])
+    assert stat.S_IMODE((tmp_path / "out").stat().st_mode) == 0o2750
+    assert (tmp_path / "out/.DS_Store").read_text() == "mine"
+
+
+def test_folders_are_named_as_hive_names_them(run, tmp_path):
+    rows = pl.DataFrame({"Home Town": ["Zürich", "a/b: 50%", "null", "x+y"], "n": range(4)})
+    run(cd.from_table(rows).write_parquet(tmp_path / "t", partition_by="Home Town"))
+    names = {"Zürich", "a%2Fb%3A 50%25", "%6Eull", "x+y"}
+    assert set(os.listdir(tmp_path / "t")) == {f"Home Town={name}" for name in names}
+    assert bag(sql(f"""select "Home Town", n from '{tmp_path}/t/**/*.parquet'""")) == bag(rows.to_arrow())
+
+
+def test_history_and_restore(engine, write, tmp_path):
+    started = dt.datetime.now(dt.UTC)
+    for values, mode in (([1], "replace"), ([2, 3], "append"), ([4], "replace")):
+        write(values, mode)
+    versions = engine().history("out")
+    assert versions == engine().history(tmp_path / "out") and [each.rows for each in versions] == [1, 3, 1]
+    assert started <= versions[2].time <= versions[0].time <= dt.datetime.now(dt.UTC)
+    assert engine().restore("out", versions[1].id).rows == 3
+    write([5], "append")
+    engine().vacuum()
+    assert (stored(tmp_path / "out"), [each.id for each in engine().history("out")]) == ([1, 2, 3, 5], [5])
+    with pytest.raises(cd.CascadeError, match="no version 1; those retained are 5"):
+        engine().restore("out", 1)
+    with pytest.raises(cd.CascadeError, match="no output named 'other'"):
+        engine().history("other")
+
+
+def test_a_partition_or_a_removed_output_is_restored(engine, tmp_path):
+    for value in (1, 2):
+        engine().run(cd.Flow("f", {"days": table(x=[value])}), partition_key="a")
+    shutil.rmtree(tmp_path / "storage/days")
+    engine().restore("days", engine().history("days", partition_key="a")[-1].id, partition_key="a")
+    assert stored(tmp_path / "storage/days") == [1]
+
+
+@pytest.mark.parametrize(("format", "name"), [("csv", "a.csv"), ("parquet", "a.parquet"), ("ndjson", "a.jsonl")])
+def test_a_path_with_the_formats_suffix_is_one_file(engine, run, tmp_path, format, name):
+    path, count = tmp_path / "lake" / name, 300_000
+    for rows in (count, 0, 2):
+        pipe = (
+            table(x=range(count)).filter(pl.col("x") < rows).with_columns(y=pl.format("row {}", "x")).sort(cd.desc("x"))
+        )
+        result = run(getattr(pipe, f"write_{format}")(path), partitions=3, memory="128MB")
+        expected = list(range(rows))[::-1]
+        assert path.is_file() and result.path("out") == str(path) and result.table("out")["x"].to_pylist() == expected
+        if rows:
+            assert sql(f"select x from '{tmp_path}/lake/**/*{path.suffix}'")["x"].to_pylist() == expected
+    engine().restore(path, engine().history(path)[-1].id)
+    assert run(getattr(cd, f"read_{format}")(path).aggregate(n=cd.count())).table("out")["n"].to_pylist() == [count]
+    with pytest.raises(cd.CascadeError, match="one file"):
+        run(getattr(pipe, f"write_{format}")(path, "append"))
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_a_single_file_of_someone_elses_is_left_alone(run, tmp_path, ours_first):
+    path = tmp_path / "finance.csv"
+    if ours_first:
+        run(table(x=[1]).write_csv(path))
+        path.unlink()
+    path.write_text("x\n7\n")
+    with pytest.raises(cd.CascadeError, match="another program" if ours_first else "did not write"):
+        run(table(x=[2]).write_csv(path))
+    assert in_order(run(cd.read_csv(path))) == [("7",)]
+
+
+def test_a_file_for_each_partition_and_a_folder_where_they_share_a_path(engine, tmp_path):
+    sinks = {"own": f"{tmp_path}/days/{{partition_key}}.csv", "shared": tmp_path / "all.csv"}
+    for key in "abb":
+        engine().run(
+            cd.Flow("f", {name: table(x=[key]).write_csv(path) for name, path in sinks.items()}), partition_key=key
+        )
+    assert sorted(os.listdir(tmp_path / "days")) == ["a.csv", "b.csv"]
+    assert sorted(pl.read_csv(tmp_path / "all.csv/*.csv")["x"]) == ["a", "b"]
+
+
+def test_replace_partitions_leaves_the_other_folders(run, tmp_path):
+    def write(**columns):
+        return bag(run(table(**columns).write_parquet(tmp_path / "t", "replace_partitions", partition_by="k")))
+
+    write(k=["a", "b", None], x=[1, 2, 3])
+    assert write(k=["b", "c", None], x=[4, 5, 6]) == bag([("a", 1), ("b", 4), ("c", 5), (None, 6)])
+    assert (
+        write(k=pl.Series(dtype=pl.String), x=pl.Series(dtype=pl.Int64))
+        == bag(sql(f"select k, x from '{tmp_path}/t/**/*.parquet'"))
+        == write(k=["a"], x=[1])
+    )
+    with pytest.raises(cd.CascadeError, match="needs partition_by"):
+        table(x=[1]).write_parquet(mode="replace_partitions")
+
+
+@pytest.mark.parametrize("format", ["parquet", "csv", "ndjson"])
+def test_evolve_adds_and_widens_columns_for_every_reader(run, tmp_path, format):
+    def append(evolve, **columns):
+        return run(getattr(table(**columns), f"write_{format}")(tmp_path / "t", "append", evolve=evolve))
+
+    append(False, id=pl.Series([1], dtype=pl.Int32), old=["a"])
+    with pytest.raises(cd.CascadeError, match="evolve=True"):
+        append(False, id=[2**40], old=["b"])
+    append(True, new=[0.5], id=[2**40])
+    with pytest.raises(cd.CascadeError, match="cast the column"):
+        append(True, id=["text"])
+    expected = bag([(1, "a", None), (2**40, None, 0.5), (3, "c", 1.0)])
+    assert bag(append(False, old=["c"], new=[1.0], id=pl.Series([3], dtype=pl.Int8))) == expected
+    assert (
+        bag(sql(f"select id, old, new::double from '{tmp_path}/t/*.{format.replace('ndjson', 'jsonl')}'")) == expected
+    )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,21 +13,23 @@ import polars as pl
 from cascade_dagster.engine.key_sources import KeySource, open_key_set
 from cascade_dagster.engine.operators.rowwise import not_canonical
 from cascade_dagster.engine.settings import Settings
+from cascade_dagster.engine.snapshots import Snapshots
 from cascade_dagster.engine.traps import trap_schemas
 from cascade_dagster.errors import CascadeError, Origin
-from cascade_dagster.frames import Schema, as_frame, check_schema, empty, has_objects, inner_types, require_columns
+from cascade_dagster.frames import Schema, as_frame, check_schema, concat, has_objects, require_columns
 from cascade_dagster.pipes.flow import Flow
-from cascade_dagster.pipes.params import fill
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.core import core_form
-from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.graph import Roots, inputs_first, with_inputs
 from cascade_dagster.plan.ops import Op, Output
 from cascade_dagster.plan.rules import optimize
-from cascade_dagster.storage import files
-from cascade_dagster.storage.datasets import Dataset, MissingError, open_dataset
-from cascade_dagster.storage.outputs import Stored
-from cascade_dagster.widening import common_type
+from cascade_dagster.storage.base import Destination, Snapshot, Source
+from cascade_dagster.storage.datasets import open_versions
+from cascade_dagster.storage.manifests import Version
+from cascade_dagster.widening import in_schema, unite
+
+AssetPart = Version | pl.DataFrame | Output
+"""One partition of an asset: stored by the engine, loaded by its IO manager, or made by this very op."""
 
 
 @dataclass(frozen=True)
@@ -34,23 +37,30 @@ class Request:
     """One op to run, and where its inputs and outputs are.
 
     `selected` are the outputs and `selected_traps` the traps that are wanted. `stored` gives an output that an op
-    wrote earlier (when only explaining, a source that stands for it). `assets` gives an asset's partitions, each
-    stored or as a table. `writer` is the same when a run is retried.
+    wrote earlier (when only explaining, a source that stands for it). `assets` gives an asset's partitions. The op's
+    transactions end when `transactions` is closed.
     """
 
     flow: Flow
     op: Op
     selected: Collection[str]
     selected_traps: Collection[str]
-    params: Mapping[str, Any]
-    partition_key: str | None
-    writer: str
-    output_path: Callable[[Output], str]
-    trap_path: Callable[[str], str]
-    stored: Callable[[Output], Stored | n.Node]
-    assets: Callable[[n.AssetSource], Sequence[Any]]
+    snapshots: Snapshots
+    destination: Callable[[Output], Destination]
+    trap_destination: Callable[[str], Destination]
+    transactions: ExitStack
+    stored: Callable[[Output], Version | n.Node]
+    assets: Callable[[n.AssetSource], Sequence[AssetPart]]
     sources: Mapping[str, Any] = field(default_factory=dict)
     hashes_rows: bool = False
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.snapshots.params
+
+    @property
+    def partition_key(self) -> str | None:
+        return self.params.get("partition_key")
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class BoundOp:
 
 def source_names(node: n.Node) -> list[str]:
     """What `sources=` may call a source."""
-    paths = list(node.paths) if isinstance(node, n.FileSource) else []
+    paths = list(node.source.paths) if isinstance(node, n.ExternalSource) else []
     keys = ["/".join(node.key)] if isinstance(node, n.AssetSource) else []
     return [] if node.inputs else [*filter(None, [node.origin.name]), *keys, *paths]
 
@@ -90,7 +100,9 @@ class _Binder:
         self.outputs = [output for output in request.op.outputs if output.name in request.selected]
         unselected = (o for o in request.op.outputs if o.target.reads_back and o.node.inputs and not o.is_hand_off)
         self.stored = {output.node: output for output in (*unselected, *request.op.upstream)}
-        self.datasets: dict[object, Dataset] = {}
+        self.snapshots: dict[Source, Snapshot] = {}
+        self.bound: dict[n.Node, n.Node] = {}
+        self.stages_with_traps: list[tuple[n.Trap, n.Node]] = []
         self.key_sources: dict[object, tuple[n.Node, KeySource]] = {}
 
     def _needed(self) -> tuple[list[n.Node], list[n.Node]]:
@@ -105,19 +117,22 @@ class _Binder:
                 return nodes, trapped
             traps |= found
 
-    def bind(self) -> BoundOp:
-        nodes, trapped = self._needed()
-        bound: dict[n.Node, n.Node] = {}
-        stages_with_traps = []
-        for node in nodes:
+    def _bind(self, nodes: Sequence[n.Node]) -> None:
+        for node in (node for node in nodes if node not in self.bound):
             with node.origin.blame():
                 if node in self.stored:
-                    bound[node] = self._stored(self.stored[node])
+                    self.bound[node] = self._stored(self.stored[node])
                     continue
-                made = self._stage(node, [bound[child] for child in node.inputs]) if node.inputs else self._source(node)
-                stages_with_traps += [(node.trap, made if node.inputs else node)] if node.trap else []
+                made = (
+                    self._stage(node, [self.bound[each] for each in node.inputs]) if node.inputs else self._source(node)
+                )
+                self.stages_with_traps += [(node.trap, made if node.inputs else node)] if node.trap else []
                 is_off = isinstance(made, n.Expect) and not self.request.flow.runs_level(made.level)
-                bound[node] = made.inputs[0] if is_off else made
+                self.bound[node] = made.inputs[0] if is_off else made
+
+    def bind(self) -> BoundOp:
+        (nodes, trapped), bound = self._needed(), self.bound
+        self._bind(nodes)
         roots = {output.name: bound[output.node] for output in self.outputs}
         for output in self.outputs:
             with output.origin.blame():
@@ -125,106 +140,108 @@ class _Binder:
         for number, node in enumerate(reversed(trapped)):
             if bound[node] not in inputs_first(roots.values()):
                 roots[f"trap {number}"] = bound[node]
-        optimized, fired = optimize(roots, self.request.flow.disabled)
+        must_prune = any(scan.snapshot.unreadable for scan in _scans(roots.values()))
+        optimized, fired = optimize(roots, self.request.flow.disabled - ({"prune_columns"} if must_prune else set()))
+        for scan in _scans(optimized.values()):
+            for name in (name for name in scan.columns if name in scan.snapshot.unreadable):
+                raise scan.origin.error(scan.snapshot.unreadable[name])
         self._check_objects(inputs_first(optimized.values()))
         key_sets = dict(self.key_sources.values())
-        return BoundOp(self.outputs, optimized, roots, fired, trap_schemas(stages_with_traps), key_sets)
+        return BoundOp(self.outputs, optimized, roots, fired, trap_schemas(self.stages_with_traps), key_sets)
 
     def _stage(self, node: n.Node, inputs: list[n.Node]) -> n.Node:
         if isinstance(node, n.Membership) and node.key_set is not None:
             wanted = node.own_keys(inputs[0].schema)
             if (key := (node.key_set, *wanted.items())) not in self.key_sources:
-                source = open_key_set(node.key_set, self.settings.key_sets, wanted)
+                source = open_key_set(node.key_set, self.settings.key_sets, wanted, self.request.snapshots)
                 self.key_sources[key] = (
                     n.KeySetSource(origin=node.origin, name=node.key_set, columns=source.schema),
                     source,
                 )
             inputs.append(self.key_sources[key][0])
-        return core_form(with_inputs(node, inputs), self.literals)
+        try:
+            return core_form(with_inputs(node, inputs), self.literals)
+        except CascadeError as error:
+            raise _in_terms_of_sources(error, node, _scans(inputs)) from None
 
     def _source(self, node: n.Node) -> n.Node:
         given = [name for name in source_names(node) if name in self.request.sources]
-        declared = node.format.declared if isinstance(node, n.FileSource) else getattr(node, "declared", None) or {}
+        declared = node.source.declared if isinstance(node, n.ExternalSource) else getattr(node, "declared", None) or {}
         if given:
-            return _with_types(_table(node.origin, self.request.sources[given[0]]), declared)
-        if isinstance(node, n.FileSource):
-            paths = tuple(files.absolute(fill(path, self.request.params)) for path in node.paths)
-            if (key := (paths, node.format)) not in self.datasets:
-                self.datasets[key] = open_dataset(paths, node.format)
-            return _scan(node.origin, self.datasets[key], node.trap)
+            frame = as_frame(self.request.sources[given[0]])
+            require_columns(dict(frame.schema), declared)
+            return _table(node.origin, [frame], declared)
+        if isinstance(node, n.ExternalSource):
+            if node.source not in self.snapshots:
+                self.snapshots[node.source] = node.source.snapshot(self.request.snapshots)
+            return _scan(node.origin, self.snapshots[node.source], node.trap)
         return self._asset(node) if isinstance(node, n.AssetSource) else node
 
     def _asset(self, node: n.AssetSource) -> n.Node:
-        parts: list[n.Node] = []
-        for part in self.request.assets(node):
-            try:
-                source = _scan(node.origin, part.open()) if isinstance(part, Stored) else _table(node.origin, part)
-            except MissingError:
-                if node.missing == "error":
-                    raise
-                continue
-            parts.append(_with_types(source, node.declared or {}, only=True))
-        if not parts and node.missing == "error":
+        found, declared = self.request.assets(node), node.declared or {}
+        if not found and node.missing == "error":
             raise CascadeError(
                 f"this run maps to no partition of {'/'.join(node.key)}; to read none, pass missing='empty'"
             )
-        parts = parts or [n.TableSource(origin=node.origin, frame=empty(node.declared or {}))]
-        return parts[0] if len(parts) == 1 else core_form(n.Merge(origin=node.origin, inputs=tuple(parts)), {})
+        versions = [each for each in found if isinstance(each, Version)]
+        frames = [each for each in found if isinstance(each, pl.DataFrame)]
+        stored = [*(each.manifest.schema for each in versions), *(dict(each.schema) for each in frames)]
+        parts: list[n.Node] = [_scan(node.origin, open_versions(versions, declared))] if versions else []
+        parts += [_table(node.origin, frames, declared)] if frames or not found else []
+        for output in (each for each in found if isinstance(each, Output)):
+            self._bind(inputs_first([output.node], stop=self.stored.__contains__))
+            stored.append(self.bound[output.node].schema)
+            parts += [self.bound[output.node], *([_table(node.origin, [], declared)] if declared else [])]
+        if node.missing == "error" and (unknown := [name for name in declared if all(name not in s for s in stored)]):
+            where = versions[0].path if versions else "/".join(node.key)
+            raise CascadeError(f"there is no column {unknown[0]!r} in {where}; the columns are {list(stored[0])}")
+        merged = n.Merge(origin=node.origin, inputs=tuple(parts), fills_missing=True)
+        return parts[0] if len(parts) == 1 else core_form(merged, {})
 
     def _stored(self, output: Output) -> n.Node:
         stored = self.request.stored(output)
         if isinstance(stored, n.Node):
             return stored
         origin = replace(output.node.origin, kind="read", name=output.name)
-        return _scan(origin, replace(stored.open(), may_hold_pickles=output.is_hand_off))
+        return _scan(origin, replace(open_versions([stored]), may_hold_pickles=output.is_hand_off))
 
     def _check_objects(self, nodes: Sequence[n.Node]) -> None:
         tokens = self.settings.tokens
         for node in nodes:
             with node.origin.blame():
                 if isinstance(node, n.Scan) and any(map(has_objects, node.schema.values())):
-                    for member in node.dataset.members:
-                        tokens.check_stored(member.inspected.tokens, member.file.path)
+                    for file, meanings in node.snapshot.tokens():
+                        tokens.check_stored(meanings, file)
                 keys = node.keys_by_input[0] if node.inputs else ()
                 objects = [key for key in keys if has_objects(node.inputs[0].schema[key])]
                 if objects and not any(codec.canonical for codec in tokens.codecs.values()):
                     raise not_canonical(objects[0], "objects")
 
 
-def _scan(origin: Origin, dataset: Dataset, trap: n.Trap | None = None) -> n.Scan:
-    return n.Scan(origin=origin, dataset=dataset, columns=tuple(dataset.schema), trap=trap)
+def _scan(origin: Origin, snapshot: Snapshot, trap: n.Trap | None = None) -> n.Scan:
+    return n.Scan(origin=origin, snapshot=snapshot, columns=tuple(snapshot.schema), trap=trap)
 
 
-def _table(origin: Origin, table: Any) -> n.TableSource:
-    frame = as_frame(table)
-    check_schema(dict(frame.schema))
-    return n.TableSource(origin=origin, frame=frame)
+def _scans(roots: Iterable[n.Node]) -> list[n.Scan]:
+    return [node for node in inputs_first(roots) if isinstance(node, n.Scan)]
 
 
-def _with_types(source: n.Node, declared: Schema, *, only: bool = False) -> n.Node:
-    """The source in its declared types, and with `only`, just those columns."""
-    require_columns(source.schema, declared)
-    schema = declared if only and declared else source.schema | declared
-    if list(schema.items()) == list(source.schema.items()):
-        return source
-    for name, dtype in declared.items():
-        if not _casts_exactly_or_fails(source.schema[name], dtype):
-            raise CascadeError(f"column {name!r} is {source.schema[name]}, which the declared {dtype} cannot hold")
-    values = tuple(
-        Formula(pl.col(name) if source.schema[name] == dtype else pl.col(name).cast(dtype))
-        for name, dtype in schema.items()
-    )
-    return n.Compute(origin=source.origin, inputs=(source,), values=values, keeps_rest=False)
+def _table(origin: Origin, frames: Sequence[pl.DataFrame], declared: Schema) -> n.TableSource:
+    tables = [(f"table {number}", dict(each.schema), bool(each.height)) for number, each in enumerate(frames, 1)]
+    schema, conflicts = unite(tables, declared)
+    for cause in conflicts.values():
+        raise CascadeError(cause)
+    check_schema(schema)
+    return n.TableSource(origin=origin, frame=concat([in_schema(each, schema) for each in frames], schema))
 
 
-def _casts_exactly_or_fails(found: Any, declared: Any) -> bool:
-    """A narrower integer raises for a value that it cannot hold. Other narrowing casts would round in silence."""
-    if found.is_nested() and type(found) is type(declared) and len(inner_types(found)) == len(inner_types(declared)):
-        return all(map(_casts_exactly_or_fails, inner_types(found), inner_types(declared)))
-    if found.is_integer() and declared.is_numeric():
-        return True
-    if found.is_float() or found.is_decimal() or found.is_temporal():
-        with suppress(CascadeError):
-            return bool(common_type("", [found, declared]) == declared)
-        return False
-    return True
+def _in_terms_of_sources(error: CascadeError, node: n.Node, scans: Sequence[n.Scan]) -> CascadeError:
+    """A stage may fail on a column only because the files lack it, or because its type could not be read."""
+    reads = {name for formula in node.formulas for name in formula.expr.meta.root_names()}
+    for scan in scans:
+        for name, cause in scan.snapshot.unreadable.items():
+            if "Null" in str(error).replace("null", "Null") and (name in reads or repr(name) in str(error)):
+                return node.origin.error(cause)
+    if scans and re.search("no column|unable to find column|not found", str(error)):
+        error.args = (f"{error} (the rows come from {', '.join(dict.fromkeys(s.snapshot.name for s in scans))})",)
+    return error

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +15,12 @@ import pyarrow as pa
 
 from cascade_dagster.engine import code
 from cascade_dagster.engine.advice import Advice
-from cascade_dagster.engine.binding import Request, source_names
+from cascade_dagster.engine.binding import Request
 from cascade_dagster.engine.budget import Budget
-from cascade_dagster.engine.execution import OpRun, Written, run_op
+from cascade_dagster.engine.destinations import Destinations, check_distinct
+from cascade_dagster.engine.execution import OpRun, Staged, run_op
 from cascade_dagster.engine.explain import Plan
+from cascade_dagster.engine.given import Given
 from cascade_dagster.engine.metrics import Metrics
 from cascade_dagster.engine.progress import Progress, progress_for
 from cascade_dagster.engine.settings import (
@@ -27,31 +30,33 @@ from cascade_dagster.engine.settings import (
     parse_memory,
     parse_spill_threshold,
 )
+from cascade_dagster.engine.snapshots import Snapshots
 from cascade_dagster.engine.store import Store
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import empty
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.pipes.flow import Flow
-from cascade_dagster.pipes.params import PARTITION_PARAMS, fill, partition_params
-from cascade_dagster.pipes.sources import asset_path
-from cascade_dagster.plan.nodes import Node, TableSource
+from cascade_dagster.plan.nodes import AssetSource, Node, TableSource
 from cascade_dagster.plan.ops import Op, Output
 from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.runners.local import InlineRunner, LocalRunner
-from cascade_dagster.storage import files, leases, pointers
-from cascade_dagster.storage.outputs import Stored
+from cascade_dagster.storage import commits, files, leases, retention
+from cascade_dagster.storage.datasets import open_versions, read_whole
+from cascade_dagster.storage.history import History
+from cascade_dagster.storage.manifests import Version, Writer
+from cascade_dagster.storage.retention import StoredVersion
 
 LOG = logging.getLogger("cascade_dagster")
 
 
 @dataclass(frozen=True)
 class Result:
-    """What a run stored and measured. It holds the versions that the run wrote, even if another run replaces them."""
+    """What a run stored and measured. Its tables are those that the run wrote, even if another run replaces them."""
 
     metrics: Metrics
     plan: Plan
-    _outputs: Mapping[str, Written]
-    _traps: Mapping[str, Written]
+    outputs: Mapping[str, Version]
+    _traps: Mapping[str, Version]
 
     @property
     def advice(self) -> list[Advice]:
@@ -59,18 +64,18 @@ class Result:
 
     def table(self, name: str) -> pa.Table:
         """A sink's or checkpoint's rows, in memory."""
-        return _named(self._outputs, "output", name).version.read().to_arrow()
+        return read_whole(open_versions([_named(self.outputs, "output", name)])).to_arrow()
 
     def trap(self, name: str) -> pa.Table:
         """A trap's rows, with `trap_stage` and `trap_error`."""
-        return _named(self._traps, "trap", name).version.read().to_arrow()
+        return read_whole(open_versions([_named(self._traps, "trap", name)])).to_arrow()
 
     def path(self, name: str) -> str:
-        """The folder of an output's or a trap's files."""
-        return _named({**self._traps, **self._outputs}, "output", name).version.path
+        """An output's or a trap's own path, which shows its current version."""
+        return _named({**self._traps, **self.outputs}, "output", name).path
 
 
-def _named(written: Mapping[str, Written], kind: str, name: str) -> Written:
+def _named(written: Mapping[str, Version], kind: str, name: str) -> Version:
     if name not in written:
         raise CascadeError(f"the run has no {kind} {name!r}; it has {list(written)}")
     return written[name]
@@ -130,16 +135,32 @@ class Engine:
         params: Mapping[str, Any] | None = None,
         partition_key: str | None = None,
         sources: Mapping[Any, Any] | None = None,
+        sinks: Mapping[str, str | os.PathLike[str]] | None = None,
         log: logging.Logger = LOG,
     ) -> Result:
-        """Run the flow and commit its outputs. `sources` replaces sources, by name or asset key, with tables."""
-        with progress_for(log) as progress, self.runner(Origin.here("run")) as runner:
-            runs = self._each_op(flow, params, partition_key, sources, runner, log, progress)
+        """Run the flow, and commit its outputs once every op has succeeded.
+
+        `sources` replaces sources, by name or asset key, with tables. `sinks` gives outputs other paths.
+        """
+        return self.run_as(Writer(uuid.uuid4().hex), "", flow, Given(params, partition_key, sources, sinks), log)
+
+    def run_as(self, writer: Writer, owner: str, flow: Flow, given: Given, log: logging.Logger) -> Result:
+        """`run`, for an orchestrator that may repeat it. `owner` tells its sinks from the same flow's elsewhere."""
+        with ExitStack() as transactions:
+            with progress_for(log) as progress, self.runner(Origin.here("run")) as runner:
+                runs = self._each_op(flow, given, writer, owner, transactions, runner, log, progress)
+            # Traps go first: an output is never newer than the record of the rows that it lacks.
+            staged = {("trap", name): each for run in runs.values() for name, each in run.traps.items()}
+            staged |= {
+                ("output", o.name): runs[op].outputs[o.name] for op in runs for o in op.outputs if not o.is_hand_off
+            }
+            committed = _commit_all(staged)
+        for each in staged.values():
+            each.tidy(self.settings.retention_seconds, log)
         metrics = Metrics()
         for run in runs.values():
             metrics.add(run.metrics)
-        outputs = {o.name: run.outputs[o.name] for run in runs.values() for o in run.bound.outputs if not o.is_hand_off}
-        traps = {name: written for run in runs.values() for name, written in run.traps.items()}
+        outputs, traps = ({name: v for (k, name), v in committed.items() if k == kind} for kind in ("output", "trap"))
         return Result(metrics, Plan(flow, runs), outputs, traps)
 
     def plan(
@@ -151,7 +172,30 @@ class Engine:
         sources: Mapping[Any, Any] | None = None,
     ) -> Plan:
         """What `run` would do, from the sources' schemas and a few sampled batches. No function is called."""
-        return Plan(flow, self._each_op(flow, params, partition_key, sources, None, LOG, lambda *_: None))
+        with ExitStack() as cleanup:
+            given = Given(params, partition_key, sources)
+            return Plan(flow, self._each_op(flow, given, Writer(), "", cleanup, None, LOG, lambda *_: None))
+
+    def history(self, output: str | os.PathLike[str], *, partition_key: str | None = None) -> list[StoredVersion]:
+        """The retained versions of an output, given by its name or its path, newest first."""
+        with Origin.here("history").blame():
+            return retention.versions(self._history_of(output, partition_key))
+
+    def restore(self, output: str | os.PathLike[str], id: int, *, partition_key: str | None = None) -> StoredVersion:
+        """Make a version that `history` lists the current one, as a new commit."""
+        with Origin.here("restore").blame():
+            return retention.restore(self._history_of(output, partition_key), id)
+
+    def _history_of(self, output: str | os.PathLike[str], partition_key: str | None) -> History:
+        is_name = type(output) is str and re.fullmatch(r"[\w-]+(?:/[\w-]+)*", output)
+        if is_name and (named := self.store.history_of(str(output), partition_key)):
+            return named
+        if not commits.look(history := History.of(files.absolute(output))).is_known:
+            raise CascadeError(
+                f"there is no output named {os.fspath(output)!r}, and none at {history.path}; "
+                "for a partitioned one, pass partition_key="
+            )
+        return history
 
     def vacuum(self) -> None:
         """Remove every superseded version, cached key set and dead run's file now. Runs that still read them fail."""
@@ -182,17 +226,13 @@ class Engine:
         budget = Budget(memory, workers, runner.is_one_machine if runner else not settings.ray_address)
         return run_op(request, settings, budget, runner, log, progress)
 
-    def output_path(self, output: Output, key: tuple[str, ...], params: Mapping[str, Any]) -> str:
-        if output.target.path is None:
-            return self.store.output_path(key, params.get("partition_key"))
-        return files.absolute(fill(output.target.path, params))
-
     def _each_op(
         self,
         flow: Flow,
-        params: Mapping[str, Any] | None,
-        partition_key: str | None,
-        sources: Mapping[Any, Any] | None,
+        given: Given,
+        writer: Writer,
+        owner: str,
+        transactions: ExitStack,
         runner: Runner | None,
         log: logging.Logger,
         progress: Progress,
@@ -200,72 +240,79 @@ class Engine:
         if not isinstance(flow, Flow):
             raise CascadeError(f"expected a cd.Flow(name, sinks=...), not {type(flow).__name__}")
         runs: dict[Op, OpRun] = {}
-        with flow.origin.blame(), leases.working_folder(self.store.scratch) as hand_offs:
-            values = _param_values(flow, params or {}, partition_key)
-            tables = _replacements(flow, sources or {})
-            paths = {output.name: self.output_path(output, (output.name,), values) for output in flow.outputs}
-            check_distinct(paths)
+        with flow.origin.blame():
+            hand_offs = transactions.enter_context(leases.working_folder(self.store.scratch))
+            snapshots, tables = Snapshots(given.param_values(flow), writer), given.tables(flow)
+            places = Destinations(self.store, snapshots, owner + flow.name)
+            destinations = {
+                name: places.of(given.asset_key or [name], path) for name, path in given.paths(flow).items()
+            }
+            check_distinct(destinations)
+            if runner:
+                given.spare_real_outputs(flow, destinations)
             if len(flow.ops) > 1 and runner and not runner.runs_in_caller:
                 # Or a function that cannot be pickled would fail only after earlier ops.
                 code.pickled_sizes(code.functions_of(flow.nodes), runner.is_one_machine)
 
-            def stored(output: Output) -> Stored | Node:
+            def stored(output: Output) -> Version | Node:
                 run = next(run for op, run in runs.items() if output in op.outputs)
                 if runner:
-                    return run.outputs[output.name].version
+                    return run.outputs[output.name].rows
                 origin, schema = (
                     replace(output.node.origin, kind="read", name=output.name),
                     run.bound.roots[output.name].schema,
                 )
                 return TableSource(origin=origin, frame=empty(schema), stands_for=run.sizes[output.name])
 
-            writer = uuid.uuid4().hex
             for op in flow.ops:
                 request = Request(
                     flow=flow,
                     op=op,
                     selected=[output.name for output in op.outputs],
                     selected_traps=op.traps,
-                    params=values,
-                    partition_key=partition_key,
-                    writer=writer,
-                    output_path=lambda o: f"{hand_offs}/{o.name}" if o.is_hand_off else paths[o.name],
-                    trap_path=lambda name: self.store.output_path((flow.name, name), partition_key),
+                    snapshots=snapshots,
+                    destination=lambda o: places.at(hand_offs) if o.is_hand_off else destinations[o.name],
+                    trap_destination=lambda name: places.of([flow.name, name]),
+                    transactions=transactions,
                     stored=stored,
-                    assets=lambda node: [self._stored_asset(node, partition_key)],
+                    assets=lambda node: self._stored_asset(node, snapshots),
                     sources=tables,
                 )
                 runs[op] = self.run_op(request, runner, log, progress)
         return runs
 
-    def _stored_asset(self, node: Any, partition_key: str | None) -> Stored:
+    def _stored_asset(self, node: AssetSource, snapshots: Snapshots) -> list[Version]:
         """Without Dagster, an asset is the output of that name in this engine's storage."""
         if node.partition_mapping is not None:
             raise CascadeError(
                 "only Dagster can apply a partition mapping; run the flow there, or pass the table in sources="
             )
-        whole = self.store.output_path(node.key, None)
-        return Stored(whole if pointers.current_version(whole) else self.store.output_path(node.key, partition_key))
+        paths = dict.fromkeys(
+            self.store.output_path(node.key, key) for key in (snapshots.params.get("partition_key"), None)
+        )
+        versions = (retention.current(path, snapshots.writer) for path in paths)
+        version = snapshots.once(f"asset {node.key}", lambda: next(filter(None, versions), None))
+        if version is None and len(paths) == 1 and any(files.files_below(next(iter(paths)))):
+            raise CascadeError(
+                f"{next(iter(paths))} has files, and is no one output; for a partitioned asset, pass partition_key=, "
+                "or read its folder with cd.read_parquet"
+            )
+        if version is None and node.missing == "error":
+            raise CascadeError(f"there is no stored output at {next(iter(paths))}; run the flow that writes it first")
+        return [version] if version else []
 
 
-def check_distinct(paths: Mapping[str, str]) -> None:
-    for name, path in paths.items():
-        for other, outer in paths.items():
-            if other != name and f"{path}/".startswith(f"{outer}/"):
-                raise CascadeError(f"the outputs {name!r} and {other!r} would both be stored in {outer}")
-
-
-def _param_values(flow: Flow, given: Mapping[str, Any], partition_key: str | None) -> dict[str, Any]:
-    # Hooks can read any parameter, so only a flow without functions can tell that one is a mistake.
-    unknown = [name for name in given if name not in flow.params and name not in PARTITION_PARAMS]
-    if unknown and not code.functions_of(flow.nodes):
-        raise CascadeError(f"the flow has no parameter {unknown[0]!r}; it has {list(flow.params)}")
-    return flow.param_values({**partition_params(partition_key), **given})
-
-
-def _replacements(flow: Flow, sources: Mapping[Any, Any]) -> dict[str, Any]:
-    tables = {key if isinstance(key, str) else "/".join(asset_path(key)): table for key, table in sources.items()}
-    known = [name for node in flow.nodes for name in source_names(node)]
-    if unknown := [name for name in tables if name not in known]:
-        raise CascadeError(f"the flow has no source {unknown[0]!r}; it has {known}")
-    return tables
+def _commit_all(staged: Mapping[tuple[str, str], Staged]) -> dict[tuple[str, str], Version]:
+    """Each commit is atomic by itself, so all are checked before the first is made."""
+    for each in list(staged.values())[1:]:
+        with each.origin.blame():
+            each.transaction.check()
+    committed: dict[tuple[str, str], Version] = {}
+    for key, each in staged.items():
+        try:
+            committed[key] = each.commit()
+        except CascadeError as error:
+            if committed:
+                error.args = (f"{error} (already committed: {', '.join(name for _, name in committed)})",)
+            raise
+    return committed

@@ -1,4 +1,4 @@
-"""Runs one op from start to commit."""
+"""Runs one op, up to the point at which its outputs can be committed."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import cast
 
 import polars as pl
 
@@ -23,7 +24,7 @@ from cascade_dagster.engine.lowering.planner import Planner
 from cascade_dagster.engine.lowering.streams import Stream
 from cascade_dagster.engine.metrics import Metrics
 from cascade_dagster.engine.operators.reading import Read
-from cascade_dagster.engine.operators.writing import Drain, WriteFiles, WrittenFiles
+from cascade_dagster.engine.operators.writing import Drain, WriteOutput
 from cascade_dagster.engine.progress import Progress
 from cascade_dagster.engine.scheduler import Scheduler
 from cascade_dagster.engine.settings import Settings
@@ -32,32 +33,41 @@ from cascade_dagster.engine.tasks import RunContext, process_name
 from cascade_dagster.errors import CascadeError, Origin, explain
 from cascade_dagster.frames import MIB, Schema, Size
 from cascade_dagster.plan import nodes as n
+from cascade_dagster.plan.ops import Output
 from cascade_dagster.runners.base import Cluster, Runner
-from cascade_dagster.storage import files, leases, pointers
-from cascade_dagster.storage.commits import Commit, remove_superseded
-from cascade_dagster.storage.datasets import check_unchanged
-from cascade_dagster.storage.manifests import DATA, Manifest, StoredFile
-from cascade_dagster.storage.outputs import Stored
-from cascade_dagster.storage.targets import Target
+from cascade_dagster.storage import files, leases
+from cascade_dagster.storage.base import Destination, Sink, TaskWriter, Transaction
+from cascade_dagster.storage.file_sinks import FileSink, HandOff
+from cascade_dagster.storage.manifests import Version
 
 _CLEARING_SECONDS = 10  # what is left on a machine that takes longer, its next run clears
 
 
 @dataclass(frozen=True)
-class Written:
-    """A committed output: its own path, and this version of it."""
+class Staged:
+    """An output whose rows are written, and not yet visible."""
 
-    path: str
-    version: Stored
-    manifest: Manifest
+    origin: Origin
+    transaction: Transaction
+    rows: Version
+    partition_key: str | None
 
-    @property
-    def own_files(self) -> list[StoredFile]:
-        return self.version.files_in(self.manifest)
+    def commit(self) -> Version:
+        """The new version; under a partition key, that key's rows."""
+        with self.origin.blame():
+            return self._own(self.transaction.commit())
 
-    @property
-    def rows(self) -> int:
-        return sum(file.rows for file in self.own_files)
+    def outcome(self) -> Version | None:
+        """After an interrupted commit."""
+        version = self.transaction.outcome()
+        return version and self._own(version)
+
+    def _own(self, version: Version) -> Version:
+        return version.for_keys(None if self.partition_key is None else [self.partition_key])
+
+    def tidy(self, retention_seconds: float, log: logging.Logger) -> None:
+        with only_logged(log, f"old versions of {self.origin.label} could not be removed"):
+            self.transaction.tidy(retention_seconds)
 
 
 @dataclass(frozen=True)
@@ -66,16 +76,8 @@ class OpRun:
     metrics: Metrics
     phases: list[str]
     sizes: dict[str, Size]
-    outputs: dict[str, Written]
-    traps: dict[str, Written]
-
-
-@dataclass(frozen=True)
-class _Staged:
-    origin: Origin
-    commit: Commit
-    folder: str
-    written: WrittenFiles
+    outputs: dict[str, Staged]
+    traps: dict[str, Staged]
 
 
 def run_op(
@@ -103,29 +105,26 @@ class _Execution:
         cleanup: ExitStack,
     ) -> None:
         self.request, self.settings, self.bound, self.runner = request, settings, bound, runner
-        self.log, self.cleanup, self.store = log, cleanup, Store(settings.storage)
+        self.log, self.store = log, Store(settings.storage)
         self.functions = code.functions_of(bound.nodes)
-        self.commits = self._commits() if runner else {}
+        self.transactions = {output.name: self._begin_output(output) for output in bound.outputs if runner}
         self.scratch = cleanup.enter_context(leases.working_folder(self.store.scratch))
-        self.cache_folder = self.store.cache if runner else self.scratch
+        # Without retention, any run's clean-up would take a cached key set from under this one.
+        self.cache_folder = self.store.cache if runner and settings.retention_seconds else self.scratch
         context = self._context(budget)
         cleanup.callback(cache.forget if context.is_scratch_local else self._clear_machines, context.id)
         self.scheduler = Scheduler(request.op.name, context, budget, runner, log, progress)
         self.planner = Planner(self.scheduler, settings.partitions, request.flow.disabled)
 
-    def _commit(self, path: str, target: Target, schema: Schema) -> Commit:
-        """Checked now, so that an output that cannot be written fails before any work."""
-        commit = Commit(path, target.mode, target.layout(schema), self.request.partition_key, self.request.writer)
-        commit.kept_from(pointers.current_version(path))
-        return commit
+    def _begin(self, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:
+        with origin.blame():
+            if not isinstance(sink, HandOff):
+                self.store.remember(destination.path, destination.root)
+            return sink.begin(schema, destination, self.request.transactions)
 
-    def _commits(self) -> dict[str, Commit]:
-        commits = {}
-        for output in self.bound.outputs:
-            with output.origin.blame():
-                schema = self.bound.roots[output.name].schema
-                commits[output.name] = self._commit(self.request.output_path(output), output.target, schema)
-        return commits
+    def _begin_output(self, output: Output) -> Transaction:
+        schema = self.bound.roots[output.name].schema
+        return self._begin(output.origin, output.target, schema, self.request.destination(output))
 
     def _context(self, budget: Budget) -> RunContext:
         settings = self.settings
@@ -152,7 +151,7 @@ class _Execution:
     def _for_functions(self, name: str) -> Published | str:
         """Any function may look into any key set. One that cannot be read is an error only for those that do."""
         try:
-            return publish(open_key_set(name, self.settings.key_sets, None), self.cache_folder)
+            return publish(open_key_set(name, self.settings.key_sets, None, self.request.snapshots), self.cache_folder)
         except (CascadeError, OSError) as error:
             return explain(error)
 
@@ -171,11 +170,8 @@ class _Execution:
         return sizes
 
     def _paths_for_tasks(self) -> Iterator[str]:
-        yield from (node.dataset.members[0].file.path for node in self.bound.nodes if isinstance(node, n.Scan))
-        for commit in self.commits.values():
-            if not files.is_remote(folder := pointers.versions_folder(commit.path)):
-                files.make_folder(folder)
-                yield folder
+        yield from (path for node in self.bound.nodes if isinstance(node, n.Scan) for path in node.snapshot.paths())
+        yield from (path for transaction in self.transactions.values() for path in transaction.paths())
 
     def run(self) -> OpRun:
         function_bytes = self._ship_code()
@@ -187,53 +183,48 @@ class _Execution:
         sizes = {name: stream.size for name, stream in streams.items()}
         staged = {}
         for output in self.bound.outputs:
-            stream, commit = streams.pop(output.name), self.commits.get(output.name)
-            staged[output.name] = self._stage(
-                output.origin, stream, output.target, commit, is_hand_off=output.is_hand_off
-            )
+            stream, transaction = streams.pop(output.name), self.transactions.get(output.name)
+            if each := self._stage(output.origin, stream, transaction, allows_pickles=output.is_hand_off):
+                staged[output.name] = each
         for name, stream in streams.items():
             stage = self.planner.stage(self.bound.roots[name].origin, "for its trap")
             self.scheduler.run(
                 [Drain(stage=stage, schema={}, inputs=(t,)) for t in self.planner.resolved(stream).tasks]
             )
 
-        outputs, trapped = {}, {}
+        trapped = {}
         if self.runner:
             self._check()
-            staged_traps = {name: self._stage_trap(name, schema) for name, schema in self.bound.traps.items()}
-            # Traps go first: an output is never newer than the record of the rows that it lacks.
-            trapped = {name: self._publish(each) for name, each in staged_traps.items() if each}
-            outputs = {name: self._publish(each) for name, each in staged.items() if each}
-            self.store.clear_leftovers(self.settings.retention_seconds)
-        return OpRun(self.bound, self._metrics(function_bytes, trapped), self.scheduler.phases, sizes, outputs, trapped)
+            trapped = {name: self._stage_trap(name, schema) for name, schema in self.bound.traps.items()}
+            with only_logged(self.log, "old key sets could not be removed"):
+                self.store.clear_key_sets(self.settings.retention_seconds)
+        return OpRun(self.bound, self._metrics(function_bytes, trapped), self.scheduler.phases, sizes, staged, trapped)
 
     def _stage(
-        self, origin: Origin, stream: Stream, target: Target, commit: Commit | None, *, is_hand_off: bool = False
-    ) -> _Staged | None:
-        """Writes the stream's files beside their output."""
-        stream, folder, budget = self.planner.resolved(stream), "", self.planner.budget
-        if commit:
-            with origin.blame():
-                if not is_hand_off:
-                    self.store.remember(commit.path)
-                folder = self.cleanup.enter_context(leases.working_folder(pointers.versions_folder(commit.path)))
-        writer = WriteFiles(
+        self, origin: Origin, stream: Stream, transaction: Transaction | None, *, allows_pickles: bool = False
+    ) -> Staged | None:
+        stream, budget = self.planner.resolved(stream), self.planner.budget
+        is_serial = transaction is not None and transaction.task_writer.is_serial
+        tasks = stream.tasks
+        if is_serial and len(tasks) > 1:  # made in parallel, and only then written in order
+            tasks = (self.planner.in_order(origin, self.planner.stored(origin, stream)),)
+        writer = WriteOutput(
             stage=self.planner.stage(origin, "write"),
             schema=stream.schema,
-            threads=max(1, budget.slots // len(stream.tasks)) if budget.is_one_machine else 1,
-            target=target,
-            staging=folder,
+            threads=max(1, budget.slots // len(tasks)) if budget.is_one_machine else 1,
+            writer=cast(TaskWriter, transaction and transaction.task_writer),
             hashes_rows=self.request.hashes_rows,
-            allows_pickles=is_hand_off,
+            allows_pickles=allows_pickles,
+            even_if_empty=is_serial,
         )
-        reports = self.scheduler.run([replace(writer, inputs=(task,)) for task in stream.tasks])
-        if commit is None:
+        reports = self.scheduler.run([replace(writer, inputs=(task,)) for task in tasks])
+        if transaction is None:
             return None
-        if not any(report.output.files for report in reports):
+        if not any(report.output for report in reports):
             nothing = Read(stage=writer.stage, schema=stream.schema, parts=())
             reports = self.scheduler.run([replace(writer, inputs=(nothing,), even_if_empty=True)])
-        written = WrittenFiles.joined([report.output for report in reports])
-        return _Staged(origin, commit, folder, written)
+        rows = transaction.stage([record for report in reports for record in report.output])
+        return Staged(origin, transaction, rows, self.request.partition_key)
 
     def _trapped(self, name: str) -> list[Blocks]:
         return [blocks for trap, blocks in self.scheduler.report.trapped if trap == name]
@@ -241,10 +232,9 @@ class _Execution:
     def _check(self) -> None:
         self.scheduler.check_shuffles()
         for node in self.bound.nodes:
-            with node.origin.blame():
-                for member in node.dataset.members if isinstance(node, n.Scan) else ():
-                    if not files.is_remote(member.file.path):
-                        check_unchanged(member.file)
+            if isinstance(node, n.Scan):
+                with node.origin.blame():
+                    node.snapshot.check_unchanged()
         limits = {node.origin: node.trap for node in self.bound.nodes if node.trap}
         firsts = {name: next(blocks.read(MIB)) for name, blocks in reversed(self.scheduler.report.trapped)}
         examples = {
@@ -253,7 +243,7 @@ class _Execution:
         for warning in traps.check_shares(self.scheduler.report.meters, limits, examples):
             self.log.warning(warning)
 
-    def _stage_trap(self, name: str, schema: Schema) -> _Staged | None:
+    def _stage_trap(self, name: str, schema: Schema) -> Staged:
         first = next(node for node in self.request.op.nodes if node.trap and node.trap.name == name)
         origin, blocks = replace(first.origin, kind="trap", name=name), self._trapped(name)
         stream = self.planner.reading(self.planner.stage(origin, "read"), schema, self.planner.dealt(blocks))
@@ -262,20 +252,13 @@ class _Execution:
             stream = stream.then(
                 lambda t: traps.ObjectsAsText(stage=stage, schema=schema, inputs=(t,), columns=as_text)
             )
-        with origin.blame():
-            commit = self._commit(self.request.trap_path(name), Target(), schema)
-        return self._stage(origin, stream, Target(), commit)
+        staged = self._stage(
+            origin, stream, self._begin(origin, FileSink(), schema, self.request.trap_destination(name))
+        )
+        assert staged is not None
+        return staged
 
-    def _publish(self, staged: _Staged) -> Written:
-        commit = staged.commit
-        with staged.origin.blame():
-            version, manifest = commit.publish(staged.folder, staged.written.files, staged.written.tokens)
-        with _only_logged(self.log, f"old versions of {commit.path} could not be removed"):
-            remove_superseded(commit.path, self.settings.retention_seconds)
-        keys = None if commit.partition_key is None else (commit.partition_key,)
-        return Written(commit.path, Stored(f"{version}/{DATA}", keys), manifest)
-
-    def _metrics(self, function_bytes: dict[Origin, int], trapped: Mapping[str, Written]) -> Metrics:
+    def _metrics(self, function_bytes: dict[Origin, int], trapped: Mapping[str, Staged]) -> Metrics:
         scheduler, report = self.scheduler, self.scheduler.report
         return Metrics(
             stages=dict(sorted(report.meters.items(), key=lambda item: item[0].number)),
@@ -284,7 +267,7 @@ class _Execution:
             choices=scheduler.choices,
             counters=report.counters,
             classes=report.classes,
-            trapped=Counter({name: written.rows for name, written in trapped.items()}),
+            trapped=Counter({name: staged.rows.manifest.rows for name, staged in trapped.items()}),
             function_bytes=function_bytes,
             key_set_loads=report.key_set_loads,
             cache_fetches=report.cache_fetches,
@@ -294,8 +277,8 @@ class _Execution:
 
 
 @contextmanager
-def _only_logged(log: logging.Logger, what: str) -> Iterator[None]:
-    """The commit has happened, so a failure to tidy up after it must not fail the run."""
+def only_logged(log: logging.Logger, what: str) -> Iterator[None]:
+    """A failure to tidy up must not fail the run."""
     try:
         yield
     except (OSError, CascadeError) as error:

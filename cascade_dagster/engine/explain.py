@@ -104,8 +104,8 @@ def _quoted(lines: Sequence[str]) -> str:
 def stage_detail(node: n.Node) -> list[str]:
     """What tells the stage from others of its kind. Never its literals or data."""
     match node:
-        case n.FileSource():
-            detail = ", ".join(node.paths)
+        case n.ExternalSource():
+            detail = ", ".join(node.source.paths)
         case n.AssetSource():
             detail = "/".join(node.key)
         case n.Join():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,14 +16,14 @@ from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB, Batches, Schema, as_frame, serialized
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
-from cascade_dagster.storage.datasets import Dataset, open_dataset
+from cascade_dagster.storage.base import Reader
+from cascade_dagster.storage.datasets import Dataset, list_once, open_dataset
 from cascade_dagster.storage.formats.csv import Csv
 from cascade_dagster.storage.formats.csv_titles import holds, plain_name
 from cascade_dagster.storage.formats.lines import Lines
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
-from cascade_dagster.storage.listing import find_files
-from cascade_dagster.storage.outputs import read_all
+from cascade_dagster.storage.found import Found
 
 BATCH_BYTES = 4 * MIB
 _USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")
@@ -45,22 +45,22 @@ class KeySource:
         elif self.is_lines:
             yield from self._lines(self.rows)
         else:
-            yield from read_all(self.rows, list(self.schema), BATCH_BYTES)
+            yield from self.rows.batches(list(self.schema), BATCH_BYTES)
 
     def _lines(self, dataset: Dataset) -> Batches:
         for member in dataset.members:
             line = 1
-            for batch in read_all(replace(dataset, members=(member,)), ["line"], BATCH_BYTES):
+            for batch in replace(dataset, members=(member,)).batches(["line"], BATCH_BYTES):
                 text = batch["line"].str.strip_chars().replace("", None)
                 if (tabbed := text.str.contains("\t", literal=True).arg_true()).len():
                     raise CascadeError(
-                        f"{member.file.path}, line {line + tabbed[0]}: a tab parts this into columns; "
+                        f"{member.file.shown}, line {line + tabbed[0]}: a tab parts this into columns; "
                         "name the file .tsv, with the key's name in its header"
                     )
                 keys, faults = convert(_unquoted(text), self.schema["line"], Spelling())
                 if faults is not None:
                     number = line + faults.is_not_null().arg_true()[0]
-                    raise CascadeError(f"{member.file.path}, line {number}: this is no valid {keys.dtype} key")
+                    raise CascadeError(f"{member.file.shown}, line {number}: this is no valid {keys.dtype} key")
                 yield keys.to_frame("line")
                 line += batch.height
 
@@ -69,8 +69,8 @@ class KeySource:
         if isinstance(self.rows, pl.DataFrame):
             hasher.update(serialized(self.rows))
         for member in self.rows.members if isinstance(self.rows, Dataset) else ():
-            hasher.update(f"{member.file.size} {member.folder_values}".encode())
-            with files.open_input(member.file.path) as stream:
+            hasher.update(f"{member.file.entry.size} {member.constants.rows()}".encode())
+            with files.open_input(member.file.entry.path) as stream:
                 while data := stream.read(BATCH_BYTES):
                     hasher.update(data)
         return digest(repr(self.schema), hasher.digest())
@@ -82,7 +82,7 @@ def _unquoted(lines: pl.Series) -> pl.Series:
     return inner.fill_null(lines)
 
 
-def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None) -> KeySource:
+def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None, reader: Reader) -> KeySource:
     """Without `wanted` columns, the set has its own, and text stays text."""
     if name not in key_sets:
         raise CascadeError(f"there is no key set {name!r}; the engine's key_sets are {list(key_sets)}")
@@ -90,10 +90,10 @@ def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None) 
     if not isinstance(given, str | os.PathLike):
         frame = _as_table(name, given)
         return KeySource(name, frame, _chosen(name, dict(frame.schema), wanted))
-    path = files.absolute(given)
-    suffixes = {part for entry, _ in find_files(path) for part in entry.name.lower().split(".")[1:]}
+    path = list_once(reader, files.absolute(given)).files
+    suffixes = {part for each in path for part in os.path.basename(each.shown).lower().split(".")[1:]}
     if suffixes & {"parquet", "pq"}:
-        dataset = open_dataset([path], Parquet())
+        dataset = open_dataset(path, Parquet())
         return KeySource(name, dataset, _chosen(name, dataset.schema, wanted))
     if suffixes & {"json", "jsonl", "ndjson", "xlsx"}:
         raise CascadeError(
@@ -111,7 +111,7 @@ def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None) 
         raise CascadeError(f"the key set {name!r} has one key a line; for {len(types)} columns use CSV or Parquet")
     return KeySource(
         name,
-        open_dataset([path], Lines()),
+        open_dataset(path, Lines()),
         {"line": next(iter(types.values()), pl.String())},
         is_text=True,
         is_lines=True,
@@ -137,15 +137,15 @@ def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
     return found
 
 
-def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
+def _from_csv(name: str, path: Sequence[Found], wanted: Schema) -> KeySource:
     named = None
     with suppress(CascadeError):  # no header names the keys
-        named = open_dataset([path], Csv(tuple(wanted.items()))) if wanted else None
+        named = open_dataset(path, Csv(tuple(wanted.items()))) if wanted else None
     # Above a header, text could be a key as well as a title, so the file is also read without knowing the names.
-    if named and (pl.String not in wanted.values() or not any(member.file.size for member in named.members)):
+    if named and (pl.String not in wanted.values() or not any(member.file.entry.size for member in named.members)):
         return KeySource(name, named, wanted)
     try:
-        as_text = open_dataset([path], Csv())
+        as_text = open_dataset(path, Csv())
     except CascadeError:
         if named is None:
             raise
@@ -155,20 +155,20 @@ def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
     found = _chosen(name, as_text.schema, wanted)
     types = dict(zip(found, wanted.values(), strict=True)) if wanted else found
     format = Csv(tuple(types.items()), header=_has_header(name, path, as_text))
-    return KeySource(name, open_dataset([path], format), format.declared, is_text=not wanted)
+    return KeySource(name, open_dataset(path, format), format.declared, is_text=not wanted)
 
 
-def _has_header(name: str, path: str, as_text: Dataset) -> bool:
+def _has_header(name: str, path: Sequence[Found], as_text: Dataset) -> bool:
     """A key that was taken for a header would be silently lost, so the first row must clearly be one or the other."""
     cells = list(as_text.schema)
     if set(map(plain_name, cells)) & {plain_name(name), *_USUAL_HEADERS}:
         return True
     if not all(re.fullmatch(r"[^\W\d][\w -]*", cell) for cell in cells):
         return False
-    for column in next(read_all(as_text, cells, MIB), ()):
+    for column in next(as_text.batches(cells, MIB), ()):
         like_the_cell = r"^[^\W\d][\w -]*$" if re.search(r"\d", column.name) else r"^[^\W\d]+(?:[ -][^\W\d]+)*$"
         if not column.str.contains(like_the_cell).any():
             return True
     raise CascadeError(
-        f"the first row of {path} could be a header or a key; head it 'key', or list keys in a .txt file"
+        f"the first row of {path[0].shown} could be a header or a key; head it 'key', or list keys in a .txt file"
     )

@@ -11,11 +11,11 @@ import polars as pl
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration.checks import Thresholds, checks_by_op
+from cascade_dagster.orchestration.locations import dimensions
 from cascade_dagster.orchestration.specs import CascadeTranslator, FlowSpecs, stage_in_markdown
 from cascade_dagster.orchestration.steps import Step, output_name
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, Param
-from cascade_dagster.plan.graph import inputs_first
 
 _STAGES_LISTED = 50
 
@@ -101,7 +101,8 @@ def flow_assets(
         input_mappings=input_mappings,
         output_mappings=output_mappings,
         config=dg.ConfigMapping(
-            lambda given: {op.name: {"config": given} for op in flow.ops}, _config_schema(flow, params or {})
+            lambda given: {op.name: {"config": given} for op in flow.ops},
+            _config_schema(flow, params or {}, dimensions(specs.partitions)),
         ),
     )
     DEFINED[graph] = (specs, resource_key, params or {})
@@ -123,11 +124,10 @@ def _reads_itself(spec: dg.AssetSpec, key: dg.AssetKey) -> bool:
 def _upstream_keys(step: Step) -> set[dg.AssetKey]:
     """What the op's sources read, and whatever else a translator has its assets depend on."""
     specs, op = step.specs, step.op
-    sources = (node for node in inputs_first(op.nodes, stop=lambda node: node not in op.nodes) if not node.inputs)
     assets = [*(specs.outputs[o.name] for o in op.outputs if not o.is_hand_off), *(specs.traps[t] for t in op.traps)]
     own = {spec.key for spec in specs.outputs.values()}
     added = {dep.asset_key for spec in assets for dep in spec.deps} - own
-    return added | {key for node in sources for key in specs.upstream_of(node)}
+    return added | {key for node in op.sources for key in specs.upstream_of(node)}
 
 
 def _outs(step: Step, assets: Mapping[str, dg.AssetSpec], io_manager_key: str) -> dict[str, dg.Out]:
@@ -162,7 +162,7 @@ def _dagster_op(
     return run
 
 
-def _config_schema(flow: Flow, defaults: Mapping[str, Any]) -> dict[str, dg.Field]:
+def _config_schema(flow: Flow, defaults: Mapping[str, Any], from_partition: Sequence[str]) -> dict[str, dg.Field]:
     declared = {name: Param(name) for name in defaults} | flow.params
     fields = {}
     for name, param in declared.items():
@@ -171,7 +171,9 @@ def _config_schema(flow: Flow, defaults: Mapping[str, Any]) -> dict[str, dg.Fiel
         default = defaults.get(name, param.default)
         kind = _config_type(param.dtype)
         default = _as_config(default)
-        if param.required and name not in defaults:
+        if name in from_partition:
+            fields[name] = dg.Field(kind, is_required=False)
+        elif param.required and name not in defaults:
             fields[name] = dg.Field(kind)
         else:
             fields[name] = dg.Field(dg.Noneable(kind) if default is None else kind, default_value=default)

@@ -1,83 +1,95 @@
 """Hands a flow's outputs to plain assets, and stores theirs for flows."""
 
+import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import dagster as dg
 import polars as pl
 
+from cascade_dagster.engine.engine import Engine
+from cascade_dagster.engine.given import Given
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import as_pandas, has_objects
-from cascade_dagster.orchestration.locations import OUTPUT_PATH, locate
+from cascade_dagster.frames import as_pandas, has_objects, require_columns
+from cascade_dagster.orchestration import internals, metadata
+from cascade_dagster.orchestration.locations import Asset
 from cascade_dagster.orchestration.resources import CascadeResource
-from cascade_dagster.orchestration.specs import table_schema
 from cascade_dagster.pipes.flow import Flow
-from cascade_dagster.pipes.params import as_template
 from cascade_dagster.pipes.sources import from_table
 from cascade_dagster.storage import files
-from cascade_dagster.storage.formats.parquet import Parquet
-from cascade_dagster.storage.outputs import Stored
+from cascade_dagster.storage.datasets import open_versions, read_whole
+from cascade_dagster.storage.manifests import Version, Writer
 
 
 class CascadeIOManager(dg.ConfigurableIOManager):
     """Gives an input as its annotation asks: a pandas or Polars frame, a `LazyFrame`, or by default an Arrow table.
 
     An annotation of `Path` gives the folder. Several partitions come as one table, or by key for a `dict`. The input's
-    `columns` metadata picks columns. A plain asset that uses this IO manager can return any of those tables.
+    metadata can pick `columns`, and `allow_missing_partitions`. A plain asset that uses this IO manager can return any
+    of those tables.
     """
 
     cascade: dg.ResourceDependency[CascadeResource]
 
+    def _engine(self, context: dg.InputContext | dg.OutputContext) -> Engine:
+        return self.cascade.engine_with(internals.settings_of_run(context, "cascade"))
+
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
-        keys = context.asset_partition_keys if context.has_asset_partitions else [None]
+        keys = list(map(str, context.asset_partition_keys)) if context.has_asset_partitions else [None]
         if not context.has_asset_key or len(keys) > 1:
             raise CascadeError("CascadeIOManager stores the table of one asset, for one partition at a time")
-        engine, rows = self.cascade.engine, from_table(obj)
-        path = engine.store.output_path(tuple(context.asset_key.path), keys[0])
-        sink = rows.write_parquet(as_template(path))
-        engine.run(Flow("output", {"output": sink}), partition_key=keys[0], log=context.log)
-        schema, count = table_schema(rows.schema or {}), Stored(path).rows()
-        context.add_output_metadata({OUTPUT_PATH: path, "dagster/row_count": count, "dagster/column_schema": schema})
+        flow = Flow("output", {"output": from_table(obj)})
+        given = Given(partition_key=keys[0], asset_key=tuple(context.asset_key.path))
+        result = self._engine(context).run_as(Writer(uuid.uuid4().hex), "", flow, given, context.log)
+        context.add_output_metadata(metadata.output_metadata(result.outputs["output"]))
 
     def load_input(self, context: dg.InputContext) -> Any:
-        engine, wanted = self.cascade.engine, context.dagster_type.typing_type
-        is_partitioned = context.has_asset_partitions
+        engine, wanted, options = (
+            self._engine(context),
+            context.dagster_type.typing_type,
+            context.definition_metadata or {},
+        )
         definition = (context.upstream_output and context.upstream_output.definition_metadata) or {}
-        partitions = context.asset_partitions_def if is_partitioned else None
-        stored = {
-            key: locate(engine, context.instance, context.asset_key, definition, partitions, key)
-            or Stored(engine.store.output_path(tuple(context.asset_key.path), key))
-            for key in (context.asset_partition_keys if is_partitioned else [None])
-        }
-        columns = (context.definition_metadata or {}).get("columns")
+        partitions = context.asset_partitions_def if context.has_asset_partitions else None
+        asset, stored = Asset(engine, context.instance, context.asset_key, definition, partitions), {}
+        with dg.partition_loading_context(dynamic_partitions_store=context.instance):
+            keys: Sequence[str | None] = context.asset_partition_keys if partitions else [None]
+        for key in keys:
+            if version := asset.stored(key and str(key)):
+                stored[key] = version
+            elif key is not None and options.get("allow_missing_partitions"):
+                context.log.warning(f"{asset.describe(key)} has no stored output, and is left out")
+            else:
+                raise CascadeError(f"{asset.describe(key)} has no stored output; materialize it first")
         if get_origin(wanted) is dict:
-            return {key: self._load([each], get_args(wanted)[1], columns) for key, each in stored.items()}
-        return self._load(list(stored.values()), wanted, columns) if stored else None
+            return {
+                key: _load(engine, [each], get_args(wanted)[1], options.get("columns")) for key, each in stored.items()
+            }
+        return _load(engine, list(stored.values()), wanted, options.get("columns")) if stored else None
 
-    def _load(self, stored: list[Stored], wanted: Any, columns: list[str] | None) -> Any:
-        wanted = next((each for each in get_args(wanted) if each is not type(None)), wanted)
-        stored = [each.resolved() for each in stored]
-        if wanted in (Path, str) and len(stored) == 1:
-            if wanted is Path and files.is_remote(stored[0].path):
-                raise CascadeError("a Path cannot hold an s3:// URI; annotate the input as str")
-            return wanted(stored[0].path)
-        datasets = [each.open() for each in stored]
-        members = [member for dataset in datasets for member in dataset.members]
-        if any(has_objects(dtype) for name, dtype in datasets[0].schema.items() if name in (columns or [name])):
-            tokens = self.cascade.engine.settings.tokens
-            for member in members:
-                tokens.check_stored(member.inspected.tokens, member.file.path)
-        paths = [member.file.path for member in members]
-        is_plain = all(m.folder_values is None and m.file.path.endswith(".parquet") for m in members)
-        if wanted is pl.LazyFrame and is_plain and not files.is_remote(paths[0]):
-            return Parquet().scan(paths, datasets[0].schema).select(columns or pl.all())
-        frame = pl.concat([each.read(columns) for each in stored], how="diagonal_relaxed")
-        if wanted in (pl.DataFrame, pl.LazyFrame):
-            return frame if wanted is pl.DataFrame else frame.lazy()
-        if getattr(wanted, "__module__", "").startswith("pandas"):
-            return as_pandas(frame)
-        if getattr(wanted, "__name__", "") == "Dataset":
-            import pyarrow.dataset
 
-            return pyarrow.dataset.dataset(paths if is_plain else frame.to_arrow())
-        return frame.to_arrow()
+def _load(engine: Engine, versions: list[Version], wanted: Any, columns: list[str] | None) -> Any:
+    wanted = next((each for each in get_args(wanted) if each is not type(None)), wanted)
+    if wanted in (Path, str) and len(versions) == 1:
+        if wanted is Path and files.is_remote(versions[0].path):
+            raise CascadeError("a Path cannot hold an s3:// URI; annotate the input as str")
+        return wanted(versions[0].path)
+    dataset = open_versions(versions)
+    require_columns(dataset.schema, columns := columns or list(dataset.schema))
+    if any(has_objects(dataset.schema[name]) for name in columns):
+        for file, meanings in dataset.tokens():
+            engine.settings.tokens.check_stored(meanings, file)
+    lazy = dataset.lazy(columns)
+    if wanted is pl.LazyFrame and lazy is not None:
+        return lazy.select(columns)
+    if getattr(wanted, "__name__", "") == "Dataset":
+        import pyarrow.dataset
+
+        paths = [member.file.entry.path for member in dataset.members]
+        is_plain = lazy is not None and columns == list(dataset.schema)
+        return pyarrow.dataset.dataset(paths if is_plain else read_whole(dataset, columns).to_arrow())
+    frame = read_whole(dataset, columns)
+    if wanted in (pl.DataFrame, pl.LazyFrame):
+        return frame if wanted is pl.DataFrame else frame.lazy()
+    return as_pandas(frame) if getattr(wanted, "__module__", "").startswith("pandas") else frame.to_arrow()

@@ -1,79 +1,109 @@
-"""Where an asset's partitions are stored, and which of them a run reads."""
+"""Where an asset's partitions are stored."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 
 from cascade_dagster.engine.engine import Engine
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration.specs import PATH_TEMPLATE
 from cascade_dagster.pipes.params import fill, names_in, partition_params
-from cascade_dagster.storage import files, pointers
-from cascade_dagster.storage.outputs import Stored
+from cascade_dagster.storage import files, retention
+from cascade_dagster.storage.manifests import Version
 
 OUTPUT_PATH = "cascade/output"
-"""Materialization metadata: the output's own path, which always leads to its current version."""
+"""Materialization metadata: the output's own path."""
+OUTPUT_VERSION = "cascade/version"
+"""Materialization metadata: the version that `engine.history` lists, and after "of", the output's own id."""
 
 
 def params_of_partition(partitions: dg.PartitionsDefinition[Any] | None, key: str | None) -> dict[str, Any]:
+    """Each dimension of a multi-dimensional key is a parameter too."""
     if key is None or partitions is None:
         return partition_params(key)
     params: dict[str, Any] = {"partition_key": str(key)}
-    is_multi = isinstance(partitions, dg.MultiPartitionsDefinition)
-    if isinstance(partitions, dg.TimeWindowPartitionsDefinition) or (is_multi and partitions.has_time_window_dimension):  # type: ignore[attr-defined]
-        window = partitions.time_window_for_partition_key(key)  # type: ignore[attr-defined]
+    if isinstance(partitions, dg.MultiPartitionsDefinition):
+        params = dict(partitions.get_partition_key_from_str(key).keys_by_dimension) | params
+        if not partitions.has_time_window_dimension:
+            return params
+        time = partitions.time_window_dimension
+        partitions, key = time.partitions_def, params[time.name]
+    if isinstance(partitions, dg.TimeWindowPartitionsDefinition):
+        window = partitions.time_window_for_partition_key(str(key))
         params |= {"partition_start": window.start, "partition_end": window.end}
     return params
 
 
-def locate(
-    engine: Engine,
-    instance: dg.DagsterInstance,
-    key: dg.AssetKey,
-    definition: Mapping[str, Any],
-    partitions: dg.PartitionsDefinition[Any] | None,
-    partition_key: str | None,
-) -> Stored | None:
-    """None for an asset that the engine does not store.
-
-    The last materialization knows best, since that run may have had its own parameters or storage. Where there is
-    none, or its files have moved, the definition says where to look.
-    """
-    params, template = params_of_partition(partitions, partition_key), definition.get(PATH_TEMPLATE)
-    template = getattr(template, "value", template)
-    keys = None if partition_key is None else [str(partition_key)]
-    records = instance.fetch_materializations(dg.AssetRecordsFilter(key, asset_partitions=keys), limit=1).records
-    last = records[0].asset_materialization if records else None
-    recorded = last and last.metadata.get(OUTPUT_PATH)
-    if recorded and pointers.current_version(str(recorded.value)):
-        return Stored(str(recorded.value), keys)
-    if template and set(names_in(template)) <= params.keys():
-        return Stored(files.absolute(fill(template, params)), keys)
-    by_key = engine.store.output_path(tuple(key.path), partition_key)
-    is_ours = template is not None or recorded or (last is None and pointers.current_version(by_key))
-    return Stored(by_key, keys) if is_ours else None
+def dimensions(partitions: dg.PartitionsDefinition[Any] | None) -> list[str]:
+    return list(partitions.partition_dimension_names) if isinstance(partitions, dg.MultiPartitionsDefinition) else []
 
 
-def mapped_partitions(
-    mapping: Any,
-    own: dg.PartitionsDefinition[Any] | None,
-    key: str | None,
-    upstream: dg.PartitionsDefinition[Any] | None,
-) -> Sequence[str | None]:
-    """The upstream partitions that one partition reads. Without a mapping, as Dagster would choose them."""
-    if upstream is None:
-        return [None]
-    if mapping is None and own is None:
-        mapping = dg.AllPartitionMapping()
-    elif mapping is None and all(isinstance(each, dg.TimeWindowPartitionsDefinition) for each in (own, upstream)):
-        mapping = dg.TimeWindowPartitionMapping()
-    elif mapping is None:
-        one_is_multi = isinstance(own, dg.MultiPartitionsDefinition) != isinstance(
-            upstream, dg.MultiPartitionsDefinition
+def series_of(partitions: dg.PartitionsDefinition[Any] | None, key: str) -> tuple[str, ...]:
+    """Partitions with equal series follow each other in time: they differ in no other dimension."""
+    if not isinstance(partitions, dg.MultiPartitionsDefinition) or not partitions.has_time_window_dimension:
+        return ()
+    parts = partitions.get_partition_key_from_str(key).keys_by_dimension
+    return tuple(value for name, value in parts.items() if name != partitions.time_window_dimension.name)
+
+
+@dataclass(frozen=True)
+class Asset:
+    """An asset that the engine may store. `definition` is its metadata."""
+
+    engine: Engine
+    instance: dg.DagsterInstance
+    key: dg.AssetKey
+    definition: Mapping[str, Any]
+    partitions: dg.PartitionsDefinition[Any] | None
+
+    @property
+    def _template(self) -> str | None:
+        """Empty for a flow's output that has no path of its own, and None for any other asset."""
+        template = self.definition.get(PATH_TEMPLATE)
+        return None if template is None else str(getattr(template, "value", template))
+
+    def describe(self, partition_key: str | None) -> str:
+        return self.key.to_user_string() + (f" ({partition_key})" if partition_key else "")
+
+    def usual_path(self, partition_key: str | None) -> str:
+        params = params_of_partition(self.partitions, partition_key)
+        if self._template and set(names_in(self._template)) <= params.keys():
+            return files.absolute(fill(self._template, params))
+        return self.engine.store.output_path(tuple(self.key.path), partition_key)
+
+    def _last_metadata(self, partition_key: str | None) -> Mapping[str, Any] | None:
+        wanted = dg.AssetRecordsFilter(self.key, asset_partitions=None if partition_key is None else [partition_key])
+        records = self.instance.fetch_materializations(wanted, limit=1).records
+        last = records[0].asset_materialization if records else None
+        return last and {name: entry.value for name, entry in last.metadata.items()}
+
+    def is_stored_by_engine(self, partition_key: str | None) -> bool:
+        if self._template is not None:
+            return True
+        last = self._last_metadata(partition_key)
+        return bool(self.at(self.usual_path(partition_key), partition_key)) if last is None else OUTPUT_PATH in last
+
+    def at(self, path: str, partition_key: str | None) -> Version | None:
+        version = retention.current(path)
+        version = version and version.for_keys(None if partition_key is None else [partition_key])
+        return version if version and version.manifest.writes else None
+
+    def stored(self, partition_key: str | None) -> Version | None:
+        """The last materialization knows best where, since that run may have had its own parameters or storage."""
+        last, usual = self._last_metadata(partition_key) or {}, self.usual_path(partition_key)
+        if OUTPUT_PATH not in last:
+            return self.at(usual, partition_key)
+        if version := self.at(last[OUTPUT_PATH], partition_key):
+            return version
+        # The storage may have been moved. Any other output at the usual path would have stale rows.
+        moved, output_id = self.at(usual, partition_key), last.get(OUTPUT_VERSION, "").rpartition(" ")[2]
+        if moved and output_id in ("", moved.manifest.output_id):
+            return moved
+        raise CascadeError(
+            f"{self.describe(partition_key)} was materialized at {last[OUTPUT_PATH]}, and no stored output is there "
+            "now; materialize it again, or wipe that record"
         )
-        mapping = dg.MultiToSingleDimensionPartitionMapping() if one_is_multi else dg.IdentityPartitionMapping()
-    subset = own.subset_with_partition_keys([key]) if own and key is not None else None
-    result = mapping.get_upstream_mapped_partitions_result_for_partitions(subset, own, upstream)
-    return sorted(result.partitions_subset.get_partition_keys())

@@ -9,17 +9,17 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.engine.execution import OpRun, Written
+from cascade_dagster.engine.execution import OpRun
 from cascade_dagster.engine.explain import Plan
 from cascade_dagster.engine.metrics import Metrics
 from cascade_dagster.frames import MIB
 from cascade_dagster.orchestration.charts import partition_chart
-from cascade_dagster.orchestration.locations import OUTPUT_PATH
+from cascade_dagster.orchestration.locations import OUTPUT_PATH, OUTPUT_VERSION
 from cascade_dagster.orchestration.specs import table_schema
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.plan.lineage import column_sources
-from cascade_dagster.plan.nodes import Node
-from cascade_dagster.storage import files
+from cascade_dagster.plan.nodes import Node, Scan
+from cascade_dagster.storage.manifests import Version
 
 _MOST_ROWS, _MOST_CHARTS, _MOST_COUNTERS, _MOST_ADVICE, _LONGEST_TEXT = 60, 3, 50, 10, 20_000
 
@@ -119,14 +119,30 @@ def op_metadata(plan: Plan, run: OpRun) -> dict[str, Any]:
     return entries
 
 
-def output_metadata(written: Written) -> dict[str, Any]:
-    """On S3 there are no links, so other readers need the path of this version."""
+def output_metadata(version: Version) -> dict[str, Any]:
+    manifest = version.manifest
     return {
-        "dagster/row_count": written.rows,
-        "dagster/column_schema": table_schema(written.manifest.schema),
-        "path": dg.MetadataValue.path(written.version.path if files.is_remote(written.path) else written.path),
-        OUTPUT_PATH: written.path,
+        "dagster/row_count": manifest.rows,
+        "dagster/column_schema": table_schema(manifest.schema),
+        "path": dg.MetadataValue.path(version.path),
+        OUTPUT_PATH: version.path,
+        OUTPUT_VERSION: f"{manifest.version} of {manifest.output_id}",
     }
+
+
+def gaps(run: OpRun, missing_partitions: Sequence[str]) -> dict[str, Any]:
+    """What the sources lacked, and the run read as nulls or as no rows."""
+    scans = (node for node in run.bound.nodes if isinstance(node, Scan))
+    absent = ((name, scan.snapshot.partly_absent.get(name)) for scan in scans for name in scan.columns)
+    found = {
+        "missing_columns": list(dict.fromkeys(f"{name}: null in {where}" for name, where in absent if where)),
+        "missing_partitions": missing_partitions,
+    }
+    return {name: dg.MetadataValue.text(_listed(lines)) for name, lines in found.items() if lines}
+
+
+def _listed(lines: Sequence[str]) -> str:
+    return "\n".join([*lines[:_MOST_ROWS], *([f"and {len(lines) - _MOST_ROWS:,} more"] * (len(lines) > _MOST_ROWS))])
 
 
 def column_lineage(root: Node, assets_of: Callable[[Node], Iterable[dg.AssetKey]]) -> dict[str, Any]:
@@ -138,10 +154,8 @@ def column_lineage(root: Node, assets_of: Callable[[Node], Iterable[dg.AssetKey]
     return {"dagster/column_lineage": dg.TableColumnLineage(deps)} if deps else {}
 
 
-def data_version(partitions: Sequence[Written]) -> dg.DataVersion:
+def data_version(version: Version) -> dg.DataVersion:
     """The same for the same rows, however they fell into files."""
-    parts = []
-    for written in partitions:
-        total = sum(file.row_hash or 0 for file in written.own_files) % 2**64
-        parts.append(f"{written.manifest.schema} {written.rows} {total}")
-    return dg.DataVersion(digest(pl.__version__, *parts)[:16])
+    manifest = version.manifest
+    total = sum(file.row_hash or 0 for file in manifest.files) % 2**64
+    return dg.DataVersion(digest(pl.__version__, f"{manifest.schema} {manifest.rows} {total}")[:16])

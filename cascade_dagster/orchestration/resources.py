@@ -9,12 +9,29 @@ import dagster as dg
 from pydantic import Field, PrivateAttr, field_validator
 
 from cascade_dagster.engine.engine import LOG, Engine, Result
+from cascade_dagster.engine.given import Given
 from cascade_dagster.engine.key_sources import open_key_set
+from cascade_dagster.engine.snapshots import Snapshots
 from cascade_dagster.frames import as_schema
 from cascade_dagster.objects.tokens import TokenRegistry
+from cascade_dagster.orchestration.internals import KeepsSettings
+from cascade_dagster.orchestration.locations import params_of_partition
+from cascade_dagster.orchestration.steps import writer_in
 from cascade_dagster.pipes.flow import Flow
+from cascade_dagster.pipes.params import PARTITION_PARAMS
+from cascade_dagster.storage.manifests import Writer
 
 _UNSET: Any = None
+_SETTINGS = (
+    "storage",
+    "memory",
+    "workers",
+    "partitions",
+    "spill_threshold",
+    "ray_address",
+    "show_keys",
+    "retention_hours",
+)
 
 
 class KeySetResource(dg.ConfigurableResource):  # type: ignore[type-arg]
@@ -29,9 +46,9 @@ class KeySetResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
     def load(self, name: str, type: Any = str) -> frozenset[Any]:
         """The set's keys, for a plain asset. Those in a text or CSV file are read as `type`."""
-        source = open_key_set(name, self.paths, None)
+        source = open_key_set(name, self.paths, None, reader := Snapshots({}, Writer()))
         if source.is_text and len(source.schema) == 1:
-            source = open_key_set(name, self.paths, as_schema(dict.fromkeys(source.schema, type)))
+            source = open_key_set(name, self.paths, as_schema(dict.fromkeys(source.schema, type)), reader)
         batches = (batch.drop_nulls() for batch in source.batches())
         return frozenset(key for batch in batches for key in (batch.rows() if batch.width > 1 else batch.to_series()))
 
@@ -59,7 +76,7 @@ class TokenRegistryResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         )
 
 
-class CascadeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
+class CascadeResource(KeepsSettings):
     """The engine that runs flows. It has the settings of `Engine`, and they can be changed in the Launchpad."""
 
     storage: str | None = Field(None, description="A folder or s3:// URI. By default, in the instance's storage.")
@@ -87,18 +104,17 @@ class CascadeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
     @property
     def engine(self) -> Engine:
+        return self.engine_with({})
+
+    def engine_with(self, changes: Mapping[str, Any]) -> Engine:
+        """With some settings changed."""
+        settings = {name: changes.get(name, getattr(self, name)) for name in _SETTINGS}
         key_sets, tokens = self.key_sets, self.tokens
         return Engine(
-            self.storage or self._default_storage,
-            memory=self.memory,
-            workers=self.workers,
-            partitions=self.partitions,
-            spill_threshold=self.spill_threshold,
+            settings.pop("storage") or self._default_storage,
             key_sets=key_sets.paths if isinstance(key_sets, KeySetResource) else key_sets,
             tokens=tokens.registry if isinstance(tokens, TokenRegistryResource) else tokens,
-            ray_address=self.ray_address,
-            show_keys=self.show_keys,
-            retention_hours=self.retention_hours,
+            **settings,
         )
 
     def run(
@@ -106,8 +122,19 @@ class CascadeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     ) -> Result:
         """Run a flow inside a plain op or asset. Given the context, it logs there and follows the run's partition.
 
-        `options` are those of `Engine.run`.
+        `options` are those of `Engine.run`. A retry of the op writes in place of its earlier attempts.
         """
+        log = options.pop("log", context.log if context else LOG)
         if context and context.has_partition_key:
-            options = {"partition_key": context.partition_key, **options}
-        return self.engine.run(flow, log=context.log if context else LOG, **options)
+            partitions = context.assets_def.partitions_def if context.has_assets_def else context.job_def.partitions_def
+            key = options.setdefault("partition_key", str(context.partition_key))
+            known = params_of_partition(partitions, key) if key == context.partition_key else {}
+            wanted = {name: value for name, value in known.items() if name in (*PARTITION_PARAMS, *flow.params)}
+            options["params"] = wanted | dict(options.get("params") or {})
+        try:
+            op = dg.OpExecutionContext.get()
+        except dg.DagsterInvariantViolationError:  # no run: a sensor, or an op that a test calls directly
+            return self.engine.run(flow, log=log, **options)
+        step = f"{op.op_handle}{op.get_mapping_key() or ''} "
+        writer = writer_in(op, f"{step}{getattr(flow, 'name', '')} {options.get('partition_key')}")
+        return self.engine.run_as(writer, step, flow, Given(**options), log)

@@ -1,31 +1,35 @@
-"""A sensor that runs a flow when its source files or key sets change."""
+"""A sensor that runs a flow when its source files or key sets are not those that its assets were made from."""
 
-import json
-import os
+import base64
 import time
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
+import msgspec
 
-from cascade_dagster.engine.code import functions_of
 from cascade_dagster.errors import CascadeError
+from cascade_dagster.orchestration import watched
 from cascade_dagster.orchestration.assets import DEFINED
-from cascade_dagster.orchestration.locations import params_of_partition
+from cascade_dagster.orchestration.hand_offs import UNFINISHED
+from cascade_dagster.orchestration.locations import dimensions, params_of_partition, series_of
 from cascade_dagster.orchestration.specs import FlowSpecs
+from cascade_dagster.orchestration.watched import Present
 from cascade_dagster.pipes.flow import Flow
-from cascade_dagster.pipes.params import PARTITION_PARAMS, as_template, fill, names_in
-from cascade_dagster.pipes.running import KeySet
-from cascade_dagster.plan import nodes as n
-from cascade_dagster.plan.fingerprints import digest, reachable
+from cascade_dagster.pipes.params import PARTITION_PARAMS, fill, names_in
+from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
-from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.listing import find_files
-from cascade_dagster.storage.manifests import StoredFile, read_manifest, version_holding
+from cascade_dagster.storage.found import plain_listing
+from cascade_dagster.storage.listing import Tree
 
-_UNFINISHED = [dg.DagsterRunStatus[name] for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
-_SHARED = ""  # in the cursor: the files that belong to no partition
+_WHOLE = ""  # the key of a flow without partitions
+_READING_SECONDS = 15  # of a tick's 60, for the event log
+_PAGE = 200
+_PATIENCE_TICKS, _PATIENCE_SECONDS = 5, 600  # with a truncated file, before a run is left to fail on it
+_MOST_REASONS = 3
 
 
 def flow_sensor(
@@ -37,7 +41,7 @@ def flow_sensor(
     minimum_interval_seconds: int | None = None,
     default_status: dg.DefaultSensorStatus = dg.DefaultSensorStatus.STOPPED,
 ) -> dg.SensorDefinition:
-    """Requests one run of a flow's assets (or of `job`) for each change to its source files or key sets.
+    """Requests one run of a flow's assets (or of `job`) when its files differ from those that they were made from.
 
     Files count once two ticks have seen them unchanged and they are `settle_seconds` old. A file whose path belongs
     to a partition runs that partition; any other change runs the latest one that has files.
@@ -47,150 +51,263 @@ def flow_sensor(
     if not found:
         raise CascadeError("flow_sensor takes what flow_assets gave, or a flow that has been passed to flow_assets")
     specs, resource_key, params = DEFINED[found[-1]]
-    watcher = _Watcher(specs, params, settle_seconds, name or f"{found[-1].name}_files")
     keys = [spec.key for spec in (*specs.outputs.values(), *specs.traps.values())]
+    has_key_sets = any(map(watched.key_sets_of, specs.flow.outputs))
 
     @dg.sensor(
-        name=watcher.name,
+        name=name or f"{found[-1].name}_files",
         description=f"Runs the flow {specs.flow.name} when its source files or key sets change.",
         minimum_interval_seconds=minimum_interval_seconds,
         default_status=default_status,
-        required_resource_keys={resource_key} if watcher.key_sets else set(),
+        required_resource_keys={resource_key} if has_key_sets else set(),
         **({"job": job} if job else {"asset_selection": dg.AssetSelection.assets(*keys)}),
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        key_sets = getattr(context.resources, resource_key).engine.settings.key_sets if watcher.key_sets else {}
-        return watcher.tick(context, key_sets)
+        key_sets = getattr(context.resources, resource_key).engine.settings.key_sets if has_key_sets else {}
+        with dg.partition_loading_context(dynamic_partitions_store=context.instance):
+            return _Tick(specs, params, key_sets, settle_seconds, context).result()
 
     return sensor
 
 
-@dataclass
-class _Watcher:
-    """For each partition, the cursor has digests of the files last requested and last seen, and a count."""
+class _Made(msgspec.Struct, array_like=True):
+    """An asset's last materialization of a partition. A digest of files is empty if they are not those that it read."""
 
-    specs: FlowSpecs
-    params: Mapping[str, Any]
-    settle_seconds: float
-    name: str
+    own_files: str
+    shared_files: str
+    event: int
+    data_version: str
+    changed_at_event: int
 
-    def __post_init__(self) -> None:
-        flow = self.specs.flow
-        sinks = {output.target.path for output in flow.outputs}
-        self.paths = [
-            path for node in flow.nodes if isinstance(node, n.FileSource) for path in node.paths if path not in sinks
-        ]
-        self.key_sets = {node.key_set for node in flow.nodes if isinstance(node, n.Membership) and node.key_set}
-        self.key_sets |= {each.name for each in reachable((f for _, f in functions_of(flow.nodes)), KeySet)}
-        self.partitions = next(iter(self.specs.outputs.values())).partitions_def
-        self.builds_on_itself = any(
-            dep.asset_key == spec.key for spec in self.specs.outputs.values() for dep in spec.deps
-        )
 
-    def _listings(self, context: dg.SensorEvaluationContext, key_sets: Mapping[str, Any]) -> dict[str, list[Entry]]:
-        """The files of each partition that has all its sources, and the shared ones; nothing if those are missing."""
-        defaults = {name: param.default for name, param in self.specs.flow.params.items()} | dict(self.params)
+class _Due(msgspec.Struct, array_like=True):
+    """A partition that needs a run: for what state of its files, for how many ticks so far, and whether it got one."""
 
-        def listed(templates: Sequence[str], params: Mapping[str, Any]) -> list[Entry] | None:
-            found = [find_files(files.absolute(fill(template, defaults | dict(params)))) for template in templates]
-            return [entry for each in found for entry, _ in each] if all(found) else None
+    state: str
+    ticks: int = 0
+    is_requested: bool = False
 
-        own = [path for path in self.paths if set(names_in(path)) & set(PARTITION_PARAMS)]
-        sets = (key_sets.get(name) for name in sorted(self.key_sets))
-        set_paths = [as_template(path) for path in sets if isinstance(path, str | os.PathLike)]
-        shared = listed([*(path for path in self.paths if path not in own), *set_paths], {})
-        if shared is None:
-            return {}
-        listings: dict[str, list[Entry] | None] = {_SHARED: shared}
-        is_dynamic = isinstance(self.partitions, dg.DynamicPartitionsDefinition)
-        keys = (
-            self.partitions.get_partition_keys(dynamic_partitions_store=context.instance if is_dynamic else None)
-            if self.partitions
-            else ()
-        )
-        listings |= {str(key): listed(own, params_of_partition(self.partitions, key)) for key in keys}
-        return {key: entries for key, entries in listings.items() if entries is not None}
 
-    def _is_settled(self, entries: Sequence[Entry]) -> bool:
-        newest = max((entry.modified_ns for entry in entries), default=0) / 1e9
-        return not 0 <= time.time() - newest < self.settle_seconds and all(map(_is_complete, entries))
+class _Cursor(msgspec.Struct):
+    """Spares each tick from reading the whole event log. Without it, the sensor comes to the same conclusions."""
 
-    def tick(self, context: dg.SensorEvaluationContext, key_sets: Mapping[str, Any]) -> dg.SensorResult:
-        cursor: dict[str, list[Any]] = json.loads(context.cursor or "{}")
-        listings, changed, waiting = self._listings(context, key_sets), list[str](), list[str]()
-        identity = _Identities()
-        for key, entries in listings.items():
-            state = cursor.setdefault(key, ["", "", 0])
-            seen, state[1] = state[1], digest(repr(list(map(identity, entries))))[:10]
-            if state[1] != state[0] and (entries or not self.partitions):
-                (changed if state[1] == seen and self._is_settled(entries) else waiting).append(key)
-        due = [] if _SHARED in waiting else list(self._due(context, cursor, list(listings), changed, waiting))
-        for key in due:
-            cursor[key] = [cursor[key][1], cursor[key][1], cursor[key][2] + 1]
-        requests = [
-            dg.RunRequest(
-                run_key=f"{key}:{cursor[key][0]}:{cursor[_SHARED][1]}:{cursor[key][2]}", partition_key=key or None
-            )
-            for key in due
-        ]
-        reason = (
-            "Files are still being written" if waiting else "No change" if listings else "A source has no files yet"
-        )
-        return dg.SensorResult(requests, skip_reason=None if requests else reason, cursor=json.dumps(cursor))
+    read_up_to: dict[str, int] = {}
+    made: dict[str, dict[str, _Made]] = {}
+    due: dict[str, _Due] = {}
+    requests: int = 0
 
-    def _due(
+    @classmethod
+    def decode(cls, text: str | None) -> "_Cursor":
+        with suppress(ValueError, zlib.error, msgspec.DecodeError):
+            return msgspec.json.decode(zlib.decompress(base64.b64decode(text or "")), type=cls)
+        return cls()
+
+    def encode(self) -> str:
+        return base64.b64encode(zlib.compress(msgspec.json.encode(self))).decode()
+
+
+class _Tick:
+    def __init__(
         self,
+        specs: FlowSpecs,
+        params: Mapping[str, Any],
+        key_sets: Mapping[str, Any],
+        settle_seconds: float,
         context: dg.SensorEvaluationContext,
-        cursor: dict[str, list[Any]],
-        keys: list[str],
-        changed: list[str],
-        waiting: list[str],
-    ) -> Iterator[str]:
-        if not self.partitions:
-            yield from changed
-            return
-        partitions = keys[1:]
-        if _SHARED in changed and partitions:
-            cursor[_SHARED][0], cursor[partitions[-1]][0] = cursor[_SHARED][1], ""
-            changed = [*changed, partitions[-1]]
-        due = [key for key in partitions if key in changed and key not in waiting]
-        if not self.builds_on_itself:
-            yield from due
-        elif (
-            due
-            and not any(key in waiting for key in partitions[: partitions.index(due[0])])
-            and not self._is_running(context)
-        ):
-            # Each partition reads the one before, so they run one at a time, and all later ones run again.
-            for later in partitions[partitions.index(due[0]) + 1 :]:
-                cursor[later][0] = ""
-            yield due[0]
+    ) -> None:
+        self.specs, self.settle_seconds, self.instance = specs, settle_seconds, context.instance
+        self.cursor, flow = _Cursor.decode(context.cursor), specs.flow
+        self.defaults = {name: param.default for name, param in flow.params.items()} | dict(params)
+        sinks = {output.target.path for output in flow.outputs}
+        self.templates = {
+            output.name: [each for each in watched.templates_of(output, key_sets) if each not in sinks]
+            for output in flow.outputs
+        }
+        varying = {*PARTITION_PARAMS, *dimensions(specs.partitions)}
+        self.own = {each for own in self.templates.values() for each in own if varying.intersection(names_in(each))}
+        self.present: dict[str, dict[str, Present]] = {}
+        self.running: set[str] | None = None
+        self.requests: list[dg.RunRequest] = []
 
-    def _is_running(self, context: dg.SensorEvaluationContext) -> bool:
-        return bool(
-            context.instance.get_run_ids(
-                dg.RunsFilter(statuses=_UNFINISHED, tags={"dagster/sensor_name": self.name}), limit=1
+    def result(self) -> dg.SensorResult:
+        # The events first: files that are listed later are never older than those that a materialization read.
+        events, is_complete = self._new_events()
+        self._list_files()
+        for name, record in events:
+            self._note(name, record)
+        series: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for key in self.present:
+            series[series_of(self.specs.partitions, key)].append(key)
+        reasons = [reason for keys in series.values() for reason in self._request(keys)] if is_complete else []
+        reason = "; ".join(reasons[:_MOST_REASONS]) or ("No change" if is_complete else "Reading earlier runs")
+        return dg.SensorResult(self.requests, None if self.requests else reason, self.cursor.encode())
+
+    def _new_events(self) -> tuple[list[tuple[str, Any]], bool]:
+        events, deadline = list[tuple[str, Any]](), time.monotonic() + _READING_SECONDS
+        for name, spec in self.specs.outputs.items():
+            has_more = True
+            while has_more:
+                if time.monotonic() > deadline:
+                    return events, False
+                after = dg.AssetRecordsFilter(spec.key, after_storage_id=self.cursor.read_up_to.get(name))
+                page = self.instance.fetch_materializations(after, _PAGE, ascending=True)
+                events += ((name, _Event.of(record)) for record in page.records)
+                if page.records:
+                    self.cursor.read_up_to[name] = page.records[-1].storage_id
+                has_more = page.has_more
+        return events, True
+
+    def _list_files(self) -> None:
+        partitions, tree = self.specs.partitions, Tree()
+        params = {
+            str(key): self.defaults | params_of_partition(partitions, key or None)
+            for key in (partitions.get_partition_keys() if partitions else [_WHOLE])
+        }
+        self.present = {key: {} for key in params}
+        for template in dict.fromkeys(each for own in self.templates.values() for each in own):
+            paths = {key: files.absolute(fill(template, values)) for key, values in params.items()}
+            distinct = list(dict.fromkeys(paths.values()))
+            tree.load_around(distinct)
+            present = {path: Present.of(path, plain_listing(path, tree)) for path in distinct}
+            for key, path in paths.items():
+                self.present[key][template] = present[path]
+
+    def _files(self, name: str, key: str, *, own: bool) -> dict[str, Present]:
+        return {each: self.present[key][each] for each in self.templates[name] if (each in self.own) == own}
+
+    def _note(self, name: str, event: "_Event") -> None:
+        if event.key not in self.present:
+            return
+
+        def digest_if_read(own: bool) -> str:
+            present = self._files(name, event.key, own=own)
+            is_read = all(each.was_read(event.sources.get(path), event.time) for path, each in present.items())
+            return _digest(present) if is_read else ""
+
+        made = self.cursor.made.setdefault(name, {})
+        before = made.get(event.key)
+        changed = before.changed_at_event if before and before.data_version == event.data_version != "" else event.id
+        made[event.key] = _Made(digest_if_read(True), digest_if_read(False), event.id, event.data_version, changed)
+
+    def _made(self, key: str) -> dict[str, _Made | None]:
+        return {name: self.cursor.made.get(name, {}).get(key) for name in self.specs.outputs}
+
+    def _lacking(self, key: str) -> list[str]:
+        return [each.path for each in self.present[key].values() if not each.found]
+
+    def _request(self, keys: Sequence[str]) -> Iterator[str]:
+        """Requests runs for partitions that follow each other, and gives the reasons for those that must wait."""
+        complete = [key for key in keys if not self._lacking(key)]
+        if self.specs.own_past:
+            yield from self._request_in_order(keys, complete)
+            return
+        for key in complete if self.own else complete[-1:]:
+            if self._is_stale(key, is_latest=key == complete[-1]):
+                yield from self._run(key)
+            else:
+                self.cursor.due.pop(key, None)
+        begun = [key for key in keys if any(self.present[key][each].found for each in self.own)] or keys[-1:]
+        yield from (self._waits_for(key) for key in begun if self._lacking(key) and not all(self._made(key).values()))
+
+    def _request_in_order(self, keys: Sequence[str], complete: Sequence[str]) -> Iterator[str]:
+        """Each partition reads earlier ones, so they run one at a time, and again after an earlier one has changed."""
+        made = {key for key in keys if any(self._made(key).values())}
+        has_files = {key for key in keys if any(self.present[key][each].found for each in self.own)}
+        starts = made.union(complete if self.own else ()) if made else has_files or complete[-1:]
+        changed_at = 0
+        for key in keys[next((index for index, key in enumerate(keys) if key in starts), max(len(keys) - 1, 0)) :]:
+            events = self._made(key)
+            if self._lacking(key) and not all(events.values()):
+                yield self._waits_for(key)
+                return
+            is_behind = any(each.event < changed_at for name in self.specs.on_own_past if (each := events[name]))
+            if not self._lacking(key) and (self._is_stale(key, is_latest=key == complete[-1]) or is_behind):
+                yield from self._run(key, changed_at)
+                return
+            self.cursor.due.pop(key, None)
+            changed_at = max(
+                [changed_at, *(each.changed_at_event for name in self.specs.own_past if (each := events[name]))]
             )
+
+    def _waits_for(self, key: str) -> str:
+        return f"{key or 'The flow'} waits for {self._lacking(key)[0]}"
+
+    def _is_stale(self, key: str, *, is_latest: bool) -> bool:
+        return any(
+            made is None
+            or made.own_files != _digest(self._files(name, key, own=True))
+            or (is_latest and made.shared_files != _digest(self._files(name, key, own=False)))
+            for name, made in self._made(key).items()
+        )
+
+    def _run(self, key: str, past_changed_at: int = 0) -> Iterator[str]:
+        """Requests the run, or gives the reason not to."""
+        present, who = self.present[key], key or "The flow"
+        state = f"{_digest(present)}-{past_changed_at}"
+        if key not in self.cursor.due or self.cursor.due[key].state != state:
+            self.cursor.due[key] = _Due(state)
+        due = self.cursor.due[key]
+        due.ticks += 1
+        newest = max((each.newest for each in present.values()), key=lambda entry: entry.modified_ns, default=None)
+        age = time.time() - newest.modified_ns / 1e9 if newest else _PATIENCE_SECONDS
+        is_patient = due.ticks <= _PATIENCE_TICKS and age < _PATIENCE_SECONDS
+        if self._is_running(key):
+            yield f"{who} is running"
+        elif due.is_requested:
+            with_files = f" with {newest.path}" if newest else ""
+            yield f"{who} has not succeeded{with_files}; mend the cause and run it again, or change its files"
+        elif newest and (due.ticks == 1 or 0 <= age < self.settle_seconds):
+            yield f"{newest.path} may still be being written"
+        elif is_patient and (cut := next(filter(None, (each.truncated() for each in present.values())), None)):
+            yield f"{cut.path} is incomplete"
+        else:
+            due.is_requested, self.cursor.requests = True, self.cursor.requests + 1
+            self.requests.append(dg.RunRequest(f"{key}:{state}:{self.cursor.requests}", partition_key=key or None))
+
+    def _is_running(self, key: str) -> bool:
+        """In any run, also a schedule's or a person's."""
+        if self.running is None:
+            self.running = set(_running_partitions(self.instance, self.specs, list(self.present)))
+        return key in self.running
+
+
+def _digest(present: Mapping[str, Present]) -> str:
+    return digest(*(each.fingerprint for each in present.values()))[:10]
+
+
+class _Event(msgspec.Struct):
+    """What the sensor needs of a materialization, whose metadata is large."""
+
+    id: int
+    key: str
+    time: float
+    data_version: str
+    sources: Mapping[str, str]
+
+    @classmethod
+    def of(cls, record: dg.EventLogRecord) -> "_Event":
+        event = record.asset_materialization
+        assert event is not None
+        sources: Any = event.metadata.get(watched.SOURCES)
+        version = (event.tags or {}).get("dagster/data_version", "")[:10]
+        return cls(
+            record.storage_id,
+            str(event.partition or _WHOLE),
+            record.timestamp,
+            version,
+            sources.value if sources else {},
         )
 
 
-class _Identities:
-    """What tells that a file has changed. A commit moves an output's unchanged files, so those go by their record."""
-
-    def __init__(self) -> None:
-        self._stored: dict[str, dict[str, StoredFile]] = {}
-
-    def __call__(self, entry: Entry) -> object:
-        if (version := version_holding(entry.path)) is None:
-            return entry
-        if version not in self._stored:
-            self._stored[version] = read_manifest(version).files_by_path(version)
-        file = self._stored[version].get(entry.path)
-        return (os.path.dirname(file.path), file.written_by, file.rows, file.row_hash, entry.size) if file else entry
-
-
-def _is_complete(entry: Entry) -> bool:
-    """A Parquet file gets its footer last, so one whose writer has paused can be told from a finished one."""
-    if not entry.name.endswith(".parquet"):
-        return True
-    return entry.size >= 8 and files.read_range(entry.path, entry.size - 4, 4) == b"PAR1"
+def _running_partitions(instance: dg.DagsterInstance, specs: FlowSpecs, keys: Sequence[str]) -> Iterator[str]:
+    assets = [spec.key for spec in specs.outputs.values()]
+    if not instance.get_run_ids(dg.RunsFilter(statuses=UNFINISHED), limit=1):
+        return
+    if specs.partitions:
+        for asset in assets:
+            statuses = instance.get_status_by_partition(asset, keys, specs.partitions) or {}
+            yield from (str(key) for key, status in statuses.items() if status and status.name == "IN_PROGRESS")
+        return
+    planned = [record.asset_entry.last_run_id for record in instance.get_asset_records(assets)]
+    if any(planned) and instance.get_run_ids(dg.RunsFilter(list(filter(None, planned)), statuses=UNFINISHED), limit=1):
+        yield _WHOLE

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from typing import Any
 
 import dagster as dg
@@ -80,7 +81,7 @@ class FlowSpecs:
                 code_version=digest(flow.assertions, repr(output and output.target), *(versions[x] for x in roots))[
                     :16
                 ],
-                kinds={"cascade", output.target.format.name if output else "parquet"},
+                kinds={"cascade", output.target.kind if output else "parquet"},
                 metadata={"dagster/column_schema": table_schema(schema)} if schema else {},
                 skippable=True,
                 **shared,
@@ -95,9 +96,23 @@ class FlowSpecs:
         self.traps = {
             name: translated(name, "trap", [flow.name, name], self._roots["trap", name], None) for name in flow.traps
         }
+        self.partitions = next(iter(self.outputs.values())).partitions_def
         self._mappings = self._partition_mappings()
+        reads = {output.name: self._own_outputs_read([output.node]) for output in flow.outputs}
+        self.own_past = {name for names in reads.values() for name in names}
+        """The outputs of which the flow reads other partitions."""
+        self.on_own_past = {name for name, names in reads.items() if names}
         self.outputs = {name: self._with_deps(spec, self._roots["output", name]) for name, spec in self.outputs.items()}
         self.traps = {name: self._with_deps(spec, self._roots["trap", name]) for name, spec in self.traps.items()}
+
+    def _own_outputs_read(self, roots: Sequence[n.Node]) -> set[str]:
+        read = {key for node in inputs_first(roots) for key in self.upstream_of(node)}
+        return {name for name, spec in self.outputs.items() if spec.key in read}
+
+    def parents_first(self, outputs: Iterable[Output]) -> list[Output]:
+        waits = {spec.key: {dep.asset_key for dep in spec.deps} - {spec.key} for spec in self.outputs.values()}
+        order = list(TopologicalSorter(waits).static_order())
+        return sorted(outputs, key=lambda o: -1 if o.is_hand_off else order.index(self.outputs[o.name].key))
 
     def _own_stages(self, roots: Sequence[n.Node]) -> list[n.Node]:
         """The stages from the nearest stored outputs and sources up to the roots."""
@@ -120,7 +135,7 @@ class FlowSpecs:
         """The assets that a source reads or waits for, with their partition mappings."""
         if isinstance(node, n.AssetSource):
             return {self.source_key(node): node.partition_mapping}
-        deps = node.deps if isinstance(node, n.FileSource) else ()
+        deps = node.deps if isinstance(node, n.ExternalSource) else ()
         several = (key for dep in deps for key in (dep.keys if isinstance(dep, dg.AssetsDefinition) else [dep]))
         return {
             dg.AssetKey(asset_path(getattr(dep, "asset_key", dep))): getattr(dep, "partition_mapping", None)
@@ -140,6 +155,10 @@ class FlowSpecs:
                     )
         return {key: _covering(mappings) for key, mappings in given.items()}
 
+    def _own_mapping(self, key: dg.AssetKey, roots: Sequence[n.Node]) -> Any:
+        """Another output's window over this asset may include the present partition, which its own must not."""
+        return _covering([self.upstream_of(node)[key] for node in inputs_first(roots) if key in self.upstream_of(node)])
+
     def _with_deps(self, spec: dg.AssetSpec, roots: Sequence[n.Node]) -> dg.AssetSpec:
         deps = {dep.asset_key: dep for dep in spec.deps}
         own = {other.key for other in self.outputs.values()}
@@ -148,13 +167,26 @@ class FlowSpecs:
                 parent = self.outputs[self._stored[node].name].key
                 deps[parent] = dg.AssetDep(parent)
             for key in self.upstream_of(node):
-                if key not in own:
+                if key not in own or (key != spec.key and _includes_present(self.upstream_of(node)[key])):
                     deps[key] = dg.AssetDep(key, partition_mapping=self._mappings[key])
         # Any other asset that depended on an earlier partition of an own output could close a cycle.
         for node in inputs_first(roots):
+            if spec.key in self.upstream_of(node) and _includes_present(self.upstream_of(node)[spec.key]):
+                raise node.origin.error(
+                    f"{spec.key.to_user_string()} cannot be made from the partition that is being made; "
+                    "give its partition_mapping an end_offset of -1 or less"
+                )
             if spec.key in self.upstream_of(node):
-                deps[spec.key] = dg.AssetDep(spec.key, partition_mapping=self._mappings[spec.key])
+                deps[spec.key] = dg.AssetDep(spec.key, partition_mapping=self._own_mapping(spec.key, roots))
         return spec.replace_attributes(deps=list(deps.values()))
+
+
+def _includes_present(mapping: Any) -> bool:
+    """Of a mapping between partitions that are defined alike."""
+    if isinstance(mapping, dg.MultiPartitionMapping):
+        dimensions = mapping.downstream_mappings_by_upstream_dimension.values()
+        return all(_includes_present(each.partition_mapping) for each in dimensions)
+    return not isinstance(mapping, dg.TimeWindowPartitionMapping) or mapping.start_offset <= 0 <= mapping.end_offset
 
 
 def _covering(mappings: Sequence[Any]) -> Any:

@@ -1,36 +1,47 @@
-"""What a flow's Dagster op does: runs the engine's op once for each partition, and reports it."""
+"""What a flow's Dagster op does: runs the engine's op once for each partition, and reports each commit at once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
+import polars as pl
 
 from cascade_dagster.engine.binding import Request
 from cascade_dagster.engine.cache import node_folder
-from cascade_dagster.engine.engine import Engine, check_distinct
-from cascade_dagster.engine.execution import OpRun, Written
+from cascade_dagster.engine.destinations import Destinations, check_distinct
+from cascade_dagster.engine.engine import Engine
+from cascade_dagster.engine.execution import OpRun, Staged, only_logged
 from cascade_dagster.engine.explain import Plan
 from cascade_dagster.engine.operators.rowwise import ExpectationError
 from cascade_dagster.engine.progress import progress_for
+from cascade_dagster.engine.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.orchestration import metadata
+from cascade_dagster.orchestration import hand_offs, internals, metadata, watched
 from cascade_dagster.orchestration.checks import Check, recorded_value
-from cascade_dagster.orchestration.locations import locate, mapped_partitions, params_of_partition
+from cascade_dagster.orchestration.locations import Asset, dimensions, params_of_partition
 from cascade_dagster.orchestration.specs import FlowSpecs
+from cascade_dagster.orchestration.upstream import Upstream
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.plan.ops import Op, Output
+from cascade_dagster.runners.base import Runner
 from cascade_dagster.storage import leases
-from cascade_dagster.storage.outputs import Stored
+from cascade_dagster.storage.manifests import Version, Writer
 
 
 def output_name(kind: str, name: str) -> str:
     """Dagster's name for an op's output or input. The prefix keeps clear of its reserved words."""
     return f"{kind}_{name.replace('-', '_dash_')}"
+
+
+def writer_in(context: dg.OpExecutionContext, step: str) -> Writer:
+    """Retries and re-executions write in place of the run that they repeat."""
+    attempt = f"{context.run_id} {context.op_handle} {context.retry_number}"
+    return Writer(context.run.root_run_id or context.run_id, step, attempt)
 
 
 @dataclass(frozen=True)
@@ -49,46 +60,27 @@ class _Running:
         self.specs, self.op, self.flow, self.context = step.specs, step.op, step.specs.flow, context
         self.engine: Engine = getattr(context.resources, step.resource_key).engine
         selected = context.selected_output_names
-        self.outputs = [output for output in self.op.outputs if output_name("out", output.name) in selected]
+        self.outputs = self.specs.parents_first(o for o in self.op.outputs if output_name("out", o.name) in selected)
         self.traps = [name for name in self.op.traps if output_name("trap", name) in selected]
         self.checks = [check for check in step.checks if check.spec.key in context.selected_asset_check_keys]
-        self.partitions = next(iter(self.specs.outputs.values())).partitions_def
-        self.run_id = context.run.root_run_id or context.run_id
+        self.measured: dict[dg.AssetCheckKey, float] = {}
+        self.outputs_at_end: dict[str, Any] = {}
 
     def events(self) -> Iterator[Any]:
-        runs: dict[str | None, OpRun] = {}
         if self.outputs or self.traps:
             try:
-                runs = self._run_partitions()
+                yield from self._run_partitions()
             except ExpectationError as error:
                 failed = (check for check in self.checks if any(stage.origin == error.origin for stage in check.stages))
                 yield from (
                     check.result(1, description=str(error)) for check in failed if check.figure == "failed_rows"
                 )
                 raise
-        values = {
-            check.spec.key: max(check.measure(run.metrics) for run in runs.values()) for check in self._measured(runs)
-        }
-        for name in self.traps:
-            yield self._materialized(
-                self.specs.traps[name].key, runs, {key: run.traps[name] for key, run in runs.items()}
-            )
-        for output in sorted(self.outputs, key=lambda each: self.flow.nodes.index(each.node)):
-            yield self._output(output, runs)
+        yield from self.outputs_at_end.values()
         for check in self.checks:
-            value = values[check.spec.key] if check.spec.key in values else self._last_recorded(check)
+            value = self.measured[check.spec.key] if check.spec.key in self.measured else self._last_recorded(check)
             if value is not None:
                 yield check.result(value)
-
-    def _measured(self, runs: Mapping[str | None, OpRun]) -> list[Check]:
-        """The checks that this run has figures for: those of the stages that it ran, or of the assets that it wrote."""
-        ran = {stage.origin for run in runs.values() for stage in run.metrics.stages}
-        written = {self.specs.outputs[output.name].key for output in self.outputs if not output.is_hand_off}
-        return [
-            check
-            for check in self.checks
-            if check.spec.asset_key in written or any(stage.origin in ran for stage in check.stages)
-        ]
 
     def _last_recorded(self, check: Check) -> float | None:
         event = self.context.instance.get_latest_materialization_event(check.spec.asset_key)
@@ -98,75 +90,144 @@ class _Running:
             else None
         )
 
-    def _run_partitions(self) -> dict[str | None, OpRun]:
+    def _run_partitions(self) -> Iterator[Any]:
         """One pass over a backfill's partitions would group across them, so each is run by itself, in order."""
-        context, settings = self.context, self.engine.settings
-        if self.partitions and not context.has_partitions:
+        context = self.context
+        if self.specs.partitions and not context.has_partitions:
             raise self.flow.origin.error(f"the flow {self.flow.name!r} is partitioned; choose a partition to run")
-        keys: Sequence[str | None] = context.partition_keys if self.partitions else [None]
+        with dg.partition_loading_context(dynamic_partitions_store=context.instance):
+            keys: Sequence[str | None] = context.partition_keys if self.specs.partitions else [None]
+        with self.engine.runner(self.flow.origin) as runner:
+            for key in keys:
+                with ExitStack() as transactions:
+                    yield from _Partition(self, key, is_alone=len(keys) == 1).events(runner, transactions)
+        with only_logged(context.log, "the files of earlier runs could not be removed"):
+            hand_offs.clear_finished(self.engine.store, context.instance, self.engine.settings.retention_seconds)
+
+    def measure(self, run: OpRun) -> None:
+        """The checks that this run has figures for: those of the stages that it ran, or of the assets that it wrote."""
+        ran = {stage.origin for stage in run.metrics.stages}
+        written = {self.specs.outputs[output.name].key for output in self.outputs if not output.is_hand_off}
+        for check in self.checks:
+            if check.spec.asset_key in written or any(stage.origin in ran for stage in check.stages):
+                self.measured[check.spec.key] = max(check.measure(run.metrics), self.measured.get(check.spec.key, 0))
+
+
+class _Partition:
+    def __init__(self, running: _Running, key: str | None, *, is_alone: bool) -> None:
+        self.running, self.dagster_key, self.is_alone = running, key, is_alone
+        self.specs, self.flow, self.context, self.engine = running.specs, running.flow, running.context, running.engine
+        self.key = None if key is None else str(key)
+        partitions, config = self.specs.partitions, self.context.op_config
+        chosen = {name: config[name] for name in dimensions(partitions) if config.get(name) is not None}
+        params = self.flow.param_values({**config, **params_of_partition(partitions, self.key), **chosen})
+        writer = writer_in(self.context, digest(str(next(iter(self.specs.outputs.values())).key), self.key or ""))
+        self.snapshots = Snapshots(params, writer)
+        self.upstream = Upstream(self.context, self.engine, self.specs, self.snapshots, self.key, running.outputs)
+        folder = f"{self.engine.store.hand_offs}/{writer.run}/{writer.step}"
+        self.notes = hand_offs.Notes(self.context, self.flow, running.op.name, folder)
+
+    def events(self, runner: Runner, transactions: ExitStack) -> Iterator[Any]:
+        running, settings, log = self.running, self.engine.settings, self.context.log
         # `memory` is for the machine, so ops that an executor starts side by side take turns. Ray has its own queue.
-        turn = (
-            nullcontext() if settings.ray_address else leases.locked(f"{node_folder()}/{digest(settings.storage)}.turn")
-        )
-        with turn, self.engine.runner(self.flow.origin) as runner, progress_for(context.log) as progress:
-            return {key: self.engine.run_op(self._request(key), runner, context.log, progress) for key in keys}
+        lock = f"{node_folder()}/{digest(settings.storage)}.turn"
+        with self.flow.origin.blame(), nullcontext() if settings.ray_address else leases.locked(lock):
+            self.snapshots.found.update(self.notes.of_other_ops())
+            with progress_for(log) as progress:
+                run = self.engine.run_op(self._request(transactions), runner, log, progress)
+            notes = {key: self.snapshots.found[key] for key in self.snapshots.asked if self._is_shared(key)}
+            self.notes.leave(notes, read=list(notes))
+            for staged in (*run.traps.values(), *run.outputs.values()):
+                with staged.origin.blame():
+                    staged.transaction.check()
+        running.measure(run)
+        # Traps go first: an output is never newer than the record of the rows that it lacks.
+        for name, staged in run.traps.items():
+            yield from self._commit(staged, run, output_name("trap", name), self.specs.traps[name].key)
+        for output in running.outputs:
+            staged, name = run.outputs[output.name], output_name("out", output.name)
+            if output.is_hand_off:
+                running.outputs_at_end[name] = dg.Output(None, name, metadata=metadata.op_figures(run.metrics))
+                notes[f"output {output.name}"] = staged.rows
+            else:
+                key = self.specs.outputs[output.name].key
+                notes[f"output {output.name}"] = yield from self._commit(staged, run, name, key, output)
+        with self.flow.origin.blame():
+            self.notes.leave(notes)
+        for staged in (*run.traps.values(), *run.outputs.values()):
+            staged.tidy(settings.retention_seconds, log)
 
-    def _request(self, partition_key: str | None) -> Request:
-        flow, engine, store = self.flow, self.engine, self.engine.store
-        params = flow.param_values({**self.context.op_config, **params_of_partition(self.partitions, partition_key)})
-        with flow.origin.blame():
-            paths = {
-                o.name: engine.output_path(o, tuple(self.specs.outputs[o.name].key.path), params) for o in flow.outputs
-            }
-            check_distinct(paths)
-        own = digest(str(next(iter(self.specs.outputs.values())).key), partition_key or "")
+    def _is_shared(self, key: str) -> bool:
+        """A table that an IO manager loaded is copied into the notes, so only if another op reads it too."""
+        if not isinstance(self.snapshots.found[key], pl.DataFrame):
+            return True
+        others = (node for op in self.flow.ops if op is not self.running.op for node in op.sources)
+        assets = (self.specs.source_key(node) for node in others if isinstance(node, n.AssetSource))
+        return any(key.startswith(f"asset {each.to_user_string()}") for each in assets)
 
-        def path(output: Output) -> str:
-            return f"{store.hand_offs}/{self.run_id}/{own}/{output.name}" if output.is_hand_off else paths[output.name]
-
+    def _request(self, transactions: ExitStack) -> Request:
+        flow, specs = self.flow, self.specs
+        places = Destinations(self.engine.store, self.snapshots, flow.name)
+        destinations = {o.name: places.of(specs.outputs[o.name].key.path, o.target.path) for o in flow.outputs}
+        check_distinct(destinations)
         return Request(
             flow=flow,
-            op=self.op,
-            selected=[output.name for output in self.outputs],
-            selected_traps=self.traps,
-            params=params,
-            partition_key=params.get("partition_key"),
-            writer=f"{self.run_id} {own}",
-            output_path=path,
-            trap_path=lambda name: store.output_path(tuple(self.specs.traps[name].key.path), partition_key),
-            stored=lambda output: Stored(path(output), None if partition_key is None else [str(partition_key)]),
-            assets=lambda source: list(self._upstream(source, partition_key)),
+            op=self.running.op,
+            selected=[output.name for output in self.running.outputs],
+            selected_traps=self.running.traps,
+            snapshots=self.snapshots,
+            destination=lambda o: places.at(self.notes.folder) if o.is_hand_off else destinations[o.name],
+            trap_destination=lambda name: places.of(specs.traps[name].key.path),
+            transactions=transactions,
+            stored=self._stored,
+            assets=self.upstream.parts,
             hashes_rows=True,
         )
 
-    def _upstream(self, source: n.AssetSource, partition_key: str | None) -> Iterator[Any]:
-        """Each partition that the source reads: where the engine stores it, or the table that its IO manager loads."""
-        context, key = self.context, self.specs.source_key(source)
-        upstream = context.job_def.asset_layer.get(key)
-        for each in mapped_partitions(
-            source.partition_mapping, self.partitions, partition_key, upstream.partitions_def
-        ):
-            if stored := locate(self.engine, context.instance, key, upstream.metadata, upstream.partitions_def, each):
-                yield stored
-                continue
-            try:
-                yield context.load_asset_value(
-                    key, python_type=_returned_type(upstream.assets_def, key), partition_key=each
-                )
-            except FileNotFoundError:
-                if source.missing == "error":
-                    which = f"{key.to_user_string()}{f' ({each})' if each else ''}"
-                    raise CascadeError(
-                        f"{which} has no stored table; materialize it, or pass missing='empty'"
-                    ) from None
+    def _stored(self, output: Output) -> Version:
+        """What an earlier op of this run wrote, or else the asset's last materialization."""
+        version: Version | None = self.snapshots.found.get(f"output {output.name}")
+        if version is None and output.is_hand_off:
+            raise CascadeError("the rows of an earlier op are no longer kept; run the whole flow again")
+        if version is None:
+            spec = self.specs.outputs[output.name]
+            asset = Asset(self.engine, self.context.instance, spec.key, spec.metadata, spec.partitions_def)
+            version = self.snapshots.once(f"asset {asset.describe(self.key)}", lambda: asset.stored(self.key))
+            if version is None:
+                raise CascadeError(f"{asset.describe(self.key)} has no stored output; materialize it first")
+        return version
 
-    def _output(self, output: Output, runs: Mapping[str | None, OpRun]) -> Any:
-        if output.is_hand_off:
-            figures = metadata.op_figures(list(runs.values())[-1].metrics)
-            return dg.Output(None, output_name("out", output.name), metadata=figures)
-        written = {key: run.outputs[output.name] for key, run in runs.items()}
-        lineage = metadata.column_lineage(list(runs.values())[-1].bound.written[output.name], self._assets_of)
-        return self._materialized(self.specs.outputs[output.name].key, runs, written, lineage)
+    def _commit(
+        self, staged: Staged, run: OpRun, name: str, key: dg.AssetKey, output: Output | None = None
+    ) -> Generator[Any, None, Version]:
+        """Whatever is committed gets its event, even if the run is terminated meanwhile."""
+        try:
+            event = self._event(version := staged.commit(), run, name, key, output)
+        except BaseException:
+            if landed := staged.outcome():
+                yield self._event(landed, run, name, key, output)
+            raise
+        yield event
+        return version
+
+    def _event(self, version: Version, run: OpRun, name: str, key: dg.AssetKey, output: Output | None) -> Any:
+        checks = {c.spec.name: c.measure(run.metrics) for c in self.running.checks if c.spec.asset_key == key}
+        entries = {
+            **metadata.output_metadata(version),
+            **metadata.gaps(run, list(self.upstream.read_as_empty)),
+            **metadata.op_metadata(Plan(self.flow, {self.running.op: run}), run),
+            **({"checks": dg.MetadataValue.json(checks)} if checks else {}),
+        }
+        if output:
+            entries |= metadata.column_lineage(run.bound.written[output.name], self._assets_of)
+            entries |= watched.record(output, self.snapshots, self.engine.settings.key_sets)
+        if name not in self.context.selected_output_names:  # a trap, which is replaced whenever one of its stages runs
+            return dg.AssetMaterialization(key, metadata=entries, partition=self.dagster_key)
+        result = dg.MaterializeResult[Any](asset_key=key, metadata=entries, data_version=metadata.data_version(version))
+        if self.dagster_key is None or self.is_alone:
+            return result
+        self.running.outputs_at_end[name] = dg.MaterializeResult(asset_key=key, metadata=internals.ALREADY_REPORTED)
+        return internals.materialization(self.context, name, result, self.dagster_key)
 
     def _assets_of(self, source: n.Node) -> list[dg.AssetKey]:
         """A bound source keeps the serial number of the stage that it stands for."""
@@ -174,34 +235,3 @@ class _Running:
             return [spec.key for name, spec in self.specs.outputs.items() if name == source.origin.name]
         written = (node for node in self.flow.nodes if node.origin.serial == source.origin.serial)
         return [key for node in written for key in self.specs.upstream_of(node)]
-
-    def _materialized(
-        self,
-        key: dg.AssetKey,
-        runs: Mapping[str | None, OpRun],
-        written: Mapping[str | None, Written],
-        more: Mapping[str, Any] | None = None,
-    ) -> dg.MaterializeResult[Any]:
-        entries = {}
-        for partition, run in runs.items():
-            checks = {
-                check.spec.name: check.measure(run.metrics) for check in self.checks if check.spec.asset_key == key
-            }
-            entries = {
-                **metadata.output_metadata(written[partition]),
-                **metadata.op_metadata(Plan(self.flow, {self.op: run}), run),
-                **({"checks": dg.MetadataValue.json(checks)} if checks else {}),
-                **(more or {}),
-            }
-            if len(runs) > 1:
-                self.context.get_step_execution_context().add_asset_metadata(entries, key, partition)
-        version = metadata.data_version(list(written.values()))
-        return dg.MaterializeResult(asset_key=key, metadata=entries if len(runs) == 1 else {}, data_version=version)
-
-
-def _returned_type(assets: dg.AssetsDefinition, key: dg.AssetKey) -> type | None:
-    """What the asset's function is annotated to return, which a database's IO manager needs in order to load it."""
-    if not assets.is_executable:
-        return None
-    returned = assets.node_def.output_def_named(assets.get_output_name_for_asset_key(key)).dagster_type.typing_type
-    return returned if isinstance(returned, type) and returned is not Any else None

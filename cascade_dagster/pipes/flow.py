@@ -14,10 +14,10 @@ from cascade_dagster.pipes.params import PARTITION_PARAMS, Param, names_in
 from cascade_dagster.pipes.pipe import Pipe
 from cascade_dagster.pipes.sinks import Sink, output_name
 from cascade_dagster.plan.graph import inputs_first, rebuild, with_inputs
-from cascade_dagster.plan.nodes import FileSource, Label, Node
+from cascade_dagster.plan.nodes import ExternalSource, Label, Node
 from cascade_dagster.plan.ops import Output, cut_into_ops
 from cascade_dagster.plan.rules import TECHNIQUES
-from cascade_dagster.storage.targets import Target
+from cascade_dagster.storage.file_sinks import FileSink
 
 
 class Flow:
@@ -78,13 +78,13 @@ def _outputs(sinks: Mapping[str, Pipe | Sink]) -> list[Output]:
     outputs = {
         name: Output(name, roots[name], sink.target, written_at=sink.origin)
         if isinstance(sink, Sink)
-        else Output(name, roots[name], Target())
+        else Output(name, roots[name], FileSink())
         for name, sink in sinks.items()
     }
     for node in inputs_first(roots.values()):
         if (
             isinstance(node, Label)
-            and outputs.setdefault(node.name, Output(node.name, node, Target())).node is not node
+            and outputs.setdefault(node.name, Output(node.name, node, FileSink())).node is not node
         ):
             raise node.origin.error(f"another sink or checkpoint is named {node.name!r}")
     return list(outputs.values())
@@ -122,7 +122,7 @@ def _params(nodes: list[Node], outputs: list[Output]) -> dict[str, Param]:
                 found = Param(name, value.dtype, value.to_list()[0], required)
                 if repr(params.setdefault(name, found)) != repr(found):
                     raise CascadeError(f"the parameter {name!r} is declared twice, with different types or defaults")
-    paths = [path for node in nodes if isinstance(node, FileSource) for path in node.paths]
+    paths = [path for node in nodes if isinstance(node, ExternalSource) for path in node.source.paths]
     for path in (*paths, *(output.target.path or "" for output in outputs)):
         params = {name: Param(name) for name in names_in(path)} | params
     return params

@@ -17,11 +17,12 @@ from cascade_dagster.frames import as_schema
 from cascade_dagster.objects.values import MisfitError, fitter, to_series
 from cascade_dagster.pipes.arguments import stage
 from cascade_dagster.plan.formulas import param_marker
+from cascade_dagster.storage import files
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
 
 PARTITION_PARAMS = ("partition_key", "partition_start", "partition_end")
 _REQUIRED: Any = object()
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{[A-Za-z_]\w*(?::[^{}]*)?\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{[A-Za-z_]\w*(?::[^{}]*)?\}|\{\$[^{}]+\}")
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,17 @@ class Param:
         return pl.lit(to_series("", [value], self.dtype).item() if not self.dtype.is_nested() else value, self.dtype)
 
 
-def param(name: str, type: Any = str, default: Any = _REQUIRED) -> pl.Expr:
+def param(name: str, type: Any = None, default: Any = _REQUIRED) -> pl.Expr:
     """An expression for a value that each run gives, through the Launchpad or `engine.run(params=...)`.
 
-    A partitioned run gives `partition_key`, and for time partitions `partition_start` and `partition_end`.
+    A partitioned run gives `partition_key`, and for time partitions `partition_start` and `partition_end`. Those
+    two are times without a zone, on the partitions' clock, unless `type` says otherwise; any other is text.
     """
     with stage("param"):
         if not isinstance(name, str) or not name.isidentifier():
             raise CascadeError(f"a parameter's name must be an identifier, not {name!r}")
-        declared = Param(name, as_schema({name: type})[name])
+        usual = pl.Datetime("us") if name in PARTITION_PARAMS[1:] else str
+        declared = Param(name, as_schema({name: usual if type is None else type})[name])
         value = None if default is _REQUIRED else declared.typed(default)
         return param_marker(name, declared.literal(value), required=default is _REQUIRED)
 
@@ -88,13 +91,30 @@ def partition_params(key: str | None) -> dict[str, Any]:
     return {"partition_key": key}
 
 
+def _parameters(template: str) -> list[re.Match[str]]:
+    return [found for found in _PLACEHOLDER.finditer(template) if len(found[0]) > 2 and found[0][1] != "$"]
+
+
 def names_in(template: str) -> list[str]:
-    return [found[1:-1].partition(":")[0] for found in _PLACEHOLDER.findall(template) if len(found) > 2]
+    return [found[0][1:-1].partition(":")[0] for found in _parameters(template)]
+
+
+def fixed_folder(template: str) -> str | None:
+    """The folder that holds the path whatever its parameters are, but for one that starts it. None if it is fixed."""
+    varying = (found for found in _parameters(template) if found.start() or found[0][1:].startswith(PARTITION_PARAMS))
+    return next((template[: template.rfind("/", 0, found.start()) + 1] or "." for found in varying), None)
+
+
+def written_path(path: str | os.PathLike[str]) -> str:
+    """A path that the user gave, as a template. Dagster's `EnvVar` is read when a run fills it."""
+    variable = getattr(path, "env_var_name", None)
+    return f"{{${variable}}}" if variable else os.fspath(path)
 
 
 def as_template(path: str | os.PathLike[str]) -> str:
     """What `fill` turns back into this very path."""
-    return os.fspath(path).replace("{", "{{").replace("}", "}}")
+    is_variable = hasattr(path, "env_var_name")
+    return written_path(path) if is_variable else os.fspath(path).replace("{", "{{").replace("}", "}}")
 
 
 def fill(template: str, values: Mapping[str, Any]) -> str:
@@ -103,6 +123,8 @@ def fill(template: str, values: Mapping[str, Any]) -> str:
     def text(match: re.Match[str]) -> str:
         if len(match[0]) == 2:
             return match[0][0]
+        if match[0][1] == "$":
+            return files.from_environment(match[0][2:-1])
         name, _, spec = match[0][1:-1].partition(":")
         if values.get(name) is None:
             raise CascadeError(f"the path {template!r} needs a value for {name!r}")

@@ -287,10 +287,16 @@ class Pipe:
             return self._then(n.Label, origin, name=sinks.output_name(name), is_checkpoint=True)
 
     def write(
-        self, format: WritableFormat, path: Path | None = None, mode: str = "replace", *, partition_by: Columns = ()
+        self,
+        format: WritableFormat,
+        path: Path | None = None,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        evolve: bool = False,
     ) -> Sink:
         """A sink in a format that has no method of its own. See `write_parquet`."""
-        return sinks.sink(self.node, format, path, mode, partition_by, None)
+        return sinks.sink(self.node, format, path, mode, partition_by, None, evolve)
 
     def write_parquet(
         self,
@@ -299,12 +305,15 @@ class Pipe:
         *,
         partition_by: Columns = (),
         bucket_by: tuple[str, int] | None = None,
+        evolve: bool = False,
     ) -> Sink:
         """A sink for a folder of Parquet files: at `path`, or else under the engine's storage.
 
-        `mode` is "replace", "append", or "keep", which refuses to touch an existing output.
+        `mode` is "replace", "append", "replace_partitions", or "keep", which refuses to touch an existing output. With
+        `evolve`, new rows may add columns to those that stay, or widen them. A path that ends in the format's suffix
+        is one file, when it is replaced without `partition_by` or `bucket_by`.
         """
-        return sinks.sink(self.node, Parquet(), path, mode, partition_by, bucket_by)
+        return sinks.sink(self.node, Parquet(), path, mode, partition_by, bucket_by, evolve)
 
     def write_csv(
         self,
@@ -314,15 +323,18 @@ class Pipe:
         partition_by: Columns = (),
         separator: str = ",",
         header: bool = True,
+        evolve: bool = False,
     ) -> Sink:
         """A sink for a folder of CSV files. See `write_parquet`."""
         with stage("write_csv"):
             sinks.check_character("separator", separator)
-        return self.write(Csv(separator=separator, header=header), path, mode, partition_by=partition_by)
+        return self.write(Csv(separator=separator, header=header), path, mode, partition_by=partition_by, evolve=evolve)
 
-    def write_ndjson(self, path: Path | None = None, mode: str = "replace", *, partition_by: Columns = ()) -> Sink:
+    def write_ndjson(
+        self, path: Path | None = None, mode: str = "replace", *, partition_by: Columns = (), evolve: bool = False
+    ) -> Sink:
         """A sink for a folder of JSON Lines files. See `write_parquet`."""
-        return self.write(Ndjson(), path, mode, partition_by=partition_by)
+        return self.write(Ndjson(), path, mode, partition_by=partition_by, evolve=evolve)
 
 
 _Limit = n.Limit  # `limit` names its argument as Polars does, which hides the module there

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice, check_count
 from cascade_dagster.pipes.arguments import Columns, as_keys, stage
+from cascade_dagster.pipes.params import written_path
 from cascade_dagster.plan.nodes import Node
+from cascade_dagster.storage import base
+from cascade_dagster.storage.file_sinks import MODES, FileSink
 from cascade_dagster.storage.formats.base import WritableFormat
 from cascade_dagster.storage.manifests import Buckets
-from cascade_dagster.storage.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +21,7 @@ class Sink:
     """What `write_parquet`, `write_csv` and `write_ndjson` give, for a flow's `sinks`."""
 
     node: Node
-    target: Target
+    target: base.Sink
     origin: Origin
 
 
@@ -30,18 +32,23 @@ def sink(
     mode: str,
     partition_by: Columns,
     bucket_by: tuple[str, int] | None,
+    evolve: bool,
 ) -> Sink:
     with stage("write"):
         check_format(format, WritableFormat)
     with stage(f"write_{format.name}") as origin:
-        check_choice("mode", mode, ("replace", "keep", "append"))
+        check_choice("mode", mode, MODES)
+        if mode == "replace_partitions" and not partition_by:
+            raise CascadeError("mode='replace_partitions' needs partition_by=, to say which folders it replaces")
         buckets = None
         if bucket_by is not None:
             if not (isinstance(bucket_by, tuple | list) and len(bucket_by) == 2 and isinstance(bucket_by[0], str)):
                 raise CascadeError(f"bucket_by takes one column and a count, as in ('id', 16), not {bucket_by!r}")
             check_count("the number of buckets", bucket_by[1], 1)
             buckets = Buckets(*bucket_by)
-        target = Target(None if path is None else os.fspath(path), format, mode, as_keys(partition_by), buckets)
+        target = FileSink(
+            path if path is None else written_path(path), format, mode, as_keys(partition_by), buckets, evolve
+        )
         if node.known_schema is not None:
             target.check(node.known_schema)
         return Sink(node, target, origin)

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice
-from cascade_dagster.frames import as_frame, as_schema, check_schema
+from cascade_dagster.frames import Schema, as_frame, as_schema, check_schema
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
+from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.pipe import Path, Pipe
 from cascade_dagster.pipes.sinks import check_character, check_format
-from cascade_dagster.plan.nodes import AssetSource, FileSource, TableSource, Trap
+from cascade_dagster.plan.nodes import AssetSource, ExternalSource, TableSource, Trap
+from cascade_dagster.storage.datasets import Files
 from cascade_dagster.storage.formats.base import Format
 from cascade_dagster.storage.formats.csv import Csv
 from cascade_dagster.storage.formats.lines import Lines
@@ -23,29 +25,56 @@ from cascade_dagster.storage.formats.text import check_encoding
 Paths = Path | Sequence[Path]
 
 
-def _files(origin: Origin, path: Paths, format: Format, deps: Any, trap: Trap | str | None = None) -> Pipe:
+def _files(
+    origin: Origin,
+    path: Paths,
+    format: Format,
+    deps: Any,
+    trap: Trap | str | None = None,
+    file_column: str | None = None,
+    types: Schema | None = None,
+) -> Pipe:
     given = flatten(path)
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise CascadeError(f"expected a path, or a list of paths, not {path!r}")
     assets = tuple(deps) if isinstance(deps, list | tuple | set) and not hasattr(deps, "path") else (deps,)
-    return Pipe(
-        FileSource(origin=origin, paths=tuple(map(os.fspath, given)), format=format, deps=assets, trap=as_trap(trap))
-    )
+    if not isinstance(file_column, str | None):
+        raise CascadeError(f"file_column is the name of a new column, not {file_column!r}")
+    source = Files(tuple(map(written_path, given)), format, tuple((types or {}).items()), file_column)
+    return Pipe(ExternalSource(origin=origin, source=source, deps=assets, trap=as_trap(trap)))
 
 
 def read(
-    path: Paths, format: Format, *, trap: Trap | str | None = None, name: str | None = None, deps: Any = ()
+    path: Paths,
+    format: Format,
+    *,
+    trap: Trap | str | None = None,
+    file_column: str | None = None,
+    name: str | None = None,
+    deps: Any = (),
 ) -> Pipe:
     """Files in a format that has no reader function of its own."""
     with stage("read", name):
         check_format(format, Format)
     with stage(f"read_{format.name}", name) as origin:
-        return _files(origin, path, format, deps, trap)
+        return _files(origin, path, format, deps, trap, file_column)
 
 
-def read_parquet(path: Paths, *, name: str | None = None, deps: Any = ()) -> Pipe:
-    """Parquet from a file, folder, glob or `s3://` URI. `deps` are the Dagster assets that write the files."""
-    return read(path, Parquet(), name=name, deps=deps)
+def read_parquet(
+    path: Paths,
+    schema: Mapping[str, Any] | None = None,
+    *,
+    file_column: str | None = None,
+    name: str | None = None,
+    deps: Any = (),
+) -> Pipe:
+    """Parquet from a file, folder, glob or `s3://` URI. The files' columns are united by name.
+
+    `schema` gives the types of some columns, also of those in folders' names. `file_column` names a new column for
+    each row's file. `deps` are the Dagster assets that write the files.
+    """
+    with stage("read_parquet", name) as origin:
+        return _files(origin, path, Parquet(), deps, None, file_column, as_schema(schema or {}))
 
 
 def read_csv(
@@ -137,8 +166,9 @@ def from_asset(
 ) -> Pipe:
     """A Dagster asset: another flow's output, read from its files, or any asset that loads as a table.
 
-    `partition_mapping` says which of its partitions a run reads. With `missing="empty"` an asset or partition that is
-    not there reads as no rows, for which `schema` gives the columns.
+    `partition_mapping` says which of its partitions a run reads, and `schema` gives the types of some columns. With
+    `missing="empty"` an asset or partition that is not there reads as no rows of those columns; of the flow's own
+    output, only one before the first that is stored.
     """
     with stage("from_asset", name) as origin:
         check_choice("missing", missing, ("error", "empty"))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 
 from cascade_dagster.errors import Origin
 from cascade_dagster.plan.graph import inputs_first
-from cascade_dagster.plan.nodes import Aggregate, AssetSource, Node
-from cascade_dagster.storage.targets import Target
+from cascade_dagster.plan.nodes import Aggregate, AssetSource, ExternalSource, Node
+from cascade_dagster.storage.base import Sink
+from cascade_dagster.storage.file_sinks import HandOff
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +23,12 @@ class Output:
 
     name: str
     node: Node
-    target: Target
-    is_hand_off: bool = False
+    target: Sink
     written_at: Origin | None = None
+
+    @property
+    def is_hand_off(self) -> bool:
+        return isinstance(self.target, HandOff)
 
     @property
     def origin(self) -> Origin:
@@ -37,6 +43,10 @@ class Op:
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
     upstream: tuple[Output, ...]
+
+    @property
+    def sources(self) -> list[Node]:
+        return [each for node in self.nodes for each in (node, *node.inputs) if not each.inputs]
 
     @property
     def traps(self) -> list[str]:
@@ -73,9 +83,10 @@ def cut_into_ops(outputs: Sequence[Output], *, fuse: bool) -> list[Op]:
     first_with_trap: dict[str, Node] = {}
     for node in members:
         groups.unite([node, *(child for child in node.inputs if child not in cuts and (child.inputs or child.trap))])
-        # Reading an earlier partition of an own output: one op, so that a backfill can finish each in turn.
-        read = {child.key for child in node.inputs if isinstance(child, AssetSource)}
-        groups.unite([node, *(output.node for output in outputs if (output.name,) in read)])
+        # What reads an output of the flow shares its op: it then gets the old rows, and in a backfill each
+        # partition is finished before the next begins.
+        sources = [each for each in (node, *node.inputs) if not each.inputs]
+        groups.unite([node, *(output.node for output in outputs for each in sources if _may_read(each, output))])
         if node.trap:
             groups.unite([first_with_trap.setdefault(node.trap.name, node), node])
     order = _order(groups, members, cuts)
@@ -88,7 +99,7 @@ def cut_into_ops(outputs: Sequence[Output], *, fuse: bool) -> list[Op]:
     for node in members:
         grouped[groups.find(node)].append(node)
     crossing = [node for group in order for node in read_by(group) if node not in stored]
-    hand_offs = {node: Output(f"stage_{nodes.index(node)}", node, Target(), is_hand_off=True) for node in crossing}
+    hand_offs = {node: Output(f"stage_{nodes.index(node)}", node, HandOff()) for node in crossing}
 
     ops, names = [], Counter[str]()
     for group in order:
@@ -98,6 +109,21 @@ def cut_into_ops(outputs: Sequence[Output], *, fuse: bool) -> list[Op]:
         upstream = tuple((stored | hand_offs)[node] for node in read_by(group))
         ops.append(Op(name if names[name] == 1 else f"{name}_{names[name]}", tuple(grouped[group]), own, upstream))
     return ops
+
+
+def _may_read(source: Node, output: Output) -> bool:
+    if isinstance(source, AssetSource):
+        return source.may_be(output.name)
+    paths = source.source.paths if isinstance(source, ExternalSource) else ()
+    return any(may_overlap(path, output.target.path) for path in paths if output.target.path)
+
+
+def may_overlap(read: str, written: str) -> bool:
+    """Whether one path can lie within the other. Names that both have placeholders count as equal."""
+    a, b = (os.path.abspath(os.path.expanduser(path)).split("/") for path in (read, written))
+    return all(
+        x == y or fnmatchcase(y, x) or ("{" in x and "{" in y and "$" not in x + y) for x, y in zip(a, b, strict=False)
+    )
 
 
 def _order(groups: _Groups, members: Sequence[Node], cuts: Collection[Node]) -> list[Node]:

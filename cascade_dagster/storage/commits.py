@@ -1,183 +1,196 @@
-"""Turns finished files into an output's new version, whole or not at all, and removes superseded versions."""
+"""Makes a manifest an output's current version, whole or not at all, and mends what a crash left.
+
+A commit first records its manifest as pending, then changes the output's path, and then records it as done. On a disk
+it holds a lock, and happens at the swap: one that died before that is undone. On S3 it happens at the conditional put
+of the pending manifest, and whoever finds one finishes it.
+"""
 
 from __future__ import annotations
 
+import fcntl
+import glob
 import os
 import time
-import uuid
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 import msgspec
 
-from cascade_dagster.errors import CascadeError
-from cascade_dagster.storage import files, leases, pointers
-from cascade_dagster.storage.manifests import DATA, MANIFEST, Manifest, StoredFile, read_manifest, write_manifest
-
-_RETIRED = "retired"
-_FILE_THREADS = 8
+from cascade_dagster.storage import files, format_1, leases, manifests, names, s3, s3_installs
+from cascade_dagster.storage.history import History, State
+from cascade_dagster.storage.manifests import FORMAT_VERSION, Manifest, Version, Writer
+from cascade_dagster.storage.swaps import Swap
 
 
 @dataclass(frozen=True)
-class StagedFile:
-    """A finished file of a winning task, and the partition folders that it belongs in."""
+class Change:
+    """The next version. `staged` says, by its path in the manifest, where each file that the output lacks is now."""
 
-    path: str
-    rows: int
-    folder: str = ""
-    bucket: int | None = None
-    row_hash: int | None = None
+    manifest: Manifest
+    staged: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Commit:
-    """One run's write to one output. `layout` is the manifest without files; `writer` is the same for a retry."""
+def staging_folder(history: History) -> AbstractContextManager[str]:
+    def is_settled() -> bool:
+        """A pending commit on S3 still needs its staged files."""
+        head = history.read_head()[0] if history.is_remote else None
+        return head is None or head.pending is None
 
-    path: str
-    mode: str
-    layout: Manifest
-    partition_key: str | None
-    writer: str
-
-    def kept_from(self, version: str | None) -> Manifest:
-        """The layout with the old files that stay. Raises if the output cannot take this write."""
-        if version is None:
-            pointers.check_unclaimed(self.path)
-            return self.layout
-        old = read_manifest(version)
-        own = old.files_by_path(version)
-        for entry in files.files_below(f"{version}/{DATA}"):
-            if entry.path not in own and not entry.name.startswith("."):
-                raise CascadeError(f"{self.path} holds {entry.name!r}, which the engine did not write; move it away")
-        replaced = [file for file in old.files if self._replaces(file)]
-        if self.mode == "keep" and any(file.written_by != self.writer for file in replaced):
-            raise CascadeError(f"{self.path} is already written, and mode='keep' leaves it; remove it to write anew")
-        kept = tuple(file for file in old.files if not self._replaces(file))
-        if self.partition_key is not None and any(file.partition_key is None and file.rows for file in kept):
-            raise CascadeError(f"{self.path} holds rows that belong to no partition; remove it, or choose another path")
-        # An empty file matters only as the record that its partition was written.
-        kept = tuple(file for file in kept if file.rows or file.partition_key is not None)
-        if kept:
-            self._check_fits(old)
-        return msgspec.structs.replace(self.layout, files=kept, tokens=old.tokens if kept else {})
-
-    def _replaces(self, file: StoredFile) -> bool:
-        if self.partition_key is not None:
-            return file.partition_key == self.partition_key
-        return self.mode != "append" or file.written_by == self.writer
-
-    def _check_fits(self, old: Manifest) -> None:
-        for part in ("schema", "file_format", "format_options", "partition_by", "buckets"):
-            if getattr(old, part) != getattr(self.layout, part):
-                raise CascadeError(
-                    f"the rows that stay in {self.path} have the {part.replace('_', ' ')} {getattr(old, part)}, and "
-                    f"the new ones {getattr(self.layout, part)}; write to another path, or remove the old output"
-                )
-
-    def publish(self, staging: str, staged: Sequence[StagedFile], tokens: dict[int, str]) -> tuple[str, Manifest]:
-        """Commit the files, and give the new version. A commit that loses a race is made again on top of the winner."""
-        with ThreadPoolExecutor(_FILE_THREADS) as pool:
-            list(pool.map(files.sync, (file.path for file in staged)))
-            while True:
-                previous = pointers.current_version(self.path)
-                # The name ends with the staging folder's, whose lease protects it while it is being built.
-                name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
-                version = f"{os.path.dirname(staging)}/{name}.{os.path.basename(staging)}"
-                try:
-                    manifest = self._build(pool, version, *self._manifest(previous, name, staged, tokens))
-                except (OSError, CascadeError):
-                    if pointers.current_version(self.path) == previous:
-                        raise
-                    continue  # a rival has replaced the previous version, and may have removed it
-                if pointers.swap(self.path, previous, version):
-                    break
-        if previous:
-            with suppress(OSError):  # the commit stands, and a later clean-up would mark it
-                files.write_bytes(f"{previous}/{_RETIRED}", b"")
-        return version, manifest
-
-    def _build(self, pool: ThreadPoolExecutor, version: str, manifest: Manifest, sources: list[str]) -> Manifest:
-        write_manifest(version, manifest)  # first, so that it lists whatever a crash leaves
-        paths = list(manifest.files_by_path(version))
-        list(pool.map(files.duplicate, sources, paths))
-        list(pool.map(files.sync, _folders_up_to(os.path.dirname(version), paths)))
-        return manifest
-
-    def _manifest(
-        self, previous: str | None, name: str, staged: Sequence[StagedFile], tokens: dict[int, str]
-    ) -> tuple[Manifest, list[str]]:
-        base = self.kept_from(previous)
-        if changed := [token for token in tokens if base.tokens.get(token, tokens[token]) != tokens[token]]:
-            raise CascadeError(
-                f"token {changed[0]} means {base.tokens[changed[0]]} in the rows that stay in {self.path}"
-            )
-        added = (
-            StoredFile(
-                file.folder + os.path.basename(file.path),
-                file.rows,
-                file.bucket,
-                self.partition_key,
-                self.writer,
-                file.row_hash,
-            )
-            for file in staged
-        )
-        # A reader may list one version's names and open them in the next, and may skip those that have gone. So it
-        # must find them all or none: names stay only when the commit just adds files to one folder.
-        only_adds = previous and base.files and not base.partition_by and base.files == read_manifest(previous).files
-        named = tuple(
-            file if only_adds and index < len(base.files) else _renamed(file, f"part-{name}-{index:06d}")
-            for index, file in enumerate((*base.files, *added))
-        )
-        sources = [*(f"{previous}/{DATA}/{file.path}" for file in base.files), *(file.path for file in staged)]
-        return msgspec.structs.replace(base, files=named, tokens=base.tokens | tokens), sources
+    return leases.working_folder(history.folder, is_settled)
 
 
-def _renamed(file: StoredFile, stem: str) -> StoredFile:
-    return msgspec.structs.replace(file, path=str(PurePosixPath(file.path).with_stem(stem)))
+def look(history: History) -> State:
+    """Mends what a crash left, unless this is a reader without the right to."""
+    with history.locked(fcntl.LOCK_SH):
+        state = history.state()
+        has_leftovers = not history.is_remote and os.path.isdir(Swap(history.path, history.folder).folder)
+    if has_leftovers or (state.head and state.head.pending is not None):
+        with files.unless_denied(), history.locked():
+            return mended(history)
+    return state
 
 
-def _folders_up_to(top: str, paths: Sequence[str]) -> set[str]:
-    folders = {top}
-    for path in paths:
-        while (path := os.path.dirname(path)) not in folders:
-            folders.add(path)
-    return folders
+def mended(history: History) -> State:
+    """On a disk, the caller holds the lock."""
+    if not history.is_remote:
+        Swap(history.path, history.folder).clear()
+    while (state := history.state()).head and state.head and state.head.pending is not None:
+        if history.is_remote or history.shows(state.head, history.listing()):
+            _finish(history, state.head, state.tag)
+        elif before := history.manifest(state.head.version - 1):
+            files.replace_bytes(history.head_path, manifests.encode(before))
+        else:
+            files.remove(history.head_path)
+    return state
 
 
-def remove_superseded(path: str, retention_seconds: float) -> None:
-    """Remove the output's versions that stopped being current at least this long ago, and dead runs' files."""
-    versions = pointers.versions_folder(path)
-    leases.remove_abandoned(versions)
-    current = pointers.current_version(path)
-    for entry in files.children(versions):
-        _, is_version, staging = entry.name.partition(".")
-        if not is_version or entry.path == current:
-            continue
-        retired = files.stat(f"{entry.path}/{_RETIRED}")
-        # In this order: once its writer is gone, a version that is not current never will be.
-        if not retired and (leases.is_in_use(f"{versions}/{staging}") or pointers.current_version(path) == entry.path):
-            continue
-        if retention_seconds and not retired:
-            files.write_bytes(f"{entry.path}/{_RETIRED}", b"")
-        elif not retention_seconds or (retired and time.time() - retired.modified_ns / 1e9 >= retention_seconds):
-            _remove_version(entry.path)
+def commit(history: History, commit_id: str, writer: Writer, change: Callable[[State], Change]) -> Version:
+    """`change` is asked again if another commit wins the race. Files that have no lasting name yet are given one."""
+    files.make_folder(f"{history.folder}/kept")
+    with history.locked():
+        while True:
+            state = mended(history)
+            wanted = change(state)
+            if state.version and state.version.manifest.format_version < FORMAT_VERSION:
+                _attempt(history, state, _migration(state.version), "", Writer())
+            elif committed := _attempt(history, state, wanted, commit_id, writer):
+                return committed
 
 
-def _remove_version(version: str) -> None:
-    """Only files that the engine wrote are deleted, so anything else keeps its folder."""
-    try:
-        listed = read_manifest(version).files
-    except CascadeError:
-        if any(files.files_below(f"{version}/{DATA}")):
-            return
-        listed = ()
-    for file in listed:
-        files.remove(f"{version}/{DATA}/{file.path}")
-    links = [name for name in os.listdir(version) if name.startswith("link-")] if os.path.isdir(version) else []
-    for name in (MANIFEST, _RETIRED, *links):
-        files.remove(f"{version}/{name}")
-    files.remove_empty_folders(version)
+def outcome(history: History, commit_id: str) -> Version | None:
+    """The version that a commit made, if it had happened before it was interrupted."""
+    with history.locked():
+        state = mended(history)
+        found = (each for each in (history.retained(state.head) if state.head else ()) if each.commit_id == commit_id)
+        return next((history.version(each, state.own) for each in found), None)
+
+
+def _migration(version: Version) -> Change:
+    """The same rows. Files that are lost are left out: only a write that replaces them gets this far."""
+    writes = (
+        msgspec.structs.replace(write, files=tuple(file for file in write.files if file.path in version.entries))
+        for write in version.manifest.writes
+    )
+    staged = {name: entry.path for name, entry in version.entries.items()}
+    return Change(version.manifest.but(writes=tuple(writes)), staged)
+
+
+def migrate_neighbours(history: History) -> None:
+    """Once: the other partitions of format 1 keep their histories inside the root, where readers would trip on them."""
+    done = f"{names.beside(history.root)}/below/.migrated"
+    if history.root == history.path or files.stat(done):
+        return
+    depth = history.path.count("/") - history.root.count("/")
+    if history.is_remote:
+        pointers = (each.path for each in files.files_below(history.root) if each.name == names.FORMAT_1_POINTER)
+        paths: Iterable[str] = map(os.path.dirname, pointers)
+    else:
+        sides = glob.glob(f"{glob.escape(history.root)}{'/*' * (depth - 1)}/.*.versions")
+        paths = (f"{os.path.dirname(side)}/{os.path.basename(side)[1 : -len('.versions')]}" for side in sides)
+    for other in (History.of(path, history.root) for path in list(paths)):
+        files.make_folder(f"{other.folder}/kept")
+        with other.locked():
+            state = mended(other)
+            older = state.version if state.head is None and not state.foreign else None
+            if older and not older.lost:
+                _attempt(other, state, _migration(older), "", Writer())
+    files.write_bytes(done, b"")
+
+
+def _attempt(history: History, state: State, change: Change, commit_id: str, writer: Writer) -> Version | None:
+    manifest = _numbered(state, change, commit_id or os.urandom(8).hex(), writer)
+    if state.head:
+        files.replace_bytes(history.superseded_path(state.head.version), manifests.encode(state.head))
+    if history.is_remote:
+        if not manifest.is_single_file:
+            barrier = names.barrier(manifest.version, manifest.file_format)
+            files.write_bytes(f"{history.path}/{barrier}", names.BARRIER_CONTENT)
+        won = s3.put_if_unchanged(history.head_path, manifests.encode(manifest), state.tag)
+        if not won:
+            return outcome(history, manifest.commit_id)
+        mended(history)
+    else:
+        swap = Swap(history.path, history.folder)
+        _keep(history, state, manifest)
+        swap.prepare(manifest, state.own)
+        files.replace_bytes(history.head_path, manifests.encode(manifest))
+        swap.install()
+        _finish(history, manifest, None)
+    shown = {name: files.Entry(f"{history.path}/{name}", size=file.size) for name, file in manifest.shown.items()}
+    return history.version(manifest.but(pending=None), shown)
+
+
+def _numbered(state: State, change: Change, commit_id: str, writer: Writer) -> Manifest:
+    head, pending = state.head, dict[str, str]()
+    number, output_id = (head.version + 1, head.output_id) if head else (1, os.urandom(4).hex())
+    writes, index = [], iter(range(len(change.manifest.files)))
+    for write in change.manifest.writes:
+        named = []
+        for file, position in zip(write.files, index, strict=False):
+            path = file.path
+            if names.output_id_in(path) != output_id:
+                path = file.folder + names.part(number, position, output_id, change.manifest.file_format)
+            if file.path in change.staged:
+                pending[path] = change.staged[file.path]
+            named.append(msgspec.structs.replace(file, path=path))
+        writes.append(msgspec.structs.replace(write, files=tuple(named)))
+    shown = state.version and state.version.manifest
+    return change.manifest.but(
+        format_version=FORMAT_VERSION,
+        output_id=output_id,
+        version=number,
+        previous=shown.version if shown and shown.format_version == FORMAT_VERSION else None,
+        time=time.time(),
+        commit_id=commit_id,
+        committed_by=writer,
+        writes=tuple(writes),
+        pending=pending,
+    )
+
+
+def _keep(history: History, state: State, manifest: Manifest) -> None:
+    """Links the new files into the history, and any present one that it lacks, as after a copy from S3."""
+    kept = {f"{history.folder}/kept/{name}" for name in os.listdir(f"{history.folder}/kept")}
+    present = {name: entry.path for name, entry in state.own.items() if names.output_id_in(name)}
+    sources = {names.kept(history.folder, name): path for name, path in (present | (manifest.pending or {})).items()}
+    lacking = {destination: source for destination, source in sources.items() if destination not in kept}
+    files.in_parallel(files.sync, lacking.values())
+    for destination, source in lacking.items():
+        files.duplicate(source, destination, 0)
+    files.sync(f"{history.folder}/kept")
+
+
+def _finish(history: History, head: Manifest, tag: str | None) -> None:
+    """Each step can be repeated, and the last removes the reason to."""
+    if history.is_remote:
+        s3_installs.install(history)
+    if head.version == 1:
+        format_1.remove(history.path, is_migrated=True)
+    done = manifests.encode(head.but(pending=None))
+    if history.is_remote:
+        s3_installs.remove_barriers(history, head.version)
+        s3.put_if_unchanged(history.head_path, done, tag)
+    else:
+        Swap(history.path, history.folder).clear()
+        files.replace_bytes(history.head_path, done)

@@ -1,207 +1,318 @@
-"""A source's files as one table: found once, checked against each other, and cut into splits."""
+"""Files as a source: found once, united into one table, and cut into splits."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
-from cascade_dagster.frames import Batches, Schema, Size, check_schema
-from cascade_dagster.storage import files, folders, listing
-from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.formats.base import Format, Inspected, Reject, Split
+from cascade_dagster.frames import MIB, Batches, Schema, Size, check_schema, concat
+from cascade_dagster.storage import files, folders, found as finding
+from cascade_dagster.storage.base import MayMatch, Reader, Snapshot, Source
+from cascade_dagster.storage.formats.base import Format, Inspected, Reject, Split, WritableFormat
 from cascade_dagster.storage.formats.spellings import Spelling, convert
-from cascade_dagster.storage.manifests import Buckets, Manifest, StoredFile, read_manifest, version_holding
+from cascade_dagster.storage.found import Found, Listing
+from cascade_dagster.storage.manifests import Version
+from cascade_dagster.widening import in_schema, unite
 
-_INSPECTING_THREADS = 8
+_BATCH_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Files(Source):
+    """`types` are for a format whose files have types of their own."""
+
+    paths: tuple[str, ...]
+    format: Format
+    types: tuple[tuple[str, pl.DataType], ...] = ()
+    file_column: str | None = None
+
+    @property
+    def declared(self) -> Schema:
+        return self.format.declared | dict(self.types)
+
+    def snapshot(self, reader: Reader) -> Dataset:
+        listings = [list_once(reader, reader.path(template)) for template in self.paths]
+        if found := [each for listing in listings for each in listing.files]:
+            return open_dataset(found, self.format, self.declared, self.file_column)
+        named: Schema = {self.file_column: pl.String()} if self.file_column else {}
+        return open_versions([each.empty for each in listings if each.empty], self.declared | named)
+
+
+def listing_key(path: str) -> str:
+    return f"files at {path}"
+
+
+def list_once(reader: Reader, path: str) -> Listing:
+    return reader.once(listing_key(path), lambda: finding.find(path, reader.writer))
+
+
+def check_unchanged(file: Found) -> None:
+    if file.may_change and ((now := files.stat(file.entry.path)) is None or now.state != file.entry.state):
+        raise CascadeError(f"{file.shown} was changed or removed during the run; run again once it is complete")
 
 
 @contextmanager
-def reading(file: Entry) -> Iterator[None]:
+def _reading(file: Found) -> Iterator[None]:
     """Names the file in any error, and blames a change to it first."""
     try:
         yield
-    except (*LIBRARY_ERRORS, OSError) as error:
+    except (*LIBRARY_ERRORS, OSError, CascadeError) as error:
+        if getattr(error, "origin", None):
+            raise
         check_unchanged(file)
-        raise CascadeError(f"cannot read {file.path}: {explain(error)}") from None
-
-
-def check_unchanged(file: Entry) -> None:
-    now = files.stat(file.path)
-    precision = 10**9 if files.is_remote(file.path) else 1  # S3 lists times more finely than it reports them
-    if now is None or (now.size, now.modified_ns // precision) != (file.size, file.modified_ns // precision):
-        raise CascadeError(f"{file.path} was changed or removed during the run; run again once it is complete")
+        if not file.may_change and isinstance(error, FileNotFoundError):
+            raise CascadeError(f"{file.shown} was replaced, and is no longer retained; run again") from None
+        cause = explain(error).replace(file.entry.path, file.shown)
+        raise CascadeError(cause if file.shown in cause else f"cannot read {file.shown}: {cause}") from None
 
 
 @dataclass(frozen=True)
 class Member:
-    file: Entry
+    """`constants` is one row: the values of its folders, and its own name if a column is to hold that."""
+
+    file: Found
     inspected: Inspected
-    folder_values: pl.DataFrame | None  # one row
-    bucket: int | None
+    constants: pl.DataFrame
+
+    @property
+    def schema(self) -> Schema:
+        own = self.inspected.schema
+        return own | {name: dtype for name, dtype in self.constants.schema.items() if name not in own}
 
 
 @dataclass(frozen=True)
 class FileSplit:
-    """What one task needs to read part of a file as rows of the dataset."""
+    """Part of a file, as rows of the dataset. A constant fills its column where the file has no value for it."""
 
-    file: Entry
+    file: Found
     split: Split
+    place: str
     schema: Schema
-    folder_values: pl.DataFrame | None
+    constants: pl.DataFrame
     bucket: int | None
     tokens: frozenset[int]
+
+    @property
+    def name(self) -> str:
+        return self.file.shown
+
+    @property
+    def identity(self) -> str:
+        return f"{self.file.identity} {self.place} {self.schema} {self.constants.rows()}"
 
     @property
     def size(self) -> Size:
         return self.split.size
 
+    @property
+    def first_row(self) -> int | None:
+        return self.split.first_row
+
     def read(self, batch_bytes: int, reject: Reject | None = None) -> Batches:
-        constants = [] if self.folder_values is None else [pl.lit(column).first() for column in self.folder_values]
-        with reading(self.file):
-            for frame in self.split.read(batch_bytes, reject):
-                if constants or list(frame.schema.items()) != list(self.schema.items()):
-                    absent = (pl.lit(None).alias(name) for name in self.schema if name not in frame)
-                    frame = (
-                        frame.with_columns(absent)
-                        .with_columns(constants)
-                        .select(list(self.schema))
-                        .cast(pl.Schema(self.schema))
+        def rejected(lines: pl.DataFrame, faults: pl.Series) -> None:
+            assert reject is not None
+            reject(lines.with_columns(file=pl.lit(self.name)), faults)
+
+        with _reading(self.file):
+            for frame in self.split.read(batch_bytes, reject and rejected):
+                if self.constants.width:
+                    values = ((column.name, pl.lit(column).first()) for column in self.constants)
+                    frame = frame.with_columns(
+                        pl.coalesce(name, value) if name in frame else value for name, value in values
                     )
-                yield frame
+                yield in_schema(frame, self.schema)
         check_unchanged(self.file)
 
 
-@dataclass(frozen=True, eq=False)
-class Dataset:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dataset(Snapshot):
     members: tuple[Member, ...]
-    schema: Schema
     format: Format
-    buckets: Buckets | None = None
-    may_hold_pickles: bool = False
-
-    def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
-        """For files on a disk that hold all their columns themselves."""
-        if any(each.folder_values is not None or files.is_remote(each.file.path) for each in self.members):
-            return None
-        return self.format.scan(
-            [each.file.path for each in self.members], {name: self.schema[name] for name in columns}
-        )
 
     def splits(
-        self,
-        columns: Sequence[str],
-        split_bytes: int,
-        may_match: Callable[[pl.DataFrame, str], pl.Series] | None = None,
+        self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
     ) -> tuple[list[FileSplit], int]:
-        """The splits, and how many rows were skipped. `may_match` judges "folder" values and row groups' "bounds"."""
         schema = {name: self.schema[name] for name in columns}
 
         def cut(member: Member) -> list[FileSplit]:
-            values = member.folder_values
-            if may_match and values is not None and not may_match(values, "folder").item():
+            own, constants = member.inspected.schema, member.constants
+            certain = pl.DataFrame([each for each in constants if each.name not in own])
+            if may_match and certain.width and not may_match(certain, "folder").item():
                 return []
-            stored = [name for name in columns if name in member.inspected.schema] or list(member.inspected.schema)[:1]
-            keeps = None if may_match is None else lambda bounds: may_match(bounds, "bounds")
-            with reading(member.file):
-                found = member.inspected.splits(stored, split_bytes, keeps)
-            tokens = frozenset(member.inspected.tokens)
-            return [FileSplit(member.file, split, schema, values, member.bucket, tokens) for split in found]
+            unreadable = self.format.unreadable(member.inspected)
+            # With none of the columns, the file still says how many rows there are.
+            stored = [name for name in columns if name in own] or [name for name in own if name not in unreadable][:1]
+
+            def by_bounds(bounds: pl.DataFrame) -> pl.Series:
+                assert may_match is not None
+                exact = (each for each in bounds if each.name not in own or own[each.name] == self.schema[each.name])
+                return may_match(pl.DataFrame(list(exact)), "bounds")
+
+            with _reading(member.file):
+                splits = member.inspected.splits(stored, split_bytes, may_match and by_bounds)
+            fills = (each for each in constants if each.name not in own or not self.format.keeps_types)
+            describe = partial(
+                FileSplit,
+                file=member.file,
+                schema=schema,
+                constants=pl.DataFrame([each for each in fills if each.name in schema]),
+                bucket=member.file.stored.bucket if self.buckets and member.file.stored else None,
+                tokens=frozenset(member.inspected.tokens),
+            )
+            return [
+                describe(split=split, place=f"{self.format} {split_bytes} {index} {split.first_row} {split.size}")
+                for index, split in enumerate(splits)
+            ]
 
         kept = [split for member in self.members for split in cut(member)]
         skipped = sum(m.inspected.rows for m in self.members) - sum((s.size for s in kept), Size()).rows
         return kept, max(0, round(skipped)) if may_match else 0
 
+    def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
+        """For files on a disk that hold the columns themselves, in the same types."""
+        schema = {name: self.schema[name] for name in columns}
+        if not self.members or any(
+            each.inspected.schema != self.members[0].inspected.schema
+            or not schema.items() <= each.inspected.schema.items()
+            or files.is_remote(each.file.entry.path)
+            for each in self.members
+        ):
+            return None
+        return self.format.scan([each.file.entry.path for each in self.members], schema)
 
-def open_dataset(paths: Sequence[str], format: Format, partition_keys: Collection[str] | None = None) -> Dataset:
-    """With `partition_keys`, only the files that a stored output holds for those keys."""
-    found = _find(paths)
-    manifests = {version: read_manifest(version) for version in {version for _, _, version in found} if version}
-    listed = {path: file for v, manifest in manifests.items() for path, file in manifest.files_by_path(v).items()}
-    _check_whole(paths, listed, [entry for entry, _, _ in found])
-    if partition_keys is not None:
-        wanted = {path for path, file in listed.items() if file.partition_key in (None, *partition_keys)}
-        if not (found := [each for each in found if each[0].path in wanted]):
-            raise MissingError(f"{paths[0]} holds nothing for the partitions {sorted(partition_keys)}")
+    def tokens(self) -> Iterable[tuple[str, Mapping[int, str]]]:
+        return ((member.file.shown, member.inspected.tokens) for member in self.members)
 
-    def inspect(each: tuple[Entry, str, str | None]) -> Inspected:
-        with reading(each[0]):
-            return format.inspect(
-                replace(each[0], folder_columns=tuple(folders.values_in(each[1]))), manifests.get(each[2] or "")
-            )
+    def paths(self) -> Sequence[str]:
+        return [member.file.entry.path for member in self.members[:1] if member.file.may_change]
 
-    with ThreadPoolExecutor(_INSPECTING_THREADS) as pool:
-        inspected = format.settled(list((pool.map if len(found) > _INSPECTING_THREADS else map)(inspect, found)))
-    entries = [entry for entry, _, _ in found]
-    manifest = next(iter(manifests.values()), None)
-    values = _folder_values(found, inspected, (manifest.schema if manifest else {}) | format.declared, format)
-    from_folders = ({} if row is None else dict(row.schema) for row in values)
-    schema = format.agree(entries, [each.schema | more for each, more in zip(inspected, from_folders, strict=True)])
-    if manifest and manifest.schema.keys() <= schema.keys():
-        schema = {name: schema[name] for name in (*manifest.schema, *schema)}
-    check_schema(schema)
-    stored = [listed.get(entry.path) for entry in entries]
-    buckets = _common_buckets(manifests.values(), stored) if format.keeps_types else None
-    numbers = (file.bucket if file and buckets else None for file in stored)
-    return Dataset(tuple(map(Member, entries, inspected, values, numbers)), schema, format, buckets)
+    def check_unchanged(self) -> None:
+        for member in self.members:
+            if not files.is_remote(member.file.entry.path):  # there, each split has asked after its last row
+                check_unchanged(member.file)
 
 
-class MissingError(CascadeError):
-    """There is nothing at the path."""
+def open_dataset(
+    found: Sequence[Found], format: Format, declared: Schema | None = None, file_column: str | None = None
+) -> Dataset:
+    declared = format.declared if declared is None else declared
+    members = _members(found, format, declared, file_column)
+    stored = [(each.shown, each.manifest.schema, False) for each in found[:1] if each.manifest]
+    has_rows = [bool(member.inspected.rows) for member in members]
+    tables = [(member.file.shown, member.schema, rows) for member, rows in zip(members, has_rows, strict=True)]
+    schema, unreadable = unite(tables, declared)
+    if not schema.keys() - {file_column}:
+        raise CascadeError(f"{found[0].shown} is empty, so its columns are unknown; declare them with schema=")
+    if stored and stored[0][1].keys() <= schema.keys():  # folders' columns have their places in the manifest
+        schema = {name: schema[name] for name in (*stored[0][1], *schema)}
+    filled = [member for member, rows in zip(members, has_rows, strict=True) if rows]
+    for member in reversed(members):
+        causes = format.unreadable(member.inspected).items()
+        unreadable |= {name: cause.replace(member.file.entry.path, member.file.shown) for name, cause in causes}
+    partly_absent, schemas = {}, [table[1] for table in tables if table[2]]
+    for name, dtype in schema.items():
+        lacking = [member.file.shown for member, own in zip(filled, schemas, strict=True) if name not in own]
+        if lacking and not any(name in table[1] for table in tables):
+            unreadable[name] = f"no file has the declared column {name!r}; {lacking[0]} has {list(schemas[0])}"
+        elif lacking:
+            partly_absent[name] = f"{len(lacking):,} of {len(filled):,} files, such as {lacking[0]}"
+        try:
+            check_schema({name: dtype})
+        except CascadeError as error:
+            unreadable[name] = f"{found[0].shown}: {error}"
+    layouts = {each.manifest.buckets if each.manifest else None for each in found}
+    buckets = layouts.pop() if len(layouts) == 1 and format.keeps_types else None
+    if buckets and any(own.get(buckets.column) != schema.get(buckets.column) for own in schemas):
+        buckets = None  # another type has other hashes
+    return Dataset(
+        schema=schema | dict.fromkeys(unreadable, pl.Null()),
+        name=found[0].shown,
+        unreadable=unreadable,
+        partly_absent=partly_absent,
+        buckets=buckets,
+        members=tuple(members),
+        format=format,
+    )
 
 
-def _find(paths: Sequence[str]) -> list[tuple[Entry, str, str | None]]:
-    found = []
-    for path in paths:
-        if not (here := listing.find_files(path)):
-            raise MissingError(f"{path} does not exist, or holds no data files")
-        found += [(entry, relative, version_holding(entry.path)) for entry, relative in here]
-    return found
+def _members(found: Sequence[Found], format: Format, declared: Schema, file_column: str | None) -> list[Member]:
+    texts = [folders.values_in(each.relative) for each in found]
 
+    def inspect(index: int) -> Inspected:
+        with _reading(file := found[index]):
+            return format.inspect(replace(file.entry, folder_columns=tuple(texts[index])), file.manifest)
 
-def _check_whole(paths: Sequence[str], listed: dict[str, StoredFile], entries: Sequence[Entry]) -> None:
-    """A stored output that is read as a whole must have every file that its manifest lists."""
-    if any("*" in path or "?" in path or "[" in path for path in paths):
-        return
-    absent = listed.keys() - {entry.path for entry in entries}
-    tops = [f"{listing.resolved(path)}/" for path in paths] if absent else []
-    for path in absent:
-        partial = any(path.startswith(f"{version_holding(top)}/") and not path.startswith(top) for top in tops)
-        if not partial:
-            raise CascadeError(f"{path} is missing from a stored output; write the output again")
+    inspected = format.settled(files.in_parallel(inspect, range(len(found))))
+    known = (found[0].manifest.schema if found[0].manifest else {}) | declared
+    if format.keeps_types:  # a column that the file holds needs nothing of its folder
+        pairs = zip(texts, inspected, strict=True)
+        texts = [{name: text for name, text in values.items() if name not in each.schema} for values, each in pairs]
+    known = {name: dtype for each in inspected for name, dtype in each.schema.items() if dtype != pl.Null} | known
+    constants = _folder_values(found, texts, known, format)
+    if file_column and any(file_column in (*each.schema, *own) for each, own in zip(inspected, texts, strict=True)):
+        raise CascadeError(f"the files have a column {file_column!r} of their own; choose another file_column")
+    named = ([pl.Series(file_column, [each.shown])] if file_column else [] for each in found)
+    rows = (pl.DataFrame([*values, *name]) for values, name in zip(constants, named, strict=True))
+    return list(map(Member, found, inspected, rows))
 
 
 def _folder_values(
-    found: Sequence[tuple[Entry, str, str | None]], inspected: Sequence[Inspected], known: Schema, format: Format
-) -> list[pl.DataFrame | None]:
-    """The typed values of each file's partition folders, for the columns that the file itself lacks."""
-    texts = [
-        {name: value for name, value in folders.values_in(relative).items() if name not in each.schema}
-        for (_, relative, _), each in zip(found, inspected, strict=True)
-    ]
-    by_column: dict[str, list[str | None]] = defaultdict(list)
+    found: Sequence[Found], texts: Sequence[Mapping[str, str | None]], known: Schema, format: Format
+) -> list[list[pl.Series]]:
+    by_column: dict[str, list[str | None]] = defaultdict(lambda: [None] * len(texts))
     for index, values in enumerate(texts):
-        for name in values:
-            by_column[name] += [None] * (index - len(by_column[name])) + [values[name]]
+        for name, text in values.items():
+            by_column[name][index] = text
     typed = {}
     for name, column in by_column.items():
         dtype = known.get(name, folders.plain_type(column) if format.keeps_types else pl.String())
         typed[name], faults = convert(pl.Series(name, column, pl.String), dtype, Spelling())
         if faults is not None:
-            raise CascadeError(
-                f"{found[faults.is_not_null().arg_true()[0]][0].path}: the folder's {name!r} is no {dtype}"
-            )
-    return [
-        pl.DataFrame([typed[name].slice(index, 1) for name in values]) if values else None
-        for index, values in enumerate(texts)
-    ]
+            file = found[faults.is_not_null().arg_true()[0]]
+            raise CascadeError(f"{file.shown}: the folder's {name!r} is no {dtype}")
+    return [[typed[name].slice(index, 1) for name in values] for index, values in enumerate(texts)]
 
 
-def _common_buckets(manifests: Collection[Manifest], stored: Sequence[StoredFile | None]) -> Buckets | None:
-    layouts = {manifest.buckets for manifest in manifests}
-    return layouts.pop() if len(layouts) == 1 and all(stored) else None
+def open_versions(versions: Sequence[Version], declared: Schema | None = None) -> Dataset:
+    """Stored outputs of one format as one table, such as an asset's partitions. Their manifests give the types."""
+    declared = declared or {}
+    formats = [WritableFormat.by_name[each.manifest.file_format].for_stored(each.manifest) for each in versions]
+
+    def members(index: int) -> list[Member]:
+        finding.check_whole(found := finding.files_of(versions[index]))
+        return _members(found, formats[index], versions[index].manifest.schema, None) if found else []
+
+    tables = [(each.path, each.manifest.schema, bool(each.manifest.rows)) for each in versions]
+    schema, unreadable = unite(tables, declared)
+    filled = [(path, own) for path, own, has_rows in tables if has_rows]
+    lacking = {name: [path for path, own in filled if name not in own] for name in schema}
+    layouts = {
+        (buckets := each.manifest.buckets, buckets and each.manifest.schema[buckets.column]) for each in versions
+    }
+    buckets, key_type = layouts.pop()
+    return Dataset(
+        schema=schema,
+        name=versions[0].path,
+        unreadable=unreadable,
+        partly_absent={
+            name: f"{len(paths):,} of {len(filled):,} partitions, such as {paths[0]}"
+            for name, paths in lacking.items()
+            if paths
+        },
+        buckets=buckets if buckets and not layouts and key_type == schema[buckets.column] else None,
+        members=tuple(member for own in files.in_parallel(members, range(len(versions))) for member in own),
+        format=formats[0],
+    )
+
+
+def read_whole(snapshot: Snapshot, columns: Sequence[str] | None = None) -> pl.DataFrame:
+    schema = {name: snapshot.schema[name] for name in columns or snapshot.schema}
+    for name in schema.keys() & snapshot.unreadable.keys():
+        raise CascadeError(snapshot.unreadable[name])
+    return concat(list(snapshot.batches(list(schema), _BATCH_BYTES)), schema)

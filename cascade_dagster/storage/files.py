@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import os
 import re
 import shutil
 import stat as modes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from itertools import groupby, starmap
+from pathlib import Path
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.storage import s3
+from cascade_dagster.storage import names, s3
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _TAKES_ADVICE = hasattr(os, "posix_fadvise")
 _READ_AHEAD = 1 << 19
@@ -32,74 +38,141 @@ class Entry:
     is_folder: bool = False
     size: int = 0
     modified_ns: int = 0
+    stamp: str = ""
+    """Its inode and change time, or its ETag. Tools that copy a file can keep its size and time, but not these."""
     folder_columns: tuple[str, ...] = ()
     """The columns that its `name=value` folders give, below the source's path. The file need not hold those."""
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path)
+        return self.path.rpartition("/")[2]
+
+    @property
+    def state(self) -> tuple[int, int, str]:
+        """What tells that the file was written again. On a disk, a new link to it changes the stamp too."""
+        return self.size, self.modified_ns, self.stamp if is_remote(self.path) else ""
 
 
 def is_remote(path: str) -> bool:
     return path.startswith(s3.SCHEME)
 
 
+def from_environment(name: str) -> str:
+    if not os.environ.get(name):
+        raise CascadeError(f"the environment variable {name}, which should hold a path, is not set")
+    return os.environ[name]
+
+
 def absolute(path: str | os.PathLike[str]) -> str:
-    text = re.sub("^s3:/+", s3.SCHEME, os.fspath(path))  # a Path drops the second slash
-    if is_remote(text):
-        return text.rstrip("/")
-    if "://" in text:
-        raise CascadeError(f"cannot use {text.split('://')[0]}:// paths: a path is on a disk, or starts with s3://")
-    return os.path.abspath(os.path.expanduser(text))
+    variable = getattr(path, "env_var_name", None)  # Dagster's EnvVar is text, but that text is the variable's name
+    text = from_environment(variable) if variable else os.fspath(path)
+    uri = re.match(r"([A-Za-z][A-Za-z0-9+.-]*):/+", text)  # a Path drops the second slash
+    if uri and uri[1] != "s3":
+        raise CascadeError(f"cannot use {uri[1]}:// paths: a path is on a disk, or starts with s3://")
+    return s3.SCHEME + text[uri.end() :].rstrip("/") if uri else os.path.abspath(os.path.expanduser(text))
 
 
-def _remote_entry(info: Any) -> Entry:
-    return Entry(s3.SCHEME + info.path, not info.is_file, info.size or 0, info.mtime_ns or 0)
+def _remote_entry(path: str, found: Any) -> Entry:
+    if found is None:
+        return Entry(path, is_folder=True)
+    seconds = int(found["LastModified"].timestamp())  # a listing's times are finer than an object's own
+    return Entry(path, False, found["Size"], seconds * 10**9, found["ETag"])
+
+
+def _remote_entries(prefix: str, *, deep: bool, limit: int | None = None) -> Iterator[Entry]:
+    return starmap(_remote_entry, s3.listing(prefix, deep=deep, limit=limit))
+
+
+def _local_entry(path: str, found: os.stat_result) -> Entry:
+    stamp = f"{found.st_ino}:{found.st_ctime_ns}"
+    return Entry(path, modes.S_ISDIR(found.st_mode), found.st_size, found.st_mtime_ns, stamp)
+
+
+def is_folder(path: str) -> bool:
+    return any(_remote_entries(f"{path}/", deep=True, limit=1)) if is_remote(path) else os.path.isdir(path)
+
+
+def unless_denied() -> AbstractContextManager[None]:
+    """For a look at what lies around a path. A policy may allow only some prefixes of a bucket."""
+    return suppress(s3.DeniedError, PermissionError)
+
+
+def is_visible_folder(path: str) -> bool:
+    with unless_denied():
+        return is_folder(path)
+    return False
 
 
 def stat(path: str) -> Entry | None:
     if is_remote(path):
-        info = s3.info(path)
-        return None if info is None else _remote_entry(info)
+        if not names.is_top(path) and (found := s3.head(path)):
+            return _remote_entry(path, found)
+        return Entry(path, is_folder=True) if is_folder(path) else None
     try:
-        found = os.stat(path)
+        return _local_entry(path, os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return Entry(path, modes.S_ISDIR(found.st_mode), found.st_size, found.st_mtime_ns)
 
 
 def children(folder: str) -> list[Entry]:
-    """What the folder holds, by name; nothing if it does not exist."""
+    """What the folder holds, by name; nothing if it does not exist. Links are followed."""
     found: list[Entry | None] = []
     if is_remote(folder):
-        found += map(_remote_entry, s3.listing(folder))
+        entries = _remote_entries(f"{folder}/", deep=False)
+        found += (entry for entry in entries if entry.is_folder or entry.name)  # consoles mark folders with objects
     else:
         with suppress(FileNotFoundError, NotADirectoryError):
-            found += (stat(f"{folder}/{name}") for name in os.listdir(folder))
+            found += (stat(f"{folder.rstrip('/')}/{name}") for name in os.listdir(folder))
     return sorted(filter(None, found), key=lambda entry: entry.path)
 
 
 def files_below(folder: str) -> Iterator[Entry]:
-    for entry in children(folder):
-        yield from files_below(entry.path) if entry.is_folder else [entry]
+    """At any depth. A link inside the folder counts as a file."""
+    if is_remote(folder):
+        yield from (entry for entry in _remote_entries(f"{folder}/", deep=True) if entry.name)
+        return
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for name in sorted(os.listdir(folder)):
+            with suppress(FileNotFoundError):
+                entry = _local_entry(f"{folder}/{name}", os.lstat(f"{folder}/{name}"))
+                yield from files_below(entry.path) if entry.is_folder else [entry]
 
 
 def open_input(path: str) -> pa.NativeFile:
-    return s3.open_input(path) if is_remote(path) else pa.OSFile(path)
+    if is_remote(path):
+        return pa.PythonFile(io.BufferedReader(s3.Download(path, names.moved_to), _READ_AHEAD), "r")
+    return pa.OSFile(path)
 
 
 def open_output(path: str) -> pa.NativeFile:
-    return s3.open_output(path) if is_remote(path) else pa.OSFile(path, "wb")
+    return pa.PythonFile(s3.Upload(path), "w") if is_remote(path) else pa.OSFile(path, "wb")
 
 
 def read_bytes(path: str) -> bytes:
-    with open_input(path) as stream:
-        return bytes(stream.read())
+    return s3.get(path)[0] if is_remote(path) else Path(path).read_bytes()
 
 
 def write_bytes(path: str, data: bytes) -> None:
     with open_output(path) as stream:
         stream.write(data)
+
+
+def replace_bytes(path: str, data: bytes) -> None:
+    """Write a file so that readers, also after a power cut, find the old bytes or the new."""
+    if is_remote(path):
+        return write_bytes(path, data)
+    write_bytes(f"{path}.tmp", data)
+    sync(f"{path}.tmp")
+    os.replace(f"{path}.tmp", path)
+    sync(os.path.dirname(path))
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """For calls that mostly wait, for S3 or for a disk."""
+    if len(items := list(items)) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(s3.CONNECTIONS) as pool:
+        return list(pool.map(function, items))
 
 
 @contextmanager
@@ -117,13 +190,18 @@ def make_folder(path: str, *, private: bool = False) -> None:
         os.makedirs(path, mode=0o700 if private else 0o777, exist_ok=True)
 
 
-def duplicate(source: str, destination: str) -> None:
-    """Give an immutable file a second name, without moving its bytes through this process."""
+def duplicate(source: str, destination: str, size: int) -> None:
+    """Give an immutable file a second name: by a hard link where the disk allows one, or else by a copy."""
     if is_remote(source):
-        s3.copy(source, destination)
-    else:
-        make_folder(os.path.dirname(destination))
+        return s3.copy(source, destination, size)
+    try:
         os.link(source, destination)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.EXDEV, errno.EMLINK, errno.ENOSYS):
+            raise
+        shutil.copy2(source, f"{destination}.tmp")
+        sync(f"{destination}.tmp")
+        os.replace(f"{destination}.tmp", destination)
 
 
 def sync(path: str) -> None:
@@ -147,14 +225,17 @@ def start_sync(path: str) -> None:
         threading.Thread(target=advise, name="cascade-sync", daemon=True).start()  # the call waits for a busy disk
 
 
-def remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        s3.remove(path) if is_remote(path) else os.unlink(path)
+def remove(*paths: str) -> None:
+    if paths and is_remote(paths[0]):
+        return s3.remove(paths)
+    for path in paths:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
 
 
 def remove_tree(path: str) -> None:
     if is_remote(path):
-        s3.remove_tree(path)
+        s3.remove([entry.path for entry in _remote_entries(f"{path}/", deep=True)])
     else:
         shutil.rmtree(path, ignore_errors=True)
 
@@ -194,5 +275,6 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
 
 
 def read_range(path: str, start: int, length: int) -> bytes:
-    (data,) = read_ranges([(path, start, length)])
-    return bytes(data)
+    with open_input(path) as stream:
+        stream.seek(start)
+        return bytes(stream.read(length))

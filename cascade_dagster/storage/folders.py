@@ -1,4 +1,4 @@
-"""Hive-style partition folders, `column=value/`, with values escaped so that they stay one folder name."""
+"""Hive-style partition folders, `column=value/`, escaped as Hive escapes them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from cascade_dagster.errors import CascadeError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _LONGEST_NAME = 255
+_SPECIAL = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{\[\]^]""")
 
 
 def check_type(column: str, dtype: pl.DataType) -> None:
@@ -25,12 +26,21 @@ def escape(text: str) -> str:
     return f"%{ord(text[0]):02X}{escaped[1:]}" if text.startswith((".", "_")) else escaped
 
 
+def _as_hive(text: str, *, disguise: bool) -> str:
+    """To `disguise` a name that readers would take for something else, its first letter is escaped too."""
+    escaped = _SPECIAL.sub(lambda special: f"%{ord(special[0]):02X}", text)
+    return f"%{ord(text[0]):02X}{escaped[1:]}" if disguise else escaped
+
+
 def folder_for(values: Mapping[str, str | None]) -> str:
-    names = [f"{escape(column)}={_NULL if value is None else escape(value)}" for column, value in values.items()]
-    for column, name in zip(values, names, strict=True):
-        if len(name) > _LONGEST_NAME:
+    folder = ""
+    for column, value in values.items():
+        text = _NULL if value is None else _as_hive(value, disguise=value.upper() in (_NULL, "NULL"))  # null to DuckDB
+        name = f"{_as_hive(column, disguise=column.startswith(('.', '_')))}={text}"
+        if len(name.encode()) > _LONGEST_NAME:
             raise CascadeError(f"a value of {column!r} is too long to name a folder ({_LONGEST_NAME} bytes, escaped)")
-    return "".join(f"{name}/" for name in names)
+        folder += f"{name}/"
+    return folder
 
 
 def values_in(relative_path: str) -> dict[str, str | None]:

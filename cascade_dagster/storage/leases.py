@@ -6,9 +6,10 @@ import fcntl
 import os
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.storage import files
 
 _LEASE = "lease"
@@ -20,17 +21,22 @@ _REMOTE_LEASE_SECONDS = 3 * 24 * 3600
 @contextmanager
 def locked(path: str, how: int = fcntl.LOCK_EX) -> Iterator[None]:
     """Wait for a lock on a local file. The system releases it if the process dies."""
-    with open(path, "a") as handle:
-        fcntl.flock(handle, how)
+    # A shared lock needs no right to write.
+    descriptor = os.open(path, os.O_CREAT | (os.O_RDONLY if how == fcntl.LOCK_SH else os.O_RDWR), 0o666)
+    try:
+        fcntl.flock(descriptor, how)
         yield
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
-def working_folder(parent: str) -> Iterator[str]:
+def working_folder(parent: str, may_remove: Callable[[], bool] = lambda: True) -> Iterator[str]:
     """A new folder, removed on exit. Making one clears away those that dead runs left beside it."""
     folder = path_for(parent, uuid.uuid4().hex[:16])
     files.make_folder(parent)
-    remove_abandoned(parent)
+    with suppress(CascadeError):
+        remove_abandoned(parent)
     try:
         if files.is_remote(parent):
             files.write_bytes(f"{folder}/{_LEASE}", b"")
@@ -39,7 +45,9 @@ def working_folder(parent: str) -> Iterator[str]:
             with _claim(folder):
                 yield folder
     finally:
-        files.remove_tree(folder)
+        with suppress(OSError, CascadeError):  # a later run clears what is left, and `vacuum` reports what it cannot
+            if may_remove():
+                files.remove_tree(folder)
 
 
 def path_for(parent: str, name: str) -> str:

@@ -1,4 +1,4 @@
-"""Finds the files that a path names: a file, a folder or a glob. Each stored output on the way is resolved once."""
+"""Finds the files that a path names: a file, a folder or a glob."""
 
 from __future__ import annotations
 
@@ -6,70 +6,150 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 
-from cascade_dagster.storage import files, pointers
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.storage import files, names
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.manifests import DATA, version_holding
 
-_UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".crc", ".md", "~")
+_UNFINISHED = (
+    *(".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".download", ".inprogress", ".pending"),
+    *(".staging", "._copying_", ".swp", "~"),
+)
+_NOT_DATA = (
+    *(".crc", ".md", ".md5", ".sha1", ".sha256", ".done", ".success", ".ok", ".ready", ".lock", ".manifest"),
+    *("_$folder$", "-manifest.csv", ".metadata"),
+)
+_MARKERS = ("thumbs.db", "desktop.ini", "success", "manifest", "manifest.json", "__macosx")
+_TABLES = {
+    "_delta_log": "a Delta table. Read it with the deltalake package, or polars.read_delta,",
+    ".hoodie": "a Hudi table. Read it with Hudi's own library,",
+    "_spark_metadata": "the sink of a Spark stream. Read it with Spark,",
+}
+_ICEBERG = "an Iceberg table. Read it with PyIceberg, or polars.scan_iceberg,"
 
 
-def find_files(path: str) -> list[tuple[Entry, str]]:
-    """Each file in natural order, with its path below the part of `path` that has no wildcard."""
-    names = path.split("/")
-    fixed = next((index for index, name in enumerate(names) if glob.has_magic(name)), len(names))
-    if fixed < len(names) and files.stat(path):  # a name such as `data[1].csv`
-        fixed = len(names)
-    folder = "/".join(names[:fixed]) or "/"
-    top = files.stat(folder) or files.stat(resolved(folder))
-    if top is None or (fixed < len(names) and not top.is_folder):
+class Tree:
+    """Remembers each folder that it has listed. On S3, one deep listing answers for all that is below a folder."""
+
+    def __init__(self) -> None:
+        self.listed: dict[str, dict[str, Entry]] = {}
+        self._whole: set[str] = set()
+        self._sorted: dict[str, list[str]] = {}
+
+    def hold(self, folder: str, entries: Iterable[Entry]) -> None:
+        """Takes these files for all that is below the folder."""
+        held: dict[str, dict[str, Entry]] = {}
+        for entry in entries:
+            while entry.path != folder:
+                siblings = held.setdefault(parent := entry.path.rpartition("/")[0] or "/", {})
+                if entry.path in siblings:
+                    break
+                siblings[entry.path], entry = entry, Entry(parent, is_folder=True)
+        self.listed |= held
+        self._whole.add(folder)
+        self._sorted.clear()
+
+    def _is_held(self, path: str) -> bool:
+        return bool(self._whole) and not self._whole.isdisjoint(names.upwards(path))
+
+    def load(self, folder: str) -> None:
+        if files.is_remote(folder) and not self._is_held(folder):
+            self.hold(folder, files.files_below(folder))
+
+    def load_around(self, paths: Sequence[str]) -> None:
+        """Before many paths are looked up, such as those of an asset's partitions."""
+        if len(paths) > 1:
+            start = re.split(r"[*?\[]", os.path.commonprefix(list(paths)))[0]  # noqa: RUF071
+            self.load(start.rpartition("/")[0])
+
+    def children(self, folder: str, start: str = "") -> list[Entry]:
+        """Those whose names have this start."""
+        if folder not in self.listed and not self._is_held(folder):
+            self.listed[folder] = {entry.path: entry for entry in files.children(folder)}
+        held, start = self.listed.get(folder, {}), f"{folder.rstrip('/')}/{start}"
+        if folder not in self._sorted:
+            self._sorted[folder] = sorted(held)
+        paths = self._sorted[folder]
+        return [held[path] for path in paths[bisect_left(paths, start) : bisect_left(paths, f"{start}\U0010ffff")]]
+
+    def stat(self, path: str) -> Entry | None:
+        if not self._is_held(path):
+            return files.stat(path)
+        if self.listed.get(path):
+            return Entry(path, is_folder=True)
+        return self.listed.get(path.rpartition("/")[0], {}).get(path)
+
+
+def fixed_part(path: str, tree: Tree) -> tuple[str, list[str]]:
+    """The start of the path that has no wildcard, and the patterns after it."""
+    parts = path.split("/")
+    fixed = next((index for index, name in enumerate(parts) if glob.has_magic(name)), len(parts))
+    if fixed < len(parts) and tree.stat(path):  # a name such as `data[1].csv`
+        return path, []
+    return "/".join(parts[:fixed]) or "/", parts[fixed:]
+
+
+def find_files(path: str, tree: Tree) -> list[tuple[Entry, str]]:
+    """Each file in natural order, with its path below the fixed part."""
+    folder, patterns = fixed_part(path, tree)
+    top = tree.stat(folder)
+    if top is None or (patterns and not top.is_folder):
         return []
     if not top.is_folder:
-        return [(top if files.is_remote(path) else files.stat(os.path.realpath(path)) or top, top.name)]
-    found = {relative: entry for entry, relative in _below(top.path, names[fixed:], "")}
+        return [(top, top.name)]
+    found = {relative: entry for entry, relative in _below(tree, folder, patterns, "")}
     return [(found[relative], relative) for relative in sorted(found, key=_natural)]
-
-
-def resolved(path: str) -> str:
-    """A path inside an output as one inside its current version."""
-    if not files.is_remote(path):
-        return os.path.realpath(path)
-    names = path.split("/")
-    for depth in range(len(names) - 1, 3, -1) if not version_holding(f"{path}/") else ():
-        if version := pointers.current_version("/".join(names[:depth])):
-            return "/".join((version, DATA, *names[depth:]))
-    return path
 
 
 def _natural(name: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))]
 
 
-def _contents(folder: str) -> tuple[str, list[Entry]]:
-    if not files.is_remote(folder):
-        folder = os.path.realpath(folder)
-    entries = files.children(folder)
-    if any(entry.name == pointers.REMOTE_POINTER for entry in entries) and files.is_remote(folder):
-        return _contents(f"{pointers.current_version(folder)}/{DATA}")
-    return folder, entries
+def _is_data(name: str) -> bool:
+    """Not a half-written file, nor a marker or checksum that a program leaves beside its data."""
+    name = name.lower()
+    is_temporary = ".inprogress." in name or re.search(r"\.(?:parquet|csv|tsv|jsonl?|gz)[.#][0-9a-z]{6,8}$", name)
+    return not (name.endswith((*_UNFINISHED, *_NOT_DATA)) or name.startswith("readme") or is_temporary)
 
 
-def _below(folder: str, patterns: Sequence[str], prefix: str) -> Iterator[tuple[Entry, str]]:
+def _below(tree: Tree, folder: str, patterns: Sequence[str], prefix: str) -> Iterator[tuple[Entry, str]]:
     """Without patterns, every data file at any depth."""
-    folder, entries = _contents(folder)
+    if not patterns or patterns[0] == "**":
+        tree.load(folder)
     if patterns and patterns[0] == "**":
-        yield from _below(folder, patterns[1:], prefix)
-    for entry in entries:
+        yield from _below(tree, folder, patterns[1:], prefix)
+    named = bool(patterns) and patterns[0] != "**"
+    for entry in tree.children(folder, re.split(r"[*?\[]", patterns[0])[0] if named else ""):
         name = entry.name
-        named = bool(patterns) and patterns[0] != "**"
         if named and not fnmatch.fnmatchcase(name, patterns[0]):
             continue
-        is_hidden = name.startswith(".") or (name.startswith("_") and "=" not in name) or name.startswith("~$")
+        is_hidden = name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
         if is_hidden and not (named and patterns[0][0] == name[0]):
             continue
         rest = patterns[1:] if named else patterns
+        is_asked_for = named and not patterns[0].endswith(("*", "?", "]"))  # by its suffix, or its whole name
         if entry.is_folder:
-            yield from _below(entry.path, rest, f"{prefix}{name}/")
-        elif not rest and (named or not (name.endswith(_UNFINISHED) or name.upper().startswith("README"))):
+            yield from _below(tree, entry.path, rest, f"{prefix}{name}/")
+        elif not rest and (is_asked_for or (_is_data(name) and name.lower() not in _MARKERS)):
             yield entry, prefix + name
+
+
+def refuse_tables(folders: Iterable[str], tree: Tree) -> None:
+    """A table with a log keeps deleted and uncommitted rows in its folder, so its files are not its rows."""
+    above = (each for folder in folders for each in names.outputs_holding(folder))
+    for folder in dict.fromkeys(each for path in above for each in (path, path.removesuffix("/data"))):
+        known = tree.listed.get(folder)
+
+        def has(name: str) -> bool:
+            path = f"{folder}/{name}"  # noqa: B023
+            return files.is_visible_folder(path) if known is None else path in known  # noqa: B023
+
+        kind = next((kind for name, kind in _TABLES.items() if has(name)), None)
+        if has("metadata") and any(".metadata.json" in entry.name for entry in tree.children(f"{folder}/metadata")):
+            kind = _ICEBERG
+        if kind:
+            raise CascadeError(
+                f"{folder} is {kind} and pass the rows to cd.from_table: only its log says which files are current"
+            )

@@ -2,27 +2,53 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import msgspec
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Schema, empty, serialized
-from cascade_dagster.storage import files
+from cascade_dagster.storage.files import Entry
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-DATA = "data"
+T = TypeVar("T")
+
+FORMAT_VERSION = 2
 
 
-class StoredFile(msgspec.Struct, frozen=True):
+class StoredFile(msgspec.Struct, frozen=True, omit_defaults=True):
     path: str
     rows: int
+    size: int
     bucket: int | None = None
-    partition_key: str | None = None
-    written_by: str = ""
     row_hash: int | None = None
+
+    @property
+    def folder(self) -> str:
+        return self.path[: self.path.rfind("/") + 1]
+
+
+class Writer(msgspec.Struct, frozen=True):
+    """Who writes. `step` tells apart the flows and partitions of one run. A retry differs only in `attempt`."""
+
+    run: str = ""
+    step: str = ""
+    attempt: str = ""
+
+    def repeats(self, other: Writer) -> bool:
+        return (self.run, self.step) == (other.run, other.step) and self.attempt != other.attempt
+
+
+class Write(msgspec.Struct, frozen=True, kw_only=True):
+    """What is left of one run's write through one sink. Without files, it records that a partition was written."""
+
+    sink: str
+    writer: Writer
+    partition_key: str | None
+    is_append: bool = False
+    files: tuple[StoredFile, ...] = ()
 
 
 class Buckets(msgspec.Struct, frozen=True):
@@ -30,23 +56,77 @@ class Buckets(msgspec.Struct, frozen=True):
     count: int
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
+class Layout(msgspec.Struct, frozen=True, kw_only=True):
+    """How the rows are held."""
+
     file_format: str
     format_options: dict[str, str | bool] = {}
     arrow_schema: bytes
     partition_by: tuple[str, ...] = ()
     buckets: Buckets | None = None
     tokens: dict[int, str] = {}
-    files: tuple[StoredFile, ...] = ()
+    is_single_file: bool = False
 
     @property
     def schema(self) -> Schema:
         return dict(pl.read_ipc_stream(self.arrow_schema).schema)
 
-    def files_by_path(self, version: str) -> dict[str, StoredFile]:
-        """Each file under its full path in the version's folder."""
-        return {f"{version}/{DATA}/{file.path}": file for file in self.files}
+
+class Manifest(Layout, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    output_id: str = ""
+    version: int = 0
+    previous: int | None = None
+    """The version that the output showed before, if it existed."""
+    time: float = 0
+    commit_id: str = ""
+    committed_by: Writer = Writer()
+    writes: tuple[Write, ...] = ()
+    pending: dict[str, str] | None = None
+    """Until the output's path shows this version: where each new file was staged."""
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [file for write in self.writes for file in write.files]
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @property
+    def shown(self) -> dict[str, StoredFile]:
+        """Each file by its path below the output's, which is empty for a single file."""
+        return {"" if self.is_single_file else file.path: file for file in self.files}
+
+    def but(self, **changes: Any) -> Manifest:
+        return msgspec.structs.replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Version:
+    """One version of the output at `path`, and by each file's `path` in the manifest, where it can be read.
+
+    The files stay there when the output is replaced. One that has been lost has no entry.
+    """
+
+    path: str
+    manifest: Manifest
+    entries: dict[str, Entry]
+
+    def shown(self, file: StoredFile) -> str:
+        """The file's path as users and other programs see it."""
+        return self.path if self.manifest.is_single_file else f"{self.path}/{file.path}"
+
+    @property
+    def lost(self) -> list[str]:
+        return [self.shown(file) for file in self.manifest.files if file.path not in self.entries]
+
+    def only(self, wanted: Callable[[Write], bool]) -> Version:
+        return replace(self, manifest=self.manifest.but(writes=tuple(filter(wanted, self.manifest.writes))))
+
+    def for_keys(self, keys: Collection[str] | None) -> Version:
+        """The rows of some partition keys; all of them if the output has none."""
+        return self.only(lambda write: keys is None or write.partition_key in (None, *keys))
 
 
 class _Versioned(msgspec.Struct):
@@ -57,28 +137,15 @@ def encode_schema(schema: Schema) -> bytes:
     return serialized(empty(schema))
 
 
-def read_manifest(version: str) -> Manifest:
-    path = f"{version}/{MANIFEST}"
+def encode(manifest: Manifest) -> bytes:
+    return msgspec.json.encode(manifest)
+
+
+def decode(data: bytes, path: str, kind: type[T]) -> T:
     try:
-        text = files.read_bytes(path)
-        found = msgspec.json.decode(text, type=_Versioned).format_version
+        found = msgspec.json.decode(data, type=_Versioned).format_version
         if found > FORMAT_VERSION:
             raise CascadeError(f"{path} has format version {found}, which needs a later release of cascade_dagster")
-        return msgspec.json.decode(text, type=Manifest)
-    except (FileNotFoundError, msgspec.DecodeError) as error:
-        raise CascadeError(f"the manifest {path} is missing or damaged: {error}") from None
-
-
-def write_manifest(version: str, manifest: Manifest) -> None:
-    files.make_folder(f"{version}/{DATA}")
-    files.write_bytes(f"{version}/{MANIFEST}", msgspec.json.format(msgspec.json.encode(manifest)))
-    files.sync(f"{version}/{MANIFEST}")
-
-
-def version_holding(path: str) -> str | None:
-    """The version folder, if this resolved path is the data of a stored output or lies within it."""
-    while (parent := os.path.dirname(path)) and parent != path:
-        if os.path.basename(path) == DATA and os.path.dirname(parent).endswith(".versions"):
-            return parent
-        path = parent
-    return None
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise CascadeError(f"the manifest {path} is damaged: {error}") from None

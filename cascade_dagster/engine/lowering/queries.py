@@ -68,5 +68,5 @@ def _candidates(roots: Roots, room: float) -> dict[n.Aggregate, Size]:
 
 def _own_size(stage: n.Node) -> Size:
     if isinstance(stage, n.Scan):
-        return sum((split.size for split in stage.dataset.splits(stage.columns, 1 << 60)[0]), Size())
+        return sum((split.size for split in stage.snapshot.splits(stage.columns, 1 << 60)[0]), Size())
     return Size.of(stage.frame) if isinstance(stage, n.TableSource) else Size()

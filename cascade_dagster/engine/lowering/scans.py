@@ -34,20 +34,22 @@ def lower_table(planner: Planner, node: n.TableSource) -> Stream:
 
 
 def lower_scan(planner: Planner, node: n.Scan) -> Stream:
-    dataset, stage = node.dataset, planner.stage(node.origin, node.origin.kind)
+    snapshot, stage = node.snapshot, planner.stage(node.origin, node.origin.kind)
     may_match = partial(_may_match, node.hints) if node.hints else None
-    splits, skipped = dataset.splits(node.columns, planner.budget.batch_bytes, may_match)
+    splits, skipped = snapshot.splits(node.columns, planner.budget.batch_bytes, may_match)
     if skipped:
         planner.note(node.origin, f"skips {skipped:,} rows", "their folders or row groups cannot match the filter")
         planner.scheduler.skipped_rows += skipped
-    buckets = dataset.buckets if dataset.buckets and dataset.buckets.column in node.columns else None
+    for name in (name for name in node.columns if name in snapshot.partly_absent):
+        planner.note(node.origin, f"fills {name!r} with nulls", f"it is missing in {snapshot.partly_absent[name]}")
+    buckets = snapshot.buckets if snapshot.buckets and snapshot.buckets.column in node.columns else None
     if buckets and "buckets" not in planner.disabled:
         groups = [tuple(split for split in splits if split.bucket == number) for number in range(buckets.count)]
         claim = Partitioning.on((buckets.column,), buckets.count)
     else:
         groups, claim = planner.dealt(splits), None
     read = partial(
-        ReadFiles, stage=stage, schema=node.schema, trap=node.trap, may_hold_pickles=dataset.may_hold_pickles
+        ReadFiles, stage=stage, schema=node.schema, trap=node.trap, may_hold_pickles=snapshot.may_hold_pickles
     )
     size = sum((split.size for split in splits), Size())
     # Footers do not show how long repeated text is, so only other columns count as sized.

@@ -34,7 +34,7 @@ def is_expressible(stage: n.Node) -> bool:
         case n.Compute():  # text would be built before any check could weigh it
             return _texts(stage.schema) <= stage.passes.keys()
         case n.Scan():
-            return stage.dataset.buckets is None and stage.dataset.lazy(stage.columns) is not None
+            return stage.snapshot.buckets is None and stage.snapshot.lazy(stage.columns) is not None
         case n.Join():
             exact_keys = all(equal_means_identical(stage.inputs[0].schema[key]) for key in stage.keys[0])
             return stage.strategy == "auto" and stage.where is None and bool(stage.keys[0]) and exact_keys
@@ -157,7 +157,7 @@ def _needs_watching(stage: n.Node, child: n.Node, has_joins: bool) -> bool:
 def _lazy(stage: n.Node, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
     match stage:
         case n.Scan():
-            rows = cast(pl.LazyFrame, stage.dataset.lazy(stage.columns))
+            rows = cast(pl.LazyFrame, stage.snapshot.lazy(stage.columns))
         case n.TableSource():
             rows = stage.frame.clone().lazy()
         case n.Filter():

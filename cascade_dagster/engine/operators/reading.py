@@ -19,7 +19,7 @@ from cascade_dagster.frames import Batches, Size, has_objects
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.plan.keys import Keys, with_keys
 from cascade_dagster.plan.nodes import Trap, node
-from cascade_dagster.storage.datasets import FileSplit
+from cascade_dagster.storage.base import Split
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ class Read(Operator):
 
 @node
 class ReadFiles(Read):
-    parts: tuple[FileSplit, ...]
+    parts: tuple[Split, ...]
     trap: Trap | None
     may_hold_pickles: bool
 
@@ -86,12 +86,12 @@ class ReadFiles(Read):
         objects = [] if self.may_hold_pickles else [name for name, dtype in self.schema.items() if has_objects(dtype)]
         rows = 0
         for part in self.parts:
-            task.reading.append((rows, part.file.path, part.split.first_row))
+            task.reading.append((rows, part.name, part.first_row))
             for batch in part.read(task.batch_bytes, reject):
                 for name in objects:
                     tokens, unregistered = census(batch[name])
                     if unregistered is not None or not tokens <= part.tokens:
-                        raise CascadeError(f"{part.file.path} holds objects without a recorded token in {name!r}")
+                        raise CascadeError(f"{part.name} holds objects without a recorded token in {name!r}")
                 rows += batch.height
                 yield batch
 

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,13 +18,12 @@ from cascade_dagster.engine.routing import Router
 from cascade_dagster.engine.spill import chunks
 from cascade_dagster.engine.tasks import Operator, Task
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, TEXT, Batches, empty, has_objects, hidden, typical_width
+from cascade_dagster.frames import MIB, TEXT, Batches, empty, has_objects, typical_width
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.plan.keys import hash_keys
 from cascade_dagster.plan.nodes import node
-from cascade_dagster.storage import buckets, files, folders
-from cascade_dagster.storage.commits import StagedFile
-from cascade_dagster.storage.targets import Target
+from cascade_dagster.storage import files
+from cascade_dagster.storage.base import Summary, TaskWriter
 
 _SHUFFLE_BUFFER = 96 * MIB
 _FILE_BYTES = 96 * MIB
@@ -96,24 +97,12 @@ def _regrouped(task: Task, local: Blocks) -> Blocks:
     return writer.finish()
 
 
-@dataclass
-class WrittenFiles:
-    files: list[StagedFile]
-    tokens: dict[int, str]
-
-    @classmethod
-    def joined(cls, parts: Sequence[WrittenFiles]) -> WrittenFiles:
-        tokens = {token: meaning for part in parts for token, meaning in part.tokens.items()}
-        return cls([file for part in parts for file in part.files], tokens)
-
-
 @node
-class WriteFiles(Operator):
-    """Files are written on `threads` while the next rows are made: several, if the task has the machine to itself."""
+class WriteOutput(Operator):
+    """Hands rows to a sink, on `threads` while the next are made: several, if the task has the machine to itself."""
 
     threads: int
-    target: Target
-    staging: str
+    writer: TaskWriter
     hashes_rows: bool
     allows_pickles: bool = False
     even_if_empty: bool = False
@@ -122,50 +111,32 @@ class WriteFiles(Operator):
         return WRITER
 
     def batches(self, task: Task) -> Batches:
-        limit, pending = min(task.hold, _FILE_BYTES) / self.threads, deque[Future[list[WrittenFiles]]]()
-        written = []
+        write = partial(self.writer.write, summarize=partial(self._summary, task))
+        if self.writer.is_serial:
+            task.report.output = list(write(self._chunks(task, min(task.hold, 2 * task.batch_bytes))))
+            return
+        written, pending = list[Any](), deque[Future[Sequence[Any]]]()
         with ThreadPoolExecutor(self.threads) as pool:
-            for chunk, _ in chunks(task, task.input(self), limit):
-                task.meter(self).rows_out += chunk.height
-                pending.append(pool.submit(self._write_chunk, task, chunk))
+            for chunk in self._chunks(task, min(task.hold, _FILE_BYTES) / self.threads):
+                pending.append(pool.submit(write, [chunk]))
                 del chunk
                 if len(pending) > self.threads:
                     written += pending.popleft().result()
-            written += (file for future in pending for file in future.result())
-        if self.even_if_empty:  # so that any reader finds the columns
-            written.append(self._write(task, empty(self.schema), "", 0 if self.target.buckets else None))
-        task.report.output = WrittenFiles.joined(written)
+        task.report.output = [*written, *(record for future in pending for record in future.result())]
         yield from ()
 
-    def _write_chunk(self, task: Task, chunk: pl.DataFrame) -> list[WrittenFiles]:
-        return [self._write(task, rows, folder, bucket) for folder, bucket, rows in self._divided(chunk)]
+    def _chunks(self, task: Task, limit: float) -> Batches:
+        meter = task.meter(self)
+        for chunk, _ in chunks(task, task.input(self), limit):
+            meter.rows_out += chunk.height
+            yield chunk
+            del chunk
+        if self.even_if_empty and not meter.rows_out:  # so that any reader finds the columns
+            yield empty(self.schema)
 
-    def _divided(self, chunk: pl.DataFrame) -> list[tuple[str, int | None, pl.DataFrame]]:
-        by, layout = self.target.partition_by, self.target.buckets
-        if not by and not layout:
-            return [("", None, chunk)]
-        bucket = buckets.bucket_numbers(chunk[layout.column], layout.count) if layout else pl.lit(None, pl.Int64)
-        texts = {hidden(name): pl.col(name).cast(pl.String) for name in by}
-        labelled = chunk.with_columns(bucket.alias(hidden("")), **texts)
-        return [
-            (folders.folder_for(dict(zip(by, values, strict=True))), number, rows)
-            for (number, *values), rows in labelled.partition_by(
-                hidden(""), *texts, as_dict=True, include_key=False
-            ).items()
-        ]
-
-    def _write(self, task: Task, rows: pl.DataFrame, folder: str, bucket: int | None) -> WrittenFiles:
-        tokens = {token: task.run.token_meanings[token] for token in self._tokens(rows)}
-        row_hash = int(hash_keys(rows, tuple(rows.columns), 0).to_numpy().sum()) if self.hashes_rows else None
-        path = task.new_path(self.target.format.name, self.staging)
-        with files.written_through(path) as destination:
-            self.target.format.write(rows.drop(self.target.partition_by) if folder else rows, destination, tokens)
-        files.start_sync(path)
-        return WrittenFiles([StagedFile(path, rows.height, folder, bucket, row_hash)], tokens)
-
-    def _tokens(self, rows: pl.DataFrame) -> set[int]:
+    def _summary(self, task: Task, rows: pl.DataFrame) -> Summary:
         found = set()
-        for name in (name for name, dtype in self.schema.items() if has_objects(dtype)):
+        for name in (name for name, dtype in rows.schema.items() if has_objects(dtype)):
             tokens, unregistered = census(rows[name])
             if unregistered and not self.allows_pickles:
                 raise CascadeError(
@@ -173,4 +144,5 @@ class WriteFiles(Operator):
                     "register the class in a cd.TokenRegistry, or drop the column"
                 )
             found |= tokens
-        return found
+        row_hash = int(hash_keys(rows, tuple(rows.columns), 0).to_numpy().sum()) if self.hashes_rows else None
+        return Summary({token: task.run.token_meanings[token] for token in found}, row_hash)

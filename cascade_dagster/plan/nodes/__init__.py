@@ -20,11 +20,11 @@ from cascade_dagster.plan.nodes.rows import (
     Rename,
     Sample,
 )
-from cascade_dagster.plan.nodes.sources import AssetSource, FileSource, KeySetSource, Scan, TableSource
+from cascade_dagster.plan.nodes.sources import AssetSource, ExternalSource, KeySetSource, Scan, TableSource
 
 __all__ = [
     "Aggregate", "AssetSource", "Buffer", "CoGroup", "Compute", "Conditional", "Debug", "Each", "Expect", "Explode",
-    "FileSource", "Filter", "Grouping", "Join", "Joining", "KeySetSource", "Label", "Limit", "Membership", "Merge",
+    "ExternalSource", "Filter", "Grouping", "Join", "Joining", "KeySetSource", "Label", "Limit", "Membership", "Merge",
     "Node", "NumberRows", "Pick", "PythonStage", "Rename", "Sample", "Scan", "Sort", "TableSource", "Trap", "Unique",
     "Window", "node",
 ]  # fmt: skip

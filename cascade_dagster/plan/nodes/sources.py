@@ -10,14 +10,12 @@ from cascade_dagster.frames import Schema, Size
 from cascade_dagster.plan.formulas import Formula
 from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes.base import Node, node
-from cascade_dagster.storage.datasets import Dataset
-from cascade_dagster.storage.formats.base import Format
+from cascade_dagster.storage.base import Snapshot, Source
 
 
 @node
-class FileSource(Node):
-    paths: tuple[str, ...]
-    format: Format
+class ExternalSource(Node):
+    source: Source
     deps: tuple[Any, ...] = ()
 
 
@@ -28,8 +26,9 @@ class AssetSource(Node):
     declared: Schema | None
     missing: str
 
-    def derive(self, *inputs: Schema) -> Schema | None:
-        return self.declared
+    def may_be(self, output: str) -> bool:
+        """Whether it may read other partitions of the flow's own output, whose key can have a prefix."""
+        return self.partition_mapping is not None and self.key[-1] == output
 
 
 @node
@@ -43,14 +42,14 @@ class TableSource(Node):
 
 @node
 class Scan(Node):
-    """A file source whose files have been found. `hints` are conditions by which parts of them may be skipped."""
+    """A snapshot of a source. `hints` are conditions by which parts of it may be skipped."""
 
-    dataset: Dataset
+    snapshot: Snapshot
     columns: Keys
     hints: tuple[Formula, ...] = ()
 
     def derive(self, *inputs: Schema) -> Schema:
-        return {name: self.dataset.schema[name] for name in self.columns}
+        return {name: self.snapshot.schema[name] for name in self.columns}
 
 
 @node

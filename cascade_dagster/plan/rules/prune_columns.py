@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+import polars as pl
+
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.aggregations.base import Aggregation
 from cascade_dagster.plan.aggregations.custom import Aggregator
@@ -37,7 +39,7 @@ def prune_columns(roots: Roots) -> Roots:
 
 
 def _cheapest(node: n.Node) -> str:
-    return min(node.schema, key=lambda name: not node.schema[name].is_numeric())
+    return min(node.schema, key=lambda name: (node.schema[name] == pl.Null, not node.schema[name].is_numeric()))
 
 
 def _reads(things: Iterable[Formula | Aggregation]) -> set[str]:
@@ -49,7 +51,10 @@ def _trimmed(node: n.Node, wanted: set[str]) -> tuple[dict[str, object], set[str
     everything = {name for child in node.inputs for name in child.schema}
     whole = len(wanted) == len(node.schema)
     grouped = {*node.keys, *columns_of(node.order)} if isinstance(node, n.Grouping) else set()
-    if node.trap or isinstance(node, n.Buffer | n.Debug):
+    if isinstance(node, n.Scan) and node.trap:
+        wanted = wanted | (node.schema.keys() - node.snapshot.unreadable.keys())
+        whole = len(wanted) == len(node.schema)
+    elif node.trap or isinstance(node, n.Buffer | n.Debug):
         return {}, everything
     match node:
         case n.Scan() if not whole:

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Protocol
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Batches, Schema, Size
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.manifests import Manifest
@@ -72,25 +71,6 @@ class Format(ABC):
     def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame | None:
         """These columns by Polars' own reader, if it gives the same rows as ours."""
         return None
-
-    def agree(self, entries: Sequence[Entry], schemas: Sequence[Schema]) -> Schema:
-        """The schema of all the files. Columns are matched by name; a file without a header has none to match."""
-        present = [(entry, schema) for entry, schema in zip(entries, schemas, strict=True) if schema]
-        if not present and not self.declared:
-            raise CascadeError(f"{entries[0].path} is empty, so its columns are unknown; declare them with schema=")
-        first, agreed = present[0] if present else (entries[0], self.declared)
-        for entry, schema in present[1:]:
-            if odd := sorted(agreed.keys() ^ schema.keys()):
-                raise CascadeError(f"{first.path} and {entry.path} disagree: only one has the columns {odd}")
-            agreed = {name: self._same(name, agreed[name], schema[name], first, entry) for name in agreed}
-        return agreed
-
-    def _same(self, name: str, a: Any, b: Any, first: Entry, other: Entry) -> Any:
-        """A column of nothing but nulls, or of empty lists, takes the other file's type."""
-        for kept, vague in ((a, b), (b, a)):
-            if vague in (kept, pl.Null) or (vague == pl.List(pl.Null) and kept == pl.List):
-                return kept
-        raise CascadeError(f"{first.path} and {other.path} disagree: column {name!r} is {a} in one, {b} in the other")
 
 
 class WritableFormat(Format):

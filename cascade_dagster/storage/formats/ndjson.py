@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -65,16 +65,6 @@ class Ndjson(WritableFormat):
             for first in faults.sort("line_number").head(1).to_dicts():
                 raise CascadeError("{}, line {line_number}: {fault}".format(file.path, **first))
         return inferred
-
-    def agree(self, entries: Sequence[Entry], schemas: Sequence[Schema]) -> Schema:
-        """JSON leaves null fields out, so a file may lack a column that others have."""
-        agreed: Schema = {}
-        for entry, schema in zip(entries, schemas, strict=True):
-            try:
-                agreed = _united(agreed, schema)
-            except pa.ArrowException as error:
-                raise CascadeError(f"{entry.path} disagrees with {entries[0].path} or a later file: {error}") from None
-        return super().agree(entries[:1], [agreed])
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():

@@ -1,0 +1,144 @@
+"""All that the package needs of Dagster beyond its public interface. tests/test_dagster_runs.py covers each part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import dagster as dg
+from dagster._core.definitions.assets.definition.asset_spec import AssetExecutionType
+from dagster._core.definitions.definition_config_schema import DefinitionConfigSchema
+from dagster._core.definitions.partitions.utils.mapping import infer_partition_mapping as infer_partition_mapping
+from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
+from dagster._core.execution.plan.execute_step import _get_output_asset_events
+from dagster._core.execution.resources_init import get_transitive_required_resource_keys
+from dagster._core.types.dagster_type import resolve_dagster_type
+from dagster._utils.warnings import disable_dagster_warnings
+
+ALREADY_REPORTED = {SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
+"""With this metadata, an output lets later steps run, and gives no materializations of its own."""
+
+
+class KeepsSettings(dg.ConfigurableResource):  # type: ignore[type-arg]
+    """A setting that a run's config leaves out keeps this resource's value. Dagster would reset it."""
+
+    @property
+    def _config_schema(self) -> Any:
+        whole = super()._config_schema.as_field()
+        values = whole.default_value
+        fields = {
+            name: dg.Field(field.config_type, values[name], False, field.description) if name in values else field
+            for name, field in whole.config_type.fields.items()
+        }
+        return DefinitionConfigSchema(dg.Field(dg.Shape(fields), values, False, whole.description))  # type: ignore[no-untyped-call]
+
+
+def settings_of_run(context: dg.InputContext | dg.OutputContext, name: str) -> Mapping[str, Any]:
+    """The run's config for the resource that an IO manager holds under this name. Dagster leaves it the defaults."""
+    step = context._step_context
+    if step is None:
+        return {}
+    definitions = step.job_def.resource_defs
+    held = (getattr(each, "nested_resources", {}).get(name) for each in definitions.values())
+    nested = [each.get_resource_definition() for each in held if isinstance(each, KeepsSettings)]
+    keys = [key for key, each in definitions.items() if any(each is own for own in nested)]
+    is_set = len(keys) == 1 and keys[0] in _resource_config(step.dagster_run)
+    return step.resolved_run_config.resources[keys[0]].config if is_set else {}
+
+
+def _resource_config(run: dg.DagsterRun) -> Any:
+    return run.run_config.get("resources", {})
+
+
+def asset_node(context: dg.OpExecutionContext, key: dg.AssetKey) -> Any:
+    return context.job_def.asset_layer.get(key)
+
+
+def materialization(
+    context: dg.OpExecutionContext, output: str, result: dg.MaterializeResult[Any], partition_key: str
+) -> dg.AssetMaterialization:
+    """The event that Dagster would make of the result, with its provenance, but for one of the run's partitions."""
+    assert result.asset_key is not None
+    with disable_dagster_warnings():  # that a data version is in beta, which MaterializeResult does not give either
+        made = dg.Output(None, output, metadata=result.metadata, data_version=result.data_version)
+    (event,) = _get_output_asset_events(
+        result.asset_key,
+        [partition_key],
+        made,
+        context.op_def.output_def_named(output),
+        {},
+        context.get_step_execution_context(),
+        AssetExecutionType.MATERIALIZATION,
+    )
+    assert isinstance(event, dg.AssetMaterialization)
+    return event
+
+
+def load_asset(context: dg.OpExecutionContext, key: dg.AssetKey, partition_key: str | None) -> Any:
+    """Through the asset's IO manager as this run has it. `context.load_asset_value` would ignore the run's config."""
+    step, asset = context.get_step_execution_context(), asset_node(context, key)
+    config = step.resolved_run_config.resources[asset.io_manager_key].config
+    wanted = resolve_dagster_type(_returned_type(asset.assets_def, key))
+    with (
+        _resources_for(context, asset.io_manager_key) as resources,
+        dg.build_input_context(
+            name=key.path[-1],
+            asset_key=key,
+            dagster_type=wanted,
+            upstream_output=_upstream_output(context, key, config),
+            resources={name: value for name, value in resources.items() if name != asset.io_manager_key},
+            resource_config=config if isinstance(config, Mapping) else None,
+            op_def=context.op_def,
+            step_context=step,
+            partition_key=partition_key,
+            asset_partitions_def=asset.partitions_def,
+            instance=context.instance,
+        ) as input_context,
+    ):
+        return resources[asset.io_manager_key].load_input(input_context)
+
+
+@contextmanager
+def _resources_for(context: dg.OpExecutionContext, key: str) -> Iterator[Mapping[str, Any]]:
+    """The resource and those that it needs. A step has started them already if an earlier one feeds it through them."""
+    step, definitions = context.get_step_execution_context(), context.job_def.resource_defs
+    needed = get_transitive_required_resource_keys({key}, definitions)
+    started = step.scoped_resources_builder.resource_instance_dict
+    if needed <= started.keys():
+        yield {name: started[name] for name in needed}
+        return
+    given = _resource_config(context.run)
+    config = {name: given[name] for name in needed if name in given}
+    with dg.build_resources(
+        {name: definitions[name] for name in needed}, context.instance, config, context.run
+    ) as built:
+        yield built.original_resource_dict
+
+
+def _upstream_output(context: dg.OpExecutionContext, key: dg.AssetKey, config: Any) -> dg.OutputContext:
+    """The real one if this run made the asset, which an IO manager that keeps values by run needs."""
+    step, asset = context.get_step_execution_context(), asset_node(context, key)
+    for each in step.step.step_inputs:
+        for handle in each.get_step_output_handle_dependencies():
+            if step.execution_plan.get_step_output(handle).properties.asset_key == key:
+                loading = step.for_input_manager(each.name, None, {}, resolve_dagster_type(None), handle, config)
+                assert loading.upstream_output is not None
+                return loading.upstream_output
+    return dg.build_output_context(
+        step_key="none",
+        name=key.path[-1],
+        asset_key=key,
+        definition_metadata=asset.metadata,
+        resource_config=config if isinstance(config, Mapping) else None,
+        asset_partitions_def=asset.partitions_def,
+        instance=context.instance,
+    )
+
+
+def _returned_type(assets: dg.AssetsDefinition, key: dg.AssetKey) -> type | None:
+    """What the asset's function is annotated to return, which a database's IO manager needs in order to load it."""
+    if not assets.is_executable:
+        return None
+    returned = assets.node_def.output_def_named(assets.get_output_name_for_asset_key(key)).dagster_type.typing_type
+    return returned if isinstance(returned, type) and returned is not Any else None

@@ -1,0 +1,202 @@
+"""The two interfaces between a flow and the places where tables live: `Source` and `Sink`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import polars as pl
+
+from cascade_dagster.frames import Batches, Schema, Size
+from cascade_dagster.storage.formats.base import Reject
+from cascade_dagster.storage.manifests import Buckets, Version, Writer
+
+T = TypeVar("T")
+
+MayMatch = Callable[[pl.DataFrame, str], pl.Series]
+"""Which parts of a source can hold rows that pass the flow's filters. It takes a row for each part: with "folder",
+the values of columns that are constant there; with "bounds", a struct of `low` and `high` for each column."""
+
+
+class Reader(Protocol):
+    """The run that takes a snapshot."""
+
+    @property
+    def writer(self) -> Writer: ...
+
+    def path(self, template: str) -> str:
+        """With its placeholders filled."""
+
+    def once(self, key: str, find: Callable[[], T]) -> T:
+        """What `find` gave when any op of the run first asked for this key. It must be picklable."""
+
+
+class Split(Protocol):
+    """Rows that one task reads by itself. It is picklable."""
+
+    @property
+    def name(self) -> str:
+        """Where its rows are, for errors."""
+
+    @property
+    def identity(self) -> str:
+        """Equal in two runs only if it has the same rows."""
+
+    @property
+    def size(self) -> Size: ...
+
+    @property
+    def first_row(self) -> int | None: ...
+
+    @property
+    def bucket(self) -> int | None: ...
+
+    @property
+    def tokens(self) -> frozenset[int]: ...
+
+    def read(self, batch_bytes: int, reject: Reject | None = None) -> Batches: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Snapshot(ABC):
+    """One version of a source."""
+
+    schema: Schema
+    name: str
+    """One of its files or tables, for errors."""
+    unreadable: Mapping[str, str]
+    """Columns that stop a flow only if it uses them, each with the cause. Their type is Null."""
+    partly_absent: Mapping[str, str]
+    """Columns that are null where they are not stored, each with where that is."""
+    buckets: Buckets | None = None
+    may_hold_pickles: bool = False
+
+    @abstractmethod
+    def splits(
+        self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
+    ) -> tuple[Sequence[Split], int]:
+        """The splits, with just these columns, and how many rows `may_match` ruled out."""
+
+    def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
+        """The columns by a reader of Polars' own, if that gives the same rows."""
+        return None
+
+    def tokens(self) -> Iterable[tuple[str, Mapping[int, str]]]:
+        """For each file with objects, what its tokens meant when it was written."""
+        return ()
+
+    def paths(self) -> Sequence[str]:
+        """Some of the paths that tasks must be able to see."""
+        return ()
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Called after the last row has been read, before anything is committed."""
+
+    def batches(self, columns: Sequence[str], batch_bytes: int) -> Batches:
+        for split in self.splits(columns, batch_bytes)[0]:
+            yield from split.read(batch_bytes)
+
+
+class Source(ABC):
+    """Says where rows are. It holds none, and opens nothing until a run asks for a snapshot."""
+
+    paths: tuple[str, ...]
+    """As the user wrote them, with placeholders."""
+
+    @property
+    def declared(self) -> Schema:
+        return {}
+
+    @abstractmethod
+    def snapshot(self, reader: Reader) -> Snapshot: ...
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where one run writes through a sink. `root` holds the sink's paths for all partitions and parameters.
+
+    `sink` names the sink in every run, so that a partition's new rows can replace just what it wrote before.
+    """
+
+    path: str
+    root: str
+    sink: str
+    writer: Writer
+    partition_key: str | None
+    may_be_one_file: bool = False
+    """Whether the user chose the path, and for this partition key alone."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of some rows: the meaning of each token in them, and the sum of their hashes if the run wants a data version."""
+
+    tokens: dict[int, str]
+    row_hash: int | None
+
+
+class TaskWriter(Protocol):
+    """The part of a transaction that goes to tasks. Nothing that it writes is visible yet."""
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether one call must get all the rows, in order. Otherwise many calls get some each, side by side."""
+
+    def write(self, frames: Iterable[pl.DataFrame], summarize: Callable[[pl.DataFrame], Summary]) -> Sequence[Any]:
+        """Gives picklable records of what it wrote. One frame without rows stands for an empty output."""
+
+
+class Transaction(ABC):
+    """One run's write through a sink. If it is not committed, nothing changes."""
+
+    @property
+    @abstractmethod
+    def task_writer(self) -> TaskWriter: ...
+
+    @abstractmethod
+    def stage(self, records: Sequence[Any]) -> Version:
+        """Takes what the winning attempts of the tasks wrote, in order, and gives those rows for later ops to read."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises if the commit would be refused now."""
+
+    @abstractmethod
+    def commit(self) -> Version: ...
+
+    @abstractmethod
+    def outcome(self) -> Version | None:
+        """After an interrupted `commit`: the version, if it happened all the same."""
+
+    def tidy(self, retention_seconds: float) -> None:  # noqa: B027
+        """After the commit. A failure here does not fail the run."""
+
+    def paths(self) -> Sequence[str]:
+        """Those that tasks must be able to see."""
+        return ()
+
+
+class Sink(ABC):
+    """Says where and how rows are stored. Without a `path`, they go under the engine's storage."""
+
+    path: str | None = None
+
+    @property
+    @abstractmethod
+    def kind(self) -> str: ...
+
+    @property
+    def reads_back(self) -> bool:
+        """Whether reading the output gives exactly the rows that a run wrote, in their order."""
+        return False
+
+    @abstractmethod
+    def check(self, schema: Schema) -> None:
+        """Refuse columns that it cannot hold. Opens nothing."""
+
+    @abstractmethod
+    def begin(self, schema: Schema, destination: Destination, cleanup: ExitStack) -> Transaction:
+        """Raises now, before any work, if the write would be refused. `cleanup` aborts what was not committed."""

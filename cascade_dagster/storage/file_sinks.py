@@ -1,0 +1,263 @@
+"""Files as a sink: which old rows stay under each mode, and whether they fit the new ones."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import MIB, Schema, contains, require_columns
+from cascade_dagster.storage import buckets, commits, files, folders, names, retention
+from cascade_dagster.storage.base import Destination, Sink, Summary, Transaction
+from cascade_dagster.storage.commits import Change
+from cascade_dagster.storage.datasets import open_versions
+from cascade_dagster.storage.formats.base import WritableFormat
+from cascade_dagster.storage.formats.parquet import Parquet
+from cascade_dagster.storage.history import History, State, is_output
+from cascade_dagster.storage.manifests import Buckets, Manifest, StoredFile, Version, Write, encode_schema
+from cascade_dagster.storage.staging import FileWriter, StagedFile, staged_version
+from cascade_dagster.widening import unite
+
+MODES = ("replace", "keep", "append", "replace_partitions")
+_REWRITE_BYTES = 8 * MIB
+
+
+@dataclass(frozen=True)
+class FileSink(Sink):
+    path: str | None = None
+    format: WritableFormat = field(default_factory=Parquet)
+    mode: str = "replace"
+    partition_by: tuple[str, ...] = ()
+    buckets: Buckets | None = None
+    evolve: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.format.name
+
+    @property
+    def reads_back(self) -> bool:
+        return self == FileSink(self.path)
+
+    def check(self, schema: Schema) -> None:
+        require_columns(schema, self.partition_by)
+        if len(self.partition_by) == len(schema):
+            raise CascadeError("partition_by takes every column, which leaves none for the files")
+        for name in self.partition_by:
+            folders.check_type(name, schema[name])
+        if self.buckets:
+            require_columns(schema, [self.buckets.column])
+            buckets.check_type(self.buckets.column, schema[self.buckets.column])
+        for name, dtype in schema.items():
+            if contains(dtype, lambda leaf: leaf in (pl.Int128, pl.UInt128)):
+                raise CascadeError(f"few readers can open 128-bit integers; cast column {name!r} to pl.Decimal(38, 0)")
+        self.format.check({name: dtype for name, dtype in schema.items() if name not in self.partition_by})
+
+    def layout(self, schema: Schema, destination: Destination) -> Manifest:
+        is_plain = self.mode == "replace" and not self.partition_by and not self.buckets
+        has_suffix = destination.path.lower().endswith(self.format.suffixes)
+        return Manifest(
+            file_format=self.format.name,
+            format_options=self.format.options,
+            arrow_schema=encode_schema(schema),
+            partition_by=self.partition_by,
+            buckets=self.buckets,
+            is_single_file=is_plain and has_suffix and destination.may_be_one_file,
+        )
+
+    def begin(self, schema: Schema, destination: Destination, cleanup: ExitStack) -> Transaction:
+        return _Commit(self, schema, destination, cleanup)
+
+
+class HandOff(FileSink):
+    """Rows on their way to a later op. They stay where the tasks wrote them, and no commit makes them an output."""
+
+    def begin(self, schema: Schema, destination: Destination, cleanup: ExitStack) -> Transaction:
+        files.make_folder(destination.path, private=True)
+        return _Staging(FileWriter(destination.path, self.format, self.layout(schema, destination), schema))
+
+
+class _Staging(Transaction):
+    def __init__(self, writer: FileWriter) -> None:
+        self._writer, self._staged = writer, list[StagedFile]()
+
+    @property
+    def task_writer(self) -> FileWriter:
+        return self._writer
+
+    def stage(self, records: Sequence[Any]) -> Version:
+        self._staged = list(records)
+        return staged_version(self._writer.folder, self._writer.layout, self._staged)
+
+    def check(self) -> None:
+        pass
+
+    def commit(self) -> Version:
+        return self.stage(self._staged)
+
+    def outcome(self) -> Version | None:
+        return None
+
+    def paths(self) -> Sequence[str]:
+        return [] if files.is_remote(self._writer.folder) else [self._writer.folder]
+
+
+class _Commit(_Staging):
+    def __init__(self, sink: FileSink, schema: Schema, destination: Destination, cleanup: ExitStack) -> None:
+        self._sink, self._schema, self._to, self._id = sink, schema, destination, os.urandom(8).hex()
+        self._layout, self._staged = sink.layout(schema, destination), []
+        self._history = History.of(destination.path, destination.root)
+        state = commits.look(self._history)
+        if state.version is None:
+            _check_not_nested(destination)
+        stored = self._schema_with(state, self._staying(state), may_have_rows=True)
+        folder = cleanup.enter_context(commits.staging_folder(self._history))
+        layout = self._layout.but(arrow_schema=encode_schema(stored))
+        # Among other partitions' folders, a file without any would break a reader of them all.
+        omits_empty_file = bool(sink.partition_by) and destination.root != destination.path
+        super().__init__(FileWriter(folder, sink.format, layout, stored, omits_empty_file))
+
+    def check(self) -> None:
+        self._schema_with(state := commits.look(self._history), self._staying(state))
+
+    def commit(self) -> Version:
+        try:
+            version = commits.commit(self._history, self._id, self._to.writer, self._change)
+        except (OSError, CascadeError):
+            if (landed := self.outcome()) is None:
+                raise
+            version = landed
+        return replace(version, path=self._to.path)
+
+    def outcome(self) -> Version | None:
+        version = commits.outcome(self._history, self._id)
+        return version and replace(version, path=self._to.path)
+
+    def tidy(self, retention_seconds: float) -> None:
+        commits.migrate_neighbours(self._history)
+        retention.remove_superseded(self._history, retention_seconds)
+
+    def _replaces(self, write: Write) -> bool:
+        """Under a partition key, only that key's rows can go."""
+        to = self._to
+        if to.partition_key is not None and write.partition_key != to.partition_key:
+            return False
+        if self._sink.mode in ("replace", "keep") or to.writer.repeats(write.writer):
+            return True
+        if self._sink.mode != "append" or to.partition_key is None or write.writer == to.writer:
+            return False
+        # Format 1 has no names for sinks, but its steps tell flows apart.
+        return write.sink == to.sink if write.sink else write.writer.step in ("", to.writer.step) or not to.writer.step
+
+    def _staying(self, state: State) -> list[Write]:
+        """The old writes that are not replaced. Raises if the output cannot take the new one."""
+        retention.check_only_own_files(self._history, state)
+        path, old = self._to.path, state.version
+        if old is None:
+            return []
+        gone = [write for write in old.manifest.writes if self._replaces(write)]
+        if self._sink.mode == "keep" and not all(self._to.writer.repeats(write.writer) for write in gone):
+            raise CascadeError(f"{path} is already written, and mode='keep' leaves it; remove it to write anew")
+        new_folders = {each.file.folder for each in self._staged if each.file.rows}
+
+        def stays(file: StoredFile) -> bool:
+            return bool(file.rows) and not (self._sink.mode == "replace_partitions" and file.folder in new_folders)
+
+        writes = [
+            _with_files(write, [file for file in write.files if stays(file) or (file.rows and self._is_others(write))])
+            for write in old.manifest.writes
+            if write not in gone
+        ]
+        # Without files, a write matters only as the record that its partition was written.
+        writes = [write for write in writes if write.files or write.partition_key is not None]
+        if self._to.partition_key is not None and any(write.partition_key is None for write in writes):
+            raise CascadeError(f"{path} holds rows that belong to no partition; remove it, or choose another path")
+        replaces_all = self._sink.mode == "replace" and self._to.partition_key is None
+        has_strays = not state.own.keys() <= old.manifest.shown.keys() and old.manifest.format_version > 1
+        lost = replace(old, manifest=old.manifest.but(writes=tuple(writes))).lost or (has_strays and old.lost)
+        if lost and not replaces_all:
+            raise CascadeError(f"{lost[0]} is missing from a stored output, or was changed; restore or replace it")
+        return writes
+
+    def _is_others(self, write: Write) -> bool:
+        return self._to.partition_key not in (None, write.partition_key)
+
+    def _schema_with(self, state: State, staying: Sequence[Write], *, may_have_rows: bool = False) -> Schema:
+        """The output's columns after the commit."""
+        if state.version is None or not any(write.files for write in staying):
+            return self._schema
+        old, path = state.version.manifest, self._to.path
+        if old.is_single_file or self._layout.is_single_file:
+            raise CascadeError(f"{path} would be one file, and yet keep rows of another write; choose another path")
+        for part in ("file_format", "format_options", "partition_by", "buckets"):
+            if getattr(old, part) != getattr(self._layout, part):
+                raise CascadeError(
+                    f"the rows that stay in {path} have the {part.replace('_', ' ')} {getattr(old, part)}, and "
+                    f"the new ones {getattr(self._layout, part)}; write to another path, or remove the old output"
+                )
+        stored, has_rows = old.schema, may_have_rows or any(each.file.rows for each in self._staged)
+        schema, conflicts = unite([("the stored rows", stored, True), ("the new ones", self._schema, has_rows)], {})
+        if conflicts:
+            advice = "cast the column, or write to another path"
+        elif not self._sink.evolve and (schema != stored or schema.keys() != self._schema.keys()):
+            advice = "pass evolve=True to add or widen columns"
+        else:
+            self._sink.check(schema)
+            return schema
+        raise CascadeError(
+            f"the rows that stay in {path} have the schema {stored}, and the new ones {self._schema}; {advice}"
+        )
+
+    def _change(self, state: State) -> Change:
+        staying = self._staying(state)
+        schema, to = self._schema_with(state, staying), self._to
+        new = staged_version(to.path, self._writer.layout, self._staged)
+        tokens = state.version.manifest.tokens if state.version and any(write.files for write in staying) else {}
+        if changed := [
+            token for token, meaning in new.manifest.tokens.items() if tokens.get(token, meaning) != meaning
+        ]:
+            raise CascadeError(f"token {changed[0]} means {tokens[changed[0]]} in the rows that stay in {to.path}")
+        tokens = tokens | new.manifest.tokens
+        # A file without rows is there only so that readers of an empty output find its columns.
+        added = [file for file in new.manifest.files if file.rows or not any(write.files for write in staying)]
+        staged = {file.path: new.entries[file.path].path for file in added}
+
+        def in_new_schema(version: Version, file: StoredFile) -> StoredFile:
+            if list(version.manifest.schema.items()) == list(schema.items()):
+                return file
+            rewritten = self._rewritten(version, file, schema, tokens)
+            staged[rewritten.file.path] = rewritten.location
+            return rewritten.file
+
+        is_append = self._sink.mode == "append"
+        own = Write(sink=to.sink, writer=to.writer, partition_key=to.partition_key, is_append=is_append)
+        writes = [_with_files(own, [in_new_schema(new, file) for file in added])]
+        if (old := state.version) and list(old.manifest.schema.items()) != list(schema.items()):
+            staying = [_with_files(write, [in_new_schema(old, file) for file in write.files]) for write in staying]
+        manifest = self._layout.but(arrow_schema=encode_schema(schema), tokens=tokens, writes=(*staying, *writes))
+        return Change(manifest, staged)
+
+    def _rewritten(self, version: Version, file: StoredFile, schema: Schema, tokens: dict[int, str]) -> StagedFile:
+        """Other readers take a folder's columns from one of its files, and would drop or round what that lacks."""
+        one = replace(version, manifest=version.manifest.but(writes=(_with_files(version.manifest.writes[0], [file]),)))
+        batches = open_versions([one], schema).batches(list(schema), _REWRITE_BYTES)
+        frames = batches if file.rows else iter([pl.DataFrame(schema=schema)])
+        staged = self._writer.write_file(frames, lambda _: Summary(tokens, None), file.folder, file.bucket)
+        return replace(staged, file=msgspec.structs.replace(staged.file, row_hash=file.row_hash))
+
+
+def _with_files(write: Write, stored: Sequence[StoredFile]) -> Write:
+    return msgspec.structs.replace(write, files=tuple(stored))
+
+
+def _check_not_nested(destination: Destination) -> None:
+    for outer in list(names.upwards(destination.path))[1:]:
+        if is_output(outer):
+            hint = ", which has no partitions; move that away" if outer == destination.root else "; choose another path"
+            raise CascadeError(f"{destination.path} lies inside another output, {outer}{hint}")

@@ -1,0 +1,116 @@
+"""Reads outputs of format version 1, and clears them away once they are migrated.
+
+There, each version was a folder with `manifest.json` and `data/`. On a disk the output's path was a link to the
+current one's data, in `.NAME.versions/`. On S3 they lay in `_cascade.versions/`, and an object named the current one.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+import msgspec
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.storage import files, folders, leases, manifests, names
+from cascade_dagster.storage.manifests import Layout, Manifest, StoredFile, Version, Write, Writer
+
+_REMOTE_VERSIONS = "_cascade.versions"
+
+
+class _File(msgspec.Struct):
+    path: str
+    rows: int
+    bucket: int | None = None
+    partition_key: str | None = None
+    written_by: str = ""
+    row_hash: int | None = None
+
+
+class _Manifest(Layout, frozen=True, kw_only=True):
+    files: tuple[_File, ...] = ()
+
+
+def _manifest(folder: str) -> _Manifest:
+    path = f"{folder}/manifest.json"
+    return manifests.decode(files.read_bytes(path), path, _Manifest)
+
+
+def _version_folders(path: str) -> list[str]:
+    parent = f"{path}/{_REMOTE_VERSIONS}" if files.is_remote(path) else names.beside(path)
+    return [entry.path for entry in files.children(parent) if ".run-" in entry.name]
+
+
+def linked_folder(path: str) -> str | None:
+    """The version to which this link leads, also if the link has been renamed."""
+    if files.is_remote(path) or not os.path.islink(path):
+        return None
+    folder, data = os.path.split(os.path.realpath(path))
+    return folder if data == "data" and os.path.dirname(folder).endswith(".versions") else None
+
+
+def _current_folder(path: str) -> str | None:
+    if files.is_remote(path):
+        with suppress(FileNotFoundError):
+            return f"{path}/{_REMOTE_VERSIONS}/{files.read_bytes(f'{path}/{names.FORMAT_1_POINTER}').decode()}"
+        return None
+    if linked := linked_folder(path):
+        return linked
+    for folder in reversed(_version_folders(path)):  # a copy that followed the link has a real folder in its place
+        with suppress(FileNotFoundError, CascadeError):
+            if all(os.path.exists(f"{path}/{file.path}") for file in _manifest(folder).files):
+                return folder
+    return None
+
+
+def current(path: str) -> Version | None:
+    if (folder := _current_folder(path)) is None:
+        return None
+    try:
+        old = _manifest(folder)
+    except FileNotFoundError:
+        raise CascadeError(f"the manifest {folder}/manifest.json is missing") from None
+    found = {entry.path: entry for entry in files.files_below(f"{folder}/data")}
+    entries, writes = {}, dict[tuple[str, str | None], list[StoredFile]]()
+    for file in old.files:
+        name = folders.folder_for(folders.values_in(file.path)) + os.path.basename(file.path)
+        if entry := found.get(f"{folder}/data/{file.path}"):
+            entries[name] = entry
+        stored = StoredFile(name, file.rows, entry.size if entry else 0, file.bucket, file.row_hash)
+        writes.setdefault((file.written_by, file.partition_key), []).append(stored)
+    manifest = Manifest(
+        **{field: getattr(old, field) for field in Layout.__struct_fields__},
+        format_version=1,
+        version=1,
+        time=max((entry.modified_ns for entry in entries.values()), default=0) / 1e9,
+        writes=tuple(
+            Write(sink="", writer=Writer(*writer.split(" ", 1)), partition_key=key, files=tuple(own))
+            for (writer, key), own in writes.items()
+        ),
+    )
+    return Version(path, manifest, entries)
+
+
+def is_its_own(relative: str) -> bool:
+    """Of a file below an output's path."""
+    return relative == names.FORMAT_1_POINTER or relative.startswith(f"{_REMOTE_VERSIONS}/")
+
+
+def remove(path: str, *, is_migrated: bool) -> None:
+    """The output's versions, but for any that is current under this name or, as a renamed link, under another."""
+    versions = _version_folders(path)
+    if files.is_remote(path) and is_migrated:
+        files.remove(f"{path}/{names.FORMAT_1_POINTER}")
+    if not versions:
+        return
+    leases.remove_abandoned(os.path.dirname(versions[0]))
+    siblings = () if files.is_remote(path) else (entry.path for entry in os.scandir(os.path.dirname(path)))
+    in_use = {*map(linked_folder, siblings), None if is_migrated else _current_folder(path)}
+    for folder in set(versions) - in_use:
+        found = (entry.path for entry in files.files_below(folder))
+        files.remove(*(each for each in found if names.is_part(each) or os.path.dirname(each) == folder))
+        files.remove_empty_folders(folder)
+    if is_migrated and files.is_remote(path):
+        files.remove_tree(f"{path}/{_REMOTE_VERSIONS}")
+    elif is_migrated and os.listdir(names.beside(path)) == ["lock"]:  # its history now lies further up
+        files.remove_tree(names.beside(path))

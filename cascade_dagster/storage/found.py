@@ -1,0 +1,148 @@
+"""What a run finds at a path: other programs' files as they are listed, and each output as one whole version."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+import mmh3
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.storage import files, format_1, names, retention
+from cascade_dagster.storage.files import Entry
+from cascade_dagster.storage.history import History, real
+from cascade_dagster.storage.listing import Tree, find_files, fixed_part, refuse_tables
+from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, Writer
+
+
+class MissingError(CascadeError):
+    """There is nothing at the path."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """A file. `entry` is where to read it, `shown` is its path for users, and `relative` the end of that.
+
+    One that the engine wrote comes with its record, and with its output's manifest, less the files.
+    """
+
+    entry: Entry
+    shown: str
+    relative: str
+    stored: StoredFile | None = None
+    manifest: Manifest | None = None
+
+    @property
+    def may_change(self) -> bool:
+        return bool(self.entry.stamp)
+
+    @property
+    def identity(self) -> str:
+        return self.stored.path if self.stored else f"{self.shown} {self.entry.state} {self.entry.stamp}"
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: tuple[Found, ...]
+    fingerprint: str
+    empty: Version | None = None
+    """The output at the path, if it has neither rows nor files."""
+
+
+def fingerprint(found: Iterable[tuple[Entry, str]]) -> str:
+    """Of the files that a plain listing gives, so that a sensor can tell a change without opening any output."""
+    states = [(name, entry.size if names.is_part(name) else entry.state) for entry, name in found]
+    return mmh3.mmh3_x64_128_digest(ascii(states).encode()).hex()[:12]
+
+
+def files_of(version: Version) -> list[Found]:
+    layout = version.manifest.but(writes=())
+    lost = Entry("")
+    return [
+        Found(version.entries.get(file.path, lost), version.shown(file), file.path, file, layout)
+        for file in version.manifest.files
+    ]
+
+
+def check_whole(found: Iterable[Found]) -> None:
+    for each in found:
+        if not each.entry.path:
+            raise CascadeError(f"{each.shown} is missing from a stored output, or was changed; write the output again")
+
+
+def plain_listing(path: str, tree: Tree) -> list[tuple[Entry, str]]:
+    """As any program would list it. Format 1 on S3 has no files there, so its pointer stands for them."""
+    found = find_files(path, tree)
+    if not files.is_remote(path):
+        return found
+    top = fixed_part(path, tree)[0]
+    folders = [] if found else [top, *(entry.path for entry in tree.children(top) if entry.is_folder)]
+    pointers = (tree.listed.get(each, {}).get(f"{each}/{names.FORMAT_1_POINTER}") for each in folders)
+    return found or [(entry, entry.path) for entry in pointers if entry]
+
+
+def find(path: str, writer: Writer | None = None) -> Listing:
+    """`writer` is the run that asks: a retry does not see what its earlier attempts committed."""
+    tree = Tree()
+    plain = plain_listing(path, tree)
+    top, patterns = fixed_part(path, tree)
+    is_one_file = not patterns and [entry.path for entry, _ in plain] == [top]
+    if not is_one_file:
+        refuse_tables({entry.path.rpartition("/")[0] for entry, _ in plain}, tree)
+    outputs = _outputs(top, tree, writer)
+    stored = {
+        each.shown: each
+        for output, version in outputs.items()
+        if version
+        for each in files_of(replace(version, path=output))
+    }
+    if top in stored or (is_one_file and top in outputs):
+        return _listing(path, [replace(stored[top], relative=top.rpartition("/")[2])] if top in stored else [], plain)
+    if outputs:  # the path is matched again, against the files of their manifests in place of those that were listed
+        others = [
+            entry
+            for entry, _ in plain
+            if not _is_engines(entry) or outputs.keys().isdisjoint(names.upwards(entry.path))
+        ]
+        own = [Entry(shown) for shown in stored if shown.startswith(f"{top.rstrip('/')}/")]
+        (tree := Tree()).hold(top, [*others, *own])
+    found = [
+        replace(stored[entry.path], relative=name) if entry.path in stored else Found(entry, entry.path, name)
+        for entry, name in (find_files(path, tree) if outputs else plain)
+    ]
+    if not found and (empty := next((each for each in outputs.values() if each and not each.manifest.files), None)):
+        return Listing((), fingerprint(plain), empty)
+    return _listing(path, found, plain)
+
+
+def _listing(path: str, found: list[Found], plain: list[tuple[Entry, str]]) -> Listing:
+    if not found:
+        raise MissingError(f"{path} does not exist, or holds no data files")
+    check_whole(found)
+    return Listing(tuple(found), fingerprint(plain))
+
+
+def _is_engines(entry: Entry) -> bool:
+    return names.is_part(entry.path) or entry.name == names.FORMAT_1_POINTER or bool(names.barrier_version(entry.path))
+
+
+def _outputs(top: str, tree: Tree, writer: Writer | None) -> Mapping[str, Version | None]:
+    """The outputs that the listing met. None is one that did not exist before this run's first attempt."""
+    # A folder looks empty to a listing that a commit overtakes.
+    hints = [folder for folder, held in tree.listed.items() if not held or any(map(_is_engines, held.values()))]
+    starts = [top, top.rpartition("/")[0]] if names.is_part(top) else [top]
+    candidates = list(dict.fromkeys(each for hint in (*starts, *hints) for each in names.outputs_holding(hint)))
+    is_folder = cache(files.is_visible_folder)
+
+    def read(path: str) -> list[Version | None]:
+        if history := History.find(path, is_folder):
+            state, version = retention.visible_to(history, writer)
+            # With none of the manifest's files, it is a backup that the user has put there: an ordinary folder.
+            return [version] if state.version and (state.version.entries or not state.version.lost) else []
+        with files.unless_denied():
+            return list(filter(None, [format_1.current(real(path))]))
+        return []
+
+    results = zip(candidates, files.in_parallel(read, candidates), strict=True)
+    return {path: versions[0] for path, versions in results if versions}

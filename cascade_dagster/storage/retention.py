@@ -1,0 +1,138 @@
+"""An output's retained versions: listing them, going back to one, and removing them."""
+
+from __future__ import annotations
+
+import datetime as dt
+import math
+import os
+import time
+from dataclasses import dataclass, replace
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.storage import commits, files, format_1, leases, names, s3_installs
+from cascade_dagster.storage.commits import Change
+from cascade_dagster.storage.history import History, State
+from cascade_dagster.storage.manifests import Manifest, Version, Writer
+
+
+@dataclass(frozen=True)
+class StoredVersion:
+    """A version of an output that is still retained: its `id`, the `time` of its commit, and all its `rows`."""
+
+    id: int
+    time: dt.datetime
+    rows: int
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> StoredVersion:
+        return cls(manifest.version, dt.datetime.fromtimestamp(manifest.time, dt.UTC), manifest.rows)
+
+
+def _retained(history: History, state: State) -> list[Manifest]:
+    found = list(history.retained(state.head)) if state.head else []
+    return [each for each in found if each.pending is None] or ([state.version.manifest] if state.version else [])
+
+
+def versions(history: History) -> list[StoredVersion]:
+    return list(map(StoredVersion.of, _retained(history, commits.look(history))))
+
+
+def current(path: str, writer: Writer | None = None) -> Version | None:
+    version = visible_to(History.of(path), writer)[1]
+    return version and replace(version, path=path)
+
+
+def visible_to(history: History, writer: Writer | None) -> tuple[State, Version | None]:
+    """The version that the path shows, but for a retry, without what its earlier attempts committed."""
+    state = commits.look(history)
+    version = state.version
+    while version and writer and writer.repeats(version.manifest.committed_by) and not _only_appended(version.manifest):
+        if version.manifest.previous is None:
+            return state, None
+        if (before := history.manifest(version.manifest.previous)) is None:
+            raise CascadeError(
+                f"an earlier attempt of this run replaced {history.path}, and the rows before that are no longer "
+                "retained; start a new run"
+            )
+        version = history.version(before, state.own)
+    return state, version and version.only(
+        lambda write: not (write.is_append and writer and writer.repeats(write.writer))
+    )
+
+
+def _only_appended(manifest: Manifest) -> bool:
+    own = (write for write in manifest.writes if write.writer == manifest.committed_by)
+    return all(write.is_append and write.partition_key is None for write in own)
+
+
+def restore(history: History, id: object) -> StoredVersion:
+    state = commits.look(history)
+    retained = {str(each.version): each for each in _retained(history, state)}
+    if (manifest := retained.get(str(id))) is None:
+        raise CascadeError(f"{history.path} has no version {id!r}; those retained are {', '.join(retained)}")
+    version = history.version(manifest, state.own) if state.head else state.version
+    assert version is not None
+    with commits.staging_folder(history) as staging:
+        # Staged like new files, so that no clean-up can remove them between here and the commit.
+        staged = {file.path: f"{staging}/{number}.staged" for number, file in enumerate(manifest.files)}
+        for file in manifest.files:
+            source = version.entries.get(file.path)
+            if source is None or (found := files.stat(source.path)) is None or found.size != file.size:
+                raise CascadeError(f"version {id} of {history.path} has lost a file, and cannot be restored")
+        files.in_parallel(
+            lambda file: files.duplicate(version.entries[file.path].path, staged[file.path], file.size), manifest.files
+        )
+
+        def change(state: State) -> Change:
+            check_only_own_files(history, state)
+            return Change(manifest, staged)
+
+        return StoredVersion.of(commits.commit(history, os.urandom(8).hex(), Writer(), change).manifest)
+
+
+def check_only_own_files(history: History, state: State) -> None:
+    for name in state.foreign:
+        if not name:
+            what = "has been changed by another program" if state.head else "is a file that the engine did not write"
+            raise CascadeError(f"{history.path} {what}; move it away, or choose another path")
+        if names.is_part(name) or os.path.basename(name) == names.FORMAT_1_POINTER or _is_link(history, name):
+            raise CascadeError(
+                f"{history.path} holds {name!r}, of another output: an asset's partitions, or a copy made without its "
+                f"history, {os.path.basename(names.beside(history.root))}. Move the folder away, or choose another path"
+            )
+        raise CascadeError(f"{history.path} holds {name!r}, which the engine did not write; move it away")
+
+
+def _is_link(history: History, name: str) -> bool:
+    return format_1.linked_folder(f"{history.path}/{name}") is not None
+
+
+def remove_superseded(history: History, retention_seconds: float) -> None:
+    """Removes the versions that were replaced at least this long ago, with the files that only they had."""
+    head = history.read_head()[0]
+    oldest = time.time_ns() - retention_seconds * 1e9 if retention_seconds else math.inf
+    if retention_seconds and not (head and any(e.modified_ns <= oldest for e in history.superseded(head).values())):
+        return
+    with history.locked():
+        # Listed first: on S3 a rival commit may keep further files at any time.
+        kept = {entry.path for entry in files.files_below(f"{history.folder}/kept")}
+        state = commits.mended(history)
+        shown = state.version and state.version.manifest
+        superseded = history.superseded(state.head) if state.head else {}
+        expired = (entry for version, entry in superseded.items() if not shown or version != shown.version)
+        files.remove(*(entry.path for entry in expired if entry.modified_ns <= oldest))
+        if state.head and not shown and not retention_seconds:  # the user has removed the output
+            files.remove(history.head_path, history.superseded_path(state.head.version))
+        elif state.head:
+            kept -= {history.kept(file) for each in history.retained(state.head) for file in each.files}
+        files.remove(*kept)
+
+
+def vacuum(history: History) -> None:
+    """Also removes what dead runs left."""
+    remove_superseded(history, 0)
+    leases.remove_abandoned(history.folder)
+    head = history.read_head()[0]
+    format_1.remove(history.path, is_migrated=head is not None)
+    if history.is_remote and not (head and head.pending is not None):
+        s3_installs.remove_barriers(history, math.inf)

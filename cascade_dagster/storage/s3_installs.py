@@ -1,0 +1,64 @@
+"""Makes an output's path on S3 show its latest commit, behind a barrier that makes other readers fail meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.storage import files, names, s3
+from cascade_dagster.storage.history import History
+from cascade_dagster.storage.manifests import Manifest
+
+_MOST_ROUNDS = 50  # an install needs a further one for each rival commit that it meets
+
+
+def remove_barriers(history: History, last_version: float) -> None:
+    found = (path for path, _ in s3.listing(f"{history.path}/{names.BARRIER_PREFIX}", deep=False))
+    files.remove(*(path for path in found if (names.barrier_version(path) or last_version + 1) <= last_version))
+
+
+def install(history: History) -> None:
+    """Copies and deletes until the path shows the latest commit. Several processes may do so at once, and a slow one
+    may undo a little of a later commit, so each ends only after it has seen that nothing differs."""
+    copied = None
+    for _ in range(_MOST_ROUNDS):
+        listing = history.listing()  # first, so that every file in it is of the head's version or of an earlier one
+        head = history.read_head()[0]
+        assert head is not None
+        leaving = [each for name, each in listing.items() if names.output_id_in(name) == head.output_id]
+        leaving = [each for each in leaving if each.path[len(history.path) + 1 :] not in head.shown]
+        arriving = [name for name in head.shown if name not in listing or (not name and copied != head.commit_id)]
+        if not leaving and not arriving:
+            if not head.is_single_file and _replaced_one_file(history, head):
+                files.remove(history.path)
+            return
+        files.in_parallel(lambda each: _copy([each.path], names.kept(history.folder, each.path), each.size), leaving)
+        arrived = files.in_parallel(lambda name, head=head: _bring(history, head, name), arriving)  # type: ignore[misc]
+        files.remove(*(each.path for each in leaving))
+        copied = head.commit_id
+        if not all(arrived) and listing == history.listing():
+            return  # the files are lost, which the next reader is told
+    raise CascadeError(f"{history.path} could not be brought up to date, since other runs keep changing it")
+
+
+def _replaced_one_file(history: History, head: Manifest) -> bool:
+    before = history.manifest(head.previous) if head.previous and s3.head(history.path) else None
+    return bool(before and before.is_single_file)
+
+
+def _bring(history: History, head: Manifest, name: str) -> bool:
+    file = head.shown[name]
+    sources = [*filter(None, [(head.pending or {}).get(file.path)]), history.kept(file)]
+    if not name:  # the next commit writes over a single file, so it is kept at once
+        _copy(sources[:-1], history.kept(file), file.size)
+    return _copy(sources, f"{history.path}/{name}" if name else history.path, file.size)
+
+
+def _copy(sources: Sequence[str], destination: str, size: int) -> bool:
+    """From the first source that still exists."""
+    for source in sources:
+        with suppress(FileNotFoundError):
+            s3.copy(source, destination, size)
+            return True
+    return False

@@ -1,0 +1,105 @@
+"""Writes rows as the files of an output, under names that no reader takes for data."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Schema, hidden
+from cascade_dagster.storage import buckets, files, folders
+from cascade_dagster.storage.base import Summary
+from cascade_dagster.storage.files import Entry
+from cascade_dagster.storage.formats.base import WritableFormat
+from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, Write, Writer
+from cascade_dagster.widening import in_schema
+
+
+@dataclass(frozen=True)
+class StagedFile:
+    """`file.path` has the folders that it belongs in. The commit chooses its name."""
+
+    location: str
+    file: StoredFile
+    tokens: dict[int, str]
+
+
+@dataclass(frozen=True)
+class FileWriter:
+    """`schema` is the output's, which may be wider than that of the rows."""
+
+    folder: str
+    format: WritableFormat
+    layout: Manifest
+    schema: Schema
+    omits_empty_file: bool = False
+
+    @property
+    def is_serial(self) -> bool:
+        return self.layout.is_single_file
+
+    def write(self, frames: Iterable[pl.DataFrame], summarize: Callable[[pl.DataFrame], Summary]) -> list[StagedFile]:
+        frames = (in_schema(frame, self.schema) for frame in frames)
+        if self.is_serial:
+            return [self.write_file(frames, summarize)]
+        return [
+            self.write_file([rows], summarize, folder, bucket)
+            for frame in frames
+            for folder, bucket, rows in self._divided(frame)
+        ]
+
+    def _divided(self, frame: pl.DataFrame) -> list[tuple[str, int | None, pl.DataFrame]]:
+        by, layout = self.layout.partition_by, self.layout.buckets
+        if frame.is_empty() or not (by or layout):
+            return [] if self.omits_empty_file else [("", 0 if layout else None, frame)]
+        bucket = buckets.bucket_numbers(frame[layout.column], layout.count) if layout else pl.lit(None, pl.Int64)
+        texts = {hidden(name): pl.col(name).cast(pl.String) for name in by}
+        labelled = frame.with_columns(bucket.alias(hidden("")), **texts)
+        parts = labelled.partition_by(hidden(""), *texts, as_dict=True, include_key=False)
+        return [
+            (folders.folder_for(dict(zip(by, values, strict=True))), number, rows)
+            for (number, *values), rows in parts.items()
+        ]
+
+    def write_file(
+        self,
+        frames: Iterable[pl.DataFrame],
+        summarize: Callable[[pl.DataFrame], Summary],
+        folder: str = "",
+        bucket: int | None = None,
+    ) -> StagedFile:
+        name, tokens = f"{uuid.uuid4().hex}.staged", dict[int, str]()
+        heights, hashes = list[int](), list[int | None]()
+
+        def counted() -> Iterator[pl.DataFrame]:
+            for frame in frames:
+                summary = summarize(frame)
+                tokens.update(summary.tokens)
+                heights.append(frame.height)
+                hashes.append(summary.row_hash)
+                yield frame.drop(self.layout.partition_by) if folder else frame
+
+        location = f"{self.folder}/{name}"
+        if isinstance(frames, Sequence) or not self.format.suffixes:
+            whole = pl.concat(counted())
+            with files.written_through(location) as destination:
+                self.format.write(whole, destination, tokens)
+        else:
+            with files.open_output(location) as destination:
+                self.format.write_all(counted(), destination, tokens)
+        files.start_sync(location)
+        if (entry := files.stat(location)) is None:
+            raise CascadeError(f"{location} was removed while it was being written")
+        row_hash = None if None in hashes else sum(filter(None, hashes)) % 2**64
+        return StagedFile(location, StoredFile(folder + name, sum(heights), entry.size, bucket, row_hash), tokens)
+
+
+def staged_version(path: str, layout: Manifest, staged: Sequence[StagedFile]) -> Version:
+    """The files as a table that can be read where they are."""
+    write = Write(sink="", writer=Writer(), partition_key=None, files=tuple(each.file for each in staged))
+    tokens = {token: meaning for each in staged for token, meaning in each.tokens.items()}
+    entries = {each.file.path: Entry(each.location, size=each.file.size) for each in staged}
+    return Version(path, layout.but(writes=(write,), tokens=tokens), entries)
