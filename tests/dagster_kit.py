@@ -6,8 +6,8 @@ import polars as pl
 import cascade_dagster as cd
 
 DAYS = dg.DailyPartitionsDefinition("2025-01-01", end_date="2025-01-06")
-YESTERQUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
-DAY = dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+YESTERDAY = dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
 DAY = DAYS.get_partition_keys()
 
 

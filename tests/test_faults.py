@@ -7,6 +7,7 @@ import time
 import polars as pl
 import pytest
 from faults import survive
+from histories import live
 from oracle import bag, has_ended, table
 
 import cascade_dagster as cd
@@ -102,3 +103,8 @@ def test_workers_end_with_their_driver_and_a_later_run_clears_up(run, tmp_path):
     assert list(tmp_path.rglob("run-*"))
     assert bag(run(cd.from_table(pl.DataFrame({"x": [2]})))) == bag([(2,)])
     assert not list(tmp_path.rglob("*/run-*"))
+
+
+@pytest.mark.parametrize("seed", range(1, 4))
+def test_a_random_history_agrees_with_a_plain_model(seed):
+    assert live(seed, 14).total() == 14

@@ -112,5 +112,5 @@ def remove(path: str, *, is_migrated: bool) -> None:
         files.remove_empty_folders(folder)
     if is_migrated and files.is_remote(path):
         files.remove_tree(f"{path}/{_REMOTE_VERSIONS}")
-    elif is_migrated and os.listdir(names.beside(path)) == ["lock"]:  # its history now lies further up
+    elif is_migrated and set(os.listdir(names.beside(path))) <= {"lock"}:  # its history now lies further up
         files.remove_tree(names.beside(path))

@@ -144,7 +144,7 @@ class History:
         if head.pending is not None and (self.is_remote or not self.shows(head, listing)):
             before = self.manifest(head.previous) if head.previous else None
             return self._state(head, tag, before, listing, is_checked=False)
-        # A folder that has only lost some of the head's files can look like an earlier version, and must not pass for it.
+        # A folder that has lost some of the head's files can look like an earlier version, and must not pass for one.
         others = (each for each in self.retained(head) if not {*each.files} <= {*head.files})
         shown = next((each for each in others if self.shows(each, listing)), None)
         shown = head if head.pending is not None else shown
