@@ -182,35 +182,6 @@ def copied_bytes(column: pl.Series) -> pl.Series:
     return column.to_frame("values").select(size(pl.col("values"), column.dtype).fill_null(0)).to_series()
 
 
-def as_frame(table: Any) -> pl.DataFrame:
-    """An Arrow, pandas or Polars table as a Polars frame."""
-    if isinstance(table, pl.LazyFrame):
-        return table.collect()
-    if isinstance(table, pl.DataFrame):
-        return table.clone()
-    try:
-        if type(table).__module__.startswith("pandas"):
-            # A named index is data; an unnamed one only numbers the rows.
-            return pl.DataFrame(pl.from_pandas(table, include_index=any(table.index.names)))
-        if hasattr(table, "__arrow_c_stream__") or isinstance(table, Mapping):
-            return pl.DataFrame(table)
-    except (TypeError, ValueError) as error:
-        raise CascadeError(f"the table cannot be converted to columns: {error}") from None
-    raise CascadeError(f"expected an Arrow, pandas or Polars table, not {type(table).__name__}")
-
-
-def as_pandas(frame: pl.DataFrame) -> Any:
-    """NumPy has no null integer, and its floats would round large ones, so such columns get other types."""
-    converted = frame.to_pandas()
-    for column in frame:
-        if column.dtype.is_nested() and contains(column.dtype, lambda leaf: leaf.is_integer()):
-            converted[column.name] = column.to_list()
-        elif column.dtype.is_integer() and column.has_nulls():
-            nullable: Any = str(column.dtype)  # pandas names these as Polars does
-            converted[column.name] = column.to_pandas(use_pyarrow_extension_array=True).astype(nullable)
-    return converted
-
-
 def compacted(frame: pl.DataFrame) -> pl.DataFrame:
     """A copy that holds only its own rows. A slice or a filter of text keeps the whole of its source alive."""
     return pl.read_ipc_stream(serialized(frame))

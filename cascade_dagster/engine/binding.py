@@ -14,7 +14,7 @@ from cascade_dagster.engine.operators.rowwise import not_canonical
 from cascade_dagster.engine.settings import Settings
 from cascade_dagster.engine.traps import trap_schemas
 from cascade_dagster.errors import CascadeError, Origin
-from cascade_dagster.frames import Schema, as_frame, check_schema, empty, has_objects, inner_types, require_columns
+from cascade_dagster.frames import Schema, check_schema, empty, has_objects, inner_types, require_columns
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import fill
 from cascade_dagster.plan import nodes as n
@@ -26,6 +26,7 @@ from cascade_dagster.plan.rules import optimize
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import Dataset, MissingError, open_dataset
 from cascade_dagster.storage.outputs import Stored
+from cascade_dagster.tables import as_frame
 from cascade_dagster.widening import common_type
 
 

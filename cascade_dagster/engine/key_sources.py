@@ -13,7 +13,7 @@ import mmh3
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, as_frame, serialized
+from cascade_dagster.frames import MIB, Batches, Schema, serialized
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import Dataset, open_dataset
@@ -24,6 +24,7 @@ from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
 from cascade_dagster.storage.listing import find_files
 from cascade_dagster.storage.outputs import read_all
+from cascade_dagster.tables import as_frame
 
 BATCH_BYTES = 4 * MIB
 _USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")

@@ -7,7 +7,7 @@ import dagster as dg
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import as_pandas, has_objects
+from cascade_dagster.frames import has_objects
 from cascade_dagster.orchestration.locations import OUTPUT_PATH, locate
 from cascade_dagster.orchestration.resources import CascadeResource
 from cascade_dagster.orchestration.specs import table_schema
@@ -17,6 +17,7 @@ from cascade_dagster.pipes.sources import from_table
 from cascade_dagster.storage import files
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.outputs import Stored
+from cascade_dagster.tables import as_pandas
 
 
 class CascadeIOManager(dg.ConfigurableIOManager):
@@ -69,8 +70,10 @@ class CascadeIOManager(dg.ConfigurableIOManager):
                 tokens.check_stored(member.inspected.tokens, member.file.path)
         paths = [member.file.path for member in members]
         is_plain = all(m.folder_values is None and m.file.path.endswith(".parquet") for m in members)
-        if wanted is pl.LazyFrame and is_plain and not files.is_remote(paths[0]):
-            return Parquet().scan(paths, datasets[0].schema).select(columns or pl.all())
+        if wanted is pl.LazyFrame and is_plain:
+            schema = {name: dtype for dataset in datasets for name, dtype in dataset.schema.items()}
+            if (rows := Parquet().scan([member.inspected for member in members], schema)) is not None:
+                return rows.select(columns or pl.all())
         frame = pl.concat([each.read(columns) for each in stored], how="diagonal_relaxed")
         if wanted in (pl.DataFrame, pl.LazyFrame):
             return frame if wanted is pl.DataFrame else frame.lazy()

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice
-from cascade_dagster.frames import as_frame, as_schema, check_schema
+from cascade_dagster.frames import as_schema, check_schema
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
 from cascade_dagster.pipes.pipe import Path, Pipe
 from cascade_dagster.pipes.sinks import check_character, check_format
@@ -19,6 +19,7 @@ from cascade_dagster.storage.formats.ndjson import Ndjson
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible
 from cascade_dagster.storage.formats.text import check_encoding
+from cascade_dagster.tables import as_frame
 
 Paths = Path | Sequence[Path]
 

@@ -90,7 +90,7 @@ class Dataset:
         if any(each.folder_values is not None or files.is_remote(each.file.path) for each in self.members):
             return None
         return self.format.scan(
-            [each.file.path for each in self.members], {name: self.schema[name] for name in columns}
+            [each.inspected for each in self.members], {name: self.schema[name] for name in columns}
         )
 
     def splits(

@@ -18,8 +18,6 @@ from cascade_dagster.errors import LIBRARY_ERRORS
 from cascade_dagster.frames import (
     Batches,
     Schema,
-    as_frame,
-    as_pandas,
     compacted,
     concat,
     contains,
@@ -30,6 +28,7 @@ from cascade_dagster.frames import (
 from cascade_dagster.objects.values import MisfitError
 from cascade_dagster.plan.keys import Keys
 from cascade_dagster.plan.nodes import Trap, node
+from cascade_dagster.tables import as_frame, as_pandas
 
 PYTHON_VALUES = Reservation(fixed=12 * PYTHON_BYTES)
 _KEEP = hidden("keep")

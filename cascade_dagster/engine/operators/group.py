@@ -12,7 +12,8 @@ from typing import Any, Protocol
 
 import polars as pl
 
-from cascade_dagster.frames import Batches, Schema, as_pandas, concat, require_columns
+from cascade_dagster.frames import Batches, Schema, concat, require_columns
+from cascade_dagster.tables import as_pandas
 
 ToPython = Callable[[pl.Series], list[Any]]
 

@@ -69,8 +69,8 @@ class Format(ABC):
         """The file's columns that cannot be read, each with the cause. They stop only a flow that uses them."""
         return {}
 
-    def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame | None:
-        """These columns by Polars' own reader, if it gives the same rows as ours."""
+    def scan(self, inspected: Sequence[Inspected], schema: Schema) -> pl.LazyFrame | None:
+        """These columns by Polars' own reader, if every file has them in these types and it gives our rows."""
         return None
 
     def agree(self, entries: Sequence[Entry], schemas: Sequence[Schema]) -> Schema:

@@ -1,28 +1,41 @@
-"""Parquet: split by row group, skipped by statistics, and read in bounded memory however it was written."""
+"""Parquet: split by row group, skipped by statistics, and read in bounded memory however it was written.
+
+pyarrow decides what a file means. Polars is faster, and stands in where it is known to give the same.
+"""
 
 from __future__ import annotations
 
 import json
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 import pyarrow.parquet as pq
 
-from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, contains, is_flat
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, contains, hidden, is_flat
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.formats.base import MayMatch, Reject, WritableFormat
+from cascade_dagster.storage.formats.base import Inspected, MayMatch, Reject, WritableFormat
+from cascade_dagster.storage.formats.parquet_columns import (
+    MISCOUNTED,
+    MOST_ROWS,
+    StoredColumn,
+    columns_in,
+    decoded,
+    decoding,
+    row_groups,
+)
 from cascade_dagster.storage.manifests import Manifest
+from cascade_dagster.tables import numbered
 
 _TOKENS = "cascade.tokens"
 _ROW_GROUP_BYTES = 8 * MIB
 _ROW_GROUP_ROWS = 250_000
-_PROBE_ROWS = 16
 _SAMPLE_ROWS, _REPEATING = 4096, 0.45
 _UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
@@ -34,18 +47,20 @@ class Parquet(WritableFormat):
     keeps_types = True
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Footer:
-        with files.open_input(file.path) as stream:
-            reader = pq.ParquetFile(stream)
-            schema = reader.schema_arrow
-            if len(set(schema.names)) < len(schema.names):
-                raise CascadeError(f"{file.path} has two columns of one name: {schema.names}")
-            # pandas stores a row numbering that is no longer a range as a column of this name.
-            types = {n: t for n, t in pl.Schema(schema).items() if n != "__index_level_0__"}
-            return _Footer(file, reader.metadata, types)
+        with decoding(file.path), files.open_input(file.path) as stream:
+            return _Footer(file.path, *columns_in(stream, is_ours=manifest is not None), manifest is not None)
 
-    def scan(self, paths: Sequence[str], schema: Schema) -> pl.LazyFrame:
-        has_floats = any(dtype.is_float() for dtype in schema.values())  # whose statistics leave NaN out
-        return _scan(paths, use_statistics=not has_floats)
+    def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
+        return {name: each.unreadable for name, each in cast(_Footer, inspected).columns.items() if each.unreadable}
+
+    def scan(self, inspected: Sequence[Inspected], schema: Schema) -> pl.LazyFrame | None:
+        footers = cast(Sequence[_Footer], inspected)
+        if not all(each.schema.items() >= schema.items() and each.suits_polars(list(schema)) for each in footers):
+            return None
+        skips = all(each.has_sound_statistics(list(schema)) for each in footers)
+        with suppress(*LIBRARY_ERRORS):
+            return _scan([each.path for each in footers], schema, use_statistics=skips)
+        return None
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
@@ -86,52 +101,67 @@ def _row_group_rows(frame: pl.DataFrame) -> int:
     return min(_ROW_GROUP_ROWS, 1 + int(_ROW_GROUP_BYTES / max(Size.of(frame).width, 1)))
 
 
-def _scan(paths: Sequence[str], *, use_statistics: bool = False) -> pl.LazyFrame:
-    """Exactly these files, whatever their names look like."""
-    return pl.scan_parquet(list(paths), glob=False, hive_partitioning=False, use_statistics=use_statistics)
-
-
 def _is_clustered(sample: pl.Series) -> bool:
     """Whether the values mostly rise, or mostly fall."""
     return abs(float((sample > sample.shift()).sum()) - float((sample < sample.shift()).sum())) > len(sample) / 4
 
 
+def _scan(paths: Sequence[str], schema: Schema, *, use_statistics: bool = False) -> pl.LazyFrame:
+    """Exactly these files, whatever their names look like. It fails if Polars finds other types in them."""
+    options: dict[str, Any] = {"glob": False, "hive_partitioning": False, "extra_columns": "ignore"}
+    return pl.scan_parquet(list(paths), schema=schema, use_statistics=use_statistics, **options)
+
+
 @dataclass(frozen=True)
 class _Footer:
-    file: Entry
+    path: str
     metadata: Any
-    schema: Schema
+    columns: dict[str, StoredColumn]
+    is_ours: bool
+
+    @property
+    def schema(self) -> Schema:
+        return {name: column.dtype for name, column in self.columns.items()}
 
     @property
     def rows(self) -> float:
-        return float(self.metadata.num_rows)
+        return float(sum(group.num_rows for group in row_groups(self.metadata)))
 
     @property
     def tokens(self) -> dict[int, str]:
-        recorded = json.loads((self.metadata.metadata or {}).get(_TOKENS.encode(), "{}"))
-        return {int(token): meaning for token, meaning in recorded.items()}
+        with decoding(self.path):
+            recorded = json.loads((self.metadata.metadata or {}).get(_TOKENS.encode(), "{}"))
+            return {int(token): meaning for token, meaning in recorded.items()}
 
-    def _leaves(self) -> dict[str, range]:
-        """The positions of each column's Parquet columns: a nested one has several."""
-        arrow, leaves, start = self.metadata.schema.to_arrow_schema(), {}, 0
-        for field in arrow:
-            leaves[field.name] = range(start, start := start + _leaf_count(field.type))
-        return leaves
+    def suits_polars(self, names: Sequence[str]) -> bool:
+        return bool(names) and not files.is_remote(self.path) and all(self.columns[name].suits_polars for name in names)
+
+    def has_sound_statistics(self, names: Sequence[str]) -> bool:
+        """Whether Polars may skip by them. Those of floats leave NaN out."""
+        if self.is_ours:
+            return not any(self.columns[name].dtype.is_float() for name in names)
+        return all(self._bounds(self.columns[name]) is not None for name in names)
 
     def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> list[_RowGroups]:
-        leaves = self._leaves()
-        read = [leaf for name in columns for leaf in leaves[name]]
-        groups = [self.metadata.row_group(index) for index in range(self.metadata.num_row_groups)]
-        wanted = may_match(self._bounds(groups, columns, leaves)) if may_match and groups else [True] * len(groups)
+        chosen = {name: self.columns[name] for name in columns}
+        if cause := next(filter(None, (column.unreadable for column in chosen.values())), None):
+            raise CascadeError(f"cannot read {self.path}: {cause}")
+        read = [leaf for column in chosen.values() for leaf in column.leaves]
+        groups = row_groups(self.metadata)
+        wanted: Iterable[bool] = [True] * len(groups)
+        if may_match and groups:
+            bounds = {name: found for name in columns if (found := self._bounds(chosen[name])) is not None}
+            wanted = may_match(pl.DataFrame({hidden("group"): [None] * len(groups), **bounds}))
         splits: list[_RowGroups] = []
-        first_row = 0
+        first_row, by_polars = 0, self.suits_polars(columns)
         for index, (group, keep) in enumerate(zip(groups, wanted, strict=True)):
-            size = Size(group.num_rows, sum(_decoded_bytes(group.column(leaf)) for leaf in read))
+            made = 8 * group.num_rows * sum(not column.leaves for column in chosen.values())
+            size = Size(group.num_rows, made + sum(_decoded_bytes(group.column(leaf)) for leaf in read))
             last = splits[-1] if splits else None
             if keep and last and last.groups.stop == index and (last.size + size).bytes <= split_bytes:
                 splits[-1] = replace(last, groups=range(last.groups.start, index + 1), size=last.size + size)
             elif keep and group.num_rows:
-                splits.append(_RowGroups(self.file.path, tuple(columns), range(index, index + 1), first_row, size))
+                splits.append(_RowGroups(self.path, chosen, by_polars, range(index, index + 1), first_row, size))
             first_row += group.num_rows
         for number, following in enumerate(splits[1:]):
             if following.size.bytes <= 4 * split_bytes:
@@ -139,33 +169,28 @@ class _Footer:
                 splits[number] = replace(splits[number], next_spans=spans)
         return splits
 
-    def _bounds(self, groups: Sequence[Any], columns: Sequence[str], leaves: dict[str, range]) -> pl.DataFrame:
-        """Floats have none, because their statistics leave NaN out."""
-        bounds = [pl.Series("", [None] * len(groups))]
-        for name in columns:
-            dtype = self.schema[name]
-            is_time = dtype == pl.Date or isinstance(dtype, pl.Datetime)
-            if not (is_time or dtype.is_integer() or dtype.is_decimal() or dtype == pl.String):
-                continue
-            stats = [group.column(leaves[name].start).statistics for group in groups]
+    def _bounds(self, column: StoredColumn) -> pl.Series | None:
+        """A struct of `low` and `high` for each row group. Floats have none, because their statistics leave NaN out."""
+        dtype = column.dtype
+        is_time = dtype == pl.Date or isinstance(dtype, pl.Datetime)
+        if not (column.leaves and (is_time or dtype.is_integer() or dtype.is_decimal() or dtype == pl.String)):
+            return None
+        # A bound may be cut short within a character, or not fit its type.
+        with suppress(ValueError, TypeError, ArithmeticError, OSError, *LIBRARY_ERRORS):
+            stats = [group.column(column.leaves[0]).statistics for group in row_groups(self.metadata)]
             if not all(each is not None and each.has_min_max for each in stats):
-                continue
-            if isinstance(dtype, pl.Datetime) and _UNITS[dtype.time_unit] not in str(stats[0].logical_type):
-                continue
-            try:
-                pairs = [(each.min_raw, each.max_raw) if is_time else (each.min, each.max) for each in stats]
-            except UnicodeDecodeError:  # a bound was cut short within a character
-                continue
-            ends = (
+                return None
+            if isinstance(dtype, pl.Datetime) and any(
+                _UNITS[dtype.time_unit] not in str(s.logical_type) for s in stats[:1]
+            ):
+                return None
+            pairs = [(each.min_raw, each.max_raw) if is_time else (each.min, each.max) for each in stats]
+            low, high = (
                 pl.Series(end, dtype=pl.Int64 if is_time else dtype).cast(dtype) for end in zip(*pairs, strict=True)
             )
-            bounds.append(pl.DataFrame(dict(zip(("low", "high"), ends, strict=True))).to_struct(name))
-        return pl.DataFrame(bounds)
-
-
-def _leaf_count(arrow_type: Any) -> int:
-    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
-    return sum(_leaf_count(arrow_type.field(index).type) for index in range(arrow_type.num_fields)) or 1
+            if (low <= high).all(ignore_nulls=False):
+                return pl.DataFrame({"low": low, "high": high}).to_struct()
+        return None
 
 
 def _span(chunk: Any) -> tuple[int, int]:
@@ -182,28 +207,41 @@ def _decoded_bytes(chunk: Any) -> int:
 @dataclass(frozen=True)
 class _RowGroups:
     path: str
-    columns: tuple[str, ...]
+    columns: dict[str, StoredColumn]
+    suits_polars: bool
     groups: range
     first_row: int
     size: Size
     next_spans: tuple[tuple[int, int], ...] = ()  # the bytes that the file's next split needs
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
-        """Polars is the faster reader, but decodes whole row groups; pyarrow streams one of any size."""
-        files.will_read(self.path, self.next_spans)
-        if self.size.bytes > 4 * batch_bytes or files.is_remote(self.path):
-            yield from self._stream(batch_bytes)
-        else:
-            rows = _scan([self.path]).select(self.columns).slice(self.first_row, int(self.size.rows))
-            yield rows.collect(engine="in-memory")
+        """Polars decodes whole row groups; pyarrow streams one of any size."""
+        is_small, done = self.size.bytes <= 4 * batch_bytes, 0
+        with decoding(self.path):
+            files.will_read(self.path, self.next_spans)
+            if self.suits_polars and is_small and (whole := self._by_polars()) is not None:
+                yield whole
+                return
+            for frame in self._by_pyarrow(batch_bytes, is_small=is_small):
+                start = self.first_row + done
+                if (done := done + frame.height) > self.size.rows:
+                    break
+                numbers = ((name, each.source) for name, each in self.columns.items() if isinstance(each.source, range))
+                index = {name: numbered(values[start : start + frame.height]) for name, values in numbers}
+                yield frame.with_columns(**index).select(list(self.columns)) if index else frame
+            if done != self.size.rows:
+                raise CascadeError(MISCOUNTED)
 
-    def _stream(self, batch_bytes: int) -> Iterator[pl.DataFrame]:
-        whole = self.size.bytes <= 4 * batch_bytes  # then one merged request fetches it
-        with files.open_input(self.path) as stream:
-            reader = pq.ParquetFile(stream, pre_buffer=whole, buffer_size=0 if whole else MIB)
-            rows = _PROBE_ROWS
-            for batch in reader.iter_batches(rows, self.groups, list(self.columns), use_threads=False):
-                # pyarrow spells repeated text out, so only decoded rows tell how many fit in a batch.
-                rows = max(1, min(rows * 8, int(batch_bytes * batch.num_rows / max(batch.nbytes, 1)), 131_072))
-                reader.reader.set_batch_size(rows)
-                yield pl.DataFrame(batch)
+    def _by_polars(self) -> pl.DataFrame | None:
+        with suppress(OSError, *LIBRARY_ERRORS):
+            schema, rows = {name: column.dtype for name, column in self.columns.items()}, int(self.size.rows)
+            frame = _scan([self.path], schema).slice(self.first_row, rows).collect(engine="in-memory")
+            return frame if frame.height == rows else None
+        return None
+
+    def _by_pyarrow(self, batch_bytes: int, *, is_small: bool) -> Batches:
+        if stored := {name: column for name, column in self.columns.items() if column.leaves}:
+            with files.open_input(self.path) as stream:
+                yield from decoded(stream, stored, self.groups, batch_bytes, is_small=is_small)
+        else:
+            yield from pl.DataFrame(schema={hidden("row"): pl.Null}).clear(int(self.size.rows)).iter_slices(MOST_ROWS)

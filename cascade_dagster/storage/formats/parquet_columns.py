@@ -1,0 +1,183 @@
+"""What the columns of a Parquet file mean, whoever wrote it, and their values as pyarrow decodes them."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64decode
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.frames import MIB, Batches, contains
+from cascade_dagster.tables import Column, as_series, columns_of, is_known_zone, map_arrays
+
+MISCOUNTED = "its footer counts other rows than it holds"
+MOST_ROWS = 131_072
+_PROBE_ROWS, _INT96_SAMPLE = 16, 8192
+_COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
+_COMMON_CODECS = {"UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "LZ4"}
+_ARROW, _SET_ASIDE = b"ARROW:schema", b"ARROW:unused"
+_MAP_ANNOTATION = re.compile(rb"(?<=\x15\x02\x15)\x02(?:\x4c\x2c\0\0)?(?=\0\x35\x04)")  # in Thrift's compact form
+
+
+@dataclass(frozen=True)
+class StoredColumn(Column):
+    leaves: range = range(0)
+    """The positions of its Parquet columns: a nested one has several."""
+    int96_unit: str | None = None
+    suits_polars: bool = False
+
+
+@contextmanager
+def decoding(path: str) -> Iterator[None]:
+    """Adds the file's name to our own complaints, and to those of Python about damaged names and metadata."""
+    try:
+        yield
+    except LIBRARY_ERRORS:
+        raise
+    except (CascadeError, ValueError, OverflowError) as error:
+        cause = error if isinstance(error, CascadeError) else "its footer is damaged"
+        raise CascadeError(f"cannot read {path}: {cause}") from None
+
+
+def row_groups(metadata: Any) -> list[Any]:
+    return [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+
+
+def _opened(stream: pa.NativeFile, int96_unit: str = "ms", **options: Any) -> Any:
+    """pyarrow refuses a whole file for two kinds of column, so for those it gets an edited copy of the footer."""
+    options["coerce_int96_timestamp_unit"] = int96_unit
+    try:
+        return pq.ParquetFile(stream, **options)
+    except pa.ArrowNotImplementedError:  # Polars' 128-bit integers
+        footer = _footer(stream).replace(_ARROW, _SET_ASIDE)
+    except pa.ArrowInvalid:  # Presto's maps, whose keys may be null, read as lists of their entries
+        footer = _MAP_ANNOTATION.sub(lambda found: b"\x06" + found[0][1:].replace(b"\x2c", b"\x3c"), _footer(stream))
+    return pq.ParquetFile(stream, metadata=pq.read_metadata(pa.BufferReader(footer)), **options)
+
+
+def _footer(stream: pa.NativeFile) -> bytes:
+    tail = stream.read_at(8, max(stream.size() - 8, 0))
+    length = min(int.from_bytes(tail[:4], "little") + 8 if tail[4:] == b"PAR1" else 8, stream.size())
+    return bytes(stream.read_at(length, stream.size() - length))
+
+
+def columns_in(stream: pa.NativeFile, *, is_ours: bool) -> tuple[Any, dict[str, StoredColumn]]:
+    """The footer and the columns. What the engine wrote came from Polars, which reads all of that back."""
+    reader = _opened(stream)
+    metadata, schema, groups = reader.metadata, reader.schema_arrow, row_groups(reader.metadata)
+    rows, notes = sum(group.num_rows for group in groups), metadata.metadata or {}
+    # Some writers leave the total at 0.
+    if rows < metadata.num_rows or not all(0 <= g.num_rows <= g.column(0).num_values for g in groups if schema.names):
+        raise CascadeError(MISCOUNTED)
+    written = pa.ipc.read_schema(pa.py_buffer(b64decode(notes[_ARROW]))) if _ARROW in notes else schema
+    by_polars = pl.read_parquet_schema(b"PAR1" + _footer(stream)) if _SET_ASIDE in notes else {}
+    kinds = [leaf.converted_type if leaf.converted_type == "INTERVAL" else leaf.physical_type for leaf in reader.schema]
+    polars_opens = rows == metadata.num_rows and "INTERVAL" not in kinds and (is_ours or _polars_has_types(written))
+    ends = list(accumulate((len(_leaf_types(field.type)) for field in schema), initial=0))
+    columns = {}
+    for name, found in columns_of(schema, rows, has_index=not is_ours).items():
+        at = found.source
+        leaves = range(0) if isinstance(at, range) else range(ends[at], ends[at + 1])
+        column = StoredColumn(at, by_polars.get(name, found.dtype), found.unreadable, leaves)
+        own = kinds[leaves.start : leaves.stop]
+        if "INTERVAL" in own or contains(column.dtype, lambda leaf: leaf in (pl.Int128, pl.UInt128)):
+            held = "intervals" if "INTERVAL" in own else "128-bit integers"
+            column = replace(column, dtype=pl.Null(), unreadable=f"column {name!r} cannot be read: it holds {held}")
+        elif "INT96" in own and not column.unreadable:
+            column = _with_int96_unit(stream, name, column)
+        elif polars_opens and leaves and not column.unreadable and schema.field(at).name == name:
+            column = replace(column, suits_polars=is_ours or _is_common(column, written.field(at).type, groups))
+        columns[name] = column
+    return metadata, columns
+
+
+def _leaf_types(kind: pa.DataType) -> list[pa.DataType]:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+    return [leaf for index in range(kind.num_fields) for leaf in _leaf_types(kind.field(index).type)] or [kind]
+
+
+def _polars_has_types(schema: pa.Schema) -> bool:
+    """Its reader panics at a type that it lacks, even in a column that is not asked for."""
+    zones = {getattr(leaf, "tz", None) or "UTC" for field in schema for leaf in _leaf_types(field.type)}
+    with suppress(*LIBRARY_ERRORS):
+        return all(map(is_known_zone, zones)) and len(pl.Schema(schema)) == len(schema)
+    return False
+
+
+def _is_common(column: StoredColumn, written: pa.DataType, groups: Sequence[Any]) -> bool:
+    """Not times of day or seconds, which Polars turns to null or wraps when they are out of range."""
+    is_simple = not column.dtype.is_nested() and column.dtype not in (pl.Time, pl.Null) and written != pa.duration("s")
+    chunks = ((group.num_rows, group.column(column.leaves[0])) for group in groups)
+    return is_simple and all(
+        chunk.num_values == rows
+        and chunk.compression in _COMMON_CODECS
+        and _COMMON_ENCODINGS.issuperset(chunk.encodings)
+        for rows, chunk in chunks
+    )
+
+
+def _with_int96_unit(stream: pa.NativeFile, name: str, column: StoredColumn) -> StoredColumn:
+    """No unit holds every INT96 time. Microseconds hold every year, so they serve unless the first rows are finer."""
+    readers = [_opened(stream, unit, pre_buffer=False, buffer_size=MIB) for unit in ("ms", "ns")]
+    fields = [each.schema_arrow.field(column.source) for each in readers]
+    coarse, wrapped = (pa.nulls(0, field.type) for field in fields)
+    with suppress(StopIteration, OSError, *LIBRARY_ERRORS):  # a flow that uses the column meets the fault again
+        groups = range(readers[0].num_row_groups)
+        coarse, wrapped = (next(each.reader.iter_batches(_INT96_SAMPLE, groups, column.leaves))[0] for each in readers)
+    unit = "us"
+    try:
+        _int96_times(name, coarse, wrapped, unit)
+    except CascadeError:
+        unit = "ns"
+    times = _int96_times(name, coarse[:0], wrapped[:0], unit)
+    return replace(column, dtype=as_series(fields[0], times).dtype, int96_unit=unit)
+
+
+def _int96_times(name: str, milliseconds: pa.Array, nanoseconds: pa.Array, unit: str) -> pa.Array:
+    """pyarrow wraps or rounds in silence. But its milliseconds never wrap, and its nanoseconds have the rest."""
+    leaves: list[pa.Array] = []
+    map_arrays(nanoseconds, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
+
+    def exact(coarse: pa.Array) -> pa.Array:
+        if (fine := leaves.pop(0)).type == coarse.type:
+            return coarse
+        rest = pc.subtract(fine.cast(pa.int64()), pc.multiply(coarse.cast(pa.int64()), 10**6))  # wraps back
+        return pc.add_checked(coarse.cast(pa.timestamp(unit)), rest.cast(pa.duration("ns")).cast(pa.duration(unit)))
+
+    try:
+        return map_arrays(milliseconds, exact)
+    except pa.ArrowInvalid:
+        fault = f"is out of range in {unit}" + (", or has nanoseconds, unlike the first rows" if unit == "us" else "")
+        raise CascadeError(f"an INT96 time in column {name!r} {fault}") from None
+
+
+def decoded(
+    stream: pa.NativeFile, columns: Mapping[str, StoredColumn], groups: range, limit: int, *, is_small: bool
+) -> Batches:
+    """Stored columns of the row groups, in batches of about `limit` bytes."""
+    twice = {name: column for name, column in columns.items() if column.int96_unit}
+    options = {"pre_buffer": is_small, "buffer_size": 0 if is_small else MIB}  # one merged request fetches a small one
+    readers, streams, rows = [], [], _PROBE_ROWS
+    for unit, own in [("ms", columns), ("ns", twice)] if twice else [("ms", columns)]:
+        readers.append(_opened(stream, unit, **options).reader)
+        leaves = [leaf for column in own.values() for leaf in column.leaves]
+        streams.append(readers[-1].iter_batches(rows, groups, leaves, use_threads=False))
+    for batch, *finer in zip(*streams, strict=True):
+        # pyarrow spells repeated text out, so only decoded rows tell how many fit in a batch.
+        rows = max(1, min(rows * 8, int(limit * batch.num_rows / max(batch.nbytes, 1)), MOST_ROWS))
+        for reader in readers:
+            reader.set_batch_size(rows)
+        series, nanoseconds = {}, iter(finer[0].columns if finer else ())
+        for (name, column), field, values in zip(columns.items(), batch.schema, batch.columns, strict=True):
+            exact = _int96_times(name, values, next(nanoseconds), column.int96_unit) if column.int96_unit else values
+            series[name] = as_series(field.with_name(name), exact).cast(column.dtype)
+        yield pl.DataFrame(series)
