@@ -168,6 +168,8 @@ def map_arrays(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Ar
         return change(array)
     nulls = array.is_null() if array.null_count else None
     if pa.types.is_struct(kind):
+        if len({field.name for field in kind}) < kind.num_fields:
+            raise CascadeError("it has two fields of one name")
         children = [map_arrays(child, change) for child in array.flatten()]
         fields = [_field(field, child.type) for field, child in zip(kind, children, strict=True)]
         return pa.StructArray.from_arrays(children, fields=fields, mask=nulls)

@@ -22,7 +22,7 @@ from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import Inspected, MayMatch, Reject, WritableFormat
 from cascade_dagster.storage.formats.parquet_columns import (
-    MISCOUNTED,
+    DAMAGED,
     MOST_ROWS,
     StoredColumn,
     columns_in,
@@ -47,8 +47,8 @@ class Parquet(WritableFormat):
     keeps_types = True
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Footer:
-        with decoding(file.path), files.open_input(file.path) as stream:
-            return _Footer(file.path, *columns_in(stream, is_ours=manifest is not None), manifest is not None)
+        with decoding(file.path):
+            return _Footer(file.path, *columns_in(file.path, is_ours=manifest is not None), manifest is not None)
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         return {name: each.unreadable for name, each in cast(_Footer, inspected).columns.items() if each.unreadable}
@@ -70,6 +70,9 @@ class Parquet(WritableFormat):
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
         rows = _row_group_rows(frame)
         metadata = {_TOKENS: json.dumps(tokens)} if tokens else None
+        if any(contains(dtype, lambda inner: inner == pl.Map) for dtype in frame.dtypes):
+            self.write_all([frame], destination, tokens)  # Polars fails at a null map in a list
+            return
         if not is_flat(frame.schema) or frame.height < _SAMPLE_ROWS:
             frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
             return
@@ -176,7 +179,7 @@ class _Footer:
         if not (column.leaves and (is_time or dtype.is_integer() or dtype.is_decimal() or dtype == pl.String)):
             return None
         # A bound may be cut short within a character, or not fit its type.
-        with suppress(ValueError, TypeError, ArithmeticError, OSError, *LIBRARY_ERRORS):
+        with suppress(ValueError, TypeError, ArithmeticError, RuntimeError, *LIBRARY_ERRORS):
             stats = [group.column(column.leaves[0]).statistics for group in row_groups(self.metadata)]
             if not all(each is not None and each.has_min_max for each in stats):
                 return None
@@ -230,7 +233,7 @@ class _RowGroups:
                 index = {name: numbered(values[start : start + frame.height]) for name, values in numbers}
                 yield frame.with_columns(**index).select(list(self.columns)) if index else frame
             if done != self.size.rows:
-                raise CascadeError(MISCOUNTED)
+                raise CascadeError(DAMAGED)
 
     def _by_polars(self) -> pl.DataFrame | None:
         with suppress(OSError, *LIBRARY_ERRORS):

@@ -17,13 +17,17 @@ import pyarrow.parquet as pq
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import MIB, Batches, contains
+from cascade_dagster.storage import files
 from cascade_dagster.tables import Column, as_series, columns_of, is_known_zone, map_arrays
 
-MISCOUNTED = "its footer counts other rows than it holds"
+DAMAGED = "its footer is damaged"
 MOST_ROWS = 131_072
 _PROBE_ROWS, _INT96_SAMPLE = 16, 8192
 _COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
-_COMMON_CODECS = {"UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "LZ4"}
+_COMMON_TYPES = re.compile(
+    r"null|bool|u?int|(half)?float|double|decimal128|date|time|duration|struct|map"
+    r"|(large_|fixed_size_)?(string|binary|list<)"
+)
 _ARROW, _SET_ASIDE = b"ARROW:schema", b"ARROW:unused"
 _MAP_ANNOTATION = re.compile(rb"(?<=\x15\x02\x15)\x02(?:\x4c\x2c\0\0)?(?=\0\x35\x04)")  # in Thrift's compact form
 
@@ -44,7 +48,7 @@ def decoding(path: str) -> Iterator[None]:
     except LIBRARY_ERRORS:
         raise
     except (CascadeError, ValueError, OverflowError) as error:
-        cause = error if isinstance(error, CascadeError) else "its footer is damaged"
+        cause = error if isinstance(error, CascadeError) else DAMAGED
         raise CascadeError(f"cannot read {path}: {cause}") from None
 
 
@@ -70,19 +74,38 @@ def _footer(stream: pa.NativeFile) -> bytes:
     return bytes(stream.read_at(length, stream.size() - length))
 
 
-def columns_in(stream: pa.NativeFile, *, is_ours: bool) -> tuple[Any, dict[str, StoredColumn]]:
+def _check_footer(reader: Any, stream: pa.NativeFile) -> None:
+    """Asked for the details of a damaged chunk, pyarrow aborts the process, but when it plans a read it raises.
+
+    So it plans to read them all. The stream is closed first, which ends a sound plan with another kind of error.
+    """
+    metadata, leaves = reader.metadata, list(reader.schema)
+    stream.close()
+    with suppress(pa.ArrowInvalid):
+        next(reader.iter_batches(1, use_threads=False), None)
+    groups = row_groups(metadata)
+    for group in groups:
+        for leaf, chunk in zip(leaves, map(group.column, range(len(leaves))), strict=True):
+            spare = chunk.num_values - group.num_rows
+            if chunk.physical_type != leaf.physical_type or spare < 0 or (spare and not leaf.max_repetition_level):
+                raise CascadeError(DAMAGED)
+    if sum(group.num_rows for group in groups) < metadata.num_rows:  # some writers leave the total at 0
+        raise CascadeError(DAMAGED)
+
+
+def columns_in(path: str, *, is_ours: bool) -> tuple[Any, dict[str, StoredColumn]]:
     """The footer and the columns. What the engine wrote came from Polars, which reads all of that back."""
-    reader = _opened(stream)
-    metadata, schema, groups = reader.metadata, reader.schema_arrow, row_groups(reader.metadata)
-    rows, notes = sum(group.num_rows for group in groups), metadata.metadata or {}
-    # Some writers leave the total at 0.
-    if rows < metadata.num_rows or not all(0 <= g.num_rows <= g.column(0).num_values for g in groups if schema.names):
-        raise CascadeError(MISCOUNTED)
+    with files.open_input(path) as stream:
+        reader = _opened(stream, pre_buffer=True)
+        metadata, schema, notes = reader.metadata, reader.schema_arrow, reader.metadata.metadata or {}
+        by_polars = pl.read_parquet_schema(b"PAR1" + _footer(stream)) if _SET_ASIDE in notes else {}
+        _check_footer(reader, stream)
+    groups = row_groups(metadata)
+    rows = sum(group.num_rows for group in groups)
     written = pa.ipc.read_schema(pa.py_buffer(b64decode(notes[_ARROW]))) if _ARROW in notes else schema
-    by_polars = pl.read_parquet_schema(b"PAR1" + _footer(stream)) if _SET_ASIDE in notes else {}
     kinds = [leaf.converted_type if leaf.converted_type == "INTERVAL" else leaf.physical_type for leaf in reader.schema]
     polars_opens = rows == metadata.num_rows and "INTERVAL" not in kinds and (is_ours or _polars_has_types(written))
-    ends = list(accumulate((len(_leaf_types(field.type)) for field in schema), initial=0))
+    ends = list(accumulate((sum(not k.num_fields for k in _types_in(field.type)) for field in schema), initial=0))
     columns = {}
     for name, found in columns_of(schema, rows, has_index=not is_ours).items():
         at = found.source
@@ -93,36 +116,31 @@ def columns_in(stream: pa.NativeFile, *, is_ours: bool) -> tuple[Any, dict[str, 
             held = "intervals" if "INTERVAL" in own else "128-bit integers"
             column = replace(column, dtype=pl.Null(), unreadable=f"column {name!r} cannot be read: it holds {held}")
         elif "INT96" in own and not column.unreadable:
-            column = _with_int96_unit(stream, name, column)
+            with files.open_input(path) as stream:
+                column = _with_int96_unit(stream, name, column)
         elif polars_opens and leaves and not column.unreadable and schema.field(at).name == name:
             column = replace(column, suits_polars=is_ours or _is_common(column, written.field(at).type, groups))
         columns[name] = column
     return metadata, columns
 
 
-def _leaf_types(kind: pa.DataType) -> list[pa.DataType]:
+def _types_in(kind: pa.DataType) -> list[pa.DataType]:
     kind = kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
-    return [leaf for index in range(kind.num_fields) for leaf in _leaf_types(kind.field(index).type)] or [kind]
+    return [kind, *(inner for index in range(kind.num_fields) for inner in _types_in(kind.field(index).type))]
 
 
 def _polars_has_types(schema: pa.Schema) -> bool:
     """Its reader panics at a type that it lacks, even in a column that is not asked for."""
-    zones = {getattr(leaf, "tz", None) or "UTC" for field in schema for leaf in _leaf_types(field.type)}
-    with suppress(*LIBRARY_ERRORS):
-        return all(map(is_known_zone, zones)) and len(pl.Schema(schema)) == len(schema)
-    return False
+    kinds = {kind for field in schema for kind in _types_in(field.type)}
+    known = (_COMMON_TYPES.match(str(kind)) and is_known_zone(getattr(kind, "tz", None) or "UTC") for kind in kinds)
+    return all(known) and len(set(schema.names)) == len(schema)
 
 
 def _is_common(column: StoredColumn, written: pa.DataType, groups: Sequence[Any]) -> bool:
     """Not times of day or seconds, which Polars turns to null or wraps when they are out of range."""
     is_simple = not column.dtype.is_nested() and column.dtype not in (pl.Time, pl.Null) and written != pa.duration("s")
-    chunks = ((group.num_rows, group.column(column.leaves[0])) for group in groups)
-    return is_simple and all(
-        chunk.num_values == rows
-        and chunk.compression in _COMMON_CODECS
-        and _COMMON_ENCODINGS.issuperset(chunk.encodings)
-        for rows, chunk in chunks
-    )
+    chunks = (group.column(column.leaves[0]) for group in groups)
+    return is_simple and all(_COMMON_ENCODINGS.issuperset(chunk.encodings) for chunk in chunks)
 
 
 def _with_int96_unit(stream: pa.NativeFile, name: str, column: StoredColumn) -> StoredColumn:
