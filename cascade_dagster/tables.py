@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -40,7 +42,7 @@ def as_frame(table: Any) -> pl.DataFrame:
         plain = [_from_arrow(each.to_frame().to_arrow()).to_series() for each in extended]
         return frame.with_columns(plain) if plain else frame
     try:
-        if type(table).__module__.startswith("pandas"):
+        if type(table).__module__.startswith("pandas") and hasattr(table, "index"):
             return _from_arrow(_pandas_as_arrow(table.to_frame() if table.ndim == 1 else table))
         if isinstance(table, Mapping):
             return pl.DataFrame({name: _as_values(name, values) for name, values in table.items()})
@@ -79,22 +81,32 @@ def _as_values(name: str, values: Any) -> Any:
 
 
 def _from_arrow(table: pa.Table) -> pl.DataFrame:
-    series = {}
-    for name, column in columns_of(table.schema, len(table)).items():
+    columns = columns_of(table.schema, len(table))
+    check_readable(columns)
+    stored = {name: column.source for name, column in columns.items() if isinstance(column.source, int)}
+    fields = [table.field(position).with_name(name) for name, position in stored.items()]
+    return with_ranges(imported(fields, [table[position] for position in stored.values()]), columns, range(len(table)))
+
+
+def check_readable(columns: Mapping[str, Column]) -> None:
+    for column in columns.values():
         if column.unreadable:
             raise CascadeError(column.unreadable)
-        source = column.source
-        series[name] = numbered(source) if isinstance(source, range) else as_series(table.field(source), table[source])
-    return pl.DataFrame(series)
 
 
-def numbered(values: range) -> pl.Series:
-    return pl.int_range(values.start, values.stop, values.step, eager=True)
+def with_ranges(frame: pl.DataFrame, columns: Mapping[str, Column], rows: range) -> pl.DataFrame:
+    """The frame holds the stored columns of these rows. This adds an index that was only metadata."""
+    for name, column in columns.items():
+        if isinstance(column.source, range):
+            values = column.source[rows.start : rows.stop]
+            found = frame.to_dict() | {name: pl.int_range(values.start, values.stop, values.step, eager=True)}
+            frame = pl.DataFrame({name: found[name] for name in columns})
+    return frame
 
 
 def columns_of(schema: pa.Schema, rows: int, *, has_index: bool = True) -> dict[str, Column]:
     """A pandas index that holds data comes first, under the names that `reset_index` gives."""
-    stored = _stored_columns(schema.remove_metadata().serialize().to_pybytes())
+    stored = _stored_columns(_Fields(schema.remove_metadata().serialize().to_pybytes(), schema))
     levels = _index_levels(schema, rows) if has_index else []
     plain = [(name, column) for name, column in stored if all(column.source != source for _, source in levels)]
     taken, index = {name for name, _ in plain}, []
@@ -130,13 +142,21 @@ def _index_levels(schema: pa.Schema, rows: int) -> list[tuple[str | None, int | 
     return [(None if name is None or _UNNAMED_LEVEL.fullmatch(str(name)) else str(name), at) for name, at in levels]
 
 
+@dataclass(frozen=True)
+class _Fields:
+    """Arrow's own equality overlooks fields' metadata, where an Enum's values are."""
+
+    serialized: bytes
+    schema: pa.Schema = dataclasses.field(compare=False)
+
+
 @lru_cache(maxsize=64)  # a source's files, and a function's results, mostly share one schema
-def _stored_columns(serialized_schema: bytes) -> list[tuple[str, Column]]:
+def _stored_columns(fields: _Fields) -> list[tuple[str, Column]]:
     """A type is found by converting no values of it, so that types and values cannot disagree."""
     columns = []
-    for position, field in enumerate(pa.ipc.read_schema(pa.py_buffer(serialized_schema))):
+    for position, field in enumerate(fields.schema):
         try:
-            dtype = as_series(field, pa.nulls(0, field.type)).dtype
+            dtype = imported([field], [pa.nulls(0, field.type)]).dtypes[0]
             check_schema({field.name: dtype})
             columns.append((field.name, Column(position, dtype)))
         except CascadeError as error:
@@ -144,15 +164,19 @@ def _stored_columns(serialized_schema: bytes) -> list[tuple[str, Column]]:
     return columns
 
 
-def as_series(field: pa.Field, values: pa.Array | pa.ChunkedArray) -> pl.Series:
+def imported(fields: Sequence[pa.Field], columns: Sequence[pa.Array | pa.ChunkedArray]) -> pl.DataFrame:
     """Polars' own import trusts its input: it wraps times, lets broken text in, and panics at types that it lacks."""
-    chunks = (values.chunks or [pa.nulls(0, values.type)]) if isinstance(values, pa.ChunkedArray) else [values]
-    try:
-        plain = pa.chunked_array([map_arrays(chunk, _importable) for chunk in chunks])
-        table = pa.table([plain], pa.schema([_field(field, plain.type).with_name("values")]))
-        return pl.DataFrame(table).to_series().alias(field.name)
-    except (CascadeError, *LIBRARY_ERRORS) as error:
-        raise CascadeError(f"column {field.name!r} cannot be read: {explain(error)}") from None
+    plain, plain_fields = [], []
+    for field, values in zip(fields, columns, strict=True):
+        chunks = (values.chunks or [pa.nulls(0, values.type)]) if isinstance(values, pa.ChunkedArray) else [values]
+        try:
+            plain.append(pa.chunked_array([map_arrays(chunk, _importable) for chunk in chunks]))
+        except (CascadeError, *LIBRARY_ERRORS) as error:
+            raise CascadeError(f"column {field.name!r} cannot be read: {explain(error)}") from None
+        plain_fields.append(_field(field, plain[-1].type))
+    frame = pl.DataFrame(pa.Table.from_arrays(plain, schema=pa.schema(plain_fields)).to_reader())
+    frame.columns = [field.name for field in fields]  # Polars renames a column whose name is empty
+    return frame
 
 
 def map_arrays(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
@@ -195,14 +219,20 @@ def _field(field: pa.Field, kind: pa.DataType) -> pa.Field:
 
 def _importable(array: pa.Array) -> pa.Array:
     kind = _importable_type(array.type)
+    is_text = pa.types.is_dictionary(kind) or kind in _TEXT
     try:
-        if pa.types.is_time(kind) or pa.types.is_dictionary(kind) or kind in _TEXT:
+        if pa.types.is_time(kind) or (is_text and not _is_ascii(array)):
             array.validate(full=True)
-        return array.cast(kind)
+        return array if kind == array.type else array.cast(kind)
     except pa.ArrowInvalid:  # which quotes the value
-        is_text = pa.types.is_dictionary(kind) or kind in _TEXT
         fault = "text that is not UTF-8" if is_text else f"a {array.type} outside the range of its type"
         raise CascadeError(f"it holds {fault}") from None
+
+
+def _is_ascii(array: pa.Array) -> bool:
+    """A quick test for most text. A slice of a larger buffer is not worth it."""
+    data = array.buffers()[2] if array.type in _TEXT[:2] else None
+    return data is not None and data.size <= array.nbytes and bool(np.frombuffer(data, np.int8).min(initial=0) >= 0)
 
 
 def _importable_type(kind: pa.DataType) -> pa.DataType:
@@ -217,7 +247,9 @@ def _importable_type(kind: pa.DataType) -> pa.DataType:
         return pa.decimal128(digits, scale)
     if pa.types.is_interval(kind) or pa.types.is_union(kind):
         raise CascadeError(f"Polars has no type for {kind}")
-    return {pa.duration("s"): pa.duration("ms"), pa.date64(): pa.date32()}.get(kind, kind)
+    if pa.types.is_duration(kind) and kind.unit == "s":
+        return pa.duration("ms")
+    return pa.date32() if pa.types.is_date64(kind) else kind
 
 
 @lru_cache

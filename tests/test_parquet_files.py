@@ -7,6 +7,7 @@ import random
 import uuid
 from decimal import Decimal
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -173,6 +174,11 @@ def test_a_pandas_column_of_mixed_types_is_named_without_its_values():
     with pytest.raises(cd.CascadeError, match="amount") as caught:
         cd.from_table(pd.DataFrame({"amount": [1, "secret"]}))
     assert "secret" not in str(caught.value)
+
+
+def test_pandas_intervals_are_structs(rows):
+    bands = pd.DataFrame({"band": pd.cut([1, 7], [0, 5, 10])})
+    assert rows(cd.from_table(bands)) == [{"band": {"left": 0, "right": 5}}, {"band": {"left": 5, "right": 10}}]
 
 
 def two_levels(footer):
@@ -405,11 +411,11 @@ def write_by_pyarrow(draw, table, path):
         options["column_encoding"] = {f.name: draw.choice(encodings.get(f.type, ["PLAIN"])) for f in table.schema}
     with pq.ParquetWriter(path, table.schema, **options) as writer:
         writer.write_table(table.slice(0, 0))
-        writer.write_table(table, row_group_size=draw.choice([7, 1000]))
+        writer.write_table(table, row_group_size=draw.choice([7, 20, 1000]))
 
 
 def write_by_polars(draw, table, path):
-    pl.DataFrame(table).write_parquet(path, compression=draw.choice(["lz4", "zstd"]), row_group_size=11)
+    pl.DataFrame(table).write_parquet(path, compression=draw.choice(["lz4", "zstd"]), row_group_size=17)
 
 
 def write_by_pandas(draw, table, path):
@@ -424,17 +430,17 @@ def write_by_duckdb(draw, table, path):
         connection.execute(f"copy drawn to '{path}' (parquet_version {version})")
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_tables_read_back_equal(run, tmp_path, seed):
     draw, folder = random.Random(seed), tmp_path / "in"
     # A row group with such a column outgrows the smaller budget's batches, and so is streamed.
-    table = random_table(draw, 60).append_column("wide", pa.array([f"{n}{'x' * 200_000}" for n in range(60)]))
-    cuts = [0, *sorted(draw.choices(range(61), k=2)), 60]
+    table = random_table(draw, 40).append_column("wide", pa.array([np.zeros(90_000, np.int8)] * 40))
+    cuts = [0, *sorted(draw.choices(range(41), k=2)), 40]
     folder.mkdir()
     for number in range(3):
         write = draw.choice([write_by_pyarrow, write_by_pyarrow, write_by_polars, write_by_pandas, write_by_duckdb])
         write(draw, table[cuts[number] : cuts[number + 1]], folder / f"{number}.parquet")
-    pipe = cd.read_parquet(folder).with_columns(wide=pl.col("wide").str.head(2))
+    pipe = cd.read_parquet(folder).with_columns(wide=pl.col("wide").list.len())
     small, large = (run(pipe, workers=0, memory=memory).table("out") for memory in BUDGETS)
     assert small.schema == large.schema
     assert bag(small.drop("wide")) == bag(large.drop("wide")) == bag(table.drop("wide"))

@@ -31,11 +31,12 @@ from cascade_dagster.storage.formats.parquet_columns import (
     row_groups,
 )
 from cascade_dagster.storage.manifests import Manifest
-from cascade_dagster.tables import numbered
+from cascade_dagster.tables import check_readable, with_ranges
 
 _TOKENS = "cascade.tokens"
 _ROW_GROUP_BYTES = 8 * MIB
 _ROW_GROUP_ROWS = 250_000
+_TINY_BYTES = 1 << 16
 _SAMPLE_ROWS, _REPEATING = 4096, 0.45
 _UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
@@ -147,14 +148,11 @@ class _Footer:
 
     def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> list[_RowGroups]:
         chosen = {name: self.columns[name] for name in columns}
-        if cause := next(filter(None, (column.unreadable for column in chosen.values())), None):
-            raise CascadeError(f"cannot read {self.path}: {cause}")
+        with decoding(self.path):
+            check_readable(chosen)
         read = [leaf for column in chosen.values() for leaf in column.leaves]
         groups = row_groups(self.metadata)
-        wanted: Iterable[bool] = [True] * len(groups)
-        if may_match and groups:
-            bounds = {name: found for name in columns if (found := self._bounds(chosen[name])) is not None}
-            wanted = may_match(pl.DataFrame({hidden("group"): [None] * len(groups), **bounds}))
+        wanted = may_match(self._bounds_frame(columns)) if may_match and groups else [True] * len(groups)
         splits: list[_RowGroups] = []
         first_row, by_polars = 0, self.suits_polars(columns)
         for index, (group, keep) in enumerate(zip(groups, wanted, strict=True)):
@@ -172,28 +170,34 @@ class _Footer:
                 splits[number] = replace(splits[number], next_spans=spans)
         return splits
 
-    def _bounds(self, column: StoredColumn) -> pl.Series | None:
-        """A struct of `low` and `high` for each row group. Floats have none, because their statistics leave NaN out."""
+    def _bounds(self, column: StoredColumn) -> list[tuple[Any, Any]] | None:
+        """Each row group's least and greatest value. Floats have none, because their statistics leave NaN out."""
         dtype = column.dtype
         is_time = dtype == pl.Date or isinstance(dtype, pl.Datetime)
         if not (column.leaves and (is_time or dtype.is_integer() or dtype.is_decimal() or dtype == pl.String)):
             return None
-        # A bound may be cut short within a character, or not fit its type.
-        with suppress(ValueError, TypeError, ArithmeticError, RuntimeError, *LIBRARY_ERRORS):
-            stats = [group.column(column.leaves[0]).statistics for group in row_groups(self.metadata)]
-            if not all(each is not None and each.has_min_max for each in stats):
-                return None
-            if isinstance(dtype, pl.Datetime) and any(
-                _UNITS[dtype.time_unit] not in str(s.logical_type) for s in stats[:1]
-            ):
-                return None
+        stats = [group.column(column.leaves[0]).statistics for group in row_groups(self.metadata)]
+        if column.int96_unit or not all(each is not None and each.has_min_max for each in stats):
+            return None
+        if stats and isinstance(dtype, pl.Datetime) and _UNITS[dtype.time_unit] not in str(stats[0].logical_type):
+            return None
+        with suppress(ValueError, *LIBRARY_ERRORS):  # a bound may be cut short within a character
             pairs = [(each.min_raw, each.max_raw) if is_time else (each.min, each.max) for each in stats]
-            low, high = (
-                pl.Series(end, dtype=pl.Int64 if is_time else dtype).cast(dtype) for end in zip(*pairs, strict=True)
-            )
-            if (low <= high).all(ignore_nulls=False):
-                return pl.DataFrame({"low": low, "high": high}).to_struct()
+            return pairs if all(low <= high for low, high in pairs) else None
         return None
+
+    def _bounds_frame(self, names: Sequence[str]) -> pl.DataFrame:
+        bounds = {hidden("group"): pl.Series([None] * self.metadata.num_row_groups)}
+        for name in names:
+            dtype = self.columns[name].dtype
+            if pairs := self._bounds(self.columns[name]):
+                with suppress(TypeError, OverflowError, RuntimeError, *LIBRARY_ERRORS):  # a bound may not fit its type
+                    ends = (
+                        pl.Series(end, dtype=pl.Int64 if dtype.is_temporal() else dtype)
+                        for end in zip(*pairs, strict=True)
+                    )
+                    bounds[name] = pl.DataFrame({"low": next(ends), "high": next(ends)}).cast(dtype).to_struct()
+        return pl.DataFrame(bounds)
 
 
 def _span(chunk: Any) -> tuple[int, int]:
@@ -218,20 +222,23 @@ class _RowGroups:
     next_spans: tuple[tuple[int, int], ...] = ()  # the bytes that the file's next split needs
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
-        """Polars decodes whole row groups; pyarrow streams one of any size."""
+        """Polars decodes whole row groups. pyarrow streams one of any size, and is stricter, so it has tiny ones too."""
         is_small, done = self.size.bytes <= 4 * batch_bytes, 0
         with decoding(self.path):
             files.will_read(self.path, self.next_spans)
-            if self.suits_polars and is_small and (whole := self._by_polars()) is not None:
+            if (
+                self.suits_polars
+                and is_small
+                and self.size.bytes > _TINY_BYTES
+                and (whole := self._by_polars()) is not None
+            ):
                 yield whole
                 return
             for frame in self._by_pyarrow(batch_bytes, is_small=is_small):
-                start = self.first_row + done
+                rows = range(self.first_row + done, self.first_row + done + frame.height)
                 if (done := done + frame.height) > self.size.rows:
                     break
-                numbers = ((name, each.source) for name, each in self.columns.items() if isinstance(each.source, range))
-                index = {name: numbered(values[start : start + frame.height]) for name, values in numbers}
-                yield frame.with_columns(**index).select(list(self.columns)) if index else frame
+                yield with_ranges(frame, self.columns, rows)
             if done != self.size.rows:
                 raise CascadeError(DAMAGED)
 

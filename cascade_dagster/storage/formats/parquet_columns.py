@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import MIB, Batches, contains
 from cascade_dagster.storage import files
-from cascade_dagster.tables import Column, as_series, columns_of, is_known_zone, map_arrays
+from cascade_dagster.tables import Column, columns_of, imported, is_known_zone, map_arrays
 
 DAMAGED = "its footer is damaged"
 MOST_ROWS = 131_072
@@ -103,7 +103,8 @@ def columns_in(path: str, *, is_ours: bool) -> tuple[Any, dict[str, StoredColumn
     groups = row_groups(metadata)
     rows = sum(group.num_rows for group in groups)
     written = pa.ipc.read_schema(pa.py_buffer(b64decode(notes[_ARROW]))) if _ARROW in notes else schema
-    kinds = [leaf.converted_type if leaf.converted_type == "INTERVAL" else leaf.physical_type for leaf in reader.schema]
+    parts = list(reader.schema)
+    kinds = [leaf.converted_type if leaf.converted_type == "INTERVAL" else leaf.physical_type for leaf in parts]
     polars_opens = rows == metadata.num_rows and "INTERVAL" not in kinds and (is_ours or _polars_has_types(written))
     ends = list(accumulate((sum(not k.num_fields for k in _types_in(field.type)) for field in schema), initial=0))
     columns = {}
@@ -119,7 +120,7 @@ def columns_in(path: str, *, is_ours: bool) -> tuple[Any, dict[str, StoredColumn
             with files.open_input(path) as stream:
                 column = _with_int96_unit(stream, name, column)
         elif polars_opens and leaves and not column.unreadable and schema.field(at).name == name:
-            column = replace(column, suits_polars=is_ours or _is_common(column, written.field(at).type, groups))
+            column = replace(column, suits_polars=is_ours or _is_common(column, written.field(at).type, parts, groups))
         columns[name] = column
     return metadata, columns
 
@@ -131,16 +132,17 @@ def _types_in(kind: pa.DataType) -> list[pa.DataType]:
 
 def _polars_has_types(schema: pa.Schema) -> bool:
     """Its reader panics at a type that it lacks, even in a column that is not asked for."""
-    kinds = {kind for field in schema for kind in _types_in(field.type)}
+    kinds = (kind for field in schema for kind in _types_in(field.type))
     known = (_COMMON_TYPES.match(str(kind)) and is_known_zone(getattr(kind, "tz", None) or "UTC") for kind in kinds)
     return all(known) and len(set(schema.names)) == len(schema)
 
 
-def _is_common(column: StoredColumn, written: pa.DataType, groups: Sequence[Any]) -> bool:
-    """Not times of day or seconds, which Polars turns to null or wraps when they are out of range."""
-    is_simple = not column.dtype.is_nested() and column.dtype not in (pl.Time, pl.Null) and written != pa.duration("s")
-    chunks = (group.column(column.leaves[0]) for group in groups)
-    return is_simple and all(_COMMON_ENCODINGS.issuperset(chunk.encodings) for chunk in chunks)
+def _is_common(column: StoredColumn, written: pa.DataType, leaves: Sequence[Any], groups: Sequence[Any]) -> bool:
+    """Not times of day or seconds, which Polars turns to null or wraps when out of range; nor lists of older forms."""
+    is_rare = contains(column.dtype, lambda inner: inner in (pl.Time, pl.Null, pl.Map, pl.Array))
+    is_standard = all(leaves[at].max_repetition_level == leaves[at].path.count(".list.") for at in column.leaves)
+    encodings = {each for group in groups for at in column.leaves for each in group.column(at).encodings}
+    return is_standard and encodings <= _COMMON_ENCODINGS and not (is_rare or pa.duration("s") in _types_in(written))
 
 
 def _with_int96_unit(stream: pa.NativeFile, name: str, column: StoredColumn) -> StoredColumn:
@@ -157,7 +159,7 @@ def _with_int96_unit(stream: pa.NativeFile, name: str, column: StoredColumn) -> 
     except CascadeError:
         unit = "ns"
     times = _int96_times(name, coarse[:0], wrapped[:0], unit)
-    return replace(column, dtype=as_series(fields[0], times).dtype, int96_unit=unit)
+    return replace(column, dtype=imported(fields[:1], [times]).dtypes[0], int96_unit=unit)
 
 
 def _int96_times(name: str, milliseconds: pa.Array, nanoseconds: pa.Array, unit: str) -> pa.Array:
@@ -182,6 +184,7 @@ def decoded(
     stream: pa.NativeFile, columns: Mapping[str, StoredColumn], groups: range, limit: int, *, is_small: bool
 ) -> Batches:
     """Stored columns of the row groups, in batches of about `limit` bytes."""
+    schema = {name: column.dtype for name, column in columns.items()}
     twice = {name: column for name, column in columns.items() if column.int96_unit}
     options = {"pre_buffer": is_small, "buffer_size": 0 if is_small else MIB}  # one merged request fetches a small one
     readers, streams, rows = [], [], _PROBE_ROWS
@@ -194,8 +197,11 @@ def decoded(
         rows = max(1, min(rows * 8, int(limit * batch.num_rows / max(batch.nbytes, 1)), MOST_ROWS))
         for reader in readers:
             reader.set_batch_size(rows)
-        series, nanoseconds = {}, iter(finer[0].columns if finer else ())
-        for (name, column), field, values in zip(columns.items(), batch.schema, batch.columns, strict=True):
-            exact = _int96_times(name, values, next(nanoseconds), column.int96_unit) if column.int96_unit else values
-            series[name] = as_series(field.with_name(name), exact).cast(column.dtype)
-        yield pl.DataFrame(series)
+        nanoseconds = iter(finer[0].columns if finer else ())
+        arrays = [
+            _int96_times(name, values, next(nanoseconds), column.int96_unit) if column.int96_unit else values
+            for (name, column), values in zip(columns.items(), batch.columns, strict=True)
+        ]
+        frame = imported([field.with_name(name) for name, field in zip(columns, batch.schema, strict=True)], arrays)
+        # Types differ only where the file's Arrow schema was set aside.
+        yield frame if frame.dtypes == list(schema.values()) else frame.cast(pl.Schema(schema))
