@@ -81,6 +81,10 @@ def test_int96_times_keep_their_year_under_any_budget(rows, source, memory):
     assert {row["until"]: row["n"] for row in counts} == dict.fromkeys(FAR_TIMES, 200_000)
 
 
+def test_int96_times_without_rows(rows, source):
+    assert rows(source(written({"at": pa.array([], pa.timestamp("us"))}, **INT96))) == []
+
+
 def test_int96_nanoseconds_are_kept_or_refused(rows, source):
     def read(values):
         times = source(written({"at": pa.array(values, pa.timestamp("ns"))}, **INT96))
@@ -444,6 +448,14 @@ def test_random_tables_read_back_equal(run, tmp_path, seed):
     small, large = (run(pipe, workers=0, memory=memory).table("out") for memory in BUDGETS)
     assert small.schema == large.schema
     assert bag(small.drop("wide")) == bag(large.drop("wide")) == bag(table.drop("wide"))
+
+
+@pytest.mark.parametrize("memory", BUDGETS)
+def test_a_large_row_group_reads_the_same_streamed_or_whole(run, source, memory):
+    draw, kinds = random.Random(0), [kind for kind in VALUES if not pa.types.is_time(kind)]
+    drawn = pa.table({str(kind): pa.array(draw.choices([*VALUES[kind], None], k=100), kind) for kind in kinds})
+    table = drawn.take(np.arange(100_000) % 100)
+    assert run(source(written(table)), workers=0, memory=memory).table("out").cast(table.schema).equals(table)
 
 
 @pytest.mark.parametrize("seed", range(4))

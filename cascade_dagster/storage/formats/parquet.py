@@ -222,7 +222,7 @@ class _RowGroups:
     next_spans: tuple[tuple[int, int], ...] = ()  # the bytes that the file's next split needs
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
-        """Polars decodes whole row groups. pyarrow streams one of any size, and is stricter, so it has tiny ones too."""
+        """Polars decodes whole row groups. pyarrow streams large ones, and takes tiny ones since it is stricter."""
         is_small, done = self.size.bytes <= 4 * batch_bytes, 0
         with decoding(self.path):
             files.will_read(self.path, self.next_spans)

@@ -152,7 +152,8 @@ def _with_int96_unit(stream: pa.NativeFile, name: str, column: StoredColumn) -> 
     coarse, wrapped = (pa.nulls(0, field.type) for field in fields)
     with suppress(StopIteration, OSError, *LIBRARY_ERRORS):  # a flow that uses the column meets the fault again
         groups = range(readers[0].num_row_groups)
-        coarse, wrapped = (next(each.reader.iter_batches(_INT96_SAMPLE, groups, column.leaves))[0] for each in readers)
+        streams = (each.reader.iter_batches(_INT96_SAMPLE, groups, column.leaves) for each in readers)
+        coarse, wrapped = (batch[0] for batch in next(zip(*streams, strict=True)))
     unit = "us"
     try:
         _int96_times(name, coarse, wrapped, unit)
