@@ -37,7 +37,7 @@ from cascade_dagster.plan.aggregations.sums import mean as mean, std as std, sum
 from cascade_dagster.plan.nodes import Trap as Trap
 from cascade_dagster.storage.retention import StoredVersion as StoredVersion
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if typing.TYPE_CHECKING:
     from cascade_dagster.orchestration import (

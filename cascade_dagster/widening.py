@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -113,6 +113,13 @@ def unite(schemas: Sequence[tuple[str, Schema, bool]], declared: Schema) -> tupl
                 )
             united[name] = pl.Null() if wider is None else wider
     return united | declared, conflicts
+
+
+def where_absent(tables: Sequence[tuple[str, Schema, bool]], columns: Iterable[str], noun: str) -> dict[str, str]:
+    """For each column that some of the tables with rows lack, how many do, and one of them."""
+    filled = [(table, schema) for table, schema, has_rows in tables if has_rows]
+    lacking = {name: [table for table, schema in filled if name not in schema] for name in columns}
+    return {name: f"{len(own):,} of {len(filled):,} {noun}, such as {own[0]}" for name, own in lacking.items() if own}
 
 
 def in_schema(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:

@@ -138,7 +138,6 @@ def test_a_run_in_progress_is_waited_for(watch, arrive, tmp_path, partitions):
         source.filter(lambda x: seen.append((meanwhile[0](launches=False), ticks.reason)) or True),
         partitions_def=partitions,
     )
-    meanwhile = [ticks]
     assert ticks.run(DAY[0] if partitions else None)
     assert seen == [([], f"{DAY[0] if partitions else 'The flow'} is running")] and ticks() == []
 

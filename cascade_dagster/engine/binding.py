@@ -16,7 +16,7 @@ from cascade_dagster.engine.settings import Settings
 from cascade_dagster.engine.snapshots import Snapshots
 from cascade_dagster.engine.traps import trap_schemas
 from cascade_dagster.errors import CascadeError, Origin
-from cascade_dagster.frames import Schema, as_frame, check_schema, concat, has_objects, require_columns
+from cascade_dagster.frames import Schema, check_schema, concat, has_objects, require_columns
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.core import core_form
@@ -26,7 +26,8 @@ from cascade_dagster.plan.rules import optimize
 from cascade_dagster.storage.base import Destination, Snapshot, Source
 from cascade_dagster.storage.datasets import open_versions
 from cascade_dagster.storage.manifests import Version
-from cascade_dagster.widening import in_schema, unite
+from cascade_dagster.tables import as_frame
+from cascade_dagster.widening import in_schema, unite, where_absent
 
 AssetPart = Version | pl.DataFrame | Output
 """One partition of an asset: stored by the engine, loaded by its IO manager, or made by this very op."""
@@ -73,6 +74,8 @@ class BoundOp:
     rules_fired: list[str]
     traps: Mapping[str, Schema]
     key_sets: Mapping[n.Node, KeySource]
+    partly_absent: Sequence[tuple[str, str]]
+    """Each column that is null where a source lacks it, and where that is."""
 
     @property
     def nodes(self) -> list[n.Node]:
@@ -102,6 +105,7 @@ class _Binder:
         self.stored = {output.node: output for output in (*unselected, *request.op.upstream)}
         self.snapshots: dict[Source, Snapshot] = {}
         self.bound: dict[n.Node, n.Node] = {}
+        self.partly_absent: list[tuple[str, str]] = []
         self.stages_with_traps: list[tuple[n.Trap, n.Node]] = []
         self.key_sources: dict[object, tuple[n.Node, KeySource]] = {}
 
@@ -147,7 +151,10 @@ class _Binder:
                 raise scan.origin.error(scan.snapshot.unreadable[name])
         self._check_objects(inputs_first(optimized.values()))
         key_sets = dict(self.key_sources.values())
-        return BoundOp(self.outputs, optimized, roots, fired, trap_schemas(self.stages_with_traps), key_sets)
+        for scan in _scans(optimized.values()):
+            self.partly_absent += (each for each in scan.snapshot.partly_absent.items() if each[0] in scan.columns)
+        traps = trap_schemas(self.stages_with_traps)
+        return BoundOp(self.outputs, optimized, roots, fired, traps, key_sets, self.partly_absent)
 
     def _stage(self, node: n.Node, inputs: list[n.Node]) -> n.Node:
         if isinstance(node, n.Membership) and node.key_set is not None:
@@ -188,6 +195,8 @@ class _Binder:
         stored = [*(each.manifest.schema for each in versions), *(dict(each.schema) for each in frames)]
         parts: list[n.Node] = [_scan(node.origin, open_versions(versions, declared))] if versions else []
         parts += [_table(node.origin, frames, declared)] if frames or not found else []
+        tables = [("a loaded table", dict(each.schema), bool(each.height)) for each in frames]
+        self.partly_absent += where_absent(tables, parts[-1].schema if frames else (), "partitions").items()
         for output in (each for each in found if isinstance(each, Output)):
             self._bind(inputs_first([output.node], stop=self.stored.__contains__))
             stored.append(self.bound[output.node].schema)

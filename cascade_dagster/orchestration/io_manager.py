@@ -11,7 +11,7 @@ import polars as pl
 from cascade_dagster.engine.engine import Engine
 from cascade_dagster.engine.given import Given
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import as_pandas, has_objects, require_columns
+from cascade_dagster.frames import has_objects, require_columns
 from cascade_dagster.orchestration import internals, metadata
 from cascade_dagster.orchestration.locations import Asset
 from cascade_dagster.orchestration.resources import CascadeResource
@@ -20,6 +20,7 @@ from cascade_dagster.pipes.sources import from_table
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import open_versions, read_whole
 from cascade_dagster.storage.manifests import Version, Writer
+from cascade_dagster.tables import as_pandas
 
 
 class CascadeIOManager(dg.ConfigurableIOManager):

@@ -18,7 +18,7 @@ from cascade_dagster.orchestration.locations import OUTPUT_PATH, OUTPUT_VERSION
 from cascade_dagster.orchestration.specs import table_schema
 from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.plan.lineage import column_sources
-from cascade_dagster.plan.nodes import Node, Scan
+from cascade_dagster.plan.nodes import Node
 from cascade_dagster.storage.manifests import Version
 
 _MOST_ROWS, _MOST_CHARTS, _MOST_COUNTERS, _MOST_ADVICE, _LONGEST_TEXT = 60, 3, 50, 10, 20_000
@@ -132,10 +132,8 @@ def output_metadata(version: Version) -> dict[str, Any]:
 
 def gaps(run: OpRun, missing_partitions: Sequence[str]) -> dict[str, Any]:
     """What the sources lacked, and the run read as nulls or as no rows."""
-    scans = (node for node in run.bound.nodes if isinstance(node, Scan))
-    absent = ((name, scan.snapshot.partly_absent.get(name)) for scan in scans for name in scan.columns)
     found = {
-        "missing_columns": list(dict.fromkeys(f"{name}: null in {where}" for name, where in absent if where)),
+        "missing_columns": list(dict.fromkeys(f"{name}: null in {where}" for name, where in run.bound.partly_absent)),
         "missing_partitions": missing_partitions,
     }
     return {name: dg.MetadataValue.text(_listed(lines)) for name, lines in found.items() if lines}

@@ -65,7 +65,7 @@ def flow_sensor(
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         key_sets = getattr(context.resources, resource_key).engine.settings.key_sets if has_key_sets else {}
         with dg.partition_loading_context(dynamic_partitions_store=context.instance):
-            return _Tick(specs, params, key_sets, settle_seconds, context).result()
+            return _Tick(specs, params, key_sets, settle_seconds, context).result(has_own_job=job is not None)
 
     return sensor
 
@@ -127,9 +127,9 @@ class _Tick:
         self.own = {each for own in self.templates.values() for each in own if varying.intersection(names_in(each))}
         self.present: dict[str, dict[str, Present]] = {}
         self.running: set[str] | None = None
-        self.requests: list[dg.RunRequest] = []
+        self.requests: dict[str, str] = {}
 
-    def result(self) -> dg.SensorResult:
+    def result(self, *, has_own_job: bool) -> dg.SensorResult:
         # The events first: files that are listed later are never older than those that a materialization read.
         events, is_complete = self._new_events()
         self._list_files()
@@ -140,7 +140,19 @@ class _Tick:
             series[series_of(self.specs.partitions, key)].append(key)
         reasons = [reason for keys in series.values() for reason in self._request(keys)] if is_complete else []
         reason = "; ".join(reasons[:_MOST_REASONS]) or ("No change" if is_complete else "Reading earlier runs")
-        return dg.SensorResult(self.requests, None if self.requests else reason, self.cursor.encode())
+        partitions = self.specs.partitions
+        # Without these tags Dagster resolves each key again, which is slow, and fails for a dynamic dimension. But
+        # only then does it give the run the config that a job of the user's has for the partition.
+        is_tagged = partitions is not None and (not has_own_job or bool(dimensions(partitions)))
+        requests = [
+            dg.RunRequest(
+                run_key,
+                partition_key=key or None,
+                tags=partitions.get_tags_for_partition_key(key) if partitions and is_tagged else None,
+            )
+            for key, run_key in self.requests.items()
+        ]
+        return dg.SensorResult(requests, None if requests else reason, self.cursor.encode())
 
     def _new_events(self) -> tuple[list[tuple[str, Any]], bool]:
         events, deadline = list[tuple[str, Any]](), time.monotonic() + _READING_SECONDS
@@ -262,7 +274,7 @@ class _Tick:
             yield f"{cut.path} is incomplete"
         else:
             due.is_requested, self.cursor.requests = True, self.cursor.requests + 1
-            self.requests.append(dg.RunRequest(f"{key}:{state}:{self.cursor.requests}", partition_key=key or None))
+            self.requests[key] = f"{key}:{state}:{self.cursor.requests}"
 
     def _is_running(self, key: str) -> bool:
         """In any run, also a schedule's or a person's."""

@@ -13,7 +13,6 @@ from cascade_dagster.engine.binding import AssetPart
 from cascade_dagster.engine.engine import Engine
 from cascade_dagster.engine.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import as_frame
 from cascade_dagster.orchestration import internals
 from cascade_dagster.orchestration.locations import Asset, params_of_partition, series_of
 from cascade_dagster.orchestration.specs import FlowSpecs
@@ -21,6 +20,7 @@ from cascade_dagster.plan import nodes as n
 from cascade_dagster.plan.ops import Output
 from cascade_dagster.storage.listing import Tree
 from cascade_dagster.storage.manifests import Version
+from cascade_dagster.tables import as_frame
 
 
 @dataclass(frozen=True)

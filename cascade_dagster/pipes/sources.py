@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice
-from cascade_dagster.frames import Schema, as_frame, as_schema, check_schema
+from cascade_dagster.frames import Schema, as_schema, check_schema
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
 from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.pipe import Path, Pipe
@@ -21,6 +21,7 @@ from cascade_dagster.storage.formats.ndjson import Ndjson
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible
 from cascade_dagster.storage.formats.text import check_encoding
+from cascade_dagster.tables import as_frame
 
 Paths = Path | Sequence[Path]
 
@@ -89,6 +90,7 @@ def read_csv(
     decimal: str | None = None,
     date_format: str | None = None,
     trap: Trap | str | None = None,
+    file_column: str | None = None,
     name: str | None = None,
     deps: Any = (),
 ) -> Pipe:
@@ -107,7 +109,7 @@ def read_csv(
         format = Csv(
             tuple(types.items()), separator, header, nulls, encoding, quote, _spelling(encoding, decimal, date_format)
         )
-        return _files(origin, path, format, deps, trap)
+        return _files(origin, path, format, deps, trap, file_column)
 
 
 def read_ndjson(
@@ -118,20 +120,23 @@ def read_ndjson(
     decimal: str | None = None,
     date_format: str | None = None,
     trap: Trap | str | None = None,
+    file_column: str | None = None,
     name: str | None = None,
     deps: Any = (),
 ) -> Pipe:
     """JSON Lines. `schema` picks the fields and their types; without it, a first pass over the files finds them all."""
     with stage("read_ndjson", name) as origin:
         format = Ndjson(tuple(as_schema(schema or {}).items()), encoding, _spelling(encoding, decimal, date_format))
-        return _files(origin, path, format, deps, trap)
+        return _files(origin, path, format, deps, trap, file_column)
 
 
-def read_lines(path: Paths, *, encoding: str = "utf-8", name: str | None = None, deps: Any = ()) -> Pipe:
+def read_lines(
+    path: Paths, *, encoding: str = "utf-8", file_column: str | None = None, name: str | None = None, deps: Any = ()
+) -> Pipe:
     """Text, as one column `line`, without line ends."""
     with stage("read_lines", name) as origin:
         check_encoding(encoding)
-        return _files(origin, path, Lines(encoding), deps)
+        return _files(origin, path, Lines(encoding), deps, None, file_column)
 
 
 def _spelling(encoding: str, decimal: str | None, date_format: str | None) -> Spelling:

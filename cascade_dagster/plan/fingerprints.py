@@ -60,8 +60,10 @@ def _parts(value: Any) -> Iterable[Any]:
             return [serialized(value.rechunk())]
         case Mapping():
             return [part for item in value.items() for part in item]
-        case list() | tuple():
+        case list():
             return value
+        case tuple():
+            return tuple.__iter__(value)  # Dagster's records are tuples that refuse to be iterated
         case set() | frozenset():
             return sorted(map(describe, value))
         case types.FunctionType() if not is_installed(value.__code__.co_filename):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 
 import polars as pl
 
@@ -18,7 +19,7 @@ from cascade_dagster.storage.formats.base import Format, Inspected, Reject, Spli
 from cascade_dagster.storage.formats.spellings import Spelling, convert
 from cascade_dagster.storage.found import Found, Listing
 from cascade_dagster.storage.manifests import Version
-from cascade_dagster.widening import in_schema, unite
+from cascade_dagster.widening import in_schema, unite, where_absent
 
 _BATCH_BYTES = 16 * MIB
 
@@ -68,8 +69,12 @@ def _reading(file: Found) -> Iterator[None]:
         check_unchanged(file)
         if not file.may_change and isinstance(error, FileNotFoundError):
             raise CascadeError(f"{file.shown} was replaced, and is no longer retained; run again") from None
-        cause = explain(error).replace(file.entry.path, file.shown)
-        raise CascadeError(cause if file.shown in cause else f"cannot read {file.shown}: {cause}") from None
+        raise CascadeError(_naming(file, explain(error))) from None
+
+
+def _naming(file: Found, cause: str) -> str:
+    cause = cause.replace(file.entry.path, file.shown)
+    return cause if file.shown in cause else f"cannot read {file.shown}: {cause}"
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class Member:
     """`constants` is one row: the values of its folders, and its own name if a column is to hold that."""
 
     file: Found
+    format: Format
     inspected: Inspected
     constants: pl.DataFrame
 
@@ -133,7 +139,6 @@ class FileSplit:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Dataset(Snapshot):
     members: tuple[Member, ...]
-    format: Format
 
     def splits(
         self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
@@ -145,7 +150,7 @@ class Dataset(Snapshot):
             certain = pl.DataFrame([each for each in constants if each.name not in own])
             if may_match and certain.width and not may_match(certain, "folder").item():
                 return []
-            unreadable = self.format.unreadable(member.inspected)
+            unreadable = member.format.unreadable(member.inspected)
             # With none of the columns, the file still says how many rows there are.
             stored = [name for name in columns if name in own] or [name for name in own if name not in unreadable][:1]
 
@@ -156,7 +161,7 @@ class Dataset(Snapshot):
 
             with _reading(member.file):
                 splits = member.inspected.splits(stored, split_bytes, may_match and by_bounds)
-            fills = (each for each in constants if each.name not in own or not self.format.keeps_types)
+            fills = (each for each in constants if each.name not in own or not member.format.keeps_types)
             describe = partial(
                 FileSplit,
                 file=member.file,
@@ -166,7 +171,7 @@ class Dataset(Snapshot):
                 tokens=frozenset(member.inspected.tokens),
             )
             return [
-                describe(split=split, place=f"{self.format} {split_bytes} {index} {split.first_row} {split.size}")
+                describe(split=split, place=f"{member.format} {split_bytes} {index} {split.first_row} {split.size}")
                 for index, split in enumerate(splits)
             ]
 
@@ -175,16 +180,12 @@ class Dataset(Snapshot):
         return kept, max(0, round(skipped)) if may_match else 0
 
     def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
-        """For files on a disk that hold the columns themselves, in the same types."""
+        """For files that hold the columns themselves, in the same types."""
         schema = {name: self.schema[name] for name in columns}
-        if not self.members or any(
-            each.inspected.schema != self.members[0].inspected.schema
-            or not schema.items() <= each.inspected.schema.items()
-            or files.is_remote(each.file.entry.path)
-            for each in self.members
-        ):
+        formats = {type(each.format): each.format for each in self.members}
+        if len(formats) != 1 or not all(schema.items() <= each.inspected.schema.items() for each in self.members):
             return None
-        return self.format.scan([each.file.entry.path for each in self.members], schema)
+        return formats.popitem()[1].scan([each.inspected for each in self.members], schema)
 
     def tokens(self) -> Iterable[tuple[str, Mapping[int, str]]]:
         return ((member.file.shown, member.inspected.tokens) for member in self.members)
@@ -203,41 +204,35 @@ def open_dataset(
 ) -> Dataset:
     declared = format.declared if declared is None else declared
     members = _members(found, format, declared, file_column)
-    stored = [(each.shown, each.manifest.schema, False) for each in found[:1] if each.manifest]
-    has_rows = [bool(member.inspected.rows) for member in members]
-    tables = [(member.file.shown, member.schema, rows) for member, rows in zip(members, has_rows, strict=True)]
+    stored = found[0].manifest.schema if found[0].manifest else {}
+    tables = [(member.file.shown, member.schema, bool(member.inspected.rows)) for member in members]
     schema, unreadable = unite(tables, declared)
     if not schema.keys() - {file_column}:
         raise CascadeError(f"{found[0].shown} is empty, so its columns are unknown; declare them with schema=")
-    if stored and stored[0][1].keys() <= schema.keys():  # folders' columns have their places in the manifest
-        schema = {name: schema[name] for name in (*stored[0][1], *schema)}
-    filled = [member for member, rows in zip(members, has_rows, strict=True) if rows]
+    if stored.keys() <= schema.keys():  # folders' columns have their places in the manifest
+        schema = {name: schema[name] for name in (*stored, *schema)}
     for member in reversed(members):
         causes = format.unreadable(member.inspected).items()
-        unreadable |= {name: cause.replace(member.file.entry.path, member.file.shown) for name, cause in causes}
-    partly_absent, schemas = {}, [table[1] for table in tables if table[2]]
+        unreadable |= {name: _naming(member.file, cause) for name, cause in causes}
+    filled = [table for table in tables if table[2]]
     for name, dtype in schema.items():
-        lacking = [member.file.shown for member, own in zip(filled, schemas, strict=True) if name not in own]
-        if lacking and not any(name in table[1] for table in tables):
-            unreadable[name] = f"no file has the declared column {name!r}; {lacking[0]} has {list(schemas[0])}"
-        elif lacking:
-            partly_absent[name] = f"{len(lacking):,} of {len(filled):,} files, such as {lacking[0]}"
+        if filled and not any(name in own for _, own, _ in tables):
+            unreadable[name] = f"no file has the declared column {name!r}; {filled[0][0]} has {list(filled[0][1])}"
         try:
             check_schema({name: dtype})
         except CascadeError as error:
             unreadable[name] = f"{found[0].shown}: {error}"
     layouts = {each.manifest.buckets if each.manifest else None for each in found}
     buckets = layouts.pop() if len(layouts) == 1 and format.keeps_types else None
-    if buckets and any(own.get(buckets.column) != schema.get(buckets.column) for own in schemas):
+    if buckets and any(own.get(buckets.column) != schema.get(buckets.column) for _, own, _ in filled):
         buckets = None  # another type has other hashes
     return Dataset(
         schema=schema | dict.fromkeys(unreadable, pl.Null()),
         name=found[0].shown,
         unreadable=unreadable,
-        partly_absent=partly_absent,
+        partly_absent=where_absent(tables, schema, "files"),
         buckets=buckets,
         members=tuple(members),
-        format=format,
     )
 
 
@@ -259,7 +254,7 @@ def _members(found: Sequence[Found], format: Format, declared: Schema, file_colu
         raise CascadeError(f"the files have a column {file_column!r} of their own; choose another file_column")
     named = ([pl.Series(file_column, [each.shown])] if file_column else [] for each in found)
     rows = (pl.DataFrame([*values, *name]) for values, name in zip(constants, named, strict=True))
-    return list(map(Member, found, inspected, rows))
+    return list(map(Member, found, repeat(format), inspected, rows))
 
 
 def _folder_values(
@@ -280,7 +275,7 @@ def _folder_values(
 
 
 def open_versions(versions: Sequence[Version], declared: Schema | None = None) -> Dataset:
-    """Stored outputs of one format as one table, such as an asset's partitions. Their manifests give the types."""
+    """Stored outputs as one table, such as an asset's partitions. Their manifests give the types."""
     declared = declared or {}
     formats = [WritableFormat.by_name[each.manifest.file_format].for_stored(each.manifest) for each in versions]
 
@@ -290,8 +285,6 @@ def open_versions(versions: Sequence[Version], declared: Schema | None = None) -
 
     tables = [(each.path, each.manifest.schema, bool(each.manifest.rows)) for each in versions]
     schema, unreadable = unite(tables, declared)
-    filled = [(path, own) for path, own, has_rows in tables if has_rows]
-    lacking = {name: [path for path, own in filled if name not in own] for name in schema}
     layouts = {
         (buckets := each.manifest.buckets, buckets and each.manifest.schema[buckets.column]) for each in versions
     }
@@ -300,14 +293,9 @@ def open_versions(versions: Sequence[Version], declared: Schema | None = None) -
         schema=schema,
         name=versions[0].path,
         unreadable=unreadable,
-        partly_absent={
-            name: f"{len(paths):,} of {len(filled):,} partitions, such as {paths[0]}"
-            for name, paths in lacking.items()
-            if paths
-        },
+        partly_absent=where_absent(tables, schema, "partitions"),
         buckets=buckets if buckets and not layouts and key_type == schema[buckets.column] else None,
         members=tuple(member for own in files.in_parallel(members, range(len(versions))) for member in own),
-        format=formats[0],
     )
 
 

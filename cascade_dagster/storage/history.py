@@ -99,8 +99,10 @@ class History:
 
     def locked(self, how: int = fcntl.LOCK_EX) -> AbstractContextManager[None]:
         """S3 has no locks: there, a commit is a conditional put."""
-        has_lock = not self.is_remote and os.path.isdir(self.folder)
-        return leases.locked(f"{self.folder}/commit.lock", how) if has_lock else nullcontext()
+        lock = f"{self.folder}/commit.lock"
+        # A reader makes no file: it may lack the right to, and without the file no commit has begun.
+        has_lock = not self.is_remote and os.path.exists(lock if how == fcntl.LOCK_SH else self.folder)
+        return leases.locked(lock, how) if has_lock else nullcontext()
 
     def read_head(self) -> tuple[Manifest | None, str | None]:
         try:
