@@ -135,7 +135,7 @@ def test_a_run_in_progress_is_waited_for(watch, arrive, tmp_path, partitions):
     arrive("01/a.csv")
     source = days(tmp_path) if partitions else cd.read_csv(tmp_path / "in")
     ticks = watch(
-        source.filter(lambda x: seen.append((meanwhile[0](launches=False), ticks.reason)) or True),
+        source.filter(lambda x: seen.append((ticks(launches=False), ticks.reason)) or True),
         partitions_def=partitions,
     )
     assert ticks.run(DAY[0] if partitions else None)
