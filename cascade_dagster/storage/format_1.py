@@ -114,6 +114,6 @@ def remove(path: str, *, is_migrated: bool) -> None:
         files.remove_tree(f"{path}/{_REMOTE_VERSIONS}")
     elif is_migrated and set(os.listdir(names.beside(path))) <= {
         "lock",
-        "commit.lock",
+        "_commit.lock",
     }:  # its history now lies further up
         files.remove_tree(names.beside(path))

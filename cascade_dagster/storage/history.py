@@ -15,7 +15,7 @@ from cascade_dagster.storage import files, format_1, leases, manifests, names, s
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.manifests import Manifest, StoredFile, Version
 
-_SUPERSEDED = re.compile(r"(\d+)\.json")
+_SUPERSEDED = re.compile(r"_(\d+)\.json")
 
 
 @dataclass(frozen=True)
@@ -89,17 +89,17 @@ class History:
 
     @property
     def head_path(self) -> str:
-        return f"{self.folder}/manifest.json"
+        return f"{self.folder}/_manifest.json"
 
     def superseded_path(self, version: int) -> str:
-        return f"{self.folder}/{version:06d}.json"
+        return f"{self.folder}/_{version:06d}.json"
 
     def kept(self, file: StoredFile) -> str:
         return names.kept(self.folder, file.path)
 
     def locked(self, how: int = fcntl.LOCK_EX) -> AbstractContextManager[None]:
         """S3 has no locks: there, a commit is a conditional put."""
-        lock = f"{self.folder}/commit.lock"
+        lock = f"{self.folder}/_commit.lock"
         # A reader makes no file: it may lack the right to, and without the file no commit has begun.
         has_lock = not self.is_remote and os.path.exists(lock if how == fcntl.LOCK_SH else self.folder)
         return leases.locked(lock, how) if has_lock else nullcontext()

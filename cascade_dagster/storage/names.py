@@ -64,7 +64,10 @@ def outputs_holding(folder: str) -> Iterator[str]:
 
 
 def beside(path: str) -> str:
-    """A hidden sibling. Inside a folder of data, Polars would refuse anything else."""
+    """A hidden sibling. Inside a folder of data, Polars would refuse anything else.
+
+    Spark's globs enter hidden folders, so the name of each file in there starts with `_`, which it passes over.
+    """
     parent, _, name = path.rpartition("/")
     return f"{path.rstrip('/')}/.versions" if is_top(path) else f"{parent}/.{name}.versions"
 
@@ -76,7 +79,7 @@ def history(path: str, root: str) -> str:
 
 def kept(history: str, file: str) -> str:
     """A file's name in the history, which no pattern for data matches."""
-    return f"{history}/kept/{os.path.basename(file).removeprefix('part-').partition('.')[0]}.kept"
+    return f"{history}/kept/_{os.path.basename(file).removeprefix('part-').partition('.')[0]}.kept"
 
 
 def moved_to(file: str) -> list[str]:

@@ -74,7 +74,7 @@ def restore(history: History, id: object) -> StoredVersion:
     assert version is not None
     with commits.staging_folder(history) as staging:
         # Staged like new files, so that no clean-up can remove them between here and the commit.
-        staged = {file.path: f"{staging}/{number}.staged" for number, file in enumerate(manifest.files)}
+        staged = {file.path: f"{staging}/_{number}.staged" for number, file in enumerate(manifest.files)}
         for file in manifest.files:
             source = version.entries.get(file.path)
             if source is None or (found := files.stat(source.path)) is None or found.size != file.size:

@@ -71,7 +71,7 @@ class FileWriter:
         folder: str = "",
         bucket: int | None = None,
     ) -> StagedFile:
-        name, tokens = f"{uuid.uuid4().hex}.staged", dict[int, str]()
+        name, tokens = f"_{uuid.uuid4().hex}.staged", dict[int, str]()
         heights, hashes = list[int](), list[int | None]()
 
         def counted() -> Iterator[pl.DataFrame]:
