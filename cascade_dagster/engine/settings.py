@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import polars as pl
-import psutil
-
+from cascade_dagster.engine import machine
 from cascade_dagster.errors import CascadeError, check_count
 from cascade_dagster.objects.tokens import TokenRegistry
 
 LEAST_MEMORY = 128_000_000
 _DEFAULT_SHARE = 0.5
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -75,14 +69,9 @@ def parse_memory(value: int | str) -> int:
 
 
 def default_memory(of_cluster: int | None) -> int:
-    """A share of what the cluster, the machine or the container has."""
-    limits = [of_cluster or psutil.virtual_memory().total]
-    for path in () if of_cluster else _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return max(LEAST_MEMORY, int(min(limits) * _DEFAULT_SHARE))
+    """A share of what the cluster has, or of what this process may use."""
+    return max(LEAST_MEMORY, int((of_cluster or machine.memory()) * _DEFAULT_SHARE))
 
 
 def default_workers() -> int:
-    """Polars has already worked out how many cores the machine or the container allows."""
-    return pl.thread_pool_size() if "POLARS_MAX_THREADS" not in os.environ else os.cpu_count() or 1
+    return machine.cores()
