@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+FLOORS ?= .venv/floors
 MINIO ?= .venv/minio/bin/minio
 ON_LOOPBACK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' --
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 export DAGSTER_HOME ?= $(CURDIR)/.dagster_home
 
-.PHONY: install demo ui lint test test-ui test-cluster test-package bench clean
+.PHONY: install demo ui lint test test-ui test-cluster test-package test-floors bench clean
 
 install: $(INSTALLED)
 
@@ -50,6 +51,14 @@ test-cluster: install $(MINIO)
 
 test-package:
 	tests/package/check $(PYTHON) $(ARGS)
+
+$(FLOORS)/installed: tests/floors.txt pyproject.toml
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/pip install --quiet --requirement tests/floors.txt --editable '.[s3,dev]'
+	touch $@
+
+test-floors: $(FLOORS)/installed
+	$(FLOORS)/bin/pytest --numprocesses auto $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
