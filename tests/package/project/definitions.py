@@ -2,11 +2,12 @@
 
 import dagster as dg
 import polars as pl
-from wording import words
+from wording import lowered, words
 
 import cascade_dagster as cd
 
-lines = cd.from_table({"line": ["to be", "or not to be"]})
+lines = cd.from_table({"line": ["To be", "or not to be"]})
+lines = lines.each_batch(lowered, declares={"line": pl.String}, format="pandas", output="results")
 counts = lines.each(words, declares={"word": pl.String}).group_by("word").aggregate(times=cd.count())
 
 

@@ -1,2 +1,6 @@
 def words(line):
     yield from line.split()
+
+
+def lowered(batch):
+    return batch.assign(line=batch["line"].str.lower())
