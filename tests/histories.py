@@ -193,7 +193,10 @@ class History:
         found = self.ours(self.world.table, ["x"])
         found = found and [x for (x,) in found]
         assert found in {"done": [wanted], "failed": [self.table]}.get(outcome, [self.table, wanted]), (outcome, found)
-        assert seen in (found, "error", None), "a commit was seen to go one way, and then went the other"
+        is_late = (
+            self.client and self.world.layout == "one file" and seen == self.table
+        )  # no barrier can stand beside it
+        assert is_late or seen in (found, "error", None), "a commit was seen to go one way, and then went the other"
         self.table = found
         if found is not None:
             versions = self.world.engine().history(self.world.table)

@@ -85,7 +85,7 @@ class Engine:
     """Runs flows.
 
     - `storage`: a folder or `s3://` URI, for outputs without a path of their own and for scratch files.
-    - `memory`: for all workers together, such as "2GB". By default, half of the machine's.
+    - `memory`: for all workers together, such as "2GB". By default, half of what the process may use.
     - `workers`: tasks at once; by default one for each core. 0 runs everything in the caller's process.
     - `partitions`: shuffle every grouping and CoGroup into this many, instead of choosing from the sizes.
     - `spill_threshold`: a group over this many rows, or a size such as "64MB", goes to disk even if it fits.
