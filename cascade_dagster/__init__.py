@@ -4,14 +4,17 @@ import importlib
 import inspect
 import typing
 
-from cascade_dagster.engine.advice import Advice as Advice
-from cascade_dagster.engine.engine import Engine as Engine, Result as Result
-from cascade_dagster.engine.explain import Plan as Plan
-from cascade_dagster.engine.metrics import Metrics as Metrics
-from cascade_dagster.engine.operators.group import Group as Group
+from cascade_dagster.driver.engine import Engine as Engine, Result as Result
 from cascade_dagster.errors import CascadeError as CascadeError
 from cascade_dagster.frames import Object as Object
+from cascade_dagster.logical.aggregations.counts import count as count, n_unique as n_unique
+from cascade_dagster.logical.aggregations.custom import Aggregator as Aggregator
+from cascade_dagster.logical.aggregations.extremes import max as max, min as min, top_k as top_k
+from cascade_dagster.logical.aggregations.ordered import collect as collect, first as first, last as last
+from cascade_dagster.logical.aggregations.sums import mean as mean, std as std, sum as sum
+from cascade_dagster.logical.nodes import Trap as Trap
 from cascade_dagster.objects.tokens import Codec as Codec, TokenRegistry as TokenRegistry
+from cascade_dagster.operators.buffer_groups import Group as Group
 from cascade_dagster.pipes.arguments import asc as asc, desc as desc
 from cascade_dagster.pipes.combining import co_group as co_group, merge as merge, multi_group_by as multi_group_by
 from cascade_dagster.pipes.flow import Flow as Flow
@@ -29,12 +32,9 @@ from cascade_dagster.pipes.sources import (
     read_parquet as read_parquet,
 )
 from cascade_dagster.pipes.subassembly import SubAssembly as SubAssembly
-from cascade_dagster.plan.aggregations.counts import count as count, n_unique as n_unique
-from cascade_dagster.plan.aggregations.custom import Aggregator as Aggregator
-from cascade_dagster.plan.aggregations.extremes import max as max, min as min, top_k as top_k
-from cascade_dagster.plan.aggregations.ordered import collect as collect, first as first, last as last
-from cascade_dagster.plan.aggregations.sums import mean as mean, std as std, sum as sum
-from cascade_dagster.plan.nodes import Trap as Trap
+from cascade_dagster.reporting.advice import Advice as Advice
+from cascade_dagster.reporting.explain import Plan as Plan
+from cascade_dagster.reporting.metrics import Metrics as Metrics
 from cascade_dagster.storage.retention import StoredVersion as StoredVersion
 
 __version__ = "0.3.0"

@@ -8,7 +8,7 @@ from oracle import bag, table
 
 import cascade_dagster as cd
 from cascade_dagster.frames import Size
-from cascade_dagster.plan.aggregations.base import Aggregation, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, Steps
 from cascade_dagster.storage.formats.base import WritableFormat
 
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import cascade_dagster as cd
-from cascade_dagster.engine import machine
-from cascade_dagster.engine.settings import default_memory, default_workers
+from cascade_dagster.driver import machine
+from cascade_dagster.driver.settings import default_memory, default_workers
 
 GB = 10**9
 NO_V1_LIMIT = 9223372036854771712

@@ -8,7 +8,7 @@ from html import escape
 
 import numpy as np
 
-from cascade_dagster.engine.metrics import ShuffleMetrics
+from cascade_dagster.reporting.metrics import ShuffleMetrics
 
 _PANEL, _GAP, _LEFT, _TOP, _PLOT, _HEIGHT = 300, 30, 62, 58, 120, 206
 _MOST_BARS = 60

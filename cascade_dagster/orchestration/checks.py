@@ -10,13 +10,13 @@ from typing import Any
 
 import dagster as dg
 
-from cascade_dagster.engine.metrics import Metrics
-from cascade_dagster.engine.traps import WARNING_SHARE, trapped_shares
 from cascade_dagster.frames import MIB
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.graph import inputs_first
+from cascade_dagster.logical.ops import Op
+from cascade_dagster.operators.traps import WARNING_SHARE, trapped_shares
 from cascade_dagster.orchestration.specs import FlowSpecs
-from cascade_dagster.plan import nodes as n
-from cascade_dagster.plan.graph import inputs_first
-from cascade_dagster.plan.ops import Op
+from cascade_dagster.reporting.metrics import Metrics
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.engine.store import Store
+from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.storage import files

@@ -8,8 +8,8 @@ from typing import Any, get_args, get_origin
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.engine.engine import Engine
-from cascade_dagster.engine.given import Given
+from cascade_dagster.driver.engine import Engine
+from cascade_dagster.driver.given import Given
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import has_objects, require_columns
 from cascade_dagster.orchestration import internals, metadata

@@ -8,7 +8,7 @@ from typing import Any
 
 import dagster as dg
 
-from cascade_dagster.engine.engine import Engine
+from cascade_dagster.driver.engine import Engine
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration.specs import PATH_TEMPLATE
 from cascade_dagster.pipes.params import fill, names_in, partition_params

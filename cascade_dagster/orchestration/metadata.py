@@ -9,16 +9,16 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.engine.execution import OpRun
-from cascade_dagster.engine.explain import Plan
-from cascade_dagster.engine.metrics import Metrics
+from cascade_dagster.driver.execution import OpRun
 from cascade_dagster.frames import MIB
+from cascade_dagster.logical.fingerprints import digest
+from cascade_dagster.logical.lineage import column_sources
+from cascade_dagster.logical.nodes import Node
 from cascade_dagster.orchestration.charts import partition_chart
 from cascade_dagster.orchestration.locations import OUTPUT_PATH, OUTPUT_VERSION
 from cascade_dagster.orchestration.specs import table_schema
-from cascade_dagster.plan.fingerprints import digest
-from cascade_dagster.plan.lineage import column_sources
-from cascade_dagster.plan.nodes import Node
+from cascade_dagster.reporting.explain import Plan
+from cascade_dagster.reporting.metrics import Metrics
 from cascade_dagster.storage.manifests import Version
 
 _MOST_ROWS, _MOST_CHARTS, _MOST_COUNTERS, _MOST_ADVICE, _LONGEST_TEXT = 60, 3, 50, 10, 20_000

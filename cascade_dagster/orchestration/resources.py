@@ -8,11 +8,11 @@ from typing import Any
 import dagster as dg
 from pydantic import Field, PrivateAttr, field_validator
 
-from cascade_dagster.engine.engine import LOG, Engine, Result
-from cascade_dagster.engine.given import Given
-from cascade_dagster.engine.key_sources import open_key_set
-from cascade_dagster.engine.snapshots import Snapshots
+from cascade_dagster.driver.engine import LOG, Engine, Result
+from cascade_dagster.driver.given import Given
+from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.frames import as_schema
+from cascade_dagster.key_sets.sources import open_key_set
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.orchestration.internals import KeepsSettings
 from cascade_dagster.orchestration.locations import params_of_partition

@@ -12,6 +12,7 @@ import dagster as dg
 import msgspec
 
 from cascade_dagster.errors import CascadeError
+from cascade_dagster.logical.fingerprints import digest
 from cascade_dagster.orchestration import watched
 from cascade_dagster.orchestration.assets import DEFINED
 from cascade_dagster.orchestration.hand_offs import UNFINISHED
@@ -20,7 +21,6 @@ from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.orchestration.watched import Present
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, fill, names_in
-from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
 from cascade_dagster.storage.found import plain_listing
 from cascade_dagster.storage.listing import Tree

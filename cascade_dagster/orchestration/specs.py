@@ -9,14 +9,14 @@ from typing import Any
 
 import dagster as dg
 
-from cascade_dagster.engine.explain import stage_detail
 from cascade_dagster.frames import Object, Schema
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.fingerprints import code_versions, digest
+from cascade_dagster.logical.graph import inputs_first
+from cascade_dagster.logical.ops import Output
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import asset_path
-from cascade_dagster.plan import nodes as n
-from cascade_dagster.plan.fingerprints import code_versions, digest
-from cascade_dagster.plan.graph import inputs_first
-from cascade_dagster.plan.ops import Output
+from cascade_dagster.reporting.explain import stage_detail
 
 PATH_TEMPLATE = "cascade/path"
 """Definition metadata of every output: its own path, or empty if it is stored under its key."""

@@ -10,24 +10,24 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.engine.binding import Request
-from cascade_dagster.engine.cache import node_folder
-from cascade_dagster.engine.destinations import Destinations, check_distinct
-from cascade_dagster.engine.engine import Engine
-from cascade_dagster.engine.execution import OpRun, Staged, only_logged
-from cascade_dagster.engine.explain import Plan
-from cascade_dagster.engine.operators.rowwise import ExpectationError
-from cascade_dagster.engine.progress import progress_for
-from cascade_dagster.engine.snapshots import Snapshots
+from cascade_dagster.driver.binding import Request
+from cascade_dagster.driver.destinations import Destinations, check_distinct
+from cascade_dagster.driver.engine import Engine
+from cascade_dagster.driver.execution import OpRun, Staged, only_logged
+from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.fingerprints import digest
+from cascade_dagster.logical.ops import Op, Output
+from cascade_dagster.operators.cache import node_folder
+from cascade_dagster.operators.rowwise import ExpectationError
 from cascade_dagster.orchestration import hand_offs, internals, metadata, watched
 from cascade_dagster.orchestration.checks import Check, recorded_value
 from cascade_dagster.orchestration.locations import Asset, dimensions, params_of_partition
 from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.orchestration.upstream import Upstream
-from cascade_dagster.plan import nodes as n
-from cascade_dagster.plan.fingerprints import digest
-from cascade_dagster.plan.ops import Op, Output
+from cascade_dagster.reporting.explain import Plan
+from cascade_dagster.reporting.progress import progress_for
 from cascade_dagster.runners.base import Runner
 from cascade_dagster.storage import leases
 from cascade_dagster.storage.manifests import Version, Writer

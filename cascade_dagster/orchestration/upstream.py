@@ -9,15 +9,15 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.engine.binding import AssetPart
-from cascade_dagster.engine.engine import Engine
-from cascade_dagster.engine.snapshots import Snapshots
+from cascade_dagster.driver.binding import AssetPart
+from cascade_dagster.driver.engine import Engine
+from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.ops import Output
 from cascade_dagster.orchestration import internals
 from cascade_dagster.orchestration.locations import Asset, params_of_partition, series_of
 from cascade_dagster.orchestration.specs import FlowSpecs
-from cascade_dagster.plan import nodes as n
-from cascade_dagster.plan.ops import Output
 from cascade_dagster.storage.listing import Tree
 from cascade_dagster.storage.manifests import Version
 from cascade_dagster.tables import as_frame

@@ -9,14 +9,14 @@ from typing import Any
 
 import dagster as dg
 
-from cascade_dagster.engine.code import functions_of
-from cascade_dagster.engine.snapshots import Snapshots
+from cascade_dagster.driver.snapshots import Snapshots
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.fingerprints import reachable
+from cascade_dagster.logical.graph import inputs_first
+from cascade_dagster.logical.ops import Output
 from cascade_dagster.pipes.params import as_template
 from cascade_dagster.pipes.running import KeySet
-from cascade_dagster.plan import nodes as n
-from cascade_dagster.plan.fingerprints import reachable
-from cascade_dagster.plan.graph import inputs_first
-from cascade_dagster.plan.ops import Output
+from cascade_dagster.runners.code import functions_of
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import listing_key
 from cascade_dagster.storage.files import Entry

@@ -10,10 +10,10 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin
-from cascade_dagster.plan.aggregations.base import Aggregation
-from cascade_dagster.plan.formulas import Formula, readable
-from cascade_dagster.plan.keys import Keys, Order, SortKey
-from cascade_dagster.plan.nodes import Trap
+from cascade_dagster.logical.aggregations.base import Aggregation
+from cascade_dagster.logical.formulas import Formula, readable
+from cascade_dagster.logical.keys import Keys, Order, SortKey
+from cascade_dagster.logical.nodes import Trap
 
 Columns = str | Sequence[str]
 SortBy = str | SortKey | Sequence[str | SortKey] | None

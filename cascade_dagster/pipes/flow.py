@@ -9,14 +9,14 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, check_choice
+from cascade_dagster.logical.graph import inputs_first, rebuild, with_inputs
+from cascade_dagster.logical.nodes import ExternalSource, Label, Node
+from cascade_dagster.logical.ops import Output, cut_into_ops
+from cascade_dagster.logical.rules import TECHNIQUES
 from cascade_dagster.pipes.arguments import flatten, stage
 from cascade_dagster.pipes.params import PARTITION_PARAMS, Param, names_in
 from cascade_dagster.pipes.pipe import Pipe
 from cascade_dagster.pipes.sinks import Sink, output_name
-from cascade_dagster.plan.graph import inputs_first, rebuild, with_inputs
-from cascade_dagster.plan.nodes import ExternalSource, Label, Node
-from cascade_dagster.plan.ops import Output, cut_into_ops
-from cascade_dagster.plan.rules import TECHNIQUES
 from cascade_dagster.storage.file_sinks import FileSink
 
 

@@ -14,9 +14,9 @@ import polars as pl
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import as_schema
+from cascade_dagster.logical.formulas import param_marker
 from cascade_dagster.objects.values import MisfitError, fitter, to_series
 from cascade_dagster.pipes.arguments import stage
-from cascade_dagster.plan.formulas import param_marker
 from cascade_dagster.storage import files
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
 

@@ -11,6 +11,11 @@ import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice, check_count
 from cascade_dagster.frames import Schema, as_schema
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.aggregations.base import Aggregation
+from cascade_dagster.logical.aggregations.custom import WholeGroup
+from cascade_dagster.logical.formulas import Formula
+from cascade_dagster.logical.keys import Keys, Order
 from cascade_dagster.pipes import sinks
 from cascade_dagster.pipes.arguments import (
     Columns,
@@ -27,11 +32,6 @@ from cascade_dagster.pipes.arguments import (
 )
 from cascade_dagster.pipes.running import KeySet
 from cascade_dagster.pipes.sinks import Sink
-from cascade_dagster.plan import nodes as n
-from cascade_dagster.plan.aggregations.base import Aggregation
-from cascade_dagster.plan.aggregations.custom import WholeGroup
-from cascade_dagster.plan.formulas import Formula
-from cascade_dagster.plan.keys import Keys, Order
 from cascade_dagster.storage.formats.base import WritableFormat
 from cascade_dagster.storage.formats.csv import Csv
 from cascade_dagster.storage.formats.ndjson import Ndjson

@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice, check_count
+from cascade_dagster.logical.nodes import Node
 from cascade_dagster.pipes.arguments import Columns, as_keys, stage
 from cascade_dagster.pipes.params import written_path
-from cascade_dagster.plan.nodes import Node
 from cascade_dagster.storage import base
 from cascade_dagster.storage.file_sinks import MODES, FileSink
 from cascade_dagster.storage.formats.base import WritableFormat

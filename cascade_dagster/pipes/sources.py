@@ -8,11 +8,11 @@ from typing import Any
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice
 from cascade_dagster.frames import Schema, as_schema, check_schema
+from cascade_dagster.logical.nodes import AssetSource, ExternalSource, TableSource, Trap
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
 from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.pipe import Path, Pipe
 from cascade_dagster.pipes.sinks import check_character, check_format
-from cascade_dagster.plan.nodes import AssetSource, ExternalSource, TableSource, Trap
 from cascade_dagster.storage.datasets import Files
 from cascade_dagster.storage.formats.base import Format
 from cascade_dagster.storage.formats.csv import Csv

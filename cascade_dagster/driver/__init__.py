@@ -1,0 +1,1 @@
+"""Runs flows: binds each op, runs its stages, and commits its outputs."""

@@ -1,0 +1,256 @@
+"""Binds an op for one run: finds its sources' files and schemas, fills in parameters, and checks every stage."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import polars as pl
+
+from cascade_dagster.driver.settings import Settings
+from cascade_dagster.driver.snapshots import Snapshots
+from cascade_dagster.errors import CascadeError, Origin
+from cascade_dagster.frames import Schema, check_schema, concat, has_objects, require_columns
+from cascade_dagster.key_sets.sources import KeySource, open_key_set
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.core import core_form
+from cascade_dagster.logical.graph import Roots, inputs_first, with_inputs
+from cascade_dagster.logical.ops import Op, Output
+from cascade_dagster.logical.rules import optimize
+from cascade_dagster.operators.rowwise import not_canonical
+from cascade_dagster.operators.traps import trap_schemas
+from cascade_dagster.pipes.flow import Flow
+from cascade_dagster.storage.base import Destination, Snapshot, Source
+from cascade_dagster.storage.datasets import open_versions
+from cascade_dagster.storage.manifests import Version
+from cascade_dagster.tables import as_frame
+from cascade_dagster.widening import in_schema, unite, where_absent
+
+AssetPart = Version | pl.DataFrame | Output
+"""One partition of an asset: stored by the engine, loaded by its IO manager, or made by this very op."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One op to run, and where its inputs and outputs are.
+
+    `selected` are the outputs and `selected_traps` the traps that are wanted. `stored` gives an output that an op
+    wrote earlier (when only explaining, a source that stands for it). `assets` gives an asset's partitions. The op's
+    transactions end when `transactions` is closed.
+    """
+
+    flow: Flow
+    op: Op
+    selected: Collection[str]
+    selected_traps: Collection[str]
+    snapshots: Snapshots
+    destination: Callable[[Output], Destination]
+    trap_destination: Callable[[str], Destination]
+    transactions: ExitStack
+    stored: Callable[[Output], Version | n.Node]
+    assets: Callable[[n.AssetSource], Sequence[AssetPart]]
+    sources: Mapping[str, Any] = field(default_factory=dict)
+    hashes_rows: bool = False
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.snapshots.params
+
+    @property
+    def partition_key(self) -> str | None:
+        return self.params.get("partition_key")
+
+
+@dataclass(frozen=True)
+class BoundOp:
+    """`roots` has each output under its name, and under other names the stages that run only for their traps."""
+
+    outputs: Sequence[Output]
+    roots: Roots
+    written: Roots  # before the rules
+    rules_fired: list[str]
+    traps: Mapping[str, Schema]
+    key_sets: Mapping[n.Node, KeySource]
+    partly_absent: Sequence[tuple[str, str]]
+    """Each column that is null where a source lacks it, and where that is."""
+
+    @property
+    def nodes(self) -> list[n.Node]:
+        return inputs_first(self.roots.values())
+
+
+def source_names(node: n.Node) -> list[str]:
+    """What `sources=` may call a source."""
+    paths = list(node.source.paths) if isinstance(node, n.ExternalSource) else []
+    keys = ["/".join(node.key)] if isinstance(node, n.AssetSource) else []
+    return [] if node.inputs else [*filter(None, [node.origin.name]), *keys, *paths]
+
+
+def bind(request: Request, settings: Settings) -> BoundOp:
+    return _Binder(request, settings).bind()
+
+
+class _Binder:
+    def __init__(self, request: Request, settings: Settings) -> None:
+        self.request, self.settings = request, settings
+        flow = request.flow
+        self.literals = {
+            name: p.literal(request.params[name]) for name, p in flow.params.items() if p.dtype is not None
+        }
+        self.outputs = [output for output in request.op.outputs if output.name in request.selected]
+        unselected = (o for o in request.op.outputs if o.target.reads_back and o.node.inputs and not o.is_hand_off)
+        self.stored = {output.node: output for output in (*unselected, *request.op.upstream)}
+        self.snapshots: dict[Source, Snapshot] = {}
+        self.bound: dict[n.Node, n.Node] = {}
+        self.partly_absent: list[tuple[str, str]] = []
+        self.stages_with_traps: list[tuple[n.Trap, n.Node]] = []
+        self.key_sources: dict[object, tuple[n.Node, KeySource]] = {}
+
+    def _needed(self) -> tuple[list[n.Node], list[n.Node]]:
+        """The nodes to compute, and those with traps. A trap is replaced whole, so all its stages run if one does."""
+        traps, roots = set(self.request.selected_traps), [output.node for output in self.outputs]
+        while True:
+            trapped = [node for node in self.request.op.nodes if node.trap and node.trap.name in traps]
+            self.stored = {node: output for node, output in self.stored.items() if node not in (*roots, *trapped)}
+            nodes = inputs_first([*roots, *trapped], stop=self.stored.__contains__)
+            found = {node.trap.name for node in nodes if node.trap and node not in self.stored}
+            if found <= traps:
+                return nodes, trapped
+            traps |= found
+
+    def _bind(self, nodes: Sequence[n.Node]) -> None:
+        for node in (node for node in nodes if node not in self.bound):
+            with node.origin.blame():
+                if node in self.stored:
+                    self.bound[node] = self._stored(self.stored[node])
+                    continue
+                made = (
+                    self._stage(node, [self.bound[each] for each in node.inputs]) if node.inputs else self._source(node)
+                )
+                self.stages_with_traps += [(node.trap, made if node.inputs else node)] if node.trap else []
+                is_off = isinstance(made, n.Expect) and not self.request.flow.runs_level(made.level)
+                self.bound[node] = made.inputs[0] if is_off else made
+
+    def bind(self) -> BoundOp:
+        (nodes, trapped), bound = self._needed(), self.bound
+        self._bind(nodes)
+        roots = {output.name: bound[output.node] for output in self.outputs}
+        for output in self.outputs:
+            with output.origin.blame():
+                output.target.check(roots[output.name].schema)
+        for number, node in enumerate(reversed(trapped)):
+            if bound[node] not in inputs_first(roots.values()):
+                roots[f"trap {number}"] = bound[node]
+        must_prune = any(scan.snapshot.unreadable for scan in _scans(roots.values()))
+        optimized, fired = optimize(roots, self.request.flow.disabled - ({"prune_columns"} if must_prune else set()))
+        for scan in _scans(optimized.values()):
+            for name in (name for name in scan.columns if name in scan.snapshot.unreadable):
+                raise scan.origin.error(scan.snapshot.unreadable[name])
+        self._check_objects(inputs_first(optimized.values()))
+        key_sets = dict(self.key_sources.values())
+        for scan in _scans(optimized.values()):
+            self.partly_absent += (each for each in scan.snapshot.partly_absent.items() if each[0] in scan.columns)
+        traps = trap_schemas(self.stages_with_traps)
+        return BoundOp(self.outputs, optimized, roots, fired, traps, key_sets, self.partly_absent)
+
+    def _stage(self, node: n.Node, inputs: list[n.Node]) -> n.Node:
+        if isinstance(node, n.Membership) and node.key_set is not None:
+            wanted = node.own_keys(inputs[0].schema)
+            if (key := (node.key_set, *wanted.items())) not in self.key_sources:
+                source = open_key_set(node.key_set, self.settings.key_sets, wanted, self.request.snapshots)
+                self.key_sources[key] = (
+                    n.KeySetSource(origin=node.origin, name=node.key_set, columns=source.schema),
+                    source,
+                )
+            inputs.append(self.key_sources[key][0])
+        try:
+            return core_form(with_inputs(node, inputs), self.literals)
+        except CascadeError as error:
+            raise _in_terms_of_sources(error, node, _scans(inputs)) from None
+
+    def _source(self, node: n.Node) -> n.Node:
+        given = [name for name in source_names(node) if name in self.request.sources]
+        declared = node.source.declared if isinstance(node, n.ExternalSource) else getattr(node, "declared", None) or {}
+        if given:
+            frame = as_frame(self.request.sources[given[0]])
+            require_columns(dict(frame.schema), declared)
+            return _table(node.origin, [frame], declared)
+        if isinstance(node, n.ExternalSource):
+            if node.source not in self.snapshots:
+                self.snapshots[node.source] = node.source.snapshot(self.request.snapshots)
+            return _scan(node.origin, self.snapshots[node.source], node.trap)
+        return self._asset(node) if isinstance(node, n.AssetSource) else node
+
+    def _asset(self, node: n.AssetSource) -> n.Node:
+        found, declared = self.request.assets(node), node.declared or {}
+        if not found and node.missing == "error":
+            raise CascadeError(
+                f"this run maps to no partition of {'/'.join(node.key)}; to read none, pass missing='empty'"
+            )
+        versions = [each for each in found if isinstance(each, Version)]
+        frames = [each for each in found if isinstance(each, pl.DataFrame)]
+        stored = [*(each.manifest.schema for each in versions), *(dict(each.schema) for each in frames)]
+        parts: list[n.Node] = [_scan(node.origin, open_versions(versions, declared))] if versions else []
+        parts += [_table(node.origin, frames, declared)] if frames or not found else []
+        tables = [("a loaded table", dict(each.schema), bool(each.height)) for each in frames]
+        self.partly_absent += where_absent(tables, parts[-1].schema if frames else (), "partitions").items()
+        for output in (each for each in found if isinstance(each, Output)):
+            self._bind(inputs_first([output.node], stop=self.stored.__contains__))
+            stored.append(self.bound[output.node].schema)
+            parts += [self.bound[output.node], *([_table(node.origin, [], declared)] if declared else [])]
+        if node.missing == "error" and (unknown := [name for name in declared if all(name not in s for s in stored)]):
+            where = versions[0].path if versions else "/".join(node.key)
+            raise CascadeError(f"there is no column {unknown[0]!r} in {where}; the columns are {list(stored[0])}")
+        merged = n.Merge(origin=node.origin, inputs=tuple(parts), fills_missing=True)
+        return parts[0] if len(parts) == 1 else core_form(merged, {})
+
+    def _stored(self, output: Output) -> n.Node:
+        stored = self.request.stored(output)
+        if isinstance(stored, n.Node):
+            return stored
+        origin = replace(output.node.origin, kind="read", name=output.name)
+        return _scan(origin, replace(open_versions([stored]), may_hold_pickles=output.is_hand_off))
+
+    def _check_objects(self, nodes: Sequence[n.Node]) -> None:
+        tokens = self.settings.tokens
+        for node in nodes:
+            with node.origin.blame():
+                if isinstance(node, n.Scan) and any(map(has_objects, node.schema.values())):
+                    for file, meanings in node.snapshot.tokens():
+                        tokens.check_stored(meanings, file)
+                keys = node.keys_by_input[0] if node.inputs else ()
+                objects = [key for key in keys if has_objects(node.inputs[0].schema[key])]
+                if objects and not any(codec.canonical for codec in tokens.codecs.values()):
+                    raise not_canonical(objects[0], "objects")
+
+
+def _scan(origin: Origin, snapshot: Snapshot, trap: n.Trap | None = None) -> n.Scan:
+    return n.Scan(origin=origin, snapshot=snapshot, columns=tuple(snapshot.schema), trap=trap)
+
+
+def _scans(roots: Iterable[n.Node]) -> list[n.Scan]:
+    return [node for node in inputs_first(roots) if isinstance(node, n.Scan)]
+
+
+def _table(origin: Origin, frames: Sequence[pl.DataFrame], declared: Schema) -> n.TableSource:
+    tables = [(f"table {number}", dict(each.schema), bool(each.height)) for number, each in enumerate(frames, 1)]
+    schema, conflicts = unite(tables, declared)
+    for cause in conflicts.values():
+        raise CascadeError(cause)
+    check_schema(schema)
+    return n.TableSource(origin=origin, frame=concat([in_schema(each, schema) for each in frames], schema))
+
+
+def _in_terms_of_sources(error: CascadeError, node: n.Node, scans: Sequence[n.Scan]) -> CascadeError:
+    """A stage may fail on a column only because the files lack it, or because its type could not be read."""
+    reads = {name for formula in node.formulas for name in formula.expr.meta.root_names()}
+    for scan in scans:
+        for name, cause in scan.snapshot.unreadable.items():
+            if "Null" in str(error).replace("null", "Null") and (name in reads or repr(name) in str(error)):
+                return node.origin.error(cause)
+    if scans and re.search("no column|unable to find column|not found", str(error)):
+        error.args = (f"{error} (the rows come from {', '.join(dict.fromkeys(s.snapshot.name for s in scans))})",)
+    return error

@@ -1,0 +1,44 @@
+"""Where a run writes each of a flow's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from cascade_dagster.driver.snapshots import Snapshots
+from cascade_dagster.driver.store import Store
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.pipes.params import PARTITION_PARAMS, fixed_folder, names_in
+from cascade_dagster.storage.base import Destination
+from cascade_dagster.storage.history import real
+
+
+@dataclass(frozen=True)
+class Destinations:
+    """`owner` is the start of each sink's name."""
+
+    store: Store
+    run: Snapshots
+    owner: str
+
+    def of(self, key: Sequence[str], template: str | None = None) -> Destination:
+        """Without a path of its own, an output lies in the storage under its key."""
+        partition_key = self.run.params.get("partition_key")
+        if template is None:
+            path, root = (self.store.output_path(tuple(key), each) for each in (partition_key, None))
+        else:
+            path, folder = self.run.path(template), fixed_folder(template)
+            root = path if folder is None else self.run.path(folder)
+        is_own = template is not None and (partition_key is None or bool({*PARTITION_PARAMS} & {*names_in(template)}))
+        return Destination(path, root, "/".join([self.owner, *key]), self.run.writer, partition_key, is_own)
+
+    def at(self, path: str) -> Destination:
+        return Destination(path, path, self.owner, self.run.writer, None)
+
+
+def check_distinct(destinations: Mapping[str, Destination]) -> None:
+    paths = {name: real(destination.path) for name, destination in destinations.items()}
+    for name, path in paths.items():
+        for other, outer in paths.items():
+            if other != name and f"{path}/".startswith(f"{outer}/"):
+                raise CascadeError(f"the outputs {name!r} and {other!r} would both be stored in {outer}")

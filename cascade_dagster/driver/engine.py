@@ -1,0 +1,318 @@
+"""The engine: runs, plans and tidies flows, with or without Dagster."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from cascade_dagster.driver.binding import Request
+from cascade_dagster.driver.destinations import Destinations, check_distinct
+from cascade_dagster.driver.execution import OpRun, Staged, run_op
+from cascade_dagster.driver.given import Given
+from cascade_dagster.driver.settings import (
+    Settings,
+    default_memory,
+    default_workers,
+    parse_memory,
+    parse_spill_threshold,
+)
+from cascade_dagster.driver.snapshots import Snapshots
+from cascade_dagster.driver.store import Store
+from cascade_dagster.errors import CascadeError, Origin
+from cascade_dagster.frames import empty
+from cascade_dagster.logical.nodes import AssetSource, Node, TableSource
+from cascade_dagster.logical.ops import Op, Output
+from cascade_dagster.objects.tokens import TokenRegistry
+from cascade_dagster.operators.budget import Budget
+from cascade_dagster.pipes.flow import Flow
+from cascade_dagster.reporting.advice import Advice
+from cascade_dagster.reporting.explain import Plan
+from cascade_dagster.reporting.metrics import Metrics
+from cascade_dagster.reporting.progress import Progress, progress_for
+from cascade_dagster.runners import code
+from cascade_dagster.runners.base import Cluster, Runner
+from cascade_dagster.runners.local import InlineRunner, LocalRunner
+from cascade_dagster.storage import commits, files, leases, retention
+from cascade_dagster.storage.datasets import open_versions, read_whole
+from cascade_dagster.storage.history import History
+from cascade_dagster.storage.manifests import Version, Writer
+from cascade_dagster.storage.retention import StoredVersion
+
+LOG = logging.getLogger("cascade_dagster")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a run stored and measured. Its tables are those that the run wrote, even if another run replaces them."""
+
+    metrics: Metrics
+    plan: Plan
+    outputs: Mapping[str, Version]
+    _traps: Mapping[str, Version]
+
+    @property
+    def advice(self) -> list[Advice]:
+        return self.plan.advice
+
+    def table(self, name: str) -> pa.Table:
+        """A sink's or checkpoint's rows, in memory."""
+        return read_whole(open_versions([_named(self.outputs, "output", name)])).to_arrow()
+
+    def trap(self, name: str) -> pa.Table:
+        """A trap's rows, with `trap_stage` and `trap_error`."""
+        return read_whole(open_versions([_named(self._traps, "trap", name)])).to_arrow()
+
+    def path(self, name: str) -> str:
+        """An output's or a trap's own path, which shows its current version."""
+        return _named({**self._traps, **self.outputs}, "output", name).path
+
+
+def _named(written: Mapping[str, Version], kind: str, name: str) -> Version:
+    if name not in written:
+        raise CascadeError(f"the run has no {kind} {name!r}; it has {list(written)}")
+    return written[name]
+
+
+class Engine:
+    """Runs flows.
+
+    - `storage`: a folder or `s3://` URI, for outputs without a path of their own and for scratch files.
+    - `memory`: for all workers together, such as "2GB". By default, half of what the process may use.
+    - `workers`: tasks at once; by default one for each core. 0 runs everything in the caller's process.
+    - `partitions`: shuffle every grouping and CoGroup into this many, instead of choosing from the sizes.
+    - `spill_threshold`: a group over this many rows, or a size such as "64MB", goes to disk even if it fits.
+    - `key_sets`: for each name, a path or the values.
+    - `tokens`: a `TokenRegistry`, or what one takes.
+    - `ray_address`: run the tasks on this Ray cluster. Every path must then be one that its nodes can reach.
+    - `show_keys`: whether errors and metrics may name keys of 10,000 rows or more.
+    - `retention_hours`: how long superseded versions and cached key sets stay.
+    """
+
+    def __init__(
+        self,
+        storage: str | os.PathLike[str] | None = None,
+        *,
+        memory: int | str | None = None,
+        workers: int | None = None,
+        partitions: int | None = None,
+        spill_threshold: int | str | None = None,
+        key_sets: Mapping[str, Any] | None = None,
+        tokens: TokenRegistry | Mapping[int, Any] | str | None = None,
+        ray_address: str | None = None,
+        show_keys: bool = True,
+        retention_hours: float = 6,
+    ) -> None:
+        with Origin.here("Engine").blame():
+            self.settings = Settings(
+                storage=files.absolute(storage or "cascade_storage"),
+                memory=None if memory is None else parse_memory(memory),
+                workers=workers,
+                partitions=partitions,
+                **parse_spill_threshold(spill_threshold),
+                key_sets={
+                    name: list(keys) if isinstance(keys, Iterator) else keys
+                    for name, keys in dict(key_sets or {}).items()
+                },
+                tokens=TokenRegistry.of(tokens).with_site_tokens(),
+                ray_address=ray_address or None,
+                show_keys=show_keys,
+                retention_hours=retention_hours,
+            )
+        self.store = Store(self.settings.storage)
+
+    def run(
+        self,
+        flow: Flow,
+        *,
+        params: Mapping[str, Any] | None = None,
+        partition_key: str | None = None,
+        sources: Mapping[Any, Any] | None = None,
+        sinks: Mapping[str, str | os.PathLike[str]] | None = None,
+        log: logging.Logger = LOG,
+    ) -> Result:
+        """Run the flow, and commit its outputs once every op has succeeded.
+
+        `sources` replaces sources, by name or asset key, with tables. `sinks` gives outputs other paths.
+        """
+        return self.run_as(Writer(uuid.uuid4().hex), "", flow, Given(params, partition_key, sources, sinks), log)
+
+    def run_as(self, writer: Writer, owner: str, flow: Flow, given: Given, log: logging.Logger) -> Result:
+        """`run`, for an orchestrator that may repeat it. `owner` tells its sinks from the same flow's elsewhere."""
+        with ExitStack() as transactions:
+            with progress_for(log) as progress, self.runner(Origin.here("run")) as runner:
+                runs = self._each_op(flow, given, writer, owner, transactions, runner, log, progress)
+            # Traps go first: an output is never newer than the record of the rows that it lacks.
+            staged = {("trap", name): each for run in runs.values() for name, each in run.traps.items()}
+            staged |= {
+                ("output", o.name): runs[op].outputs[o.name] for op in runs for o in op.outputs if not o.is_hand_off
+            }
+            committed = _commit_all(staged)
+        for each in staged.values():
+            each.tidy(self.settings.retention_seconds, log)
+        metrics = Metrics()
+        for run in runs.values():
+            metrics.add(run.metrics)
+        outputs, traps = ({name: v for (k, name), v in committed.items() if k == kind} for kind in ("output", "trap"))
+        return Result(metrics, Plan(flow, runs), outputs, traps)
+
+    def plan(
+        self,
+        flow: Flow,
+        *,
+        params: Mapping[str, Any] | None = None,
+        partition_key: str | None = None,
+        sources: Mapping[Any, Any] | None = None,
+    ) -> Plan:
+        """What `run` would do, from the sources' schemas and a few sampled batches. No function is called."""
+        with ExitStack() as cleanup:
+            given = Given(params, partition_key, sources)
+            return Plan(flow, self._each_op(flow, given, Writer(), "", cleanup, None, LOG, lambda *_: None))
+
+    def history(self, output: str | os.PathLike[str], *, partition_key: str | None = None) -> list[StoredVersion]:
+        """The retained versions of an output, given by its name or its path, newest first."""
+        with Origin.here("history").blame():
+            return retention.versions(self._history_of(output, partition_key))
+
+    def restore(self, output: str | os.PathLike[str], id: int, *, partition_key: str | None = None) -> StoredVersion:
+        """Make a version that `history` lists the current one, as a new commit."""
+        with Origin.here("restore").blame():
+            return retention.restore(self._history_of(output, partition_key), id)
+
+    def _history_of(self, output: str | os.PathLike[str], partition_key: str | None) -> History:
+        is_name = type(output) is str and re.fullmatch(r"[\w-]+(?:/[\w-]+)*", output)
+        if is_name and (named := self.store.history_of(str(output), partition_key)):
+            return named
+        if not commits.look(history := History.of(files.absolute(output))).is_known:
+            raise CascadeError(
+                f"there is no output named {os.fspath(output)!r}, and none at {history.path}; "
+                "for a partitioned one, pass partition_key="
+            )
+        return history
+
+    def vacuum(self) -> None:
+        """Remove every superseded version, cached key set and dead run's file now. Runs that still read them fail."""
+        with Origin.here("vacuum").blame():
+            self.store.vacuum()
+
+    @contextmanager
+    def runner(self, origin: Origin) -> Iterator[Runner]:
+        workers, address = self.settings.workers, self.settings.ray_address
+        runner: Runner
+        if workers == 0:
+            runner = InlineRunner()
+        elif address:
+            with origin.blame():
+                from cascade_dagster.runners.ray import RayRunner
+
+                runner = RayRunner(address, workers)
+        else:
+            runner = LocalRunner(workers or default_workers())
+        with closing(runner):
+            yield runner
+
+    def run_op(self, request: Request, runner: Runner | None, log: logging.Logger, progress: Progress) -> OpRun:
+        """One op, for an orchestrator that runs each by itself."""
+        settings = self.settings
+        workers = runner.slots if runner else settings.workers or default_workers()
+        memory = settings.memory or default_memory(runner.memory if isinstance(runner, Cluster) else None)
+        budget = Budget(memory, workers, runner.is_one_machine if runner else not settings.ray_address)
+        return run_op(request, settings, budget, runner, log, progress)
+
+    def _each_op(
+        self,
+        flow: Flow,
+        given: Given,
+        writer: Writer,
+        owner: str,
+        transactions: ExitStack,
+        runner: Runner | None,
+        log: logging.Logger,
+        progress: Progress,
+    ) -> dict[Op, OpRun]:
+        if not isinstance(flow, Flow):
+            raise CascadeError(f"expected a cd.Flow(name, sinks=...), not {type(flow).__name__}")
+        runs: dict[Op, OpRun] = {}
+        with flow.origin.blame():
+            hand_offs = transactions.enter_context(leases.working_folder(self.store.scratch))
+            snapshots, tables = Snapshots(given.param_values(flow), writer), given.tables(flow)
+            places = Destinations(self.store, snapshots, owner + flow.name)
+            destinations = {
+                name: places.of(given.asset_key or [name], path) for name, path in given.paths(flow).items()
+            }
+            check_distinct(destinations)
+            if runner:
+                given.spare_real_outputs(flow, destinations)
+            if len(flow.ops) > 1 and runner and not runner.runs_in_caller:
+                # Or a function that cannot be pickled would fail only after earlier ops.
+                code.pickled_sizes(code.functions_of(flow.nodes), runner.is_one_machine)
+
+            def stored(output: Output) -> Version | Node:
+                run = next(run for op, run in runs.items() if output in op.outputs)
+                if runner:
+                    return run.outputs[output.name].rows
+                origin, schema = (
+                    replace(output.node.origin, kind="read", name=output.name),
+                    run.bound.roots[output.name].schema,
+                )
+                return TableSource(origin=origin, frame=empty(schema), stands_for=run.sizes[output.name])
+
+            for op in flow.ops:
+                request = Request(
+                    flow=flow,
+                    op=op,
+                    selected=[output.name for output in op.outputs],
+                    selected_traps=op.traps,
+                    snapshots=snapshots,
+                    destination=lambda o: places.at(hand_offs) if o.is_hand_off else destinations[o.name],
+                    trap_destination=lambda name: places.of([flow.name, name]),
+                    transactions=transactions,
+                    stored=stored,
+                    assets=lambda node: self._stored_asset(node, snapshots),
+                    sources=tables,
+                )
+                runs[op] = self.run_op(request, runner, log, progress)
+        return runs
+
+    def _stored_asset(self, node: AssetSource, snapshots: Snapshots) -> list[Version]:
+        """Without Dagster, an asset is the output of that name in this engine's storage."""
+        if node.partition_mapping is not None:
+            raise CascadeError(
+                "only Dagster can apply a partition mapping; run the flow there, or pass the table in sources="
+            )
+        paths = dict.fromkeys(
+            self.store.output_path(node.key, key) for key in (snapshots.params.get("partition_key"), None)
+        )
+        versions = (retention.current(path, snapshots.writer) for path in paths)
+        version = snapshots.once(f"asset {node.key}", lambda: next(filter(None, versions), None))
+        if version is None and len(paths) == 1 and any(files.files_below(next(iter(paths)))):
+            raise CascadeError(
+                f"{next(iter(paths))} has files, and is no one output; for a partitioned asset, pass partition_key=, "
+                "or read its folder with cd.read_parquet"
+            )
+        if version is None and node.missing == "error":
+            raise CascadeError(f"there is no stored output at {next(iter(paths))}; run the flow that writes it first")
+        return [version] if version else []
+
+
+def _commit_all(staged: Mapping[tuple[str, str], Staged]) -> dict[tuple[str, str], Version]:
+    """Each commit is atomic by itself, so all are checked before the first is made."""
+    for each in list(staged.values())[1:]:
+        with each.origin.blame():
+            each.transaction.check()
+    committed: dict[tuple[str, str], Version] = {}
+    for key, each in staged.items():
+        try:
+            committed[key] = each.commit()
+        except CascadeError as error:
+            if committed:
+                error.args = (f"{error} (already committed: {', '.join(name for _, name in committed)})",)
+            raise
+    return committed

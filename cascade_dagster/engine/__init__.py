@@ -1,1 +1,0 @@
-"""Runs an op: binds its sources, lowers it to tasks shuffle by shuffle, and commits its outputs."""

@@ -1,0 +1,1 @@
+"""Key sets: where their keys come from, and the form in which tasks load them."""

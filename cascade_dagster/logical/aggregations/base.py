@@ -1,0 +1,72 @@
+"""What an aggregator must provide."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Schema, empty, hidden, require_columns
+from cascade_dagster.logical.formulas import Formula
+from cascade_dagster.logical.keys import Order, columns_of
+
+STATE_BYTES = 16  # of one column of a state, for one group
+
+StateName = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Expressions over a group. `partial` and `merge` give the same state columns, and `merge` skips null states.
+
+    An aggregator without `merge` needs each group whole. `ordered` ones get rows in the grouping's `sort_by` order.
+    """
+
+    partial: list[pl.Expr]
+    merge: list[pl.Expr] | None
+    finish: pl.Expr
+    ordered: bool = False
+
+
+class Aggregation(ABC):
+    """One column of `aggregate`."""
+
+    column: str | None
+
+    def __init__(self, column: str | None) -> None:
+        if isinstance(column, pl.Expr):
+            column = Formula(column).column or column
+        if not isinstance(column, str | None):
+            raise CascadeError(f"an aggregator takes a column's name, not {column}; compute it first in with_columns()")
+        self.column = column
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset(() if self.column is None else (self.column,))
+
+    @property
+    def value(self) -> pl.Expr:
+        return pl.col(str(self.column))
+
+    @abstractmethod
+    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
+        """`state` makes a column name for each part of the state."""
+
+    def dtype(self, schema: Schema, order: Order) -> pl.DataType:
+        require_columns(schema, self.reads)
+        return _result_type(self, order, tuple((name, schema[name]) for name in {*self.reads, *columns_of(order)}))
+
+    def refuse(self, dtype: pl.DataType) -> CascadeError:
+        return CascadeError(f"{type(self).__name__.lower()} does not apply to column {self.column!r} of type {dtype}")
+
+
+@lru_cache(1024)
+def _result_type(aggregation: Aggregation, order: Order, columns: tuple[tuple[str, pl.DataType], ...]) -> pl.DataType:
+    """Only running the steps shows it for certain, and each rewrite of the plan asks again."""
+    steps = aggregation.steps(dict(columns), hidden, order)
+    rows = empty(dict(columns) or {"": pl.Null()})
+    return rows.lazy().group_by(pl.lit(0)).agg(steps.partial).select(steps.finish).collect(engine="in-memory").dtypes[0]

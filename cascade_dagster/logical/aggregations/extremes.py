@@ -1,0 +1,57 @@
+"""The least and greatest values. NaN is greater than every number, as it is in a sort."""
+
+import polars as pl
+
+from cascade_dagster.errors import check_count
+from cascade_dagster.frames import Schema, has_objects
+from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
+from cascade_dagster.logical.keys import Order
+
+
+class Min(Aggregation):
+    def pick(self, values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+        return values.drop_nulls().sort().first() if dtype.is_nested() else values.min()
+
+    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
+        dtype, best = schema[str(self.column)], state("best")
+        if has_objects(dtype):
+            raise self.refuse(dtype)
+        return Steps([self.pick(self.value, dtype).alias(best)], [self.pick(pl.col(best), dtype)], pl.col(best))
+
+
+class Max(Min):
+    def pick(self, values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+        if dtype.is_nested():
+            return values.drop_nulls().sort().last()
+        return values.nan_max() if dtype.is_float() else values.max()
+
+
+class TopK(Aggregation):
+    def __init__(self, column: str, k: int) -> None:
+        super().__init__(column)
+        check_count("k", k, 1)
+        self.k = k
+
+    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
+        def greatest(values: pl.Expr) -> pl.Expr:
+            return values.drop_nulls().sort(descending=True).head(self.k).implode().alias(state("best"))
+
+        if has_objects(dtype := schema[str(self.column)]):
+            raise self.refuse(dtype)
+        best = pl.col(state("best"))
+        return Steps([greatest(self.value)], [greatest(best.explode())], pl.when(best.list.len() > 0).then(best))
+
+
+def min(column: str) -> Aggregation:
+    """The least value."""
+    return Min(column)
+
+
+def max(column: str) -> Aggregation:
+    """The greatest value."""
+    return Max(column)
+
+
+def top_k(column: str, k: int) -> Aggregation:
+    """A list of the `k` greatest values, greatest first."""
+    return TopK(column, k)

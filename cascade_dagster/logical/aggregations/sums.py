@@ -1,0 +1,105 @@
+"""Sums, means and standard deviations."""
+
+from decimal import Decimal
+
+import polars as pl
+
+from cascade_dagster.frames import Schema
+from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
+from cascade_dagster.logical.keys import Order
+
+_WRAPPED = 2.0**127
+
+
+def _may_wrap(dtype: pl.DataType) -> bool:
+    """Whether a sum of its values could exceed 128 bits."""
+    return dtype in (pl.Int128, pl.UInt128) or (isinstance(dtype, pl.Decimal) and dtype.precision > 19)
+
+
+class Sum(Aggregation):
+    """Exact types add up in 128 bits, so only a total that does not fit is an error, whatever the order."""
+
+    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
+        dtype = schema[str(self.column)]
+        if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null, pl.Duration)):
+            raise self.refuse(dtype)
+        partial, total = self._total(dtype, state)
+        if isinstance(dtype, pl.Decimal) and _may_wrap(dtype):
+            total = total.cast(pl.Decimal(38, 0)) * pl.lit(Decimal(1).scaleb(-dtype.scale))
+        elif dtype == pl.Duration:
+            total = total.cast(pl.Int64).cast(dtype)
+        elif not (dtype.is_float() or dtype.is_decimal()):
+            total = total.cast(pl.UInt64 if dtype == pl.UInt64 else pl.Int64)
+        return self._steps(partial, total, state)
+
+    def _total(self, dtype: pl.DataType, state: StateName) -> tuple[list[pl.Expr], pl.Expr]:
+        total, rough = state("sum"), state("rough")
+        exact = self.value.to_physical().cast(pl.Float64 if dtype.is_float() else pl.Int128)
+        if not _may_wrap(dtype):  # Polars gives a sum of decimals 38 digits
+            return [(self.value if dtype.is_decimal() else exact).sum().alias(total)], pl.col(total)
+        # A wrapped sum is right whenever the true one fits, and a floating-point sum beside it tells whether it does.
+        # If not, the cast that follows gets a value that it must refuse.
+        wrapped = (pl.col(rough) - pl.col(total).cast(pl.Float64)).abs() > _WRAPPED
+        checked = pl.when(wrapped).then(pl.lit(2**127 - 1, pl.Int128)).otherwise(total)
+        return [exact.sum().alias(total), exact.cast(pl.Float64).sum().alias(rough)], checked
+
+    def _steps(self, partial: list[pl.Expr], result: pl.Expr, state: StateName) -> Steps:
+        partial = [*partial, self.value.count().cast(pl.Int64).alias(state("count"))]
+        merge = [pl.col(part.meta.output_name()).sum() for part in partial]
+        return Steps(partial, merge, pl.when(pl.col(state("count")) > 0).then(result))
+
+
+class Mean(Sum):
+    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
+        dtype, count = schema[str(self.column)], pl.col(state("count"))
+        if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null, pl.Duration, pl.Datetime)):
+            raise self.refuse(dtype)
+        if _may_wrap(dtype):
+            partial, total = [self.value.cast(pl.Float64).sum().alias(state("sum"))], pl.col(state("sum"))
+        else:
+            partial, total = self._total(dtype, state)
+        mean = (total // count).cast(pl.Int64).cast(dtype) if dtype.is_temporal() else total.cast(pl.Float64) / count
+        return self._steps(partial, mean, state)
+
+
+class Std(Aggregation):
+    """Merges counts, means and squared deviations, which stays accurate where sums of squares cancel."""
+
+    def __init__(self, column: str, ddof: int) -> None:
+        super().__init__(column)
+        self.ddof = ddof
+
+    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
+        if not ((dtype := schema[str(self.column)]).is_numeric() or dtype == pl.Null):
+            raise self.refuse(dtype)
+        value = self.value.cast(pl.Float64)
+        count, mean, squares = (pl.col(state(part)) for part in ("count", "mean", "squares"))
+        merged_mean = (mean * count).sum() / count.sum()
+        return Steps(
+            partial=[
+                value.count().cast(pl.Int64).alias(state("count")),
+                value.mean().alias(state("mean")),
+                (value.var(ddof=0) * value.count()).alias(state("squares")),
+            ],
+            merge=[
+                count.sum(),
+                pl.when(count.sum() > 0).then(merged_mean).alias(state("mean")),
+                (squares + count * (mean - merged_mean) ** 2).sum(),
+            ],
+            finish=pl.when(count > self.ddof).then((squares / (count - self.ddof)).sqrt()),
+        )
+
+
+def sum(column: str) -> Aggregation:
+    """The total. Integers and decimals are exact, and an error if the total exceeds 64 bits or 38 digits."""
+    return Sum(column)
+
+
+def mean(column: str) -> Aggregation:
+    """The mean of the values that are not null."""
+    return Mean(column)
+
+
+def std(column: str, ddof: int = 1) -> Aggregation:
+    """The standard deviation: of a sample, or of a population with `ddof=0`."""
+    return Std(column, ddof)

@@ -1,0 +1,128 @@
+"""Stages that need their rows in groups or in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Schema, has_objects, hidden, joined_schema, require_columns
+from cascade_dagster.logical.aggregations.base import Aggregation, Steps
+from cascade_dagster.logical.aggregations.custom import Aggregator, WholeGroup, check_order
+from cascade_dagster.logical.formulas import Formula
+from cascade_dagster.logical.keys import Keys, Order, columns_of, key_schema
+from cascade_dagster.logical.nodes.base import Node, node
+from cascade_dagster.logical.nodes.rows import PythonStage
+
+
+def _check_order(schema: Schema, order: Order) -> None:
+    require_columns(schema, columns_of(order))
+    if objects := [name for name in columns_of(order) if has_objects(schema[name])]:
+        raise CascadeError(f"objects have no order; sort by a column taken from {objects[0]!r} instead")
+
+
+@node
+class Buffer(PythonStage):
+    keys: tuple[Keys, ...]
+    orders: tuple[Order, ...]
+    declares: Schema
+
+    may_shuffle = True
+
+    @property
+    def keys_by_input(self) -> tuple[Keys, ...]:
+        return self.keys
+
+    def derive(self, *inputs: Schema) -> Schema:
+        for schema, keys, order in zip(inputs, self.keys, self.orders, strict=True):
+            require_columns(schema, keys)
+            _check_order(schema, order)
+        return joined_schema(key_schema(inputs, self.keys), self.declares)
+
+
+@node
+class Sort(Node):
+    order: Order
+    limit: int | None = None
+
+    may_shuffle = True
+
+    def derive(self, *inputs: Schema) -> Schema:
+        _check_order(inputs[0], self.order)
+        return inputs[0]
+
+
+@node
+class Grouping(Node):
+    keys: Keys
+    order: Order = ()
+
+    may_shuffle = True
+
+    @property
+    def keys_by_input(self) -> tuple[Keys, ...]:
+        return (self.keys,)
+
+    def derive(self, *inputs: Schema) -> Schema:
+        require_columns(inputs[0], self.keys)
+        _check_order(inputs[0], self.order)
+        return inputs[0]
+
+
+@node
+class Unique(Grouping):
+    """Without keys, whole rows are compared."""
+
+    keep: str = "first"
+
+
+@node
+class Window(Grouping):
+    values: tuple[Formula, ...]
+
+    def derive(self, *inputs: Schema) -> Schema:
+        schema = Grouping.derive(self, *inputs)
+        return schema | joined_schema(*(self.made_by(part, schema) for v in self.values for part in v.resolved(schema)))
+
+    def made_by(self, value: Formula, schema: Schema) -> Schema:
+        check_order(value, self.order)
+        return value.types(schema, lambda frame: frame.select(self.over_group(value)))
+
+    def over_group(self, value: Formula) -> pl.Expr:
+        return value.expr.over(self.keys) if self.keys else value.expr
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return self.values
+
+
+def _state_name(index: int, part: str) -> str:
+    return hidden(f"{index}_{part}")
+
+
+@node
+class Aggregate(Grouping):
+    aggregations: Mapping[str, Aggregation]
+
+    def derive(self, *inputs: Schema) -> Schema:
+        schema = Grouping.derive(self, *inputs)
+        results = {name: each.dtype(schema, self.order) for name, each in self.aggregations.items()}
+        return joined_schema({key: schema[key] for key in self.keys}, results)
+
+    @cached_property
+    def steps(self) -> dict[str, Steps]:
+        return {
+            name: each.steps(self.inputs[0].schema, partial(_state_name, index), self.order)
+            for index, (name, each) in enumerate(self.aggregations.items())
+        }
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return tuple(each.formula for each in self.aggregations.values() if isinstance(each, WholeGroup))
+
+    @property
+    def observes_rows(self) -> bool:
+        in_python = any(isinstance(each, Aggregator) for each in self.aggregations.values())
+        return in_python or any(formula.calls_python for formula in self.formulas)

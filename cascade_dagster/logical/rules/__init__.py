@@ -1,0 +1,34 @@
+"""The rewrites, in the order in which they run. A rule takes an op's roots and gives new ones, or the same."""
+
+from collections.abc import Callable, Collection
+from importlib import import_module
+
+from cascade_dagster.logical.graph import Roots
+
+_ORDER = (
+    "share_subplans",  # first, while equal sub-plans still look equal
+    "read_twice",  # gives each reader its own scan, for the next rules to narrow
+    "anti_join",  # before its filter is moved
+    "top_n",
+    "filter_early",
+    "prune_columns",  # last, since moved filters free columns
+)
+RULES: dict[str, Callable[[Roots], Roots]] = {
+    name: getattr(import_module(f"{__name__}.{name}"), name) for name in _ORDER
+}
+"""Each is the function of its name, in the module of its name."""
+
+CHOICES = ("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query")
+"""What the engine decides from sizes. Like the rules, each can be switched off."""
+
+TECHNIQUES = (*RULES, *CHOICES)
+
+
+def optimize(roots: Roots, disabled: Collection[str]) -> tuple[Roots, list[str]]:
+    """The rewritten plan, and the names of the rules that changed it."""
+    fired = []
+    for name, rule in RULES.items():
+        if name not in disabled and (rewritten := rule(roots)) != roots:
+            roots = rewritten
+            fired.append(name)
+    return roots, fired

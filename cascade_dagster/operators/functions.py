@@ -1,0 +1,159 @@
+"""The user's Python on each row or each batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import repeat
+from types import GeneratorType
+from typing import Any
+
+import polars as pl
+
+from cascade_dagster.errors import LIBRARY_ERRORS
+from cascade_dagster.frames import (
+    Batches,
+    Schema,
+    compacted,
+    concat,
+    contains,
+    has_objects,
+    hidden,
+    slices,
+)
+from cascade_dagster.logical.keys import Keys
+from cascade_dagster.logical.nodes import Trap, node
+from cascade_dagster.objects.values import MisfitError
+from cascade_dagster.operators.budget import Budget, Reservation
+from cascade_dagster.operators.calls import OWNER, PYTHON_BYTES, Caller, Values, user_error, with_hooks
+from cascade_dagster.operators.rowwise import Observing, row_position
+from cascade_dagster.operators.tasks import Task
+from cascade_dagster.tables import as_frame, as_pandas
+
+PYTHON_VALUES = Reservation(fixed=12 * PYTHON_BYTES)
+_KEEP = hidden("keep")
+
+
+@node
+class Calling(Observing):
+    function: int
+    args: Keys
+    declares: Schema
+
+    @property
+    def calls_python(self) -> bool:
+        return True
+
+    def reservation(self, budget: Budget) -> Reservation:
+        return PYTHON_VALUES
+
+    def output(self, rows: pl.DataFrame, results: pl.DataFrame, owners: pl.Series | None = None) -> pl.DataFrame:
+        """The selected columns: results where they are declared, else those of each result's input row."""
+
+        def column(name: str) -> pl.Series:
+            return (
+                results[name] if name in self.declares else rows[name] if owners is None else rows[name].gather(owners)
+            )
+
+        return pl.DataFrame(list(map(column, self.schema)))
+
+
+@node
+class Each(Calling):
+    """A filter if it declares nothing."""
+
+    trap: Trap | None
+
+    def batches(self, task: Task) -> Batches:
+        function = task.code.functions[self.function]
+        caller = Caller(task, self, function, self.declares or {_KEEP: pl.Boolean()}, self.trap)
+        call = function if self.declares else lambda *arguments: _truth(function(*arguments))
+        seen = 0
+        with with_hooks(task, function):
+            for rows in (rows for batch in task.input(self) for rows in slices(batch, PYTHON_BYTES)):
+                columns = [caller.values.of(rows[name]) for name in self.args]
+                calls: Iterable[Any] = zip(*columns, strict=True) if columns else repeat((), rows.height)
+                for results in caller.call(calls, rows, partial(self._position, task, seen), call):
+                    yield self.output(rows, results, (results if self.declares else results.filter(_KEEP))[OWNER])
+                seen += rows.height
+
+    def _position(self, task: Task, before: int, row: int) -> str:
+        return row_position(task, self, before + row)
+
+
+def _truth(answer: Any) -> bool:
+    if hasattr(answer, "__next__") or hasattr(answer, "__await__"):
+        raise MisfitError("a filter must return true or false, not a generator or a coroutine")
+    return bool(answer)
+
+
+@node
+class EachBatch(Calling):
+    format: str
+    row_for_row: bool
+
+    def batches(self, task: Task) -> Batches:
+        function, values, seen = task.code.functions[self.function], Values(task), 0
+        with with_hooks(task, function):
+            for batch in task.input(self):
+                try:
+                    given = function(self._as_format(batch.select(self.args), values))
+                    tables = given if isinstance(given, GeneratorType) else [given]
+                    results = (self._declared(table, values) for table in tables)
+                    if self.row_for_row:
+                        whole = concat(list(results), self.declares)
+                        if whole.height != batch.height:
+                            raise MisfitError(
+                                f"it gave {whole.height} rows for {batch.height}; that needs output='results'"
+                            )
+                        results = iter([whole])  # type: ignore[assignment]
+                    for result in results:
+                        yield self.output(batch, result)
+                except Exception as error:
+                    raise user_error(function, error, f"the batch from {row_position(task, self, seen)}") from error
+                seen += batch.height
+
+    def _as_format(self, batch: pl.DataFrame, values: Values) -> Any:
+        """Objects are decoded for pandas. Polars and Arrow carry them encoded."""
+        if self.format != "pandas":
+            return batch if self.format == "polars" else batch.to_arrow()
+        objects = {column.name: values.of(column) for column in batch if has_objects(column.dtype)}
+        return as_pandas(batch).assign(**objects)
+
+    def _declared(self, table: Any, values: Values) -> pl.DataFrame:
+        objects = {}
+        if type(table).__module__.startswith("pandas") and hasattr(table, "columns"):
+            names = [name for name, dtype in self.declares.items() if has_objects(dtype) and name in table]
+            objects = {name: list(map(values.fitter(self.declares[name]), table[name])) for name in names}
+            table = table.drop(columns=names)
+        frame = as_frame(table)
+        columns = {**frame.to_dict(), **{n: values.series(n, data, self.declares[n]) for n, data in objects.items()}}
+        if columns.keys() != self.declares.keys():
+            raise MisfitError(f"it gave the columns {list(columns)}, but {list(self.declares)} are declared")
+        return pl.DataFrame([_own(_fitted(columns[name], dtype)) for name, dtype in self.declares.items()])
+
+
+def _own(column: pl.Series) -> pl.Series:
+    """A column of numbers may be a view of the function's own array, which it may fill again for the next batch."""
+    may_be_view = contains(column.dtype, lambda leaf: leaf.is_numeric() or leaf.is_temporal())
+    return compacted(column.to_frame()).to_series() if may_be_view else column
+
+
+def _kind(dtype: pl.DataType) -> object:
+    return "number" if dtype.is_numeric() else "text" if dtype in (pl.String, pl.Categorical, pl.Enum) else type(dtype)
+
+
+def _fitted(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """The column in its declared type, if that is of the same kind and changes no value."""
+    if column.dtype == dtype or column.null_count() == len(column):
+        return column if column.dtype == dtype else pl.Series(column.name, dtype=dtype).clear(len(column))
+    if _kind(column.dtype) == _kind(dtype) or (dtype == pl.Date and column.dtype == pl.Datetime):
+        zones = (getattr(each, "time_zone", None) is None for each in (column.dtype, dtype))
+        try:
+            cast = column.cast(dtype)
+            rounds = dtype.is_float() and column.dtype.is_float() and cast.is_finite().equals(column.is_finite())
+            if len(set(zones)) == 1 and (rounds or cast.cast(column.dtype).equals(column)):
+                return cast
+        except LIBRARY_ERRORS:
+            pass
+    raise MisfitError(f"column {column.name!r} came as {column.dtype}, with values that do not fit {dtype}")

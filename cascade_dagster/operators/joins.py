@@ -1,0 +1,244 @@
+"""Joins. One routine serves every kind and either held side: it pairs row numbers, then fetches the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+import polars as pl
+
+from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, copied_bytes, hidden
+from cascade_dagster.logical.keys import Keys
+from cascade_dagster.logical.nodes import node
+from cascade_dagster.operators import bloom
+from cascade_dagster.operators.budget import Budget, Reservation
+from cascade_dagster.operators.direct_index import DirectIndex
+from cascade_dagster.operators.meters import Meter
+from cascade_dagster.operators.pieces import large_groups, pieces
+from cascade_dagster.operators.reading import Read, collect
+from cascade_dagster.operators.spill import InMemory, chunks, load
+from cascade_dagster.operators.tasks import Operator, Part, Task
+from cascade_dagster.shuffle.blocks import Blocks
+
+_ROW = (hidden("left_row"), hidden("right_row"))
+_STREAMED_PER_HELD = 8
+Marks = np.ndarray[Any, np.dtype[np.bool_]]
+
+
+@dataclass(frozen=True)
+class JoinSpec:
+    """What a join gives: its `pairs`, each side's `unmatched` rows, or the left's `matched` ones. Sides are 0 and 1."""
+
+    schemas: tuple[Schema, ...]
+    keys: tuple[Keys, ...]
+    output: Schema
+    pairs: bool
+    unmatched: tuple[bool, ...]
+    matched: bool
+    nulls_equal: bool
+    where: pl.Expr | None
+    tested: frozenset[str]
+    is_opaque: bool = False
+    counted_side: int | None = None
+
+    def tracks(self, side: int) -> bool:
+        """Whether the join must know which of this side's rows matched."""
+        return self.unmatched[side] or (self.matched and side == 0) or side == self.counted_side
+
+    def padded(self, rows: pl.DataFrame) -> pl.DataFrame:
+        nulls = [pl.lit(None, dtype).alias(name) for name, dtype in self.output.items() if name not in rows]
+        return rows.with_columns(nulls).select(list(self.output))
+
+    def _numbered_keys(self, side: int, rows: pl.DataFrame) -> pl.LazyFrame:
+        keys = (pl.col(key).alias(str(index)) for index, key in enumerate(self.keys[side]))
+        return rows.lazy().select(pl.int_range(pl.len(), dtype=pl.UInt32).alias(_ROW[side]), *keys)
+
+    def _matches(self, sides: Sequence[pl.DataFrame], held: int, index: DirectIndex | None) -> Batches:
+        """The row numbers of pairs with equal keys, a bounded number at a time however much the join multiplies."""
+        if index:
+            found = index.find(sides[1 - held][self.keys[1 - held][0]])
+            return iter([pl.DataFrame(dict(zip((_ROW[1 - held], _ROW[held]), found, strict=True)))])
+        left, right = (self._numbered_keys(side, rows) for side, rows in enumerate(sides))
+        if self._on:
+            build: Any = ("force_left", "force_right")[held]
+            query = left.join(right, self._on, nulls_equal=self.nulls_equal, build_side=build)
+        else:
+            query = left.join(right, how="cross")
+        return query.select(_ROW).collect_batches(maintain_order=False)
+
+    @property
+    def _on(self) -> list[str]:
+        return [str(index) for index in range(len(self.keys[0]))]
+
+    def run_block(
+        self,
+        sides: Sequence[pl.DataFrame],
+        held: int,
+        index: DirectIndex | None,
+        marks: Sequence[Marks | None],
+        batch_bytes: int,
+    ) -> Batches:
+        """Join two frames: give the pairs, and mark the rows that matched."""
+        if not self.pairs and self.where is None and not index:
+            for side, own in enumerate(marks):
+                if own is not None:
+                    mine, theirs = (self._numbered_keys(each, sides[each]) for each in (side, 1 - side))
+                    found = mine.join(theirs, self._on, how="semi", nulls_equal=self.nulls_equal).select(_ROW[side])
+                    own[found.collect().to_series().to_numpy()] = True
+            return
+        # With coalesced keys, a pair takes the left's.
+        payloads = (sides[0].rechunk(), sides[1].drop(self.schemas[0], strict=False).rechunk())
+        columns = [(side, column) for side in (0, 1) for column in payloads[side]]
+        tested = _Fetcher([(side, column) for side, column in columns if column.name in self.tested], batch_bytes)
+        wanted = _Fetcher(columns if self.pairs else [], batch_bytes)
+        for pairs in self._matches(sides, held, index):
+            if self.where is not None:
+                holds = self.where.cast(pl.Boolean)
+                pairs = pl.concat(part.hstack(rows).filter(holds).select(_ROW) for part, rows in tested.of(pairs))
+            for side, own in enumerate(marks):
+                if own is not None:
+                    own[pairs[_ROW[side]].to_numpy()] = True
+            if self.pairs:
+                yield from (pl.DataFrame(rows) for _, rows in wanted.of(pairs))
+
+
+class _Fetcher:
+    """Fetches some columns of each side for pairs of row numbers, a batch at a time."""
+
+    def __init__(self, columns: Sequence[tuple[int, pl.Series]], batch_bytes: int) -> None:
+        self._columns, self._batch_bytes = columns, batch_bytes
+        # Fetching text copies only a view of it, but lists are copied whole, and one may dwarf the others.
+        self._lists = [(side, copied_bytes(column).to_numpy()) for side, column in columns if column.dtype.is_nested()]
+        self._width = 1 + sum(Size.of(column.to_frame()).width for _, column in columns if not column.dtype.is_nested())
+
+    def of(self, pairs: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, list[pl.Series]]]:
+        step = max(1, int(self._batch_bytes / self._width))
+        cuts = list(range(step, pairs.height, step))
+        if self._lists:
+            sizes = self._width + sum(each[pairs[_ROW[side]].to_numpy()] for side, each in self._lists)
+            cuts = (np.flatnonzero(np.diff(np.cumsum(sizes) // self._batch_bytes)) + 1).tolist()
+        for start, stop in pairwise([0, *cuts, pairs.height]):
+            part = pairs[start:stop]
+            yield part, [column.gather(part[_ROW[side]]) for side, column in self._columns]
+
+
+def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: Part, streamed: Batches) -> Batches:
+    """Stream one side past the other. A held side that is not in memory is read again for each streamed chunk."""
+    streamed_side, size = 1 - held_side, held.size
+    if size.working <= task.hold and not isinstance(held, InMemory):
+        held = InMemory(load(task, held, spec.schemas[held_side]))
+    if isinstance(held, InMemory):
+        held = InMemory(held.frame.rechunk())
+    index = DirectIndex.of(held.frame.select(spec.keys[held_side])) if isinstance(held, InMemory) else None
+    # Large chunks spread what each pays anew: a hash table, or weighing the held side's lists.
+    pays_nothing = index and not any(dtype.is_nested() for dtype in spec.schemas[held_side].values())
+    chunk_bytes = task.batch_bytes if pays_nothing else max(MIB, _STREAMED_PER_HELD * size.working)
+
+    def held_blocks() -> Iterator[tuple[pl.DataFrame, Marks | None]]:
+        start = 0
+        frames = [(held.frame, True)] if isinstance(held, InMemory) else chunks(task, task.read(held), task.hold)
+        for block, _ in frames:
+            yield block.rechunk(), None if held_marks is None else held_marks[start : start + block.height]
+            start += block.height
+
+    def leftovers(side: int, rows: pl.DataFrame, marks: Marks | None) -> Batches:
+        if marks is not None:
+            task.meter(operator).matched_rows += int(marks.sum()) if side == spec.counted_side else 0
+            if spec.unmatched[side] and not marks.all():
+                yield spec.padded(rows.filter(~marks))
+            elif spec.matched and side == 0:
+                yield rows.filter(marks)
+
+    held_marks = np.zeros(int(size.rows), bool) if spec.tracks(held_side) else None
+    for chunk, _ in chunks(task, streamed, min(task.hold, chunk_bytes)):
+        marks = np.zeros(chunk.height, bool) if spec.tracks(streamed_side) else None
+        for block, block_marks in held_blocks() if size.rows else ():
+            order = 1 if held_side else -1
+            yield from spec.run_block(
+                [chunk, block][::order], held_side, index, [marks, block_marks][::order], task.batch_bytes
+            )
+        yield from leftovers(streamed_side, chunk, marks)
+        del chunk
+    for block, block_marks in held_blocks() if held_marks is not None else ():
+        yield from leftovers(held_side, block, block_marks)
+
+
+@node
+class Joining(Operator):
+    spec: JoinSpec
+    held_side: int
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not self.spec.is_opaque
+
+
+@node
+class HashJoin(Joining):
+    """Every task holds all of one side, which each process loads once. Its one input is the other side."""
+
+    held: tuple[Blocks, ...]
+    cache_key: str
+    sifts: bool
+
+    is_row_wise: ClassVar[bool] = True
+
+    @property
+    def held_size(self) -> Size:
+        return sum((part.size for part in self.held), Size())
+
+    def reservation(self, budget: Budget) -> Reservation:
+        working = self.held_size.working
+        return Reservation(factor=2, most=_STREAMED_PER_HELD * working, fixed=replica_cost(self.held_size))
+
+    def batches(self, task: Task) -> Batches:
+        schema = self.spec.schemas[self.held_side]
+
+        def read() -> pl.DataFrame:
+            return concat([load(task, task.nearby(part), schema) for part in self.held], schema).rechunk()
+
+        frame, loaded = task.state.load(self.cache_key, read, self.held_size.bytes)
+        task.meter(self).loads += loaded
+        task.report.key_set_loads += loaded and not self.spec.pairs
+        held, streamed, keys = InMemory(frame), task.input(self), self.spec.keys
+        if self.sifts:
+            words = bloom.words_for(held.size.rows)
+            build = partial(bloom.filter_of, task.read(held), keys[self.held_side], words)
+            bits, _ = task.state.load(self.stage, build, 8 * words)
+            streamed = bloom.sifted(streamed, keys[1 - self.held_side], bits, Meter())
+        return join(task, self, self.spec, self.held_side, held, streamed)
+
+
+def replica_cost(size: Size) -> float:
+    """The rows, and a hash table of their keys."""
+    return 2 * size.working
+
+
+@node
+class CoGroup(Joining):
+    """Joins a partition of each side. With `chooses_side`, it holds whichever turns out smaller."""
+
+    chooses_side: bool
+    expected: float
+
+    def reservation(self, budget: Budget) -> Reservation:
+        return Reservation(factor=4, expected=self.expected)
+
+    def _held(self, parts: Sequence[Any]) -> list[int]:
+        smaller = min((self.held_side, 1 - self.held_side), key=lambda side: parts[side].size.working)
+        return [smaller if self.chooses_side else self.held_side]
+
+    def batches(self, task: Task) -> Batches:
+        (side,) = self._held(self.inputs) if all(isinstance(each, Read) for each in self.inputs) else [self.held_side]
+        held = collect(task, self, side, task.hold)
+        if isinstance(held, InMemory) and large_groups(task, [held], [self.spec.keys[side]]).is_empty():
+            yield from join(task, self, self.spec, side, held, task.input(self, 1 - side))
+            return
+        parts = [held, collect(task, self, 1 - side, task.hold)][:: -1 if side else 1]
+        for piece in pieces(task, self, parts, self.spec.keys, self._held):
+            (side,) = self._held(piece.parts)
+            yield from join(task, self, self.spec, side, piece.parts[side], task.read(piece.parts[1 - side]))

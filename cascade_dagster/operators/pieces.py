@@ -1,0 +1,132 @@
+"""Splits rows that do not fit, on disk and again if need be, into whole groups or sorted ranges that do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import MIB, Batches, Schema, Size, compacted, hidden, slices
+from cascade_dagster.logical.keys import Keys, Order, columns_of, sort
+from cascade_dagster.operators.spill import chunks, load, spilled
+from cascade_dagster.operators.tasks import Operator, Part, Task
+from cascade_dagster.shuffle.blocks import Blocks
+from cascade_dagster.shuffle.routing import AroundPivots, ByRange, Router
+from cascade_dagster.storage import files
+
+NAMED_FROM_ROWS = 10_000
+_MOST_WAYS = 128
+_SAMPLE_ROWS = 4096
+
+
+def _split(task: Task, operator: Operator, part: Part, router: Router, count: int) -> list[Blocks]:
+    writer = task.block_writer(task.own_disk)
+    for chunk, _ in chunks(task, task.read(part), task.hold):
+        router.route(chunk).write(chunk, writer)
+    return spilled(task, operator, writer).by_partition(count)
+
+
+def _ways(working: float, hold: int) -> int:
+    return min(_MOST_WAYS, math.ceil(1.5 * working / hold))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole groups, with a part for each input. With a `key`, it is that one group, and may not fit in memory."""
+
+    parts: Sequence[Part]
+    key: pl.DataFrame | None = None
+
+    def too_large(self, task: Task, what: str) -> CascadeError:
+        size = sum((part.size for part in self.parts), Size())
+        group = describe_key(self.key, size.rows, task.run.show_keys)
+        return CascadeError(
+            f"{what} needs {group} in memory at once ({size}), and its share of the budget holds "
+            f"{task.hold / MIB:,.0f} MiB; raise memory, or use cd's other aggregators or a buffer, which take any size"
+        )
+
+
+def describe_key(key: pl.DataFrame | None, rows: float, show_keys: bool) -> str:
+    """A key with few rows may identify someone, so it is never named."""
+    if key is None or not key.width:
+        return "the whole input"
+    return f"the key {key_text(key)}" if show_keys and rows >= NAMED_FROM_ROWS else f"one key of {key.columns}"
+
+
+def key_text(key: pl.DataFrame) -> str:
+    text = ", ".join("null" if value is None else str(value) for value in key.row(0))
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def pieces(
+    task: Task,
+    operator: Operator,
+    parts: Sequence[Part],
+    keys: Sequence[Keys],
+    held: Callable[[Sequence[Part]], Sequence[int]] = lambda parts: range(len(parts)),
+    depth: int = 1,
+) -> Iterator[Piece]:
+    """Splits inputs alike, until those that are `held` fit in memory together or have only one key left.
+
+    Each round takes its commonest key out, so it ends even when no hash could divide the rows.
+    """
+    sides = held(parts)
+    working = sum(parts[side].size.working for side in sides)
+    if not keys[0]:
+        yield Piece(parts, pl.DataFrame() if working > task.hold else None)
+        return
+    if working > task.hold:
+        largest = max(sides, key=lambda side: parts[side].size.working)
+        first = next(task.read(parts[largest])).select(keys[largest])
+        pivots = first.group_by(keys[largest]).len(hidden("rows")).top_k(1, by=hidden("rows")).drop(hidden("rows"))
+    elif (pivots := large_groups(task, [parts[side] for side in sides], [keys[side] for side in sides])).is_empty():
+        yield Piece(parts)
+        return
+    pivots, ways = compacted(pivots.rename(dict(zip(pivots.columns, keys[0], strict=True)))), _ways(working, task.hold)
+    count = pivots.height + ways
+    split = [
+        _split(task, operator, part, AroundPivots(own, pivots, ways, depth), count)
+        for part, own in zip(parts, keys, strict=True)
+    ]
+    for number, piece in enumerate(zip(*split, strict=True)):
+        if number < pivots.height:
+            yield Piece(piece, pivots.slice(number, 1))
+        elif any(part.size.rows for part in piece):
+            yield from pieces(task, operator, piece, keys, held, depth + 1)
+    for path in (path for part in split for path in part[0].paths):
+        files.remove(path)
+
+
+def is_past_threshold(task: Task, size: Size) -> bool:
+    return size.rows > (task.run.spill_rows or math.inf) or size.bytes > (task.run.spill_bytes or math.inf)
+
+
+def large_groups(task: Task, parts: Sequence[Part], keys: Sequence[Keys]) -> pl.DataFrame:
+    """The keys whose groups are past the user's `spill_threshold`."""
+    found = []
+    for part, own in zip(parts, keys, strict=True):
+        if own and is_past_threshold(task, part.size):
+            most = task.run.spill_rows or (task.run.spill_bytes or 0) / part.size.width
+            rows = pl.concat(batch.select(own) for batch in task.read(part))
+            large = rows.group_by(own).len(hidden("rows")).filter(pl.col(hidden("rows")) > most)
+            found.append(large.select(pl.col(name).alias(alias) for name, alias in zip(own, keys[0], strict=True)))
+    return pl.concat(found).unique() if found else pl.DataFrame()
+
+
+def in_order(task: Task, operator: Operator, part: Part, schema: Schema, order: Order) -> Batches:
+    """Sorts rows of any size, by splitting them into ranges that fit."""
+    size = part.size
+    if size.working <= task.hold or size.rows <= 1:
+        yield from slices(sort(load(task, part, schema), order), task.batch_bytes)
+        return
+    step = max(1, int(size.rows // _SAMPLE_ROWS), int(8 * size.bytes // task.hold))
+    sample = pl.concat(compacted(batch.select(columns_of(order)).gather_every(step)) for batch in task.read(part))
+    router = ByRange.from_sample(order, sample, max(2, _ways(size.working, task.hold)))
+    ranges = _split(task, operator, part, router, router.partitions)
+    for number, rows in enumerate(ranges):
+        yield from task.read(rows) if number % 2 else in_order(task, operator, rows, schema, order)
+    for path in ranges[0].paths:
+        files.remove(path)

@@ -1,0 +1,163 @@
+"""Where a task's rows come from: files, tables, blocks, or other tasks' pipelines."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Batches, Size, has_objects
+from cascade_dagster.logical.keys import Keys, with_keys
+from cascade_dagster.logical.nodes import Trap, node
+from cascade_dagster.objects.tokens import census
+from cascade_dagster.operators.budget import Budget, Reservation
+from cascade_dagster.operators.spill import spool
+from cascade_dagster.operators.tasks import Operator, Part, StoppedError, Task
+from cascade_dagster.shuffle.blocks import Blocks
+from cascade_dagster.storage.base import Split
+
+
+@dataclass(frozen=True, eq=False)
+class KeyFiltered:
+    """The rows of some blocks whose key is, or is not, among a few."""
+
+    blocks: Blocks
+    keys: Keys
+    among: pl.DataFrame
+    present: bool
+
+    @property
+    def size(self) -> Size:
+        """At most; and for a hot key's strays, close to nothing."""
+        return Size() if self.present else self.blocks.size
+
+    def read(self, batch_bytes: int) -> Batches:
+        return (
+            with_keys(batch, self.keys, self.among, present=self.present) for batch in self.blocks.read(batch_bytes)
+        )
+
+
+@node
+class Read(Operator):
+    """`first_row` places its rows in their table. `shuffle` is the one towards whose row count they go."""
+
+    parts: tuple[Part, ...]
+    first_row: int | None = None
+    shuffle: int | None = None
+    is_replica: bool = False
+
+    keeps_rows = True
+
+    @property
+    def size(self) -> Size:
+        return sum((part.size for part in self.parts), Size())
+
+    def batches(self, task: Task) -> Batches:
+        task.reading.append((0, "the stage's input", self.first_row))
+        self.count(task, 0)
+        for part in self.parts:
+            for batch in task.read(part):
+                self.count(task, batch.height)
+                yield batch
+
+    def count(self, task: Task, rows: int) -> None:
+        if self.shuffle is not None:
+            task.report.shuffle_rows_read[self.shuffle] += rows
+            task.report.shuffle_rows_copied[self.shuffle] += rows * self.is_replica
+
+
+@node
+class ReadFiles(Read):
+    parts: tuple[Split, ...]
+    trap: Trap | None
+    may_hold_pickles: bool
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.trap is None
+
+    def batches(self, task: Task) -> Batches:
+        reject = partial(task.trap, self, self.trap) if self.trap else None
+        objects = [] if self.may_hold_pickles else [name for name, dtype in self.schema.items() if has_objects(dtype)]
+        rows = 0
+        for part in self.parts:
+            task.reading.append((rows, part.name, part.first_row))
+            for batch in part.read(task.batch_bytes, reject):
+                for name in objects:
+                    tokens, unregistered = census(batch[name])
+                    if unregistered is not None or not tokens <= part.tokens:
+                        raise CascadeError(f"{part.name} holds objects without a recorded token in {name!r}")
+                rows += batch.height
+                yield batch
+
+
+def collect(task: Task, operator: Operator, index: int, limit: float) -> Part:
+    """All the rows of an operator's input. Those that are in files already need no copy to be read again."""
+    source = operator.inputs[index]
+    stored = [part for part in source.parts if isinstance(part, Blocks)] if isinstance(source, Read) else []
+    if not (isinstance(source, Read) and len(stored) == len(source.parts) and source.size.working > limit):
+        return spool(task, operator, source.schema, task.input(operator, index), limit)
+    rows = int(source.size.rows)
+    source.count(task, rows)
+    task.meter(source).rows_out += rows
+    task.meter(operator).rows_in += rows
+    return Blocks.joined(stored)
+
+
+@node
+class Gather(Operator):
+    """The rows of several pipelines in one task: in order, or with `threads`, as they come."""
+
+    threads: int
+
+    def reservations(self, budget: Budget) -> list[Reservation]:
+        def weight(reservations: Collection[Reservation]) -> float:
+            return sum(each.cost(budget.usable) for each in reservations)
+
+        heaviest = max((child.reservations(budget) for child in self.inputs), key=weight)
+        return [*heaviest, budget.streaming] * self.threads
+
+    def batches(self, task: Task) -> Batches:
+        if self.threads == 1:
+            for index in range(len(self.inputs)):
+                yield from task.input(self, index)
+            return
+        waiting, arrived = iter(self.inputs), queue.Queue[pl.DataFrame | BaseException | None](self.threads)
+        abandoned = threading.Event()
+
+        def work(own: Task) -> None:
+            try:
+                with own:
+                    for child in waiting:
+                        for batch in own.pull(child, self):
+                            arrived.put(batch)
+                            if abandoned.is_set():
+                                raise StoppedError
+                arrived.put(None)
+            except BaseException as error:
+                arrived.put(error)
+
+        helpers = [Task(task.assignment) for _ in range(self.threads)]
+        for helper in helpers:
+            threading.Thread(target=work, args=(helper,), name="cascade-gather", daemon=True).start()
+        running = len(helpers)
+        try:
+            while running:
+                item = arrived.get()
+                if isinstance(item, pl.DataFrame):
+                    yield item
+                    continue
+                running -= 1
+                if item is not None:
+                    raise item
+        finally:
+            abandoned.set()
+            while running:
+                running -= not isinstance(arrived.get(), pl.DataFrame)
+        for helper in helpers:
+            task.report.add(helper.report)

@@ -1,0 +1,261 @@
+"""Work that can be done in parts and merged: aggregates, `unique` and top-N."""
+
+from __future__ import annotations
+
+import functools
+import math
+import pickle
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, ClassVar
+
+import cloudpickle
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Batches, Schema, Size, empty
+from cascade_dagster.logical.aggregations.base import STATE_BYTES
+from cascade_dagster.logical.keys import Keys, Order, canonical, sort
+from cascade_dagster.logical.nodes import node
+from cascade_dagster.operators.budget import Budget, Reservation
+from cascade_dagster.operators.calls import Values, user_error
+from cascade_dagster.operators.pieces import Piece, pieces
+from cascade_dagster.operators.spill import InMemory, chunks, load, spool
+from cascade_dagster.operators.tasks import Operator, Task
+
+
+@dataclass(frozen=True)
+class Reducer(ABC):
+    """Rows become states, one for each key; states merge; a state is finished. `task` is None only for no rows."""
+
+    keys: Keys
+
+    @abstractmethod
+    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame: ...
+
+    def merge(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
+        return self.partial(states, task)
+
+    def finish(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
+        return states
+
+    @property
+    def calls_python(self) -> bool:
+        return False
+
+    @property
+    def state_bytes(self) -> int:
+        """What a group's state takes beyond the row that began it."""
+        return 0
+
+    def state_schema(self, rows: Schema) -> Schema:
+        return dict(self.partial(empty(rows), None).schema)
+
+
+@dataclass(frozen=True)
+class KeepOne(Reducer):
+    order: Order = ()
+    keep: Any = "first"
+
+    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
+        return sort(rows, self.order).unique(self.keys, keep=self.keep if self.order else "any")
+
+
+@dataclass(frozen=True)
+class KeepBest(Reducer):
+    order: Order
+    rows: int
+
+    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
+        return sort(rows.lazy(), self.order).head(self.rows).collect()
+
+
+@dataclass(frozen=True)
+class InPython:
+    """A user's aggregator, the state column that it works on, and what it returns."""
+
+    aggregator: int
+    state: str
+    returns: pl.DataType
+    merges_first: bool = False  # its partial step gets states, not values
+
+
+@dataclass(frozen=True)
+class Aggregating(Reducer):
+    """`distinct` maps further key columns to the columns that they copy, to be counted by a second reducer.
+
+    Each gets rows of its own, in which the other such keys are null, so they add up instead of multiplying.
+    """
+
+    partials: tuple[pl.Expr, ...]
+    merges: tuple[pl.Expr, ...]
+    results: Mapping[str, pl.Expr] | None
+    order: Order = ()
+    in_python: tuple[InPython, ...] = ()
+    distinct: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def calls_python(self) -> bool:
+        return bool(self.in_python)
+
+    @property
+    def state_bytes(self) -> int:
+        return STATE_BYTES * len(self.partials) if self.keys else 0
+
+    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
+        rows = sort(rows, self.order).with_columns(**{copy: pl.col(name) for copy, name in self.distinct.items()})
+        own = [key for key in self.keys if key not in self.distinct]
+        first, *others = [(*own, copy) for copy in self.distinct] or [self.keys]
+        states = self._call(_grouped(rows, first, self.partials), task, is_partial=True)
+        return pl.concat([states, *(rows.select(keys).unique() for keys in others)], how="diagonal")
+
+    def merge(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
+        return self._call(_grouped(states, self.keys, self.merges), task, is_partial=False).select(states.columns)
+
+    def _call(self, groups: pl.DataFrame, task: Task | None, is_partial: bool) -> pl.DataFrame:
+        for each in self.in_python:
+            states: list[bytes | None] = [None] * groups.height
+            if task:
+                aggregator, lists = task.code.functions[each.aggregator], Values(task).of(groups[each.state])
+                step = aggregator.partial if is_partial and not each.merges_first else _merging(aggregator)
+                states = _apply(aggregator, lambda values, step=step: _dumps(step(values)), lists)  # type: ignore[misc]
+            groups = groups.with_columns(pl.Series(each.state, states, pl.Binary))
+        return groups
+
+    def finish(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
+        if self.results is None:
+            return states
+        for each in self.in_python:
+            aggregator, values = task.code.functions[each.aggregator], Values(task)
+            finish, fit = aggregator.finish, values.fitter(each.returns)
+            results = _apply(aggregator, lambda state, a=finish, b=fit: b(a(pickle.loads(state))), states[each.state])  # type: ignore[misc]
+            states = states.with_columns(values.series(each.state, results, each.returns))
+        columns = [states.select(canonical(pl.col(key), states[key].dtype)).to_series() for key in self.keys]
+        for name, result in self.results.items():
+            try:
+                columns.append(states.select(result.alias(name)).to_series())
+            except (pl.exceptions.InvalidOperationError, pl.exceptions.ComputeError):
+                raise CascadeError(
+                    f"overflow: a total of {name!r} does not fit in 64 bits (38 digits for decimals)"
+                ) from None
+        return pl.DataFrame(columns)
+
+
+def _grouped(rows: pl.DataFrame, keys: Keys, exprs: tuple[pl.Expr, ...]) -> pl.DataFrame:
+    return (rows.lazy().group_by(keys).agg(exprs) if keys else rows.lazy().select(exprs)).collect()
+
+
+def _merging(aggregator: Any) -> Callable[[list[bytes]], Any]:
+    return lambda states: (
+        functools.reduce(aggregator.merge, map(pickle.loads, states)) if states else aggregator.partial([])
+    )
+
+
+def _dumps(state: Any) -> bytes:
+    return bytes(cloudpickle.dumps(state))
+
+
+def _apply(aggregator: Any, step: Callable[[Any], Any], values: Any) -> list[Any]:
+    try:
+        return [step(value) for value in values]
+    except Exception as error:
+        raise user_error(aggregator, error, "a group") from error
+
+
+@node
+class Reducing(Operator):
+    reducer: Reducer
+    is_opaque: bool = False
+
+    @property
+    def calls_python(self) -> bool:
+        return self.reducer.calls_python
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not (self.calls_python or self.is_opaque)
+
+    def chunks(self, task: Task, most_bytes: float = math.inf) -> Iterator[tuple[pl.DataFrame, bool]]:
+        """The input in chunks, each with whether it is the last. Python values take several times the room of columns.
+
+        Any row may be a group, and many aggregators make its state far wider than the row.
+        """
+        limit = min(task.hold / 4, 2 * task.batch_bytes) if self.calls_python else task.hold
+        most_rows = 1 + task.hold // max(1, self.reducer.state_bytes)
+        for chunk, is_last in chunks(task, task.input(self), min(limit, most_bytes)):
+            parts = deque(chunk.iter_slices(most_rows))
+            del chunk
+            while parts:
+                yield parts.popleft(), is_last and not parts
+
+
+@node
+class Combine(Reducing):
+    """The part before the shuffle: each chunk's rows become states."""
+
+    most_bytes: float
+
+    is_row_wise: ClassVar[bool] = True
+
+    def reservation(self, budget: Budget) -> Reservation:
+        return Reservation(factor=4, most=self.most_bytes)
+
+    def batches(self, task: Task) -> Batches:
+        for chunk, _ in self.chunks(task, self.most_bytes):
+            yield self.reducer.partial(chunk, task)
+
+
+@node
+class Reduce(Reducing):
+    """Finishes each key, from rows or else from states."""
+
+    from_rows: bool
+    expected: float
+    always_one_row: bool = False
+
+    def reservation(self, budget: Budget) -> Reservation:
+        return Reservation(factor=5, expected=self.expected)
+
+    def after_combining(self, budget: Budget) -> Reduce:
+        """The same work, with a first step that can be shared out."""
+        schema = self.reducer.state_schema(self.inputs[0].schema)
+        stage = replace(self.stage, step="partial")
+        combine = Combine(
+            stage=stage, schema=schema, inputs=self.inputs, reducer=self.reducer, most_bytes=budget.usable
+        )
+        return replace(self, inputs=(combine,), from_rows=False)
+
+    def batches(self, task: Task) -> Batches:
+        reducer = self.reducer
+        step = reducer.partial if self.from_rows else reducer.merge
+        incoming, state = self.chunks(task), None
+        for chunk, is_last in incoming:
+            reduced = step(chunk, task)
+            del chunk
+            state = reduced if state is None else reducer.merge(pl.concat([state, reduced]), task)
+            del reduced
+            if reducer.calls_python and not reducer.keys and Size.of(state).working > task.hold:
+                raise Piece([InMemory(state)]).too_large(task, "the aggregator")
+            if not is_last and Size.of(state).working > task.hold / 2 and reducer.keys:
+                states = spool(task, self, dict(state.schema), chain([state], (step(c, task) for c, _ in incoming)), 0)
+                schema, state = dict(state.schema), None
+                for piece in pieces(task, self, [states], [reducer.keys]):
+                    yield reducer.finish(self._merged(task, piece, schema), task)
+                return
+        if state is None and self.always_one_row:
+            state = step(empty(self.inputs[0].schema), task)
+        if state is not None:
+            yield reducer.finish(state, task)
+
+    def _merged(self, task: Task, piece: Piece, schema: Schema) -> pl.DataFrame:
+        if piece.key is None:
+            return self.reducer.merge(load(task, piece.parts[0], schema), task)
+        state = empty(schema)
+        for chunk, _ in chunks(task, task.read(piece.parts[0]), task.hold / 2):
+            state = self.reducer.merge(pl.concat([state, chunk]), task)
+            if Size.of(state).working > task.hold:
+                raise piece.too_large(task, "the aggregator")
+        return state

@@ -1,0 +1,230 @@
+"""Operators that look at one row at a time."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+import polars as pl
+
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.frames import Batches, Size, copied_bytes, typical_width
+from cascade_dagster.logical.keys import Keys
+from cascade_dagster.logical.nodes import Trap, node
+from cascade_dagster.objects.tokens import census
+from cascade_dagster.operators.tasks import Operator, Task
+
+_PROBE_ROWS = 256
+
+
+@node
+class RowWise(Operator):
+    is_row_wise: ClassVar[bool] = True
+
+    @abstractmethod
+    def apply(self, batch: pl.DataFrame) -> pl.DataFrame: ...
+
+    def batches(self, task: Task) -> Batches:
+        return map(self.apply, task.input(self))
+
+
+@node
+class Evaluating(RowWise):
+    """`is_opaque` means that an expression calls the user's Python, which must see each row once."""
+
+    is_opaque: bool = False
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not self.is_opaque
+
+
+@node
+class Filter(Evaluating):
+    condition: pl.Expr
+    lenient: bool = False
+
+    def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
+        try:
+            return batch.filter(self.condition.cast(pl.Boolean))
+        except LIBRARY_ERRORS:
+            if not self.lenient:
+                raise
+            return batch
+
+
+@node
+class Pick(RowWise):
+    passes: Mapping[str, str]
+
+    keeps_rows = True
+
+    def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
+        return pl.DataFrame([batch.get_column(source).alias(name) for name, source in self.passes.items()])
+
+
+@node
+class Compute(Evaluating):
+    exprs: tuple[pl.Expr, ...]
+    may_grow: bool = False
+
+    keeps_rows = True
+
+    def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
+        computed = batch.with_columns(self.exprs)
+        columns = (computed.get_column(name) for name in self.schema)
+        return pl.DataFrame([column.cast(dtype) for column, dtype in zip(columns, self.schema.values(), strict=True)])
+
+    def batches(self, task: Task) -> Batches:
+        """Results may be far wider than their rows. Text and lists can be any size, so their batches grow slowly."""
+        rows = _PROBE_ROWS if self.may_grow else max(1, 2 * task.batch_bytes // typical_width(self.schema))
+        for batch in task.input(self):
+            while batch.height:
+                result, batch = self.apply(batch.head(rows)), batch.slice(min(rows, batch.height))
+                if self.may_grow:
+                    rows = max(1, min(64 * rows, int(2 * task.batch_bytes / max(Size.of(result).width, 1))))
+                yield result
+
+
+@node
+class Explode(RowWise):
+    columns: Keys
+    empty_as_null: bool
+    keep_nulls: bool
+
+    def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
+        return batch.explode(self.columns, empty_as_null=self.empty_as_null, keep_nulls=self.keep_nulls)
+
+    def batches(self, task: Task) -> Batches:
+        """The other columns are repeated for each element, so rows are taken by the size of their result."""
+        for batch in task.input(self):
+            lists = batch[self.columns[0]]
+            lengths = (lists.list if lists.dtype == pl.List else lists.arr).len().fill_null(1).to_numpy()
+            width = 8 + sum(copied_bytes(column).to_numpy() for column in batch.drop(self.columns))
+            sizes = np.cumsum(lengths * width) // task.batch_bytes
+            for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(sizes)) + 1), batch.height]):
+                yield self.apply(batch[start:stop])
+
+
+@node
+class Observing(Operator):
+    """The user would notice if it saw a row twice."""
+
+    is_row_wise: ClassVar[bool] = True
+
+    @property
+    def is_repeatable(self) -> bool:
+        return False
+
+
+@node
+class Expect(Observing):
+    condition: pl.Expr
+    trap: Trap | None
+
+    def batches(self, task: Task) -> Batches:
+        seen, complaint = 0, f"expected {self.condition}"
+        for batch in task.input(self):
+            holds = batch.with_columns(self.condition.cast(pl.Boolean).fill_null(False).alias(""))[""]
+            if not holds.all():
+                if self.trap is None:
+                    position = row_position(task, self, seen + (~holds).arg_true()[0])
+                    raise ExpectationError(self.stage.origin.error(f"{complaint}, which is not true of {position}"))
+                task.trap(self, self.trap, batch.filter(~holds), [complaint] * (batch.height - int(holds.sum())))
+            seen += batch.height
+            yield batch.filter(holds)
+
+
+class ExpectationError(CascadeError):
+    """An `expect` without a trap did not hold."""
+
+    def __init__(self, error: CascadeError | str) -> None:
+        super().__init__(str(error))
+        self.origin = getattr(error, "origin", None)
+
+
+def row_position(task: Task, operator: Operator, row: int) -> str:
+    """Where the operator's input row comes from, as exactly as the stages before it allow."""
+    before, source, first_row = next((each for each in reversed(task.reading) if each[0] <= row), (0, "", None))
+    if first_row is not None and all(each.keeps_rows for each in operator.inputs[0].tree()):
+        return f"row {first_row + row - before} (counting from 0) of {source}"
+    reading = f", while reading {task.reading[-1][1]}" if task.reading and "/" in task.reading[-1][1] else ""
+    return f"row {row} (counting from 0) of the stage's input in task {task.assignment.number}{reading}"
+
+
+@node
+class Debug(Observing):
+    rows: int
+
+    keeps_rows = True
+
+    def batches(self, task: Task) -> Batches:
+        seen, title = 0, f"{self.stage.origin}, task {task.assignment.number}"
+        for batch in task.input(self):
+            for row in batch.head(max(0, self.rows - seen)).iter_rows(named=True):
+                print(f"{title}: {row}", file=sys.stderr)
+            seen += batch.height
+            yield batch
+        print(f"{title}: {seen} rows", file=sys.stderr, flush=True)
+
+
+@node
+class NumberRows(Observing):
+    """Numbers that no other task of the op gives: `pipeline` is the high bits."""
+
+    column: str
+    pipeline: int
+
+    keeps_rows = True
+
+    def batches(self, task: Task) -> Batches:
+        start = self.pipeline << 40
+        for batch in task.input(self):
+            yield batch.with_columns(
+                pl.int_range(start, start := start + batch.height, dtype=pl.UInt64).alias(self.column)
+            )
+
+
+@node
+class Limit(Observing):
+    """It stops early only if `stops`: a stage that observes its rows must see them all."""
+
+    rows: int
+    stops: bool
+
+    is_row_wise: ClassVar[bool] = False
+
+    def batches(self, task: Task) -> Batches:
+        wanted = self.rows
+        for batch in task.input(self) if wanted or not self.stops else ():
+            yield batch.head(wanted)
+            if not (wanted := max(0, wanted - batch.height)) and self.stops:
+                return
+
+
+@node
+class CheckObjectKeys(RowWise):
+    """Objects are compared by their bytes, so equal ones must have equal bytes."""
+
+    keys: Keys
+    canonical: frozenset[int]
+
+    keeps_rows = True
+
+    def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
+        for key in self.keys:
+            tokens, unregistered = census(batch[key])
+            if unregistered or not tokens <= self.canonical:
+                raise not_canonical(key, unregistered or f"token {min(tokens - self.canonical)}")
+        return batch
+
+
+def not_canonical(key: str, what: str) -> CascadeError:
+    return CascadeError(
+        f"the key {key!r} holds {what}, whose equal values may have different bytes; "
+        "group by a plain column, or register the class with cd.Codec(..., canonical=True)"
+    )

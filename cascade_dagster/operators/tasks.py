@@ -1,0 +1,286 @@
+"""A task: a tree of operators over some splits or a partition, and what those operators can use while they run."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+import sys
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cache as cache_result, cached_property
+from typing import Any, ClassVar, Protocol
+
+import polars as pl
+import pyarrow as pa
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Batches, Schema, Size, slices
+from cascade_dagster.key_sets.published import Published
+from cascade_dagster.logical.keys import hash_keys
+from cascade_dagster.logical.nodes import Trap, node
+from cascade_dagster.operators import cache
+from cascade_dagster.operators.budget import Budget, Reservation
+from cascade_dagster.operators.meters import Meter, Report, Stage
+from cascade_dagster.pipes.running import CURRENT_TASK
+from cascade_dagster.runners import code
+from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
+
+_MEMORY_SAMPLE_SECONDS = 0.05
+
+
+class StoppedError(BaseException):
+    """The run has failed or been cancelled elsewhere."""
+
+
+class Part(Protocol):
+    """Rows that can be read any number of times."""
+
+    @property
+    def size(self) -> Size: ...
+
+    def read(self, batch_bytes: int) -> Batches: ...
+
+
+@node
+class Operator(ABC):
+    stage: Stage
+    schema: Schema
+    inputs: tuple[Operator, ...] = ()
+
+    is_row_wise: ClassVar[bool] = False
+    """Running it on shares of its input gives the same rows as running it on the whole."""
+    keeps_rows: ClassVar[bool] = False
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Running it again gives the same rows, and nothing else that the user could notice."""
+        return True
+
+    @property
+    def calls_python(self) -> bool:
+        return False
+
+    @abstractmethod
+    def batches(self, task: Task) -> Batches: ...
+
+    def reservation(self, budget: Budget) -> Reservation | None:
+        return None
+
+    def reservations(self, budget: Budget) -> list[Reservation]:
+        own = self.reservation(budget)
+        return [*([own] if own else []), *(each for child in self.inputs for each in child.reservations(budget))]
+
+    def tree(self) -> Iterator[Operator]:
+        pending = [self]
+        while pending:
+            yield (operator := pending.pop())
+            pending += reversed(operator.inputs)
+
+
+@cache_result
+def hash_proof() -> int:
+    """Differs between Polars builds that would route rows differently."""
+    probe = pl.DataFrame({"n": [7], "x": [-0.5], "s": ["a key of some length"], "l": [[1, None]], "t": [{"a": True}]})
+    return int(hash_keys(probe, tuple(probe.columns), 0).item())
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What every task of one op's run is told. It holds paths, never data."""
+
+    id: str
+    driver: str
+    scratch: str
+    is_scratch_local: bool  # else spills and the cache go to each machine's own disk
+    batch_bytes: int
+    params: Mapping[str, Any]
+    key_sets: Mapping[str, Published | str]  # or why a set cannot be read
+    trap_schemas: Mapping[str, Schema]
+    token_meanings: Mapping[int, str]
+    spill_rows: int | None
+    spill_bytes: int | None
+    show_keys: bool
+    hash_proof: int = field(default_factory=hash_proof)
+
+    @property
+    def code_path(self) -> str:
+        return f"{self.scratch}/code"
+
+    def check_hashing(self) -> None:
+        if hash_proof() != self.hash_proof:
+            raise CascadeError(f"the worker {process_name()} hashes differently; install the same Polars everywhere")
+
+
+def process_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Which attempt this is, and its memory. With the operator, it is all that travels to a worker."""
+
+    run: RunContext
+    phase: int
+    number: int
+    hold: int
+
+
+class Task:
+    """A running attempt, or one thread of it. `hold` is how many bytes of rows each operator may keep in memory."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment, self.run, self.hold = assignment, assignment.run, assignment.hold
+        self.batch_bytes = self.run.batch_bytes
+        self.state = cache.state_of(self.run.id, is_worker=process_name() != self.run.driver)
+        self.report = Report()
+        self.cleanup = ExitStack()
+        self.reading: list[tuple[int, str, int | None]] = []  # rows before each part, its name, its first row
+        self.running: Any = None  # the stage whose code is running
+        self._traps: dict[str, BlockWriter] = {}
+        self._key_sets: dict[tuple[str, type], frozenset[Any]] = {}
+        self._seconds_in_inputs = 0.0
+        self._next_sample = 0.0
+
+    def __enter__(self) -> Task:
+        return self
+
+    def __exit__(self, failed: object, *details: object) -> None:
+        with self.cleanup:
+            if not failed:
+                self.report.trapped += ((name, writer.finish()) for name, writer in self._traps.items())
+
+    def meter(self, operator: Operator) -> Meter:
+        return self.report.meters[operator.stage]
+
+    def pull(self, operator: Operator, into: Operator | None = None) -> Batches:
+        """The operator's rows, measured, in batches of a bounded size."""
+        meter, consumer = self.meter(operator), self.meter(into) if into else Meter()
+        with operator.stage.origin.blame():
+            batches = operator.batches(self)
+        self.cleanup.callback(getattr(batches, "close", tuple))
+        while True:
+            started, outer = time.perf_counter(), self._seconds_in_inputs
+            self._check_in(started)
+            self._seconds_in_inputs, caller, self.running = 0, self.running, operator.stage
+            with operator.stage.origin.blame():
+                frame = next(batches, None)
+            self.running = caller
+            elapsed = time.perf_counter() - started
+            meter.seconds += elapsed - self._seconds_in_inputs
+            self._seconds_in_inputs = outer + elapsed
+            if frame is None:
+                return
+            meter.rows_out += frame.height
+            consumer.rows_in += frame.height
+            pending = slices(frame, self.batch_bytes)
+            del frame  # or it would outlive its last slice
+            yield from pending
+
+    def input(self, operator: Operator, index: int = 0) -> Batches:
+        return self.pull(operator.inputs[index], operator)
+
+    def read(self, part: Part) -> Batches:
+        for frame in part.read(self.batch_bytes):
+            self._check_in(time.perf_counter())
+            yield frame
+
+    def _check_in(self, now: float) -> None:
+        if self.state.stopped:
+            raise StoppedError
+        if now > self._next_sample:
+            self._next_sample = now + _MEMORY_SAMPLE_SECONDS
+            self.memory_growth()
+
+    def memory_growth(self) -> int:
+        """How much the process has grown in this run. The report keeps the most."""
+        growth, name = cache.private_memory() - self.state.memory_at_start, process_name()
+        self.report.memory_growth[name] = max(growth, self.report.memory_growth.get(name, 0))
+        return growth
+
+    def new_path(self, kind: str, folder: str | None = None) -> str:
+        """A name that no other attempt has."""
+        attempt = f"{self.assignment.phase}-{self.assignment.number}-{uuid.uuid4().hex[:12]}"
+        return f"{folder or self.run.scratch}/{attempt}.{kind}"
+
+    def block_writer(self, folder: str | None = None) -> BlockWriter:
+        return self.cleanup.enter_context(BlockWriter(self.new_path("arrows", folder), self.batch_bytes))
+
+    @property
+    def own_disk(self) -> str:
+        return self.run.scratch if self.run.is_scratch_local else self.state.folder
+
+    def nearby(self, blocks: Blocks) -> Blocks:
+        """Blocks that every task reads, through this machine's cache."""
+        if self.run.is_scratch_local:
+            return blocks
+        blocks, copied = self.state.fetch(blocks)
+        self.report.cache_fetches += copied
+        return blocks
+
+    @cached_property
+    def code(self) -> code.Code:
+        folder = f"{self.own_disk}/{code.FOLDER}/{self.run.id}-{os.getpid()}"
+        loaded, _ = self.state.load("code", lambda: code.receive(self.run.code_path, folder))
+        if folder not in sys.path and os.path.isdir(folder):
+            sys.path.insert(0, folder)
+        return loaded
+
+    def unsealed(self, sealed: bytes) -> Operator:
+        _ = self.code  # the functions in its expressions may need the user's modules
+        operator: Operator = pickle.loads(sealed)
+        return operator
+
+    def trap(self, operator: Operator, trap: Trap, rows: pl.DataFrame, errors: Sequence[str] | pl.Series) -> None:
+        self.meter(operator).failed_rows += rows.height
+        if trap.name not in self._traps:
+            self._traps[trap.name] = self.block_writer()
+        rows = rows.with_columns(trap_stage=pl.lit(operator.stage.origin.label), trap_error=pl.Series(errors))
+        schema = self.run.trap_schemas[trap.name].items()
+        columns = ((pl.col(name) if name in rows else pl.lit(None)).cast(dtype).alias(name) for name, dtype in schema)
+        self._traps[trap.name].write(rows.select(columns))
+
+    def count(self, name: str, amount: int) -> None:
+        self.report.counters[name] += amount
+
+    def has_key(self, key_set: str, value: Any) -> bool:
+        members = self._key_sets.get((key_set, type(value)))
+        if members is None:
+            if value is None:
+                return False
+            published = self.run.key_sets.get(
+                key_set, f"there is no key set {key_set!r} among {list(self.run.key_sets)}"
+            )
+            if isinstance(published, str):
+                raise CascadeError(published)
+            key = (published.digest, type(value))
+            members, loaded = self.state.load(
+                key, lambda: replace(published, blocks=self.nearby(published.blocks)).members(type(value), self.hold)
+            )
+            self._key_sets[key_set, type(value)] = members
+            self.report.key_set_loads += loaded
+        return value in members
+
+
+def run_task(work: tuple[Assignment, Operator | bytes]) -> Report:
+    (assignment, given), started = work, time.perf_counter()
+    task = Task(assignment)
+    operator = task.unsealed(given) if isinstance(given, bytes) else given
+    with operator.stage.origin.blame(), task:
+        assignment.run.check_hashing()
+        task.state.enter_phase(assignment.phase, room=assignment.run.batch_bytes)
+        outer = CURRENT_TASK.set(task)
+        try:
+            for _ in task.pull(operator):
+                pass
+        except SystemExit:  # passed on, it would end the driver as if the run had succeeded
+            raise task.running.origin.error("its function called sys.exit()") from None
+        finally:
+            CURRENT_TASK.reset(outer)
+    pa.default_memory_pool().release_unused()
+    task.report.seconds = time.perf_counter() - started
+    return task.report

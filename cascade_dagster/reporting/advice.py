@@ -1,0 +1,115 @@
+"""Advice: what a flow's author could change, with the stage and the remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cascade_dagster.frames import MIB
+from cascade_dagster.operators.traps import trapped_shares
+from cascade_dagster.reporting.metrics import Metrics
+
+_TRAP_AS_FILTER = 0.05
+_MOST_OF_THE_TIME = 0.5
+_LEAST_SECONDS = 0.2
+_LARGE_CLOSURE = MIB
+
+
+@dataclass(frozen=True)
+class Advice:
+    stage: str
+    problem: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.stage}: {self.problem}. {self.remedy}."
+
+
+def advise(metrics: Metrics) -> list[Advice]:
+    """For one op. A plan that has not run has only closures and forced strategies to go by."""
+    return [advice for source in _SOURCES for advice in source(metrics)]
+
+
+def _traps_as_filters(metrics: Metrics) -> Iterator[Advice]:
+    for stage, (trapped, rows) in trapped_shares(metrics.stages).items():
+        if trapped > _TRAP_AS_FILTER * rows:
+            yield Advice(
+                str(stage.origin),
+                f"its trap takes {trapped / rows:.0%} of the rows, so the trap is working as a filter",
+                "Filter or branch on the expected cases first, and keep the trap for surprises",
+            )
+
+
+def _slow_functions(metrics: Metrics) -> Iterator[Advice]:
+    total = sum(meter.seconds for meter in metrics.stages.values())
+    calling = {s: m.seconds for s, m in metrics.stages.items() if s.step == "function"}
+    if (seconds := sum(calling.values())) > max(_MOST_OF_THE_TIME * total, _LEAST_SECONDS):
+        yield Advice(
+            str(max(calling, key=calling.__getitem__).origin),
+            f"row functions take {seconds / total:.0%} of the op's time, and this one the most",
+            "Write it as a Polars expression, or with each_batch",
+        )
+
+
+def _classes_without_tokens(metrics: Metrics) -> Iterator[Advice]:
+    for name, tally in metrics.classes.items():
+        if tally.token is None:
+            saved = max(0, tally.bytes - tally.values * tally.bytes_with_token)
+            yield Advice(
+                tally.stage,
+                f"{tally.values:,} values of {name} are pickled with their class name",
+                f"Give the class a token in a TokenRegistry, to save about {saved:,.0f} of {tally.bytes:,} bytes",
+            )
+
+
+def _large_closures(metrics: Metrics) -> Iterator[Advice]:
+    for origin, size in metrics.function_bytes.items():
+        if size > _LARGE_CLOSURE:
+            yield Advice(
+                str(origin),
+                f"its function has a closure of {size / MIB:,.1f} MiB, which every worker holds outside the budget",
+                "Use a KeySet or a join, or load the data in a setup hook",
+            )
+
+
+def _forced_strategies(metrics: Metrics) -> Iterator[Advice]:
+    for choice in metrics.choices:
+        if choice.contradicts:
+            problem = f"strategy={choice.contradicts!r} does not suit: {choice.chosen}, as {choice.reason}"
+            yield Advice(str(choice.origin), problem, "Remove strategy=, and the planner will choose from the sizes")
+    for stage, meter in metrics.stages.items():
+        if stage.step == "Bloom filter" and meter.rows_out > 0.9 * meter.rows_in > 0:
+            problem = f"its Bloom filter removed only {1 - meter.rows_out / meter.rows_in:.0%} of the rows"
+            yield Advice(str(stage.origin), problem, "Most keys match, so strategy='cogroup' saves building it")
+
+
+def _hot_keys(metrics: Metrics) -> Iterator[Advice]:
+    for shuffle in metrics.by_shuffle:
+        for hot in shuffle.hot_keys[:1] if shuffle.skew_ratio > 1.5 else ():
+            key = f"the hot key {hot.key}" if hot.key is not None else "one hot key"
+            remedy = "Nothing is needed, unless the key is a placeholder: then filter it out early"
+            if not hot.treatment.startswith("split"):
+                remedy = (
+                    "One task must take it all. Use cd's aggregators, which can be split, or filter the key out early"
+                )
+            yield Advice(
+                str(shuffle.origin), f"{key} has {hot.share:.0%} of the shuffle's rows ({hot.treatment})", remedy
+            )
+
+
+def _spills(metrics: Metrics) -> Iterator[Advice]:
+    for stage, meter in metrics.stages.items():
+        if meter.spill_bytes:
+            problem = f"it spilled {meter.spill_bytes / MIB:,.1f} MiB to disk"
+            yield Advice(str(stage.origin), problem, "Raise memory or spill_threshold, or drop columns before it")
+
+
+_SOURCES = (
+    _traps_as_filters,
+    _slow_functions,
+    _classes_without_tokens,
+    _large_closures,
+    _forced_strategies,
+    _hot_keys,
+    _spills,
+)

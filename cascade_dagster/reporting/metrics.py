@@ -1,0 +1,208 @@
+"""What a run measured, for each op, stage, task, shuffle and partition."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cascade_dagster.errors import Origin
+from cascade_dagster.operators.meters import ClassTally, Meter, Stage
+
+
+def _over_mean(values: Sequence[int]) -> float:
+    return max(values) * len(values) / sum(values) if sum(values) else 1.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Something that the planner decided, and why. It `contradicts` a strategy that the user forced."""
+
+    origin: Origin
+    chosen: str
+    reason: str
+    contradicts: str | None = None
+
+
+@dataclass(frozen=True)
+class HotKey:
+    """`key` is None where it may not be shown. `rows` counts the batches in which it was heavy."""
+
+    key: str | None
+    rows: int
+    share: float
+    treatment: str
+
+
+@dataclass(frozen=True)
+class TaskMetrics:
+    phase: str
+    number: int
+    rows_in: int
+    seconds: float
+    attempts: int
+
+
+@dataclass
+class ShuffleMetrics:
+    """`partition_rows` are as the keys fell, and `task_rows` as the reduce tasks read them after any remedy."""
+
+    number: int
+    origin: Origin
+    keys: str
+    inputs: int
+    stages: list[str]
+    partition_rows: list[int]
+    partition_bytes: list[int]
+    hot_keys: list[HotKey] = field(default_factory=list)
+    task_rows: list[int] = field(default_factory=list)
+    task_seconds: list[float] = field(default_factory=list)
+    spill_bytes: int = 0
+    peak_memory_bytes: int = 0
+
+    @property
+    def rows(self) -> int:
+        return sum(self.partition_rows)
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.partition_bytes)
+
+    @property
+    def skew_ratio(self) -> float:
+        return _over_mean(self.partition_rows)
+
+    @property
+    def skew_ratio_after(self) -> float:
+        return _over_mean(self.task_rows)
+
+    @property
+    def straggler_ratio(self) -> float:
+        return max(self.task_seconds) / statistics.median(self.task_seconds) if self.task_seconds else 1.0
+
+
+@dataclass
+class Metrics(Mapping[str, Any]):
+    """The figures of an op or a run. Its totals are attributes, and also a mapping: `dict(metrics)` lists them."""
+
+    stages: dict[Stage, Meter] = field(default_factory=dict)
+    tasks: list[TaskMetrics] = field(default_factory=list)
+    by_shuffle: list[ShuffleMetrics] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
+    counters: Counter[str] = field(default_factory=Counter)
+    classes: dict[str, ClassTally] = field(default_factory=dict)
+    trapped: Counter[str] = field(default_factory=Counter)
+    function_bytes: dict[Origin, int] = field(default_factory=dict)
+    key_set_loads: int = 0
+    cache_fetches: int = 0
+    skipped_rows: int = 0
+    peak_memory_bytes: int = 0
+    seconds: float = 0
+
+    TOTALS = (
+        *("shuffles", "shuffle_rows", "shuffle_bytes", "skew_ratio", "skew_ratio_after", "straggler_ratio"),
+        *("spill_rows", "spill_bytes", "spill_files", "peak_memory_bytes", "trapped_rows", "skipped_rows"),
+        *("key_set_loads", "bloom_removed_rows", "bloom_false_positives", "retries", "seconds", "counters", "hot_keys"),
+        "cache_fetches",
+    )
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.TOTALS:
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.TOTALS)
+
+    def __len__(self) -> int:
+        return len(self.TOTALS)
+
+    def __repr__(self) -> str:
+        return f"Metrics({dict(self)})"
+
+    def add(self, op: Metrics) -> None:
+        """Count a further op in."""
+        self.stages |= op.stages
+        self.function_bytes |= op.function_bytes
+        self.tasks += op.tasks
+        self.by_shuffle += op.by_shuffle
+        self.choices += op.choices
+        self.counters.update(op.counters)
+        self.trapped.update(op.trapped)
+        for name, tally in op.classes.items():
+            self.classes[name] = tally.plus(self.classes.get(name))
+        self.key_set_loads += op.key_set_loads
+        self.cache_fetches += op.cache_fetches
+        self.skipped_rows += op.skipped_rows
+        self.peak_memory_bytes = max(self.peak_memory_bytes, op.peak_memory_bytes)
+        self.seconds += op.seconds
+
+    def _total(self, figure: str, step: str | None = None) -> int:
+        return sum(getattr(meter, figure) for stage, meter in self.stages.items() if step in (None, stage.step))
+
+    def _worst(self, ratio: str) -> float:
+        return max((float(getattr(shuffle, ratio)) for shuffle in self.by_shuffle), default=1.0)
+
+    @property
+    def shuffles(self) -> int:
+        """One with several inputs counts once."""
+        return len(self.by_shuffle)
+
+    @property
+    def shuffle_rows(self) -> int:
+        return sum(shuffle.rows for shuffle in self.by_shuffle)
+
+    @property
+    def shuffle_bytes(self) -> int:
+        return sum(shuffle.bytes for shuffle in self.by_shuffle)
+
+    @property
+    def skew_ratio(self) -> float:
+        """The largest partition over the mean, before any remedy, in the worst shuffle."""
+        return self._worst("skew_ratio")
+
+    @property
+    def skew_ratio_after(self) -> float:
+        """The largest reduce task over the mean."""
+        return self._worst("skew_ratio_after")
+
+    @property
+    def straggler_ratio(self) -> float:
+        """The slowest reduce task over the median."""
+        return self._worst("straggler_ratio")
+
+    @property
+    def hot_keys(self) -> list[HotKey]:
+        return [key for shuffle in self.by_shuffle for key in shuffle.hot_keys]
+
+    @property
+    def spill_rows(self) -> int:
+        return self._total("spill_rows")
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._total("spill_bytes")
+
+    @property
+    def spill_files(self) -> int:
+        return self._total("spill_files")
+
+    @property
+    def trapped_rows(self) -> int:
+        return sum(self.trapped.values())
+
+    @property
+    def retries(self) -> int:
+        return sum(task.attempts - 1 for task in self.tasks)
+
+    @property
+    def bloom_removed_rows(self) -> int:
+        return self._total("rows_in", "Bloom filter") - self._total("rows_out", "Bloom filter")
+
+    @property
+    def bloom_false_positives(self) -> int:
+        """Rows that a Bloom filter tested and passed, and that then matched nothing."""
+        passed = self._total("rows_out", "Bloom filter") - self._total("switched_off")
+        return max(0, passed - self._total("matched_rows", "cogroup"))

@@ -1,0 +1,1 @@
+"""The files of shuffles and spills, and the routing of rows to partitions."""
