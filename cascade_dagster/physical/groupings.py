@@ -15,7 +15,7 @@ from cascade_dagster.logical.aggregations.base import Steps
 from cascade_dagster.logical.aggregations.counts import CountDistinct
 from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.keys import Keys
-from cascade_dagster.operators import groups
+from cascade_dagster.operators import whole_groups as groups
 from cascade_dagster.operators.buffers import Buffer
 from cascade_dagster.operators.reducers import Aggregating, Combine, InPython, KeepOne, Reduce, Reducer
 from cascade_dagster.operators.tasks import Operator
