@@ -193,9 +193,7 @@ class History:
         found = self.ours(self.world.table, ["x"])
         found = found and [x for (x,) in found]
         assert found in {"done": [wanted], "failed": [self.table]}.get(outcome, [self.table, wanted]), (outcome, found)
-        is_late = (
-            self.client and self.world.layout == "one file" and seen == self.table
-        )  # no barrier can stand beside it
+        is_late = self.client and seen == self.table  # on S3 the commit happens before the path is touched
         assert is_late or seen in (found, "error", None), "a commit was seen to go one way, and then went the other"
         self.table = found
         if found is not None:
@@ -279,11 +277,7 @@ class History:
             outcome = self.change_table(self.table, "vacuum")
             assert outcome != "done" or len(self.versions) <= 1
         everything = [*(self.table or ()), *(x for days in self.days.values() for rows in days.values() for x in rows)]
-        if (found := self.glob("")) == "error":  # the barrier of a commit that never began stays until the next one
-            assert outcome != "done"
-            self.world.perform("vacuum", (), None, self.environment)
-            self.versions, found = {max(self.versions): self.table} if self.versions else {}, self.glob("")
-        assert (found or []) == sorted(everything), (found, everything)
+        assert (self.glob("") or []) == sorted(everything)
 
 
 def live(seed, steps):

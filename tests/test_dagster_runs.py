@@ -3,6 +3,7 @@
 import datetime as dt
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dagster as dg
@@ -306,3 +307,39 @@ def test_clean_up_spares_running_jobs_and_clears_finished_ones(materialize, tmp_
     last = [materialize(assets, settings={"retention_hours": 0}).run_id for _ in range(2)][-1]
     assert os.listdir(tmp_path / "storage/_cascade/hand_offs") == [last]
     assert column(f"{tmp_path}/storage/**/*.parquet") == [1]
+
+
+@pytest.mark.parametrize("finds_by", ["a flow", "Polars", "a flow in a thread"])
+def test_a_retried_asset_that_appends_what_is_lacking_loses_nothing(materialize, run, tmp_path, finds_by):
+    run(table(x=[1]).write_parquet(ledger := tmp_path / "ledger"))
+
+    def top_up(context, cascade):
+        stored = cd.from_table(pl.read_parquet(ledger)) if finds_by == "Polars" else cd.read_parquet(ledger)
+        new = cascade.run(cd.Flow("find", {"new": table(x=[1, 2]).exclude("x", among=stored)}), context).table("new")
+        cascade.run(cd.Flow("add", {"out": cd.from_table(new).write_parquet(ledger, "append")}), context)
+
+    @dg.asset(retry_policy=dg.RetryPolicy(max_retries=1))
+    def load(context: dg.AssetExecutionContext, cascade: cd.CascadeResource) -> None:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(top_up, context, cascade).result() if "thread" in finds_by else top_up(context, cascade)
+        assert context.retry_number
+
+    assert materialize(load).success and column(ledger) == [1, 2]
+
+
+@pytest.mark.parametrize("mode", ["append", "replace_partitions"])
+def test_a_retry_whose_source_has_moved_on_removes_no_other_rows(materialize, tmp_path, mode):
+    def flow(*days):
+        return cd.Flow("f", {"out": table(day=days, x=days).write_parquet(tmp_path / "out", mode, partition_by="day")})
+
+    @dg.asset(name="load")
+    def later(cascade: cd.CascadeResource) -> None:
+        cascade.run(flow(2, 3))
+
+    @dg.asset(retry_policy=dg.RetryPolicy(max_retries=1))
+    def load(context: dg.AssetExecutionContext, cascade: cd.CascadeResource) -> None:
+        cascade.run(flow(2, 3) if context.retry_number else flow(1))
+        assert context.retry_number or not materialize(later)
+
+    assert materialize(load, raise_on_error=False).success == (mode != "append")
+    assert column(tmp_path / "out") == [1, 2, 3]

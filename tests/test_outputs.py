@@ -168,7 +168,7 @@ def test_superseded_versions_go_after_their_retention(engine, write, tmp_path):
     old = write([1])
     write([2])
     assert in_order(old) == [(1,)]
-    os.utime(tmp_path / ".out.versions/_000001.json", (0, 0))
+    os.utime(tmp_path / ".out.versions/_000001.manifest", (0, 0))
     write([3])
     assert [version.id for version in engine().history(tmp_path / "out")] == [3, 2]
     assert len(list(tmp_path.glob(".out.versions/kept/*"))) == 2
@@ -209,7 +209,7 @@ def test_scratch_is_private_and_removed(run, tmp_path):
 
 def test_a_later_format_is_refused(write, run, tmp_path):
     write([1])
-    manifest = tmp_path / ".out.versions/_manifest.json"
+    manifest = tmp_path / ".out.versions/_head.manifest"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(cd.CascadeError, match="format version 99"):
         run(cd.read_parquet(tmp_path / "out"))

@@ -1,10 +1,14 @@
 """A run is one unit: what it reads, and when it commits."""
 
+from contextlib import nullcontext
+from pathlib import Path
+
 import polars as pl
 import pytest
 from oracle import bag, table
 
 import cascade_dagster as cd
+from cascade_dagster.storage import files
 
 
 def ids(*values):
@@ -89,3 +93,46 @@ def test_an_output_that_gains_or_loses_partitions_is_refused(engine):
         engine().run(flow, partition_key=keys[0])
         with pytest.raises(cd.CascadeError, match="partitions"):
             engine().run(flow, partition_key=keys[1])
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    return str(tmp_path) if request.param == "disk" else request.getfixturevalue("s3") and "s3://data"
+
+
+@pytest.mark.parametrize("folder", [".backup", "backup", "k=1.bak"])
+def test_copies_that_the_user_made_inside_an_output_stay(run, place, folder):
+    sink = table(k=[1], id=[1]).write_parquet(f"{place}/out", partition_by="k")
+    (part,) = files.files_below(run(sink).path("out"))
+    files.make_folder(f"{place}/out/{folder}")
+    files.write_bytes(copy := f"{place}/out/{folder}/{part.name}", files.read_bytes(part.path))
+    with nullcontext() if folder.startswith(".") else pytest.raises(cd.CascadeError, match=folder):
+        run(sink)
+    assert files.stat(copy).size == part.size
+
+
+def test_an_edit_that_keeps_a_single_files_size_is_noticed_and_spares_its_history(run, engine, place):
+    run(table(id=[100]).write_csv(path := f"{place}/out.csv"))
+    Path(path).write_text("id\n999\n") if place[0] == "/" else files.write_bytes(path, b"id\n999\n")
+    with pytest.raises(cd.CascadeError, match="changed by another program"):
+        run(table(id=[2]).write_csv(path))
+    files.remove(path)
+    engine().restore(path, 1)
+    assert files.read_bytes(path) == b"id\n100\n"
+
+
+def test_a_folder_that_was_removed_can_be_written_again(run, place):
+    def write(*keys):
+        return run(table(k=keys, id=keys).write_parquet(f"{place}/out", "replace_partitions", partition_by="k"))
+
+    write(1, 2)
+    files.remove_tree(f"{place}/out/k=1")
+    with pytest.raises(cd.CascadeError, match=r"k=1.*is missing"):
+        write(3)
+    assert bag(write(1).table("out")) == bag([(1, 1), (2, 2)])
+
+
+def test_a_glob_for_json_meets_no_manifest(run, tmp_path):
+    for _ in range(2):
+        run(table(id=[1]).write_ndjson(tmp_path / "lake/a.json"))
+    assert [path.name for path in tmp_path.glob("lake/**/*.json*") if path.is_file()] == ["a.json"]

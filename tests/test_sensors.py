@@ -169,3 +169,10 @@ def test_a_tick_lists_all_partitions_on_s3_at_once(watch, s3):
     ticks = watch(cd.read_parquet("s3://data/in/{partition_key}/*.parquet"), partitions_def=hours)
     mock_s3.requests.clear()
     assert (len(ticks(2, launches=False)), len(mock_s3.requests)) == (120, 2)
+
+
+@pytest.mark.parametrize("own", ["in/out/*.parquet", "in/**/*.parquet"])
+def test_a_flow_that_reads_its_own_output_does_not_start_itself(watch, run, tmp_path, own):
+    run(table(x=[1]).write_parquet(tmp_path / "in/out"))
+    watcher = watch(cd.read_parquet(tmp_path / own).write_parquet(tmp_path / "in/out", "append"))
+    assert watcher(times=6) == [None]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.pipes.params import PARTITION_PARAMS, fixed_folder, names_in
+from cascade_dagster.pipes.params import PARTITION_PARAMS, fixed_folder, names_in, varying_part
 from cascade_dagster.storage.base import Destination
 from cascade_dagster.storage.history import real
 
@@ -30,7 +30,11 @@ class Destinations:
             path, folder = self.run.path(template), fixed_folder(template)
             root = path if folder is None else self.run.path(folder)
         is_own = template is not None and (partition_key is None or bool({*PARTITION_PARAMS} & {*names_in(template)}))
-        return Destination(path, root, "/".join([self.owner, *key]), self.run.writer, partition_key, is_own)
+        pattern = ".+" if template is None else varying_part(template)
+        return Destination(path, root, self.sink_name(key), self.run.writer, partition_key, is_own, pattern)
+
+    def sink_name(self, key: Sequence[str]) -> str:
+        return "/".join([self.owner, *key])
 
     def at(self, path: str) -> Destination:
         return Destination(path, path, self.owner, self.run.writer, None)

@@ -56,6 +56,7 @@ class CascadeIOManager(dg.ConfigurableIOManager):
         asset, stored = Asset(engine, context.instance, context.asset_key, definition, partitions), {}
         with dg.partition_loading_context(dynamic_partitions_store=context.instance):
             keys: Sequence[str | None] = context.asset_partition_keys if partitions else [None]
+        asset.look_up([key and str(key) for key in keys])
         for key in keys:
             if version := asset.stored(key and str(key)):
                 stored[key] = version

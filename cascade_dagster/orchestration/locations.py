@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import dagster as dg
@@ -59,6 +61,7 @@ class Asset:
     key: dg.AssetKey
     definition: Mapping[str, Any]
     partitions: dg.PartitionsDefinition[Any] | None
+    _current: Callable[[str], Version | None] = field(default_factory=lambda: cache(retention.current))
 
     @property
     def _template(self) -> str | None:
@@ -87,8 +90,13 @@ class Asset:
         last = self._last_metadata(partition_key)
         return bool(self.at(self.usual_path(partition_key), partition_key)) if last is None else OUTPUT_PATH in last
 
+    def look_up(self, keys: Sequence[str | None]) -> None:
+        """Side by side, before the partitions are asked for one by one. Any error comes again then."""
+        with suppress(CascadeError, OSError):
+            files.in_parallel(self._current, {self.usual_path(key) for key in keys if self._template is not None})
+
     def at(self, path: str, partition_key: str | None) -> Version | None:
-        version = retention.current(path)
+        version = self._current(path)
         version = version and version.for_keys(None if partition_key is None else [partition_key])
         return version if version and version.manifest.writes else None
 

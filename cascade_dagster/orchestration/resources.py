@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -131,10 +132,18 @@ class CascadeResource(KeepsSettings):
             known = params_of_partition(partitions, key) if key == context.partition_key else {}
             wanted = {name: value for name, value in known.items() if name in (*PARTITION_PARAMS, *flow.params)}
             options["params"] = wanted | dict(options.get("params") or {})
-        try:
-            op = dg.OpExecutionContext.get()
-        except dg.DagsterInvariantViolationError:  # no run: a sensor, or an op that a test calls directly
+        if (op := _running_op(context)) is None:
             return self.engine.run(flow, log=log, **options)
-        step = f"{op.op_handle}{op.get_mapping_key() or ''} "
-        writer = writer_in(op, f"{step}{getattr(flow, 'name', '')} {options.get('partition_key')}")
-        return self.engine.run_as(writer, step, flow, Given(**options), log)
+        caller = f"{op.op_handle}{op.get_mapping_key() or ''} "
+        writer = writer_in(op, f"{caller}{getattr(flow, 'name', '')} {options.get('partition_key')}", caller)
+        return self.engine.run_as(writer, caller, flow, Given(**options), log)
+
+
+def _running_op(given: dg.OpExecutionContext | dg.AssetExecutionContext | None) -> dg.OpExecutionContext | None:
+    """None without a run, as in a sensor or an op that a test calls directly. Another thread needs it given."""
+    op = given.op_execution_context if isinstance(given, dg.AssetExecutionContext) else given
+    if type(op) is dg.OpExecutionContext:
+        return op
+    with suppress(dg.DagsterInvariantViolationError):
+        return dg.OpExecutionContext.get()
+    return None

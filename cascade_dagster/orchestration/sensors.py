@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import dagster as dg
@@ -89,7 +90,7 @@ class _Due(msgspec.Struct, array_like=True):
 
 
 class _Cursor(msgspec.Struct):
-    """Spares each tick from reading the whole event log. Without it, the sensor comes to the same conclusions."""
+    """Spares each tick from reading the whole event log. It can be reset at any time."""
 
     read_up_to: dict[str, int] = {}
     made: dict[str, dict[str, _Made]] = {}
@@ -176,13 +177,12 @@ class _Tick:
             for key in (partitions.get_partition_keys() if partitions else [_WHOLE])
         }
         self.present = {key: {} for key in params}
+        present = cache(lambda path, sinks: Present.of(path, plain_listing(path, tree), sinks))
         for template in dict.fromkeys(each for own in self.templates.values() for each in own):
             paths = {key: files.absolute(fill(template, values)) for key, values in params.items()}
-            distinct = list(dict.fromkeys(paths.values()))
-            tree.load_around(distinct)
-            present = {path: Present.of(path, plain_listing(path, tree)) for path in distinct}
+            tree.load_around(list(dict.fromkeys(paths.values())))
             for key, path in paths.items():
-                self.present[key][template] = present[path]
+                self.present[key][template] = present(path, watched.sinks_at(path, self.specs.flow, params[key]))
 
     def _files(self, name: str, key: str, *, own: bool) -> dict[str, Present]:
         return {each: self.present[key][each] for each in self.templates[name] if (each in self.own) == own}

@@ -38,10 +38,10 @@ def output_name(kind: str, name: str) -> str:
     return f"{kind}_{name.replace('-', '_dash_')}"
 
 
-def writer_in(context: dg.OpExecutionContext, step: str) -> Writer:
+def writer_in(context: dg.OpExecutionContext, step: str, caller: str = "") -> Writer:
     """Retries and re-executions write in place of the run that they repeat."""
     attempt = f"{context.run_id} {context.op_handle} {context.retry_number}"
-    return Writer(context.run.root_run_id or context.run_id, step, attempt)
+    return Writer(context.run.root_run_id or context.run_id, step, attempt, caller)
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,7 @@ class _Partition:
         }
         if output:
             entries |= metadata.column_lineage(run.bound.written[output.name], self._assets_of)
-            entries |= watched.record(output, self.snapshots, self.engine.settings.key_sets)
+            entries |= watched.record(self.flow, output, self.snapshots, self.engine.settings.key_sets)
         if name not in self.context.selected_output_names:  # a trap, which is replaced whenever one of its stages runs
             return dg.AssetMaterialization(key, metadata=entries, partition=self.dagster_key)
         result = dg.MaterializeResult[Any](asset_key=key, metadata=entries, data_version=metadata.data_version(version))

@@ -10,6 +10,7 @@ import dagster as dg
 import polars as pl
 
 from cascade_dagster.driver.binding import AssetPart
+from cascade_dagster.driver.destinations import Destinations
 from cascade_dagster.driver.engine import Engine
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
@@ -41,9 +42,10 @@ class Upstream:
         asset = Asset(self.engine, self.context.instance, key, node.metadata, node.partitions_def)
         own = next((output for output in self.specs.flow.outputs if self.specs.outputs[output.name].key == key), None)
         parts: list[AssetPart] = []
-        for each in self._mapped(source, asset):
+        asset.look_up(keys := self._mapped(source, asset))
+        for each in keys:
             if own in self.making and own and each == self.partition_key:
-                parts.append(own)
+                parts += [*self._staying(asset, own), own]
             elif (part := self._once(asset, each)) is not None:
                 parts.append(part)
             elif source.missing == "error":
@@ -58,6 +60,15 @@ class Upstream:
             else:
                 self.read_as_empty[asset.describe(each)] = None
         return parts
+
+    def _staying(self, asset: Asset, own: Output) -> list[Version]:
+        """What the partition that is being made will hold beside the new rows."""
+        mode = getattr(own.target, "mode", "replace")
+        if mode == "replace_partitions":
+            raise CascadeError(f"a sink with mode={mode!r} cannot be read for the partition that the same op writes")
+        stored = mode == "append" and asset.at(asset.usual_path(self.partition_key), self.partition_key)
+        sink = Destinations(self.engine.store, self.snapshots, self.specs.flow.name).sink_name(asset.key.path)
+        return [stored.only(lambda write: write.sink not in ("", sink))] if stored else []
 
     def _once(self, asset: Asset, key: str | None) -> Version | pl.DataFrame | None:
         def load() -> Version | pl.DataFrame | None:

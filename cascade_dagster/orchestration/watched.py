@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 
 from cascade_dagster.driver.snapshots import Snapshots
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.fingerprints import reachable
+from cascade_dagster.logical.fingerprints import digest, reachable
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.ops import Output
-from cascade_dagster.pipes.params import as_template
+from cascade_dagster.pipes.flow import Flow
+from cascade_dagster.pipes.params import as_template, fill
 from cascade_dagster.pipes.running import KeySet
 from cascade_dagster.runners.code import functions_of
-from cascade_dagster.storage import files
+from cascade_dagster.storage import files, names
 from cascade_dagster.storage.datasets import listing_key
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.found import fingerprint
 
 SOURCES = "cascade/sources"
 """Materialization metadata: for each path as it is written, a fingerprint of the files that were read there."""
@@ -39,9 +42,27 @@ def templates_of(output: Output, key_sets: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys([*(path for node in sources for path in node.source.paths), *set_paths]))
 
 
-def record(output: Output, snapshots: Snapshots, key_sets: Mapping[str, Any]) -> dict[str, Any]:
-    keys = {template: listing_key(snapshots.path(template)) for template in templates_of(output, key_sets)}
-    read = {template: snapshots.found[key].fingerprint for template, key in keys.items() if key in snapshots.asked}
+def sinks_at(path: str, flow: Flow, params: Mapping[str, Any]) -> tuple[str, ...]:
+    """The flow's own outputs that a source's path may lead into. Watching those would run it for ever."""
+    start, found = re.split(r"[*?\[]", path)[0], []
+    for template in filter(None, (output.target.path for output in flow.outputs)):
+        with suppress(CascadeError):  # it needs a parameter that only a run has
+            found.append(files.absolute(fill(template, params)))
+    return tuple(sink for sink in found if sink.startswith(start) or start.startswith(sink))
+
+
+def fingerprint(found: Iterable[tuple[Entry, str]], sinks: Collection[str]) -> str:
+    watched = (pair for pair in found if not sinks or {*sinks}.isdisjoint(names.upwards(pair[0].path)))
+    return digest(ascii([(name, entry.size if names.is_part(name) else entry.state) for entry, name in watched]))[:12]
+
+
+def record(flow: Flow, output: Output, snapshots: Snapshots, key_sets: Mapping[str, Any]) -> dict[str, Any]:
+    paths = {template: snapshots.path(template) for template in templates_of(output, key_sets)}
+    read = {
+        template: fingerprint(snapshots.found[listing_key(path)].plain, sinks_at(path, flow, snapshots.params))
+        for template, path in paths.items()
+        if listing_key(path) in snapshots.asked
+    }
     return {SOURCES: dg.MetadataValue.json(read)} if read else {}
 
 
@@ -54,8 +75,8 @@ class Present:
     fingerprint: str
 
     @classmethod
-    def of(cls, path: str, found: list[tuple[Entry, str]]) -> Present:
-        return cls(path, found, fingerprint(found))
+    def of(cls, path: str, found: list[tuple[Entry, str]], sinks: Sequence[str]) -> Present:
+        return cls(path, found, fingerprint(found, sinks))
 
     @property
     def newest(self) -> Entry:

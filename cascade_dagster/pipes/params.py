@@ -105,6 +105,12 @@ def fixed_folder(template: str) -> str | None:
     return next((template[: template.rfind("/", 0, found.start()) + 1] or "." for found in varying), None)
 
 
+def varying_part(template: str) -> str:
+    """A regular expression for what follows the fixed folder."""
+    rest = template.removeprefix(folder if (folder := fixed_folder(template) or template) != "." else "").rstrip("/")
+    return ".+".join(map(re.escape, _PLACEHOLDER.sub("\0", rest).split("\0")))
+
+
 def written_path(path: str | os.PathLike[str]) -> str:
     """A path that the user gave, as a template. Dagster's `EnvVar` is read when a run fills it."""
     variable = getattr(path, "env_var_name", None)

@@ -128,6 +128,8 @@ class Destination:
     partition_key: str | None
     may_be_one_file: bool = False
     """Whether the user chose the path, and for this partition key alone."""
+    pattern: str = ".+"
+    """A regular expression for the sink's paths below `root`."""
 
 
 @dataclass(frozen=True)

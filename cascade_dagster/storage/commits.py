@@ -10,7 +10,9 @@ from __future__ import annotations
 import fcntl
 import glob
 import os
+import re
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -55,10 +57,10 @@ def mended(history: History) -> State:
     """On a disk, the caller holds the lock."""
     if not history.is_remote:
         Swap(history.path, history.folder).clear()
-    while (state := history.state()).head and state.head and state.head.pending is not None:
-        if history.is_remote or history.shows(state.head, history.listing()):
-            _finish(history, state.head, state.tag)
-        elif before := history.manifest(state.head.version - 1):
+    while (head := (state := history.state()).head) and head.pending is not None:
+        if history.is_remote or history.shows(head, history.listing()):
+            _finish(history, head, state.tag)
+        elif before := history.manifest(head.version - 1):
             files.replace_bytes(history.head_path, manifests.encode(before))
         else:
             files.remove(history.head_path)
@@ -96,25 +98,35 @@ def _migration(version: Version) -> Change:
     return Change(version.manifest.but(writes=tuple(writes)), staged)
 
 
-def migrate_neighbours(history: History) -> None:
-    """Once: the other partitions of format 1 keep their histories inside the root, where readers would trip on them."""
-    done = f"{names.beside(history.root)}/below/.migrated"
+def migrate_neighbours(history: History, pattern: str) -> None:
+    """Once: the other partitions of format 1 keep their histories inside the root, where readers would trip on them.
+
+    `pattern` matches their paths below the root.
+    """
+    done = f"{names.beside(history.root)}/below/.migrated-{zlib.crc32(pattern.encode()):08x}"
     if history.root == history.path or files.stat(done):
         return
     depth = history.path.count("/") - history.root.count("/")
-    if history.is_remote:
-        pointers = (each.path for each in files.files_below(history.root) if each.name == names.FORMAT_1_POINTER)
-        paths: Iterable[str] = map(os.path.dirname, pointers)
+    if history.is_remote:  # a barrier marks one whose migration was cut short
+        marks = (
+            e.path
+            for e in files.files_below(history.root)
+            if e.name == names.FORMAT_1_POINTER or names.barrier_version(e.name)
+        )
+        paths: Iterable[str] = map(os.path.dirname, marks)
     else:
         sides = glob.glob(f"{glob.escape(history.root)}{'/*' * (depth - 1)}/.*.versions")
         paths = (f"{os.path.dirname(side)}/{os.path.basename(side)[1 : -len('.versions')]}" for side in sides)
-    for other in (History.of(path, history.root) for path in list(paths)):
-        files.make_folder(f"{other.folder}/kept")
+
+    def migrate(path: str) -> None:
+        files.make_folder(f"{(other := History.of(path, history.root)).folder}/kept")
         with other.locked():
             state = mended(other)
             older = state.version if state.head is None and not state.foreign else None
             if older and not older.lost:
                 _attempt(other, state, _migration(older), "", Writer())
+
+    files.in_parallel(migrate, {path for path in paths if re.fullmatch(pattern, path[len(history.root) + 1 :])})
     files.write_bytes(done, b"")
 
 
@@ -123,9 +135,6 @@ def _attempt(history: History, state: State, change: Change, commit_id: str, wri
     if state.head:
         files.replace_bytes(history.superseded_path(state.head.version), manifests.encode(state.head))
     if history.is_remote:
-        if not manifest.is_single_file:
-            barrier = names.barrier(manifest.version, manifest.file_format)
-            files.write_bytes(f"{history.path}/{barrier}", names.BARRIER_CONTENT)
         won = s3.put_if_unchanged(history.head_path, manifests.encode(manifest), state.tag)
         if not won:
             return outcome(history, manifest.commit_id)
@@ -184,6 +193,8 @@ def _keep(history: History, state: State, manifest: Manifest) -> None:
 def _finish(history: History, head: Manifest, tag: str | None) -> None:
     """Each step can be repeated, and the last removes the reason to."""
     if history.is_remote:
+        if not head.is_single_file:
+            files.write_bytes(f"{history.path}/{names.barrier(head.version, head.file_format)}", names.BARRIER_CONTENT)
         s3_installs.install(history)
     if head.version == 1:
         format_1.remove(history.path, is_migrated=True)

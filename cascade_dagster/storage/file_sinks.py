@@ -140,7 +140,7 @@ class _Commit(_Staging):
         return version and replace(version, path=self._to.path)
 
     def tidy(self, retention_seconds: float) -> None:
-        commits.migrate_neighbours(self._history)
+        commits.migrate_neighbours(self._history, self._to.pattern)
         retention.remove_superseded(self._history, retention_seconds)
 
     def _replaces(self, write: Write) -> bool:
@@ -148,9 +148,12 @@ class _Commit(_Staging):
         to = self._to
         if to.partition_key is not None and write.partition_key != to.partition_key:
             return False
-        if self._sink.mode in ("replace", "keep") or to.writer.repeats(write.writer):
-            return True
-        if self._sink.mode != "append" or to.partition_key is None or write.writer == to.writer:
+        if self._sink.mode != "append":
+            return self._sink.mode != "replace_partitions"  # which goes by folders
+        if to.writer.repeats(write.writer):
+            # The user's op may have found the earlier attempt's rows by other means, and so left them out.
+            return not to.writer.caller or not self._staged or any(each.file.rows for each in self._staged)
+        if to.partition_key is None or write.writer == to.writer:
             return False
         # Format 1 has no names for sinks, but its steps tell flows apart.
         return write.sink == to.sink if write.sink else write.writer.step in ("", to.writer.step) or not to.writer.step
@@ -164,6 +167,8 @@ class _Commit(_Staging):
         gone = [write for write in old.manifest.writes if self._replaces(write)]
         if self._sink.mode == "keep" and not all(self._to.writer.repeats(write.writer) for write in gone):
             raise CascadeError(f"{path} is already written, and mode='keep' leaves it; remove it to write anew")
+        if self._sink.mode == "append" and self._to.partition_key is None and gone and self._staged:
+            self._check_repeated(old.manifest.writes, gone)
         new_folders = {each.file.folder for each in self._staged if each.file.rows}
 
         def stays(file: StoredFile) -> bool:
@@ -172,7 +177,7 @@ class _Commit(_Staging):
         writes = [
             _with_files(write, [file for file in write.files if stays(file) or (file.rows and self._is_others(write))])
             for write in old.manifest.writes
-            if write not in gone
+            if not self._replaces(write)
         ]
         # Without files, a write matters only as the record that its partition was written.
         writes = [write for write in writes if write.files or write.partition_key is not None]
@@ -181,9 +186,21 @@ class _Commit(_Staging):
         replaces_all = self._sink.mode == "replace" and self._to.partition_key is None
         has_strays = not state.own.keys() <= old.manifest.shown.keys() and old.manifest.format_version > 1
         lost = replace(old, manifest=old.manifest.but(writes=tuple(writes))).lost or (has_strays and old.lost)
-        if lost and not replaces_all:
+        may_replace_them = self._sink.mode == "replace_partitions" and not self._staged
+        if lost and not replaces_all and not may_replace_them:
             raise CascadeError(f"{lost[0]} is missing from a stored output, or was changed; restore or replace it")
         return writes
+
+    def _check_repeated(self, writes: Sequence[Write], earlier: Sequence[Write]) -> None:
+        """Once a later run has appended, the sources may hold its rows, and no longer those that would be replaced."""
+        later = writes[writes.index(earlier[-1]) + 1 :]
+        old, new = [file for write in earlier for file in write.files], [each.file for each in self._staged]
+        is_overtaken = any(write.sink == self._to.sink and write.writer.run != self._to.writer.run for write in later)
+        if is_overtaken and _content(old) != _content(new):
+            raise CascadeError(
+                f"this repeats a run that appended other rows to {self._to.path}, and a later run has appended since; "
+                "to add these rows too, start a new run"
+            )
 
     def _is_others(self, write: Write) -> bool:
         return self._to.partition_key not in (None, write.partition_key)
@@ -250,6 +267,10 @@ class _Commit(_Staging):
         frames = batches if file.rows else iter([pl.DataFrame(schema=schema)])
         staged = self._writer.write_file(frames, lambda _: Summary(tokens, None), file.folder, file.bucket)
         return replace(staged, file=msgspec.structs.replace(staged.file, row_hash=file.row_hash))
+
+
+def _content(stored: Sequence[StoredFile]) -> tuple[int, int]:
+    return sum(file.rows for file in stored), sum(file.row_hash or 0 for file in stored) % 2**64
 
 
 def _with_files(write: Write, stored: Sequence[StoredFile]) -> Write:

@@ -190,6 +190,16 @@ def make_folder(path: str, *, private: bool = False) -> None:
         os.makedirs(path, mode=0o700 if private else 0o777, exist_ok=True)
 
 
+def same_bytes(entry: Entry, copy: str) -> bool:
+    """Whether a file is still as its copy. That was made with the file's time, or on S3 has its ETag."""
+    if (other := stat(copy)) is None or other.size != entry.size:
+        return False
+    if other.stamp == entry.stamp if is_remote(copy) else other.modified_ns == entry.modified_ns:
+        return True
+    with open_input(entry.path) as one, open_input(copy) as two:
+        return all(block == two.read(len(block)) for block in iter(lambda: one.read(8 << 20), b""))
+
+
 def duplicate(source: str, destination: str, size: int) -> None:
     """Give an immutable file a second name: by a hard link where the disk allows one, or else by a copy."""
     if is_remote(source):

@@ -7,6 +7,7 @@ current one's data, in `.NAME.versions/`. On S3 they lay in `_cascade.versions/`
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
@@ -96,6 +97,13 @@ def is_its_own(relative: str) -> bool:
     return relative == names.FORMAT_1_POINTER or relative.startswith(f"{_REMOTE_VERSIONS}/")
 
 
+def _links_into_history(path: str) -> Iterator[str]:
+    for entry in () if files.is_remote(path) else os.scandir(os.path.dirname(path)):
+        with suppress(OSError):  # it is no link, or is being migrated too
+            if entry.is_symlink() and os.path.basename(names.beside(path)) in os.readlink(entry):
+                yield entry.path
+
+
 def remove(path: str, *, is_migrated: bool) -> None:
     """The output's versions, but for any that is current under this name or, as a renamed link, under another."""
     versions = _version_folders(path)
@@ -104,16 +112,12 @@ def remove(path: str, *, is_migrated: bool) -> None:
     if not versions:
         return
     leases.remove_abandoned(os.path.dirname(versions[0]))
-    siblings = () if files.is_remote(path) else (entry.path for entry in os.scandir(os.path.dirname(path)))
-    in_use = {*map(linked_folder, siblings), None if is_migrated else _current_folder(path)}
+    in_use = {*map(linked_folder, _links_into_history(path)), None if is_migrated else _current_folder(path)}
     for folder in set(versions) - in_use:
         found = (entry.path for entry in files.files_below(folder))
         files.remove(*(each for each in found if names.is_part(each) or os.path.dirname(each) == folder))
         files.remove_empty_folders(folder)
     if is_migrated and files.is_remote(path):
         files.remove_tree(f"{path}/{_REMOTE_VERSIONS}")
-    elif is_migrated and set(os.listdir(names.beside(path))) <= {
-        "lock",
-        "_commit.lock",
-    }:  # its history now lies further up
-        files.remove_tree(names.beside(path))
+    elif is_migrated and set(os.listdir(names.beside(path))) <= {"lock", "_commit.lock"}:
+        files.remove_tree(names.beside(path))  # its history now lies further up

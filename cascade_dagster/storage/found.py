@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-
-import mmh3
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.storage import files, format_1, names, retention
@@ -45,15 +43,10 @@ class Found:
 @dataclass(frozen=True)
 class Listing:
     files: tuple[Found, ...]
-    fingerprint: str
+    plain: Sequence[tuple[Entry, str]]
+    """As any program would list the path, so that a sensor can tell a change without opening any output."""
     empty: Version | None = None
     """The output at the path, if it has neither rows nor files."""
-
-
-def fingerprint(found: Iterable[tuple[Entry, str]]) -> str:
-    """Of the files that a plain listing gives, so that a sensor can tell a change without opening any output."""
-    states = [(name, entry.size if names.is_part(name) else entry.state) for entry, name in found]
-    return mmh3.mmh3_x64_128_digest(ascii(states).encode()).hex()[:12]
 
 
 def files_of(version: Version) -> list[Found]:
@@ -76,8 +69,8 @@ def plain_listing(path: str, tree: Tree) -> list[tuple[Entry, str]]:
     found = find_files(path, tree)
     if not files.is_remote(path):
         return found
-    top = fixed_part(path, tree)[0]
-    folders = [] if found else [top, *(entry.path for entry in tree.children(top) if entry.is_folder)]
+    top, patterns = fixed_part(path, tree)
+    folders = [] if found or patterns else [top, *(entry.path for entry in tree.children(top) if entry.is_folder)]
     pointers = (tree.listed.get(each, {}).get(f"{each}/{names.FORMAT_1_POINTER}") for each in folders)
     return found or [(entry, entry.path) for entry in pointers if entry]
 
@@ -112,7 +105,7 @@ def find(path: str, writer: Writer | None = None) -> Listing:
         for entry, name in (find_files(path, tree) if outputs else plain)
     ]
     if not found and (empty := next((each for each in outputs.values() if each and not each.manifest.files), None)):
-        return Listing((), fingerprint(plain), empty)
+        return Listing((), plain, empty)
     return _listing(path, found, plain)
 
 
@@ -120,7 +113,7 @@ def _listing(path: str, found: list[Found], plain: list[tuple[Entry, str]]) -> L
     if not found:
         raise MissingError(f"{path} does not exist, or holds no data files")
     check_whole(found)
-    return Listing(tuple(found), fingerprint(plain))
+    return Listing(tuple(found), plain)
 
 
 def _is_engines(entry: Entry) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import filecmp
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +14,7 @@ from cascade_dagster.storage import files, format_1, leases, manifests, names, s
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.manifests import Manifest, StoredFile, Version
 
-_SUPERSEDED = re.compile(r"_(\d+)\.json")
+_SUPERSEDED = re.compile(r"_(\d+)\.manifest")
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,16 @@ def real(path: str) -> str:
     return os.path.realpath(path)
 
 
-def _same_bytes(a: str, b: str) -> bool:
-    return os.path.samefile(a, b) or filecmp.cmp(a, b, shallow=False)
+def written_for(manifest: Manifest, listing: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The files that the engine wrote for any version of this output, without the user's copies of them."""
+    places = {os.path.basename(file.path): file.path for file in manifest.files}
+    return {
+        name: entry
+        for name, entry in listing.items()
+        if names.output_id_in(name) == manifest.output_id
+        and names.is_placed(name)
+        and places.get(entry.name, name) == name
+    }
 
 
 def _can_lie_beside(root: str, path: str) -> bool:
@@ -89,10 +96,10 @@ class History:
 
     @property
     def head_path(self) -> str:
-        return f"{self.folder}/_manifest.json"
+        return f"{self.folder}/_head.manifest"
 
     def superseded_path(self, version: int) -> str:
-        return f"{self.folder}/_{version:06d}.json"
+        return f"{self.folder}/_{version:06d}.manifest"
 
     def kept(self, file: StoredFile) -> str:
         return names.kept(self.folder, file.path)
@@ -150,11 +157,11 @@ class History:
         others = (each for each in self.retained(head) if not {*each.files} <= {*head.files})
         shown = next((each for each in others if self.shows(each, listing)), None)
         shown = head if head.pending is not None else shown
-        is_damaged = shown is None and any(names.output_id_in(name) == head.output_id for name in listing)
+        is_damaged = shown is None and bool(written_for(head, listing))
         return self._state(head, tag, head if is_damaged else shown, listing)
 
     def shows(self, manifest: Manifest, listing: Mapping[str, Entry]) -> bool:
-        own = {name: entry.size for name, entry in listing.items() if names.output_id_in(name) == manifest.output_id}
+        own = {name: entry.size for name, entry in written_for(manifest, listing).items()}
         if not manifest.is_single_file:
             exists = bool(own) or self.is_remote or (os.path.isdir(self.path) and not os.path.islink(self.path))
             return exists and own == {file.path: file.size for file in manifest.files}
@@ -162,7 +169,7 @@ class History:
         if "" not in listing or listing[""].size != file.size:
             return False
         with suppress(FileNotFoundError):
-            return self.is_remote or _same_bytes(self.path, self.kept(file))
+            return files.same_bytes(listing[""], self.kept(file))
         return False
 
     def _state(
@@ -176,11 +183,12 @@ class History:
     ) -> State:
         may_be_older = head is None or (head.pending is not None and head.previous is None)
         older = format_1.current(self.path) if may_be_older and shown is None else None
+        written = written_for(shown or head, listing) if head else {}
 
         def is_own(name: str) -> bool:
             if not name:
                 return bool(shown and shown.is_single_file)
-            return names.is_part(name) if older else bool(head and names.output_id_in(name) == head.output_id)
+            return names.is_part(name) and names.is_placed(name) if older else name in written
 
         own = {name: entry for name, entry in listing.items() if is_own(name) and not format_1.is_its_own(name)}
         foreign = {

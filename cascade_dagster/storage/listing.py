@@ -64,15 +64,18 @@ class Tree:
             start = re.split(r"[*?\[]", os.path.commonprefix(list(paths)))[0]  # noqa: RUF071
             self.load(start.rpartition("/")[0])
 
-    def children(self, folder: str, start: str = "") -> list[Entry]:
-        """Those whose names have this start."""
+    def children(self, folder: str, pattern: str = "*") -> list[Entry]:
+        """Those whose names match. A sensor asks for thousands of patterns in a folder, so most are ruled out fast."""
+        start, *others = re.split(r"[*?]|\[.*", pattern)
+        longest = max(others, key=len, default="")
         if folder not in self.listed and not self._is_held(folder):
             self.listed[folder] = {entry.path: entry for entry in files.children(folder)}
         held, start = self.listed.get(folder, {}), f"{folder.rstrip('/')}/{start}"
         if folder not in self._sorted:
             self._sorted[folder] = sorted(held)
         paths = self._sorted[folder]
-        return [held[path] for path in paths[bisect_left(paths, start) : bisect_left(paths, f"{start}\U0010ffff")]]
+        paths = paths[bisect_left(paths, start) : bisect_left(paths, f"{start}\U0010ffff")]
+        return [held[path] for path in paths if longest in path and fnmatch.fnmatchcase(held[path].name, pattern)]
 
     def stat(self, path: str) -> Entry | None:
         if not self._is_held(path):
@@ -121,10 +124,8 @@ def _below(tree: Tree, folder: str, patterns: Sequence[str], prefix: str) -> Ite
     if patterns and patterns[0] == "**":
         yield from _below(tree, folder, patterns[1:], prefix)
     named = bool(patterns) and patterns[0] != "**"
-    for entry in tree.children(folder, re.split(r"[*?\[]", patterns[0])[0] if named else ""):
+    for entry in tree.children(folder, patterns[0] if named else "*"):
         name = entry.name
-        if named and not fnmatch.fnmatchcase(name, patterns[0]):
-            continue
         is_hidden = name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
         if is_hidden and not (named and patterns[0][0] == name[0]):
             continue

@@ -31,14 +31,22 @@ class StoredFile(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Writer(msgspec.Struct, frozen=True):
-    """Who writes. `step` tells apart the flows and partitions of one run. A retry differs only in `attempt`."""
+    """Who writes. `step` tells apart the flows and partitions of one run. A retry differs only in `attempt`.
+
+    `caller` is the user's own op, if that runs the flow. It may run several, and a retry repeats them all.
+    """
 
     run: str = ""
     step: str = ""
     attempt: str = ""
+    caller: str = ""
 
     def repeats(self, other: Writer) -> bool:
         return (self.run, self.step) == (other.run, other.step) and self.attempt != other.attempt
+
+    def must_not_see(self, other: Writer) -> bool:
+        is_same_caller = bool(self.caller) and (self.run, self.caller) == (other.run, other.caller)
+        return self.repeats(other) or (is_same_caller and self.attempt != other.attempt)
 
 
 class Write(msgspec.Struct, frozen=True, kw_only=True):

@@ -30,6 +30,11 @@ def is_part(path: str) -> bool:
     return bool(output_id_in(path) or _FORMAT_1_PART.fullmatch(os.path.basename(path)))
 
 
+def is_placed(relative: str) -> bool:
+    """Whether the engine could have put a file there, below an output: in `column=value` folders, or in none."""
+    return all("=" in folder for folder in relative.split("/")[:-1])
+
+
 def barrier(version: int, suffix: str) -> str:
     """A file that no reader can parse. While it stands, they get an error in place of the rows of two versions."""
     return f"{BARRIER_PREFIX}{version}.{suffix}"

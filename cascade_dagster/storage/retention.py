@@ -46,7 +46,12 @@ def visible_to(history: History, writer: Writer | None) -> tuple[State, Version 
     """The version that the path shows, but for a retry, without what its earlier attempts committed."""
     state = commits.look(history)
     version = state.version
-    while version and writer and writer.repeats(version.manifest.committed_by) and not _only_appended(version.manifest):
+    while (
+        version
+        and writer
+        and writer.must_not_see(version.manifest.committed_by)
+        and not _only_appended(version.manifest)
+    ):
         if version.manifest.previous is None:
             return state, None
         if (before := history.manifest(version.manifest.previous)) is None:
@@ -56,7 +61,7 @@ def visible_to(history: History, writer: Writer | None) -> tuple[State, Version 
             )
         version = history.version(before, state.own)
     return state, version and version.only(
-        lambda write: not (write.is_append and writer and writer.repeats(write.writer))
+        lambda write: not (write.is_append and writer and writer.must_not_see(write.writer))
     )
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.storage import files, names, s3
-from cascade_dagster.storage.history import History
-from cascade_dagster.storage.manifests import Manifest
+from cascade_dagster.storage.history import History, written_for
+from cascade_dagster.storage.manifests import Manifest, StoredFile
 
 _MOST_ROUNDS = 50  # an install needs a further one for each rival commit that it meets
 
@@ -26,15 +27,15 @@ def install(history: History) -> None:
         listing = history.listing()  # first, so that every file in it is of the head's version or of an earlier one
         head = history.read_head()[0]
         assert head is not None
-        leaving = [each for name, each in listing.items() if names.output_id_in(name) == head.output_id]
-        leaving = [each for each in leaving if each.path[len(history.path) + 1 :] not in head.shown]
-        arriving = [name for name in head.shown if name not in listing or (not name and copied != head.commit_id)]
+        shown = head.shown
+        leaving = [each for name, each in written_for(head, listing).items() if name not in shown]
+        arriving = [name for name in shown if name not in listing or (not name and copied != head.commit_id)]
         if not leaving and not arriving:
             if not head.is_single_file and _replaced_one_file(history, head):
                 files.remove(history.path)
             return
         files.in_parallel(lambda each: _copy([each.path], names.kept(history.folder, each.path), each.size), leaving)
-        arrived = files.in_parallel(lambda name, head=head: _bring(history, head, name), arriving)  # type: ignore[misc]
+        arrived = files.in_parallel(partial(_bring, history, head, shown), arriving)
         files.remove(*(each.path for each in leaving))
         copied = head.commit_id
         if not all(arrived) and listing == history.listing():
@@ -47,8 +48,8 @@ def _replaced_one_file(history: History, head: Manifest) -> bool:
     return bool(before and before.is_single_file)
 
 
-def _bring(history: History, head: Manifest, name: str) -> bool:
-    file = head.shown[name]
+def _bring(history: History, head: Manifest, shown: Mapping[str, StoredFile], name: str) -> bool:
+    file = shown[name]
     sources = [*filter(None, [(head.pending or {}).get(file.path)]), history.kept(file)]
     if not name:  # the next commit writes over a single file, so it is kept at once
         _copy(sources[:-1], history.kept(file), file.size)

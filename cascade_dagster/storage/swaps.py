@@ -87,7 +87,10 @@ class Swap:
                     if folder not in made:
                         made.add(folder)
                         _make_like(folder, _below(self.path, unit) + folder[len(new) :])
-                files.duplicate(names.kept(self.history, file.path), link, file.size)
+                if manifest.is_single_file:  # people edit those in place, which through a link would change the history
+                    files.sync(shutil.copy2(names.kept(self.history, file.path), link))
+                else:
+                    files.duplicate(names.kept(self.history, file.path), link, file.size)
         files.in_parallel(files.sync, made)
         files.replace_bytes(f"{self.folder}/target", unit.encode())
 
@@ -112,7 +115,7 @@ class Swap:
             os.replace(old, target)
         for side in (old, f"{self.folder}/new"):
             for entry in () if os.path.islink(side) else files.files_below(side):
-                if names.is_part(entry.path):
+                if names.is_part(entry.path) and names.is_placed(entry.path[len(side) + 1 :]):
                     files.remove(entry.path)
                 else:
                     self._return(entry.path, f"{target}{entry.path[len(side) :]}")
