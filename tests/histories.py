@@ -32,6 +32,8 @@ from cascade_dagster.storage import s3, swaps
 # Every call by which the engine changes a name or an object.
 POINTS = [(os, name) for name in ("link", "replace", "unlink", "mkdir", "rmdir", "fsync")]
 POINTS += [(swaps, "exchange"), *((s3, name) for name in ("put", "put_if_unchanged", "copy", "remove"))]
+NO_LOGS = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
+INSTANCE = {"telemetry": {"enabled": False}, "compute_logs": NO_LOGS}
 SYSTEMS = ("disk", "disk", "disk that cannot swap", "s3")
 
 children = multiprocessing.get_context("forkserver")
@@ -73,7 +75,7 @@ class World:
 
     def instance(self):
         (self.folder / "home").mkdir(exist_ok=True)
-        return dg.DagsterInstance.local_temp(str(self.folder / "home"), overrides={"telemetry": {"enabled": False}})
+        return dg.DagsterInstance.local_temp(str(self.folder / "home"), overrides=INSTANCE)
 
     def flow(self, values, mode):
         rows = cd.merge(*(cd.from_table({"x": [x], "k": [x % 3]}) for x in values))
@@ -277,7 +279,11 @@ class History:
             outcome = self.change_table(self.table, "vacuum")
             assert outcome != "done" or len(self.versions) <= 1
         everything = [*(self.table or ()), *(x for days in self.days.values() for rows in days.values() for x in rows)]
-        assert (self.glob("") or []) == sorted(everything)
+        if (found := self.glob("")) == "error":  # no reader mends a first commit that never happened
+            assert outcome != "done"
+            self.world.perform("vacuum", (), None, self.environment)
+            self.versions, found = {max(self.versions): self.table} if self.versions else {}, self.glob("")
+        assert (found or []) == sorted(everything), (found, everything)
 
 
 def live(seed, steps):

@@ -491,7 +491,7 @@ def compare(seed, folder, drawn_runs=2, unoptimised=True, **settings):
 def compare_as_one_query(seed, folder):
     """As if the tables were large enough for their aggregates to be tried as one query."""
     drawn = Drawn(seed, folder)
-    with mock.patch("cascade_dagster.physical.queries.WORTH_IT_FROM", 0):
+    with mock.patch("cascade_dagster.physical.fusion.WORTH_IT_FROM", 0):
         engine = cd.Engine(Path(folder) / "storage", key_sets=drawn.key_sets, workers=0)
         if "one query" not in str(engine.plan(drawn.flow())):
             return Counter()

@@ -241,7 +241,7 @@ def test_buckets_are_icebergs(engine, tmp_path, value, iceberg_hash):
     """The hashes are the examples in Iceberg's specification."""
     result = engine().run(cd.Flow("f", {"out": table(k=[value]).write_parquet(bucket_by=("k", 1000))}))
     assert (
-        f'"bucket":{(iceberg_hash & 0x7FFFFFFF) % 1000},'
+        f'"bucket":{(iceberg_hash & 0x7FFFFFFF) % 1000}}}'
         in Path(result.path("out")).with_name(".out.versions").joinpath("_head.manifest").read_text()
     )
 

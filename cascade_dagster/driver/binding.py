@@ -162,7 +162,7 @@ class _Binder:
             if (key := (node.key_set, *wanted.items())) not in self.key_sources:
                 source = open_key_set(node.key_set, self.settings.key_sets, wanted, self.request.snapshots)
                 self.key_sources[key] = (
-                    n.KeySetSource(origin=node.origin, name=node.key_set, columns=source.schema),
+                    n.StoredSource(origin=node.origin, role=f"key set {node.key_set}", columns=source.schema),
                     source,
                 )
             inputs.append(self.key_sources[key][0])

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from cascade_dagster.driver.binding import Request
 from cascade_dagster.driver.destinations import Destinations, check_distinct
-from cascade_dagster.driver.execution import OpRun, Staged, run_op
+from cascade_dagster.driver.execution import OpRun, Staged, explain_op, run_op
 from cascade_dagster.driver.given import Given
 from cascade_dagster.driver.settings import (
     Settings,
@@ -161,7 +161,7 @@ class Engine:
         for run in runs.values():
             metrics.add(run.metrics)
         outputs, traps = ({name: v for (k, name), v in committed.items() if k == kind} for kind in ("output", "trap"))
-        return Result(metrics, Plan(flow, runs), outputs, traps)
+        return Result(metrics, Plan(flow, {op: run.plan for op, run in runs.items()}), outputs, traps)
 
     def plan(
         self,
@@ -174,7 +174,8 @@ class Engine:
         """What `run` would do, from the sources' schemas and a few sampled batches. No function is called."""
         with ExitStack() as cleanup:
             given = Given(params, partition_key, sources)
-            return Plan(flow, self._each_op(flow, given, Writer(), "", cleanup, None, LOG, lambda *_: None))
+            runs = self._each_op(flow, given, Writer(), "", cleanup, None, LOG, lambda *_: None)
+        return Plan(flow, {op: run.plan for op, run in runs.items()})
 
     def history(self, output: str | os.PathLike[str], *, partition_key: str | None = None) -> list[StoredVersion]:
         """The retained versions of an output, given by its name or its path, newest first."""
@@ -224,7 +225,11 @@ class Engine:
         workers = runner.slots if runner else settings.workers or default_workers()
         memory = settings.memory or default_memory(runner.memory if isinstance(runner, Cluster) else None)
         budget = Budget(memory, workers, runner.is_one_machine if runner else not settings.ray_address)
-        return run_op(request, settings, budget, runner, log, progress)
+        return (
+            run_op(request, settings, budget, runner, log, progress)
+            if runner
+            else explain_op(request, settings, budget)
+        )
 
     def _each_op(
         self,
@@ -262,7 +267,7 @@ class Engine:
                     replace(output.node.origin, kind="read", name=output.name),
                     run.bound.roots[output.name].schema,
                 )
-                return TableSource(origin=origin, frame=empty(schema), stands_for=run.sizes[output.name])
+                return TableSource(origin=origin, frame=empty(schema), stands_for=run.plan.physical.sizes[output.name])
 
             for op in flow.ops:
                 request = Request(

@@ -6,39 +6,39 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import cast
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from cascade_dagster.driver import probe
+from cascade_dagster.driver import probe, statistics
 from cascade_dagster.driver.binding import BoundOp, Request, bind
+from cascade_dagster.driver.loop import Loop, only_samples_sources
+from cascade_dagster.driver.results import StageStore
 from cascade_dagster.driver.scheduler import Scheduler
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError, Origin, explain
-from cascade_dagster.frames import MIB, Schema, Size
+from cascade_dagster.frames import MIB, Schema
 from cascade_dagster.key_sets.published import Published, publish
 from cascade_dagster.key_sets.sources import open_key_set
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.ops import Output
 from cascade_dagster.operators import cache, traps
 from cascade_dagster.operators.budget import Budget
-from cascade_dagster.operators.reading import Read
 from cascade_dagster.operators.tasks import RunContext, process_name
-from cascade_dagster.operators.writing import Drain, WriteOutput
-from cascade_dagster.physical.lower import lower
-from cascade_dagster.physical.planner import Planner
-from cascade_dagster.physical.streams import Stream
+from cascade_dagster.physical.options import Options
+from cascade_dagster.physical.planner import Target
+from cascade_dagster.physical.stages import PhysicalPlan
+from cascade_dagster.physical.statistics import Statistics
+from cascade_dagster.reporting.explain import OpPlan
 from cascade_dagster.reporting.metrics import Metrics
 from cascade_dagster.reporting.progress import Progress
 from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Cluster, Runner
-from cascade_dagster.shuffle.blocks import Blocks
+from cascade_dagster.runners.local import InlineRunner
 from cascade_dagster.storage import files, leases
-from cascade_dagster.storage.base import Destination, Sink, TaskWriter, Transaction
+from cascade_dagster.storage.base import Destination, Sink, Transaction
 from cascade_dagster.storage.file_sinks import FileSink, HandOff
 from cascade_dagster.storage.manifests import Version
 
@@ -75,23 +75,32 @@ class Staged:
 @dataclass(frozen=True)
 class OpRun:
     bound: BoundOp
-    metrics: Metrics
-    phases: list[str]
-    sizes: dict[str, Size]
-    outputs: dict[str, Staged]
-    traps: dict[str, Staged]
+    plan: OpPlan
+    outputs: dict[str, Staged] = field(default_factory=dict)
+    traps: dict[str, Staged] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.plan.metrics
 
 
 def run_op(
-    request: Request, settings: Settings, budget: Budget, runner: Runner | None, log: logging.Logger, progress: Progress
+    request: Request, settings: Settings, budget: Budget, runner: Runner, log: logging.Logger, progress: Progress
 ) -> OpRun:
-    """Without a runner, plans the op from estimates and writes no output."""
     started = time.perf_counter()
     bound = bind(request, settings)
     with request.flow.origin.blame(), ExitStack() as cleanup:
         run = _Execution(request, settings, bound, budget, runner, log, progress, cleanup).run()
     run.metrics.seconds = time.perf_counter() - started
     return run
+
+
+def explain_op(request: Request, settings: Settings, budget: Budget) -> OpRun:
+    """The plan from estimates, and from samples of the sources."""
+    bound, log = bind(request, settings), logging.getLogger(__name__)
+    settings = replace(settings, retention_hours=0)  # so that no key set stays in the cache
+    with request.flow.origin.blame(), ExitStack() as cleanup, closing(InlineRunner()) as runner:
+        return _Execution(request, settings, bound, budget, runner, log, lambda *_: None, cleanup).explain()
 
 
 class _Execution:
@@ -101,45 +110,36 @@ class _Execution:
         settings: Settings,
         bound: BoundOp,
         budget: Budget,
-        runner: Runner | None,
+        runner: Runner,
         log: logging.Logger,
         progress: Progress,
         cleanup: ExitStack,
     ) -> None:
-        self.request, self.settings, self.bound, self.runner = request, settings, bound, runner
-        self.log, self.store = log, Store(settings.storage)
-        self.functions = code.functions_of(bound.nodes)
-        self.transactions = {output.name: self._begin_output(output) for output in bound.outputs if runner}
+        self.request, self.settings, self.bound, self.budget, self.runner = request, settings, bound, budget, runner
+        self.log, self.store, self.functions = log, Store(settings.storage), code.functions_of(bound.nodes)
         self.scratch = cleanup.enter_context(leases.working_folder(self.store.scratch))
         # Without retention, any run's clean-up would take a cached key set from under this one.
-        self.cache_folder = self.store.cache if runner and settings.retention_seconds else self.scratch
-        context = self._context(budget)
-        cleanup.callback(cache.forget if context.is_scratch_local else self._clear_machines, context.id)
-        self.scheduler = Scheduler(request.op.name, context, budget, runner, log, progress)
-        self.planner = Planner(self.scheduler, settings.partitions, request.flow.disabled)
+        self.cache_folder = self.store.cache if settings.retention_seconds else self.scratch
+        self.context, self.stages = self._context(), StageStore(settings.spill_rows)
+        cleanup.callback(cache.forget if self.context.is_scratch_local else self._clear_machines, self.context.id)
+        self.scheduler = Scheduler(self.context, budget, self.stages.shuffles, runner, log, progress)
+        has_threshold, in_caller = bool(settings.spill_rows or settings.spill_bytes), settings.workers == 0
+        options = Options(request.op.name, budget, settings.partitions, request.flow.disabled, has_threshold, in_caller)
+        self.loop = Loop(options, self.stages, self.scheduler)
 
-    def _begin(self, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:
-        with origin.blame():
-            if not isinstance(sink, HandOff):
-                self.store.remember(destination.path, destination.root)
-            return sink.begin(schema, destination, self.request.transactions)
-
-    def _begin_output(self, output: Output) -> Transaction:
-        schema = self.bound.roots[output.name].schema
-        return self._begin(output.origin, output.target, schema, self.request.destination(output))
-
-    def _context(self, budget: Budget) -> RunContext:
+    def _context(self) -> RunContext:
         settings = self.settings
         return RunContext(
             id=uuid.uuid4().hex,
             driver=process_name(),
             scratch=self.scratch,
-            is_scratch_local=budget.is_one_machine and not files.is_remote(self.scratch),
-            batch_bytes=budget.batch_bytes,
+            is_scratch_local=self.budget.is_one_machine and not files.is_remote(self.scratch),
+            batch_bytes=self.budget.batch_bytes,
             params=self.request.params,
             key_sets={name: self._for_functions(name) for name in settings.key_sets} if self.functions else {},
             trap_schemas=self.bound.traps,
             token_meanings=settings.tokens.meanings,
+            canonical_tokens=frozenset(token for token, codec in settings.tokens.codecs.items() if codec.canonical),
             spill_rows=settings.spill_rows,
             spill_bytes=settings.spill_bytes,
             show_keys=settings.show_keys,
@@ -157,79 +157,73 @@ class _Execution:
         except (CascadeError, OSError) as error:
             return explain(error)
 
-    def _ship_code(self) -> dict[Origin, int]:
-        context, runner = self.scheduler.context, self.runner
-        shipped = code.Code({id(function): function for _, function in self.functions}, self.settings.tokens)
-        cache.state_of(context.id).load("code", lambda: shipped)
-        is_needed = self.functions or self.bound.traps or isinstance(runner, Cluster)
-        if (runner and runner.runs_in_caller) or not is_needed:
-            return {}
-        budget = self.scheduler.budget
-        sizes = code.pickled_sizes(self.functions, budget.is_one_machine)
-        packages = code.ship(shipped, self.bound.nodes, context.code_path, budget.is_one_machine)
-        if isinstance(runner, Cluster):
-            probe.check_cluster(runner, context, budget, packages, list(self._paths_for_tasks()))
-        return sizes
-
-    def _paths_for_tasks(self) -> Iterator[str]:
-        yield from (path for node in self.bound.nodes if isinstance(node, n.Scan) for path in node.snapshot.paths())
-        yield from (path for transaction in self.transactions.values() for path in transaction.paths())
-
-    def run(self) -> OpRun:
-        function_bytes = self._ship_code()
+    def _statistics(self) -> Statistics:
         key_sets = {}
         for node, source in self.bound.key_sets.items():
             with node.origin.blame():
-                key_sets[node] = publish(source, self.cache_folder)
-        streams = lower(self.planner, self.bound.roots, key_sets, self.settings.tokens)
-        sizes = {name: stream.size for name, stream in streams.items()}
-        staged = {}
-        for output in self.bound.outputs:
-            stream, transaction = streams.pop(output.name), self.transactions.get(output.name)
-            if each := self._stage(output.origin, stream, transaction, allows_pickles=output.is_hand_off):
-                staged[output.name] = each
-        for name, stream in streams.items():
-            stage = self.planner.stage(self.bound.roots[name].origin, "for its trap")
-            self.scheduler.run(
-                [Drain(stage=stage, schema={}, inputs=(t,)) for t in self.planner.resolved(stream).tasks]
+                key_sets[node] = [publish(source, self.cache_folder).blocks]
+        return statistics.gather(self.bound.roots, key_sets, self.budget)
+
+    def explain(self) -> OpRun:
+        known, targets = self._statistics(), {output.name: Target(output.origin) for output in self.bound.outputs}
+        physical = self.loop.run(self.bound.roots, targets, known, only=only_samples_sources)
+        sizes = code.pickled_sizes(self.functions, self.budget.is_one_machine)
+        return OpRun(self.bound, self._plan(physical, Metrics(choices=list(physical.choices), function_bytes=sizes)))
+
+    def run(self) -> OpRun:
+        request, bound, transactions, targets = self.request, self.bound, {}, {}
+        for output in bound.outputs:
+            schema, name = bound.roots[output.name].schema, output.name
+            transactions[name] = self._begin(output.origin, output.target, schema, request.destination(output))
+            targets[name] = Target(
+                output.origin, transactions[name].task_writer, request.hashes_rows, output.is_hand_off
             )
+        known = self._statistics()
+        function_bytes = self._ship_code(known.digests, transactions.values())
+        physical = self.loop.run(bound.roots, targets, known)
+        outputs = {name: self._staged(physical, name, targets[name], each) for name, each in transactions.items()}
+        self._check()
+        trapped = {name: self._write_trap(name, schema) for name, schema in bound.traps.items()}
+        with only_logged(self.log, "old key sets could not be removed"):
+            self.store.clear_key_sets(self.settings.retention_seconds)
+        metrics = Metrics.of(self.scheduler.report, self.scheduler.tasks, self.stages.shuffles, physical.choices)
+        metrics.trapped = Counter({name: staged.rows.manifest.rows for name, staged in trapped.items()})
+        metrics.skipped_rows = sum(source.skipped_rows for source in known.sources.values())
+        metrics.function_bytes = function_bytes
+        return OpRun(bound, self._plan(physical, metrics), outputs, trapped)
 
-        trapped = {}
-        if self.runner:
-            self._check()
-            trapped = {name: self._stage_trap(name, schema) for name, schema in self.bound.traps.items()}
-            with only_logged(self.log, "old key sets could not be removed"):
-                self.store.clear_key_sets(self.settings.retention_seconds)
-        return OpRun(self.bound, self._metrics(function_bytes, trapped), self.scheduler.phases, sizes, staged, trapped)
+    def _plan(self, physical: PhysicalPlan, metrics: Metrics) -> OpPlan:
+        writes = [*(output.name for output in self.bound.outputs), *(f"trap {name}" for name in self.bound.traps)]
+        return OpPlan(writes, self.bound.rules_fired, physical, metrics)
 
-    def _stage(
-        self, origin: Origin, stream: Stream, transaction: Transaction | None, *, allows_pickles: bool = False
-    ) -> Staged | None:
-        stream, budget = self.planner.resolved(stream), self.planner.budget
-        is_serial = transaction is not None and transaction.task_writer.is_serial
-        tasks = stream.tasks
-        if is_serial and len(tasks) > 1:  # made in parallel, and only then written in order
-            tasks = (self.planner.in_order(origin, self.planner.stored(origin, stream)),)
-        writer = WriteOutput(
-            stage=self.planner.stage(origin, "write"),
-            schema=stream.schema,
-            threads=max(1, budget.slots // len(tasks)) if budget.is_one_machine else 1,
-            writer=cast(TaskWriter, transaction and transaction.task_writer),
-            hashes_rows=self.request.hashes_rows,
-            allows_pickles=allows_pickles,
-            even_if_empty=is_serial,
-        )
-        reports = self.scheduler.run([replace(writer, inputs=(task,)) for task in tasks])
-        if transaction is None:
-            return None
-        if not any(report.output for report in reports):
-            nothing = Read(stage=writer.stage, schema=stream.schema, parts=())
-            reports = self.scheduler.run([replace(writer, inputs=(nothing,), even_if_empty=True)])
-        rows = transaction.stage([record for report in reports for record in report.output])
-        return Staged(origin, transaction, rows, self.request.partition_key)
+    def _begin(self, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:
+        with origin.blame():
+            if not isinstance(sink, HandOff):
+                self.store.remember(destination.path, destination.root)
+            return sink.begin(schema, destination, self.request.transactions)
 
-    def _trapped(self, name: str) -> list[Blocks]:
-        return [blocks for trap, blocks in self.scheduler.report.trapped if trap == name]
+    def _staged(self, physical: PhysicalPlan, name: str, target: Target, transaction: Transaction) -> Staged:
+        records = [record for stage in physical.writes[name] for record in self.stages.results[stage.digest].records]
+        return Staged(target.origin, transaction, transaction.stage(records), self.request.partition_key)
+
+    def _ship_code(self, digests: Mapping[n.Node, str], transactions: Iterable[Transaction]) -> dict[Origin, int]:
+        context, runner, nodes = self.context, self.runner, self.bound.nodes
+        functions = {
+            code.function_key(digests[node], name): function
+            for node in nodes
+            for name, function in code.functions_in(node).items()
+        }
+        shipped = code.Code(functions, self.settings.tokens)
+        cache.state_of(context.id).load("code", lambda: shipped)
+        if runner.runs_in_caller or not (functions or self.bound.traps or isinstance(runner, Cluster)):
+            return {}
+        sizes = code.pickled_sizes(self.functions, runner.is_one_machine)
+        packages = code.ship(shipped, nodes, context.code_path, runner.is_one_machine)
+        if isinstance(runner, Cluster):
+            paths = [path for node in nodes if isinstance(node, n.Scan) for path in node.snapshot.paths()]
+            paths += (path for transaction in transactions for path in transaction.paths())
+            probe.check_cluster(runner, context, self.budget, packages, paths)
+        return sizes
 
     def _check(self) -> None:
         self.scheduler.check_shuffles()
@@ -239,43 +233,22 @@ class _Execution:
                     node.snapshot.check_unchanged()
         limits = {node.origin: node.trap for node in self.bound.nodes if node.trap}
         firsts = {name: next(blocks.read(MIB)) for name, blocks in reversed(self.scheduler.report.trapped)}
-        examples = {
-            name: rows["trap_error"][0].partition(":")[0] for name, rows in firsts.items()
-        }  # the rest may quote a row
+        # Only the kind of error: the rest may quote a row.
+        examples = {name: rows["trap_error"][0].partition(":")[0] for name, rows in firsts.items()}
         for warning in traps.check_shares(self.scheduler.report.meters, limits, examples):
             self.log.warning(warning)
 
-    def _stage_trap(self, name: str, schema: Schema) -> Staged:
+    def _write_trap(self, name: str, schema: Schema) -> Staged:
         first = next(node for node in self.request.op.nodes if node.trap and node.trap.name == name)
-        origin, blocks = replace(first.origin, kind="trap", name=name), self._trapped(name)
-        stream = self.planner.reading(self.planner.stage(origin, "read"), schema, self.planner.dealt(blocks))
-        if as_text := traps.columns_with_pickles(blocks, schema):
-            stage, schema = self.planner.stage(origin, "repr"), schema | dict.fromkeys(as_text, pl.String())
-            stream = stream.then(
-                lambda t: traps.ObjectsAsText(stage=stage, schema=schema, inputs=(t,), columns=as_text)
-            )
-        staged = self._stage(
-            origin, stream, self._begin(origin, FileSink(), schema, self.request.trap_destination(name))
-        )
-        assert staged is not None
-        return staged
-
-    def _metrics(self, function_bytes: dict[Origin, int], trapped: Mapping[str, Staged]) -> Metrics:
-        scheduler, report = self.scheduler, self.scheduler.report
-        return Metrics(
-            stages=dict(sorted(report.meters.items(), key=lambda item: item[0].number)),
-            tasks=scheduler.tasks,
-            by_shuffle=scheduler.shuffles,
-            choices=scheduler.choices,
-            counters=report.counters,
-            classes=report.classes,
-            trapped=Counter({name: staged.rows.manifest.rows for name, staged in trapped.items()}),
-            function_bytes=function_bytes,
-            key_set_loads=report.key_set_loads,
-            cache_fetches=report.cache_fetches,
-            skipped_rows=scheduler.skipped_rows,
-            peak_memory_bytes=sum(report.memory_growth.values()),
-        )
+        origin = replace(first.origin, kind="trap", name=name)
+        blocks = [blocks for trap, blocks in self.scheduler.report.trapped if trap == name]
+        roots = {name: (source := n.StoredSource(origin=origin, role="read", columns=schema))}
+        as_text = traps.columns_with_pickles(blocks, schema)
+        schema = schema | dict.fromkeys(as_text, pl.String())
+        transaction = self._begin(origin, FileSink(), schema, self.request.trap_destination(name))
+        target = Target(origin, transaction.task_writer, self.request.hashes_rows, as_text=as_text)
+        physical = self.loop.run(roots, {name: target}, statistics.gather(roots, {source: blocks}, self.budget))
+        return self._staged(physical, name, target, transaction)
 
 
 @contextmanager

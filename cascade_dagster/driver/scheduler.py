@@ -1,27 +1,24 @@
-"""Runs an op's phases: hands tasks to the runner within the budget, retries lost ones, and adds up their reports."""
+"""Runs a stage's tasks: hands them to the runner within the budget, retries lost ones, and adds up their reports."""
 
 from __future__ import annotations
 
 import logging
-import uuid
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
-from cascade_dagster.errors import CascadeError, Origin
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget
-from cascade_dagster.operators.meters import Report, Stage
+from cascade_dagster.operators.meters import Report
 from cascade_dagster.operators.reading import Read
-from cascade_dagster.operators.tasks import Assignment, Operator, Part, RunContext, Task, run_task
-from cascade_dagster.reporting.metrics import Choice, ShuffleMetrics, TaskMetrics
+from cascade_dagster.operators.tasks import Assignment, Operator, RunContext, run_task
+from cascade_dagster.reporting.metrics import ShuffleMetrics, TaskMetrics
 from cascade_dagster.reporting.progress import Progress
 from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Runner, WorkerLostError
-from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
 
 _ATTEMPTS = 4
 _TICK_SECONDS = 0.25
@@ -35,64 +32,40 @@ class _Attempt:
 
 
 class Scheduler:
-    """Without a runner, no task runs and every report is empty: that is how a plan is explained."""
+    """`shuffles` are those that have been written, in order."""
 
     def __init__(
         self,
-        op: str,
         context: RunContext,
         budget: Budget,
-        runner: Runner | None,
+        shuffles: Sequence[ShuffleMetrics],
+        runner: Runner,
         log: logging.Logger,
         progress: Progress,
     ) -> None:
-        self.context, self.budget = context, budget
-        self._op, self._runner, self._log, self._progress = op, runner, log, progress
-        self._stage_numbers = count(1)
-        self.runs_tasks = runner is not None
-        self.runs_in_caller = runner is not None and runner.runs_in_caller
-        self.report = Report()
-        self.phases: list[str] = []
-        self.tasks: list[TaskMetrics] = []
-        self.shuffles: list[ShuffleMetrics] = []
-        self.choices: list[Choice] = []
-        self.skipped_rows = 0
+        self.context, self.budget, self.shuffles = context, budget, shuffles
+        self._runner, self._log, self._progress, self._stages = runner, log, progress, 0
+        self.report, self.tasks = Report(), list[TaskMetrics]()
 
-    def stage(self, origin: Origin, step: str) -> Stage:
-        return Stage(self._op, next(self._stage_numbers), origin, step)
-
-    def local_task(self) -> Task:
-        """For looking at a few rows in the driver. Its report is not counted."""
-        return Task(Assignment(self.context, len(self.phases), 0, 4 * self.budget.batch_bytes))
-
-    def share(self, part: Part) -> Blocks:
-        """Rows where every worker can load them, so that they never travel in a task."""
-        if isinstance(part, Blocks):
-            return part
-        with BlockWriter(f"{self.context.scratch}/{uuid.uuid4().hex}.arrows", self.budget.batch_bytes) as writer:
-            for batch in part.read(self.budget.batch_bytes):
-                writer.write(batch)
-            return writer.finish()
-
-    def run(self, operators: Sequence[Operator]) -> list[Report]:
-        """Runs one task for each operator, and gives their reports in the same order."""
-        self.phases.append(_describe(operators))
-        if self._runner is None:
-            return [Report() for _ in operators]
+    def run(self, name: str, operators: Sequence[Operator], *, counts: bool) -> list[Report]:
+        """Runs one task for each operator, and gives their reports in the same order. A sample's do not count."""
+        self._stages += 1
         running: dict[Any, _Attempt] = {}
         try:
-            finished = self._run(self._runner, operators, running)
+            finished = self._run(name, operators, running)
         except BaseException:
             cache.state_of(self.context.id).stopped = True
             self._runner.cancel(list(running))
             raise
-        self._record(operators, finished)
+        if counts:
+            self._record(operators, finished)
+        else:
+            self.report.key_set_loads += sum(report.key_set_loads for report, _ in finished)
+            self.report.cache_fetches += sum(report.cache_fetches for report, _ in finished)
         return [report for report, _ in finished]
 
-    def _run(
-        self, runner: Runner, operators: Sequence[Operator], running: dict[Any, _Attempt]
-    ) -> list[tuple[Report, int]]:
-        name, slots, total = operators[0].stage.label, self.budget.slots, len(operators)
+    def _run(self, name: str, operators: Sequence[Operator], running: dict[Any, _Attempt]) -> list[tuple[Report, int]]:
+        runner, slots, total = self._runner, self.budget.slots, len(operators)
         # The largest go first, so that no long task starts last. Tasks of about one size keep their order.
         waiting = deque(_Attempt(number) for number in sorted(range(total), key=lambda n: -_magnitude(operators[n])))
         finished: dict[int, tuple[Report, int]] = {}
@@ -103,7 +76,7 @@ class Scheduler:
                 attempt = waiting.popleft()
                 operator = operators[attempt.number]
                 hold = self.budget.hold(operator.reservations(self.budget), total)
-                assignment = Assignment(self.context, len(self.phases), attempt.number, hold)
+                assignment = Assignment(self.context, self._stages, attempt.number, hold)
                 isolated = any(each.calls_python for each in operator.tree())
                 memory = int(self.budget.per_task(total) * attempt.slots)
                 work = (assignment, packer.dumps(operator)[0] if packer else operator)
@@ -121,7 +94,7 @@ class Scheduler:
     def _retry(self, operator: Operator, attempt: _Attempt, lost: WorkerLostError) -> _Attempt:
         if not lost.had_started:
             return attempt
-        origin = next((each for each in operator.tree() if each.calls_python), operator).stage.origin
+        origin = next((each for each in operator.tree() if each.calls_python), operator).tag.origin
         if attempt.count == _ATTEMPTS:
             hint = "; it may have run out of memory" if lost.maybe_for_memory else ""
             raise origin.error(f"task {attempt.number} was lost {_ATTEMPTS} times; the last time, {lost}{hint}")
@@ -131,24 +104,24 @@ class Scheduler:
         return _Attempt(attempt.number, attempt.count + 1, slots)
 
     def _record(self, operators: Sequence[Operator], finished: Sequence[tuple[Report, int]]) -> None:
-        phase = Report()
+        whole = Report()
         for number, (operator, (report, attempts)) in enumerate(zip(operators, finished, strict=True)):
-            phase.add(report)
-            leaves = {each.stage for each in operator.tree() if isinstance(each, Read)}
-            rows_in = sum(meter.rows_out for stage, meter in report.meters.items() if stage in leaves)
-            self.tasks.append(TaskMetrics(operator.stage.label, number, rows_in, report.seconds, attempts))
+            whole.add(report)
+            leaves = {each.tag for each in operator.tree() if isinstance(each, Read)}
+            rows_in = sum(meter.rows_out for tag, meter in report.meters.items() if tag in leaves)
+            self.tasks.append(TaskMetrics(operator.tag.label, number, rows_in, report.seconds, attempts))
             for number_read, rows in report.shuffle_rows_read.items():
                 shuffle = self.shuffles[number_read - 1]
                 shuffle.task_rows.append(rows)
                 shuffle.task_seconds.append(report.seconds)
                 shuffle.spill_bytes += sum(meter.spill_bytes for meter in report.meters.values())
-        for shuffle in (self.shuffles[number - 1] for number in phase.shuffle_rows_read):
-            shuffle.peak_memory_bytes = max(shuffle.peak_memory_bytes, sum(phase.memory_growth.values()))
-        for stage, meter in phase.meters.items():
+        for shuffle in (self.shuffles[number - 1] for number in whole.shuffle_rows_read):
+            shuffle.peak_memory_bytes = max(shuffle.peak_memory_bytes, sum(whole.memory_growth.values()))
+        for tag, meter in whole.meters.items():
             if meter.spill_files:
                 spilled = f"{meter.spill_rows:,} rows ({meter.spill_bytes / MIB:,.1f} MiB)"
-                self._log.info(f"{stage.origin} spilled {spilled} to {meter.spill_files} files")
-        self.report.add(phase)
+                self._log.info(f"{tag.origin} spilled {spilled} to {meter.spill_files} files")
+        self.report.add(whole)
 
     def check_shuffles(self) -> None:
         """Every row that a map wrote must have reached exactly one reduce task."""
@@ -156,17 +129,6 @@ class Scheduler:
             read = self.report.shuffle_rows_read[shuffle.number] - self.report.shuffle_rows_copied[shuffle.number]
             if read != shuffle.rows:
                 raise CascadeError(f"{shuffle.origin}: a shuffle wrote {shuffle.rows} rows, but {read} were read")
-
-
-def _describe(operators: Sequence[Operator]) -> str:
-    """The stages of each kind of task, in the order in which rows pass them."""
-    trees = dict.fromkeys(frozenset(each.stage for each in operator.tree()) for operator in operators)
-    pipelines = (" > ".join(stage.label for stage in sorted(tree, key=_place)) for tree in trees)
-    return "\n".join(dict.fromkeys(pipelines))
-
-
-def _place(stage: Stage) -> tuple[bool, int]:
-    return stage.step != "read shuffle", stage.number
 
 
 def _magnitude(operator: Operator) -> int:

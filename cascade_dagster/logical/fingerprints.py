@@ -34,12 +34,13 @@ def digest(*parts: str | bytes) -> str:
     return hasher.digest().hex()
 
 
-def code_versions(roots: Iterable[Node]) -> dict[Node, str]:
-    """For each node, a digest of its logic and of all that is upstream of it."""
+def code_versions(roots: Iterable[Node], known: Mapping[Node, str] | None = None) -> dict[Node, str]:
+    """For each node, a digest of its logic, unless that is `known`, and of all that is upstream of it."""
     versions: dict[Node, str] = {}
     for node in inputs_first(roots):
         settings = (getattr(node, field.name) for field in dataclasses.fields(node) if field.name not in _NOT_LOGIC)
-        versions[node] = digest(type(node).__name__, describe(list(settings)), *(versions[n] for n in node.inputs))
+        own = (known or {}).get(node) or describe(list(settings))
+        versions[node] = digest(type(node).__name__, own, *(versions[n] for n in node.inputs))
     return versions
 
 

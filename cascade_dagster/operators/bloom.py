@@ -9,16 +9,18 @@ from typing import Any, ClassVar
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import Batches
+from cascade_dagster.frames import MIB, Batches, Schema, concat
 from cascade_dagster.logical.keys import Keys, hash_keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.meters import Meter
-from cascade_dagster.operators.tasks import Operator, Part, Task
-from cascade_dagster.shuffle.blocks import Blocks
+from cascade_dagster.operators.tasks import Part, Sideloading, Task
+from cascade_dagster.operators.writing import Writing
 from cascade_dagster.shuffle.routing import scaled
 
 Words = np.ndarray[Any, np.dtype[np.uint64]]
+
+SCHEMA: Schema = {"words": pl.UInt64()}
 
 _BITS_PER_KEY = 20
 _SEED = 0xB100  # not the shuffle's, or a partition's keys would crowd into part of the filter
@@ -53,14 +55,20 @@ def filter_of(batches: Batches, keys: Keys, words: int) -> Words:
     return bits
 
 
-def distinct_keys(sketches: list[Words]) -> float:
+def distinct_keys(sketches: Part) -> float:
     """Hashes are uniform, so the smaller the k-th smallest, the more there are."""
-    smallest = np.unique(np.concatenate(sketches))[:_SKETCH_SIZE]
+    smallest = np.unique(concat(list(sketches.read(MIB)), SCHEMA).to_series().to_numpy())[:_SKETCH_SIZE]
     return len(smallest) if len(smallest) < _SKETCH_SIZE else (_SKETCH_SIZE - 1) * 2.0**64 / float(smallest[-1])
 
 
+def _store(task: Task, words: Words) -> Batches:
+    (writer := task.block_writer()).write(pl.DataFrame([words], SCHEMA))
+    task.report.blocks = writer.finish()
+    yield from ()
+
+
 @node
-class SketchKeys(Operator):
+class SketchKeys(Writing):
     keys: Keys
 
     def batches(self, task: Task) -> Batches:
@@ -69,54 +77,58 @@ class SketchKeys(Operator):
             hashes = hash_keys(batch, self.keys, _SEED).to_numpy()
             contenders = hashes if len(smallest) < _SKETCH_SIZE else hashes[hashes < smallest[-1]]
             smallest = np.union1d(smallest, contenders)[:_SKETCH_SIZE]
-        task.report.output = smallest
-        yield from ()
+        yield from _store(task, smallest)
 
 
 @node
-class BuildBloom(Operator):
-    """Writes the filter of this task's keys, to be ORed with the others'."""
-
-    keys: Keys
+class _Filling(Writing):
     words: int
 
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(fixed=8 * self.words)
 
+
+@node
+class BuildBloom(_Filling):
+    """Writes the filter of this task's keys."""
+
+    keys: Keys
+
     def batches(self, task: Task) -> Batches:
-        writer = task.block_writer()
-        writer.write(pl.DataFrame({"bits": filter_of(task.input(self), self.keys, self.words)}))
-        task.report.output = writer.finish()
-        yield from ()
+        yield from _store(task, filter_of(task.input(self), self.keys, self.words))
 
 
-def united(filters: list[Part], words: int, batch_bytes: int) -> Words:
-    bits = np.zeros(words, np.uint64)
-    for part in filters:
-        start = 0
-        for batch in part.read(batch_bytes):
-            bits[start : start + batch.height] |= batch["bits"].to_numpy()
-            start += batch.height
+@node
+class UniteBlooms(_Filling):
+    def batches(self, task: Task) -> Batches:
+        yield from _store(task, _united(task.input(self), self.words))
+
+
+def _united(filters: Batches, words: int) -> Words:
+    """Of filters that come one after another, in batches of any size."""
+    bits, start = np.zeros(words, np.uint64), 0
+    for batch in filters:
+        rest = batch.to_series().to_numpy()
+        while count := min(len(rest), words - start):
+            bits[start : start + count] |= rest[:count]
+            rest, start = rest[count:], (start + count) % words
     return bits
 
 
 @node
-class BloomFilter(Operator):
+class BloomFilter(Sideloading):
     """Drops rows that cannot match."""
 
     keys: Keys
-    filter: Blocks
 
     is_row_wise: ClassVar[bool] = True
 
     def reservation(self, budget: Budget) -> Reservation:
-        return Reservation(fixed=self.filter.size.bytes)
+        return Reservation(fixed=self.side_input.size.bytes)
 
     def batches(self, task: Task) -> Batches:
-        words, meter = int(self.filter.size.rows), task.meter(self)
-        bits, loaded = task.state.load(
-            self.stage, lambda: united([task.nearby(self.filter)], words, task.batch_bytes), 8 * words
-        )
+        blocks, words, meter = self.side_input.blocks, int(self.side_input.size.rows), task.meter(self)
+        bits, loaded = task.state.load(self.tag, lambda: _united(task.read(task.nearby(blocks)), words), 8 * words)
         meter.loads += loaded
         return sifted(task.input(self), self.keys, bits, meter)
 

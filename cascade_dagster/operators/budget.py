@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from cascade_dagster.frames import MIB
 
+SMALL = 16 * MIB
+"""Below this, knowing a size better changes no choice."""
+
 _UNACCOUNTED = 32 * MIB  # the libraries' own first use, and the driver's bookkeeping
 _USABLE = 0.8  # allocators keep freed pages for a while
 _LEAST_PER_TASK = 64 * MIB

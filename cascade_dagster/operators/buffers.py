@@ -27,7 +27,7 @@ Calls = tuple[pl.DataFrame, Any, list[Iterable[Group]]]
 
 @node
 class Buffer(Operator):
-    function: int
+    function: str
     keys: tuple[Keys, ...]
     orders: tuple[Order, ...]
     declares: Schema

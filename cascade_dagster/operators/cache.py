@@ -46,7 +46,7 @@ class RunState:
     run: str
     held: ExitStack = field(default_factory=ExitStack)
     stopped: bool = False
-    phase: int = -1
+    stage: int = -1
     memory_at_start: int = field(default_factory=private_memory)
     _lock: threading.RLock = field(default_factory=threading.RLock)
     _entries: dict[object, tuple[Any, float]] = field(default_factory=dict)
@@ -81,11 +81,11 @@ class RunState:
                     copied += 1
         return replace(blocks, paths=tuple(paths)), copied
 
-    def enter_phase(self, phase: int, room: float) -> None:
-        """No operator of a new phase has reserved memory for an earlier one's entries, so only small ones stay."""
+    def enter_stage(self, stage: int, room: float) -> None:
+        """No operator of a new stage has reserved memory for an earlier one's entries, so only small ones stay."""
         with self._lock:
-            if phase != self.phase:
-                self.phase = phase
+            if stage != self.stage:
+                self.stage = stage
                 for key, (_, size) in sorted(self._entries.items(), key=lambda entry: entry[1][1]):
                     if size and (room := room - size) < 0:
                         del self._entries[key]

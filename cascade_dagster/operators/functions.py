@@ -36,7 +36,7 @@ _KEEP = hidden("keep")
 
 @node
 class Calling(Observing):
-    function: int
+    function: str
     args: Keys
     declares: Schema
 

@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, copied_bytes, hidden
+from cascade_dagster.frames import MIB, Batches, Schema, Size, copied_bytes, hidden
+from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators import bloom
@@ -21,8 +22,7 @@ from cascade_dagster.operators.meters import Meter
 from cascade_dagster.operators.pieces import large_groups, pieces
 from cascade_dagster.operators.reading import Read, collect
 from cascade_dagster.operators.spill import InMemory, chunks, load
-from cascade_dagster.operators.tasks import Operator, Part, Task
-from cascade_dagster.shuffle.blocks import Blocks
+from cascade_dagster.operators.tasks import Operator, Part, Sideloading, Task
 
 _ROW = (hidden("left_row"), hidden("right_row"))
 _STREAMED_PER_HELD = 8
@@ -176,39 +176,46 @@ class Joining(Operator):
     def is_repeatable(self) -> bool:
         return not self.spec.is_opaque
 
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        spec, options = self.spec, dict[str, Any](how="semi" if self.spec.matched else "anti")
+        if spec.pairs:
+            how = (("inner", "right"), ("left", "full"))[spec.unmatched[0]][spec.unmatched[1]]
+            options = {"how": how, "coalesce": spec.keys[0] == spec.keys[1]}
+        left, right = inputs
+        return left.join(right, left_on=spec.keys[0], right_on=spec.keys[1], nulls_equal=spec.nulls_equal, **options)
+
 
 @node
-class HashJoin(Joining):
+class HashJoin(Joining, Sideloading):
     """Every task holds all of one side, which each process loads once. Its one input is the other side."""
 
-    held: tuple[Blocks, ...]
-    cache_key: str
     sifts: bool
 
     is_row_wise: ClassVar[bool] = True
 
-    @property
-    def held_size(self) -> Size:
-        return sum((part.size for part in self.held), Size())
-
     def reservation(self, budget: Budget) -> Reservation:
-        working = self.held_size.working
-        return Reservation(factor=2, most=_STREAMED_PER_HELD * working, fixed=replica_cost(self.held_size))
+        size = self.side_input.size
+        return Reservation(factor=2, most=_STREAMED_PER_HELD * size.working, fixed=replica_cost(size))
 
-    def batches(self, task: Task) -> Batches:
-        schema = self.spec.schemas[self.held_side]
-
-        def read() -> pl.DataFrame:
-            return concat([load(task, task.nearby(part), schema) for part in self.held], schema).rechunk()
-
-        frame, loaded = task.state.load(self.cache_key, read, self.held_size.bytes)
+    def _held(self, task: Task) -> InMemory:
+        schema, blocks = self.spec.schemas[self.held_side], self.side_input.blocks
+        key = repr([schema, blocks.paths])
+        frame, loaded = task.state.load(
+            key, lambda: load(task, task.nearby(blocks), schema).rechunk(), blocks.size.bytes
+        )
         task.meter(self).loads += loaded
         task.report.key_set_loads += loaded and not self.spec.pairs
-        held, streamed, keys = InMemory(frame), task.input(self), self.spec.keys
+        return InMemory(frame)
+
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return Joining.query(self, task, [self._held(task).frame.lazy(), *inputs][:: -1 if self.held_side else 1])
+
+    def batches(self, task: Task) -> Batches:
+        held, streamed, keys = self._held(task), task.input(self), self.spec.keys
         if self.sifts:
             words = bloom.words_for(held.size.rows)
             build = partial(bloom.filter_of, task.read(held), keys[self.held_side], words)
-            bits, _ = task.state.load(self.stage, build, 8 * words)
+            bits, _ = task.state.load(self.tag, build, 8 * words)
             streamed = bloom.sifted(streamed, keys[1 - self.held_side], bits, Meter())
         return join(task, self, self.spec, self.held_side, held, streamed)
 
@@ -227,6 +234,10 @@ class CoGroup(Joining):
 
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(factor=4, expected=self.expected)
+
+    @property
+    def added_bytes(self) -> int:
+        return STATE_BYTES
 
     def _held(self, parts: Sequence[Any]) -> list[int]:
         smaller = min((self.held_side, 1 - self.held_side), key=lambda side: parts[side].size.working)

@@ -4,28 +4,45 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
 from typing import Any
 
+import polars as pl
+
 from cascade_dagster.errors import Origin
+from cascade_dagster.frames import Size
+from cascade_dagster.shuffle.blocks import Blocks
+
+
+class Role(StrEnum):
+    """The roles whose figures are also totals of a run."""
+
+    FUNCTION = "function"
+    KEY_SET_FILTER = "key set filter"
+    BLOOM_FILTER = "Bloom filter"
+    CO_GROUP = "cogroup"
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One step of an op's physical plan, and the user's stage that it serves."""
+class Tag:
+    """Names an operator in metrics and errors: the pipe stage that it serves, and its `role` there."""
 
     op: str
     number: int
     origin: Origin
-    step: str
+    role: str
 
     @property
     def label(self) -> str:
-        return self.origin.label if self.step == self.origin.kind else f"{self.origin.label}: {self.step}"
+        return self.origin.label if self.role == self.origin.kind else f"{self.origin.label}: {self.role}"
+
+    def but(self, role: str) -> Tag:
+        return replace(self, role=role)
 
 
 @dataclass
 class Meter:
-    """One stage's figures. `seconds` leaves out the time spent in its inputs."""
+    """One operator's figures. `seconds` leaves out the time spent in its inputs."""
 
     rows_in: int = 0
     rows_out: int = 0
@@ -38,6 +55,7 @@ class Meter:
     loads: int = 0
     matched_rows: int = 0
     switched_off: int = 0
+    unfused: int = 0
 
     def add(self, other: Meter) -> None:
         for figure in fields(self):
@@ -58,23 +76,37 @@ class ClassTally:
         return replace(self, values=self.values + other.values, bytes=self.bytes + other.bytes) if other else self
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """From `rows_read` of a source, a pipeline `made` this much. Some of its `keys` come as an Arrow stream."""
+
+    rows_read: int
+    made: Size
+    keys: bytes
+
+
 @dataclass
 class Report:
-    meters: defaultdict[Stage, Meter] = field(default_factory=lambda: defaultdict(Meter))
+    meters: defaultdict[Tag, Meter] = field(default_factory=lambda: defaultdict(Meter))
     counters: Counter[str] = field(default_factory=Counter)
     classes: dict[str, ClassTally] = field(default_factory=dict)
     shuffle_rows_read: Counter[int] = field(default_factory=Counter)
     key_set_loads: int = 0
     cache_fetches: int = 0
     shuffle_rows_copied: Counter[int] = field(default_factory=Counter)
-    trapped: list[tuple[str, Any]] = field(default_factory=list)
+    trapped: list[tuple[str, Blocks]] = field(default_factory=list)
     memory_growth: dict[str, int] = field(default_factory=dict)
     seconds: float = 0
-    output: Any = None
+    blocks: Blocks = field(default_factory=Blocks)
+    heavy: dict[int, pl.DataFrame] = field(default_factory=dict)
+    """The keys that a map set apart, by their hashes."""
+    records: list[Any] = field(default_factory=list)
+    """What a sink's writer gave."""
+    sampled: Sampled | None = None
 
     def add(self, other: Report) -> None:
-        for stage, meter in other.meters.items():
-            self.meters[stage].add(meter)
+        for tag, meter in other.meters.items():
+            self.meters[tag].add(meter)
         self.counters.update(other.counters)
         self.shuffle_rows_read.update(other.shuffle_rows_read)
         self.shuffle_rows_copied.update(other.shuffle_rows_copied)

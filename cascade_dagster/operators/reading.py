@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, Size, has_objects
+from cascade_dagster.frames import Batches, Size, concat, empty, has_objects
 from cascade_dagster.logical.keys import Keys, with_keys
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.spill import spool
+from cascade_dagster.operators.spill import load, spool
 from cascade_dagster.operators.tasks import Operator, Part, StoppedError, Task
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.storage.base import Split
@@ -46,7 +46,7 @@ class KeyFiltered:
 class Read(Operator):
     """`first_row` places its rows in their table. `shuffle` is the one towards whose row count they go."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...] = ()
     first_row: int | None = None
     shuffle: int | None = None
     is_replica: bool = False
@@ -65,6 +65,9 @@ class Read(Operator):
                 self.count(task, batch.height)
                 yield batch
 
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return concat([load(task, part, self.schema) for part in self.parts], self.schema).lazy()
+
     def count(self, task: Task, rows: int) -> None:
         if self.shuffle is not None:
             task.report.shuffle_rows_read[self.shuffle] += rows
@@ -73,7 +76,7 @@ class Read(Operator):
 
 @node
 class ReadFiles(Read):
-    parts: tuple[Split, ...]
+    parts: tuple[Split, ...] = ()
     trap: Trap | None
     may_hold_pickles: bool
 
@@ -95,6 +98,9 @@ class ReadFiles(Read):
                 rows += batch.height
                 yield batch
 
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return self.parts[0].scan(self.parts) if self.parts else empty(self.schema).lazy()
+
 
 def collect(task: Task, operator: Operator, index: int, limit: float) -> Part:
     """All the rows of an operator's input. Those that are in files already need no copy to be read again."""
@@ -109,6 +115,13 @@ def collect(task: Task, operator: Operator, index: int, limit: float) -> Part:
     return Blocks.joined(stored)
 
 
+def heaviest(pipelines: Sequence[Operator], budget: Budget) -> list[Reservation]:
+    """The reservations of the pipeline that needs most."""
+    return max(
+        (each.reservations(budget) for each in pipelines), key=lambda own: sum(r.cost(budget.usable) for r in own)
+    )
+
+
 @node
 class Gather(Operator):
     """The rows of several pipelines in one task: in order, or with `threads`, as they come."""
@@ -116,11 +129,10 @@ class Gather(Operator):
     threads: int
 
     def reservations(self, budget: Budget) -> list[Reservation]:
-        def weight(reservations: Collection[Reservation]) -> float:
-            return sum(each.cost(budget.usable) for each in reservations)
+        return [*heaviest(self.inputs, budget), budget.streaming] * self.threads
 
-        heaviest = max((child.reservations(budget) for child in self.inputs), key=weight)
-        return [*heaviest, budget.streaming] * self.threads
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return pl.concat(inputs)
 
     def batches(self, task: Task) -> Batches:
         if self.threads == 1:

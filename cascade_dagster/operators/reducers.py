@@ -7,7 +7,7 @@ import math
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, ClassVar
@@ -42,6 +42,10 @@ class Reducer(ABC):
     def finish(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
         return states
 
+    def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
+        """The states of the rows, or their results, for a reducer that calls no Python."""
+        raise NotImplementedError
+
     @property
     def calls_python(self) -> bool:
         return False
@@ -63,6 +67,9 @@ class KeepOne(Reducer):
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         return sort(rows, self.order).unique(self.keys, keep=self.keep if self.order else "any")
 
+    def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
+        return rows.unique(self.keys)
+
 
 @dataclass(frozen=True)
 class KeepBest(Reducer):
@@ -77,7 +84,7 @@ class KeepBest(Reducer):
 class InPython:
     """A user's aggregator, the state column that it works on, and what it returns."""
 
-    aggregator: int
+    aggregator: str
     state: str
     returns: pl.DataType
     merges_first: bool = False  # its partial step gets states, not values
@@ -105,15 +112,26 @@ class Aggregating(Reducer):
     def state_bytes(self) -> int:
         return STATE_BYTES * len(self.partials) if self.keys else 0
 
-    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
-        rows = sort(rows, self.order).with_columns(**{copy: pl.col(name) for copy, name in self.distinct.items()})
+    def _partials(self, rows: pl.LazyFrame) -> list[pl.LazyFrame]:
+        rows = rows.with_columns(**{copy: pl.col(name) for copy, name in self.distinct.items()})
         own = [key for key in self.keys if key not in self.distinct]
         first, *others = [(*own, copy) for copy in self.distinct] or [self.keys]
-        states = self._call(_grouped(rows, first, self.partials), task, is_partial=True)
-        return pl.concat([states, *(rows.select(keys).unique() for keys in others)], how="diagonal")
+        return [_grouped(rows, first, self.partials), *(rows.select(keys).unique() for keys in others)]
+
+    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
+        first, *others = (each.collect() for each in self._partials(sort(rows, self.order).lazy()))
+        return pl.concat([self._call(first, task, is_partial=True), *others], how="diagonal")
 
     def merge(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
-        return self._call(_grouped(states, self.keys, self.merges), task, is_partial=False).select(states.columns)
+        merged = _grouped(states.lazy(), self.keys, self.merges).collect()
+        return self._call(merged, task, is_partial=False).select(states.columns)
+
+    def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
+        states = pl.concat(self._partials(rows), how="diagonal")
+        if self.results is None or not finishes:
+            return states
+        schema = rows.collect_schema()
+        return states.select(*(canonical(pl.col(key), schema[key]) for key in self.keys), **self.results)
 
     def _call(self, groups: pl.DataFrame, task: Task | None, is_partial: bool) -> pl.DataFrame:
         for each in self.in_python:
@@ -144,8 +162,8 @@ class Aggregating(Reducer):
         return pl.DataFrame(columns)
 
 
-def _grouped(rows: pl.DataFrame, keys: Keys, exprs: tuple[pl.Expr, ...]) -> pl.DataFrame:
-    return (rows.lazy().group_by(keys).agg(exprs) if keys else rows.lazy().select(exprs)).collect()
+def _grouped(rows: pl.LazyFrame, keys: Keys, exprs: tuple[pl.Expr, ...]) -> pl.LazyFrame:
+    return rows.group_by(keys).agg(exprs) if keys else rows.select(exprs)
 
 
 def _merging(aggregator: Any) -> Callable[[list[bytes]], Any]:
@@ -178,6 +196,14 @@ class Reducing(Operator):
     def is_repeatable(self) -> bool:
         return not (self.calls_python or self.is_opaque)
 
+    @property
+    def added_bytes(self) -> int:
+        """Any row may be a group of its own."""
+        return self.reducer.state_bytes + STATE_BYTES if self.reducer.keys else 0
+
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return self.reducer.query(inputs[0], finishes=isinstance(self, Reduce))
+
     def chunks(self, task: Task, most_bytes: float = math.inf) -> Iterator[tuple[pl.DataFrame, bool]]:
         """The input in chunks, each with whether it is the last. Python values take several times the room of columns.
 
@@ -194,18 +220,22 @@ class Reducing(Operator):
 
 @node
 class Combine(Reducing):
-    """The part before the shuffle: each chunk's rows become states."""
+    """The part before the shuffle: each chunk's rows become states. Chunks of states become fewer."""
 
     most_bytes: float
+    from_rows: bool = True
 
     is_row_wise: ClassVar[bool] = True
 
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(factor=4, most=self.most_bytes)
 
+    def merging(self, states: Operator) -> Combine:
+        return replace(self, inputs=(states,), from_rows=False, can_fuse=False)
+
     def batches(self, task: Task) -> Batches:
         for chunk, _ in self.chunks(task, self.most_bytes):
-            yield self.reducer.partial(chunk, task)
+            yield self.reducer.partial(chunk, task) if self.from_rows else self.reducer.merge(chunk, task)
 
 
 @node
@@ -222,10 +252,8 @@ class Reduce(Reducing):
     def after_combining(self, budget: Budget) -> Reduce:
         """The same work, with a first step that can be shared out."""
         schema = self.reducer.state_schema(self.inputs[0].schema)
-        stage = replace(self.stage, step="partial")
-        combine = Combine(
-            stage=stage, schema=schema, inputs=self.inputs, reducer=self.reducer, most_bytes=budget.usable
-        )
+        tag = self.tag.but("partial")
+        combine = Combine(tag=tag, schema=schema, inputs=self.inputs, reducer=self.reducer, most_bytes=budget.usable)
         return replace(self, inputs=(combine,), from_rows=False)
 
     def batches(self, task: Task) -> Batches:

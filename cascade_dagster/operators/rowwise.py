@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -34,9 +34,13 @@ class RowWise(Operator):
 
 @node
 class Evaluating(RowWise):
-    """`is_opaque` means that an expression calls the user's Python, which must see each row once."""
+    """`is_opaque` means that an expression calls the user's Python, which must see each row once.
+
+    One that `works_on_text` may need memory in proportion to its length.
+    """
 
     is_opaque: bool = False
+    works_on_text: bool = False
 
     @property
     def is_repeatable(self) -> bool:
@@ -56,6 +60,9 @@ class Filter(Evaluating):
                 raise
             return batch
 
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return inputs[0].filter(self.condition.cast(pl.Boolean))
+
 
 @node
 class Pick(RowWise):
@@ -66,6 +73,9 @@ class Pick(RowWise):
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
         return pl.DataFrame([batch.get_column(source).alias(name) for name, source in self.passes.items()])
 
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return inputs[0].select(pl.col(source).alias(name) for name, source in self.passes.items())
+
 
 @node
 class Compute(Evaluating):
@@ -73,6 +83,13 @@ class Compute(Evaluating):
     may_grow: bool = False
 
     keeps_rows = True
+
+    @property
+    def added_bytes(self) -> int:
+        return typical_width({name: dtype for name, dtype in self.schema.items() if name not in self.inputs[0].schema})
+
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return inputs[0].with_columns(self.exprs)
 
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
         computed = batch.with_columns(self.exprs)
@@ -133,7 +150,7 @@ class Expect(Observing):
             if not holds.all():
                 if self.trap is None:
                     position = row_position(task, self, seen + (~holds).arg_true()[0])
-                    raise ExpectationError(self.stage.origin.error(f"{complaint}, which is not true of {position}"))
+                    raise ExpectationError(self.tag.origin.error(f"{complaint}, which is not true of {position}"))
                 task.trap(self, self.trap, batch.filter(~holds), [complaint] * (batch.height - int(holds.sum())))
             seen += batch.height
             yield batch.filter(holds)
@@ -163,7 +180,7 @@ class Debug(Observing):
     keeps_rows = True
 
     def batches(self, task: Task) -> Batches:
-        seen, title = 0, f"{self.stage.origin}, task {task.assignment.number}"
+        seen, title = 0, f"{self.tag.origin}, task {task.assignment.number}"
         for batch in task.input(self):
             for row in batch.head(max(0, self.rows - seen)).iter_rows(named=True):
                 print(f"{title}: {row}", file=sys.stderr)
@@ -177,7 +194,7 @@ class NumberRows(Observing):
     """Numbers that no other task of the op gives: `pipeline` is the high bits."""
 
     column: str
-    pipeline: int
+    pipeline: int = 0
 
     keeps_rows = True
 
@@ -207,20 +224,21 @@ class Limit(Observing):
 
 
 @node
-class CheckObjectKeys(RowWise):
+class CheckObjectKeys(Operator):
     """Objects are compared by their bytes, so equal ones must have equal bytes."""
 
     keys: Keys
-    canonical: frozenset[int]
 
+    is_row_wise: ClassVar[bool] = True
     keeps_rows = True
 
-    def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
-        for key in self.keys:
-            tokens, unregistered = census(batch[key])
-            if unregistered or not tokens <= self.canonical:
-                raise not_canonical(key, unregistered or f"token {min(tokens - self.canonical)}")
-        return batch
+    def batches(self, task: Task) -> Batches:
+        for batch in task.input(self):
+            for key in self.keys:
+                tokens, unregistered = census(batch[key])
+                if unregistered or not tokens <= task.run.canonical_tokens:
+                    raise not_canonical(key, unregistered or f"token {min(tokens - task.run.canonical_tokens)}")
+            yield batch
 
 
 def not_canonical(key: str, what: str) -> CascadeError:

@@ -9,7 +9,7 @@ import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache as cache_result, cached_property
@@ -25,7 +25,7 @@ from cascade_dagster.logical.keys import hash_keys
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.meters import Meter, Report, Stage
+from cascade_dagster.operators.meters import Meter, Report, Tag
 from cascade_dagster.pipes.running import CURRENT_TASK
 from cascade_dagster.runners import code
 from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
@@ -48,9 +48,11 @@ class Part(Protocol):
 
 @node
 class Operator(ABC):
-    stage: Stage
+    tag: Tag
     schema: Schema
     inputs: tuple[Operator, ...] = ()
+    can_fuse: bool = False
+    """Whether `query` is known to give the rows of `batches`."""
 
     is_row_wise: ClassVar[bool] = False
     """Running it on shares of its input gives the same rows as running it on the whole."""
@@ -68,6 +70,15 @@ class Operator(ABC):
     @abstractmethod
     def batches(self, task: Task) -> Batches: ...
 
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        """The operator as part of a Polars query."""
+        raise NotImplementedError
+
+    @property
+    def added_bytes(self) -> int:
+        """The most that a query holds for each row that reaches this operator, beyond the row."""
+        return 0
+
     def reservation(self, budget: Budget) -> Reservation | None:
         return None
 
@@ -80,6 +91,28 @@ class Operator(ABC):
         while pending:
             yield (operator := pending.pop())
             pending += reversed(operator.inputs)
+
+
+def substituted(tree: Operator, replacement: Callable[[Operator], Operator | None]) -> Operator:
+    """The tree with the outermost operators replaced for which there is a replacement."""
+    if found := replacement(tree):
+        return found
+    inputs = tuple(substituted(child, replacement) for child in tree.inputs)
+    return tree if inputs == tree.inputs else replace(tree, inputs=inputs)
+
+
+@dataclass(frozen=True)
+class SideInput:
+    """Rows that every task needs. If a stage makes them, `source` is its digest, and the driver fills in the blocks."""
+
+    size: Size
+    source: str | None = None
+    blocks: Blocks = field(default_factory=Blocks)
+
+
+@node
+class Sideloading(Operator):
+    side_input: SideInput
 
 
 @cache_result
@@ -104,6 +137,7 @@ class RunContext:
     token_meanings: Mapping[int, str]
     spill_rows: int | None
     spill_bytes: int | None
+    canonical_tokens: frozenset[int]
     show_keys: bool
     hash_proof: int = field(default_factory=hash_proof)
 
@@ -125,7 +159,7 @@ class Assignment:
     """Which attempt this is, and its memory. With the operator, it is all that travels to a worker."""
 
     run: RunContext
-    phase: int
+    stage: int
     number: int
     hold: int
 
@@ -140,7 +174,7 @@ class Task:
         self.report = Report()
         self.cleanup = ExitStack()
         self.reading: list[tuple[int, str, int | None]] = []  # rows before each part, its name, its first row
-        self.running: Any = None  # the stage whose code is running
+        self.running: Any = None  # the tag of the operator whose code is running
         self._traps: dict[str, BlockWriter] = {}
         self._key_sets: dict[tuple[str, type], frozenset[Any]] = {}
         self._seconds_in_inputs = 0.0
@@ -155,19 +189,19 @@ class Task:
                 self.report.trapped += ((name, writer.finish()) for name, writer in self._traps.items())
 
     def meter(self, operator: Operator) -> Meter:
-        return self.report.meters[operator.stage]
+        return self.report.meters[operator.tag]
 
     def pull(self, operator: Operator, into: Operator | None = None) -> Batches:
         """The operator's rows, measured, in batches of a bounded size."""
         meter, consumer = self.meter(operator), self.meter(into) if into else Meter()
-        with operator.stage.origin.blame():
+        with operator.tag.origin.blame():
             batches = operator.batches(self)
         self.cleanup.callback(getattr(batches, "close", tuple))
         while True:
             started, outer = time.perf_counter(), self._seconds_in_inputs
             self._check_in(started)
-            self._seconds_in_inputs, caller, self.running = 0, self.running, operator.stage
-            with operator.stage.origin.blame():
+            self._seconds_in_inputs, caller, self.running = 0, self.running, operator.tag
+            with operator.tag.origin.blame():
                 frame = next(batches, None)
             self.running = caller
             elapsed = time.perf_counter() - started
@@ -204,7 +238,7 @@ class Task:
 
     def new_path(self, kind: str, folder: str | None = None) -> str:
         """A name that no other attempt has."""
-        attempt = f"{self.assignment.phase}-{self.assignment.number}-{uuid.uuid4().hex[:12]}"
+        attempt = f"{self.assignment.stage}-{self.assignment.number}-{uuid.uuid4().hex[:12]}"
         return f"{folder or self.run.scratch}/{attempt}.{kind}"
 
     def block_writer(self, folder: str | None = None) -> BlockWriter:
@@ -239,7 +273,7 @@ class Task:
         self.meter(operator).failed_rows += rows.height
         if trap.name not in self._traps:
             self._traps[trap.name] = self.block_writer()
-        rows = rows.with_columns(trap_stage=pl.lit(operator.stage.origin.label), trap_error=pl.Series(errors))
+        rows = rows.with_columns(trap_stage=pl.lit(operator.tag.origin.label), trap_error=pl.Series(errors))
         schema = self.run.trap_schemas[trap.name].items()
         columns = ((pl.col(name) if name in rows else pl.lit(None)).cast(dtype).alias(name) for name, dtype in schema)
         self._traps[trap.name].write(rows.select(columns))
@@ -270,9 +304,9 @@ def run_task(work: tuple[Assignment, Operator | bytes]) -> Report:
     (assignment, given), started = work, time.perf_counter()
     task = Task(assignment)
     operator = task.unsealed(given) if isinstance(given, bytes) else given
-    with operator.stage.origin.blame(), task:
+    with operator.tag.origin.blame(), task:
         assignment.run.check_hashing()
-        task.state.enter_phase(assignment.phase, room=assignment.run.batch_bytes)
+        task.state.enter_stage(assignment.stage, room=assignment.run.batch_bytes)
         outer = CURRENT_TASK.set(task)
         try:
             for _ in task.pull(operator):

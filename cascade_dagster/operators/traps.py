@@ -13,7 +13,7 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.operators.calls import Values
-from cascade_dagster.operators.meters import Meter, Stage
+from cascade_dagster.operators.meters import Meter, Tag
 from cascade_dagster.operators.rowwise import Observing
 from cascade_dagster.operators.tasks import Task
 from cascade_dagster.shuffle.blocks import Blocks
@@ -52,7 +52,7 @@ def _common(name: str, a: pl.DataType, b: pl.DataType) -> pl.DataType:
         raise
 
 
-def trapped_shares(meters: Mapping[Stage, Meter]) -> dict[Stage, tuple[int, int]]:
+def trapped_shares(meters: Mapping[Tag, Meter]) -> dict[Tag, tuple[int, int]]:
     """For each stage that trapped any, its trapped rows and all its rows: a buffer's groups, a source's lines."""
     return {
         stage: (meter.failed_rows, meter.groups or meter.rows_in or meter.rows_out + meter.failed_rows)
@@ -61,9 +61,7 @@ def trapped_shares(meters: Mapping[Stage, Meter]) -> dict[Stage, tuple[int, int]
     }
 
 
-def check_shares(
-    meters: Mapping[Stage, Meter], traps: Mapping[Origin, n.Trap], examples: Mapping[str, str]
-) -> list[str]:
+def check_shares(meters: Mapping[Tag, Meter], traps: Mapping[Origin, n.Trap], examples: Mapping[str, str]) -> list[str]:
     """Raises for a stage over its trap's limit, and gives a warning for each that is over 1%."""
     warnings = []
     for stage, (trapped, rows) in trapped_shares(meters).items():

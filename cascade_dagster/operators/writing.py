@@ -1,11 +1,10 @@
-"""The last operator of each task: it writes blocks for a later phase, or an output's files."""
+"""The last operator of each task: it writes blocks for a later stage, or an output's files."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -31,7 +30,12 @@ WRITER = Reservation(factor=3, most=_FILE_BYTES)
 
 
 @node
-class Drain(Operator):
+class Writing(Operator):
+    """Gives no rows. What it wrote is in the task's report."""
+
+
+@node
+class Drain(Writing):
     """Runs its input only for its traps."""
 
     def batches(self, task: Task) -> Batches:
@@ -39,7 +43,7 @@ class Drain(Operator):
 
 
 @node
-class WriteBlocks(Operator):
+class WriteBlocks(Writing):
     """Stores rows in their order, in blocks of at most `block_rows`."""
 
     block_rows: int | None = None
@@ -49,19 +53,13 @@ class WriteBlocks(Operator):
         for chunk, _ in chunks(task, task.input(self), task.batch_bytes):
             for block in chunk.iter_slices(self.block_rows or chunk.height):
                 writer.write(block)
-        task.report.output = writer.finish()
-        task.meter(self).rows_out += int(task.report.output.size.rows)
+        task.report.blocks = writer.finish()
+        task.meter(self).rows_out += int(task.report.blocks.size.rows)
         yield from ()
 
 
-@dataclass
-class MapOutput:
-    blocks: Blocks
-    heavy: dict[int, pl.DataFrame]
-
-
 @node
-class WriteShuffle(Operator):
+class WriteShuffle(Writing):
     router: Router
 
     def reservation(self, budget: Budget) -> Reservation:
@@ -70,7 +68,7 @@ class WriteShuffle(Operator):
         return Reservation(factor=2 + 1.5 * copied / typical_width(self.schema), most=_SHUFFLE_BUFFER)
 
     def batches(self, task: Task) -> Batches:
-        writer, regroups, heavy = None, False, dict[int, pl.DataFrame]()
+        writer, regroups = None, False
         for chunk, is_last in chunks(task, task.input(self), min(task.hold, _SHUFFLE_BUFFER)):
             if writer is None:
                 # Each chunk has a block of each partition, and on S3 each block would cost its reader a request.
@@ -78,11 +76,11 @@ class WriteShuffle(Operator):
                 writer = task.block_writer(task.own_disk if regroups else None)
             routes = self.router.route(chunk)
             routes.write(chunk, writer)
-            heavy |= routes.heavy
+            task.report.heavy |= routes.heavy
             del chunk, routes
         blocks = writer.finish() if writer else Blocks()
-        task.report.output = MapOutput(_regrouped(task, blocks) if regroups else blocks, heavy)
-        task.meter(self).rows_out += int(task.report.output.blocks.size.rows)
+        task.report.blocks = _regrouped(task, blocks) if regroups else blocks
+        task.meter(self).rows_out += int(task.report.blocks.size.rows)
         yield from ()
 
 
@@ -98,11 +96,11 @@ def _regrouped(task: Task, local: Blocks) -> Blocks:
 
 
 @node
-class WriteOutput(Operator):
+class WriteOutput(Writing):
     """Hands rows to a sink, on `threads` while the next are made: several, if the task has the machine to itself."""
 
     threads: int
-    writer: TaskWriter
+    writer: TaskWriter | None
     hashes_rows: bool
     allows_pickles: bool = False
     even_if_empty: bool = False
@@ -111,9 +109,10 @@ class WriteOutput(Operator):
         return WRITER
 
     def batches(self, task: Task) -> Batches:
+        assert self.writer is not None
         write = partial(self.writer.write, summarize=partial(self._summary, task))
         if self.writer.is_serial:
-            task.report.output = list(write(self._chunks(task, min(task.hold, 2 * task.batch_bytes))))
+            task.report.records = list(write(self._chunks(task, min(task.hold, 2 * task.batch_bytes))))
             return
         written, pending = list[Any](), deque[Future[Sequence[Any]]]()
         with ThreadPoolExecutor(self.threads) as pool:
@@ -122,7 +121,7 @@ class WriteOutput(Operator):
                 del chunk
                 if len(pending) > self.threads:
                     written += pending.popleft().result()
-        task.report.output = [*written, *(record for future in pending for record in future.result())]
+        task.report.records = [*written, *(record for future in pending for record in future.result())]
         yield from ()
 
     def _chunks(self, task: Task, limit: float) -> Batches:

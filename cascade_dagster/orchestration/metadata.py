@@ -14,6 +14,7 @@ from cascade_dagster.frames import MIB
 from cascade_dagster.logical.fingerprints import digest
 from cascade_dagster.logical.lineage import column_sources
 from cascade_dagster.logical.nodes import Node
+from cascade_dagster.operators.meters import Role
 from cascade_dagster.orchestration.charts import partition_chart
 from cascade_dagster.orchestration.locations import OUTPUT_PATH, OUTPUT_VERSION
 from cascade_dagster.orchestration.specs import table_schema
@@ -54,20 +55,18 @@ def op_figures(metrics: Metrics) -> dict[str, Any]:
         "trapped_rows": metrics.trapped_rows,
         "seconds": round(metrics.seconds, 2),
     }
-    steps = {stage.step: meter for stage, meter in metrics.stages.items()}
-    if "key set filter" in steps or metrics.key_set_loads:
-        filters = (meter for stage, meter in metrics.stages.items() if stage.step == "key set filter")
+    if (filters := metrics.meters_of(Role.KEY_SET_FILTER).values()) or metrics.key_set_loads:
         figures |= {
             "key_set_loads": metrics.key_set_loads,
             "key_set_removed_rows": sum(m.rows_in - m.rows_out for m in filters),
         }
-    if "Bloom filter" in steps:
+    if metrics.meters_of(Role.BLOOM_FILTER):
         figures |= {name: metrics[name] for name in ("bloom_removed_rows", "bloom_false_positives")}
     return figures | {name: metrics[name] for name in ("skipped_rows", "retries") if metrics[name]}
 
 
-def op_metadata(plan: Plan, run: OpRun) -> dict[str, Any]:
-    metrics, entries = run.metrics, dict[str, Any]()
+def op_metadata(plan: Plan, metrics: Metrics) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
     if advice := plan.advice:
         entries["advice"] = dg.MetadataValue.text(
             "\n".join(map(str, advice[:_MOST_ADVICE]))

@@ -215,7 +215,7 @@ class _Partition:
         entries = {
             **metadata.output_metadata(version),
             **metadata.gaps(run, list(self.upstream.read_as_empty)),
-            **metadata.op_metadata(Plan(self.flow, {self.running.op: run}), run),
+            **metadata.op_metadata(Plan(self.flow, {self.running.op: run.plan}), run.metrics),
             **({"checks": dg.MetadataValue.json(checks)} if checks else {}),
         }
         if output:

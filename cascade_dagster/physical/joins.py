@@ -12,16 +12,17 @@ import polars as pl
 from cascade_dagster.frames import Size
 from cascade_dagster.logical.nodes import Join
 from cascade_dagster.operators import bloom
+from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.joins import CoGroup, HashJoin, JoinSpec, replica_cost
-from cascade_dagster.operators.meters import Stage
+from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.reducers import Combine, KeepOne
 from cascade_dagster.operators.rowwise import Compute, Filter
-from cascade_dagster.operators.spill import InMemory
-from cascade_dagster.operators.tasks import Operator
-from cascade_dagster.physical import sampling
+from cascade_dagster.operators.tasks import Operator, SideInput
+from cascade_dagster.physical.builder import Builder, Rows, built
 from cascade_dagster.physical.distribution import Partitioning
-from cascade_dagster.physical.planner import SMALL, Planner
-from cascade_dagster.physical.streams import Stream
+from cascade_dagster.physical.fusion import can_fuse
+from cascade_dagster.physical.nodes import ReadStage
+from cascade_dagster.physical.stages import Kind
 
 _SIDES = ("left", "right")
 _BLOOM_PAYS_FROM = 5  # times as many rows on the large side
@@ -30,13 +31,19 @@ _WORTH_MEASURING = 4  # times too large, by a guess
 _NULL_SHARE, _NULL_ROWS = 0.05, 1000
 
 
-def lower_join(planner: Planner, node: Join, left: Stream, right: Stream) -> Stream:
-    return _Join(planner, node, [left, right]).lower()
+def plan_join(builder: Builder, node: Join, left: Rows, right: Rows) -> Rows:
+    return _Join(builder, node, [left, right]).plan()
+
+
+def join_in_place(builder: Builder, node: Join, sides: list[Rows]) -> Rows:
+    """For sides that are in one task."""
+    join = _Join(builder, node, sides)
+    return replace(built(join.co_group, sides, 1), size=join.output_size())
 
 
 class _Join:
-    def __init__(self, planner: Planner, node: Join, sides: list[Stream]) -> None:
-        self.planner, self.node, self.sides = planner, node, sides
+    def __init__(self, builder: Builder, node: Join, sides: list[Rows]) -> None:
+        self.builder, self.node, self.origin, self.sides = builder, node, node.origin, sides
         self.spec = JoinSpec(
             schemas=tuple(child.schema for child in node.inputs),
             keys=node.keys,
@@ -51,78 +58,72 @@ class _Join:
         )
         self.is_auto = node.strategy == "auto"
 
-    def lower(self) -> Stream:
-        node, disabled = self.node, self.planner.disabled
-        if node.only_filters and node.where is None and not self.sides[1].stored_reads and not self._is_on_key(1):
-            self._drop_repeated_keys()
+    def plan(self) -> Rows:
+        node, disabled = self.node, self.builder.disabled
+        if node.only_filters and node.where is None and not self.sides[1].is_stored and not self._is_on_key(1):
+            own = {"reducer": KeepOne(node.keys[1]), "most_bytes": 2 * self.builder.budget.batch_bytes}
+            self.sides[1] = self.sides[1].then(Combine, self._tag("distinct keys"), self.sides[1].size, None, **own)
         may_hold = ("key_sets" if node.only_filters else "hash_join") not in disabled
         if (node.strategy == "hash" or (self.is_auto and may_hold)) and (joined := self._hash_join()):
             return joined
         if node.strategy == "bloom" or (self.is_auto and "bloom" not in disabled):
             self._thin_large_side()
         padded = [rows for side in (0, 1) if (rows := self._without_null_keys(side))]
-        joined = self._co_group()
-        if not padded:
-            return joined
-        joined = self.planner.resolved(joined)
-        return replace(joined, tasks=(*joined.tasks, *(task for rows in padded for task in rows.tasks)))
+        joined = self._grouped()
+        return replace(self.builder.union(self.origin, [joined, *padded]), size=joined.size) if padded else joined
+
+    def _tag(self, role: str) -> Tag:
+        return self.builder.tag(self.origin, role)
 
     def _note(self, chosen: str, reason: str, contradicted: bool = False) -> None:
-        self.planner.note(self.node.origin, chosen, reason, contradicts=self.node.strategy if contradicted else None)
+        self.builder.note(self.origin, chosen, reason, contradicts=self.node.strategy if contradicted else None)
 
     def _is_on_key(self, side: int) -> bool:
-        return self.planner.partitioned_on(self.node.origin, self.sides[side], self.node.keys[side]) is not None
-
-    def _in_its_shuffle(self, side: int) -> bool:
-        return self.sides[side].is_pending and self._is_on_key(side)
+        return self.builder.partitioned_on(self.origin, self.sides[side], self.node.keys[side]) is not None
 
     def _is_in_memory(self, side: int) -> bool:
         """Whether the side is one task that groups its rows in memory, which the join can simply continue."""
-        stream = self.sides[side]
-        return len(stream.tasks) == 1 and not stream.is_pending and not stream.can_run_again and not stream.calls_python
+        rows = self.sides[side]
+        return rows.tasks == 1 and not rows.can_run_again and not rows.calls_python
 
-    def _output_size(self) -> Size:
+    def _size_sides(self) -> None:
+        self.sides = [self.builder.sized(self.origin, side) for side in self.sides]
+
+    def output_size(self) -> Size:
         left, right = (side.size for side in self.sides)
         rows = max(left.rows, right.rows) if self.node.keys[0] else left.rows * right.rows
         return left if self.node.only_filters else Size(rows, rows * (left.width + right.width))
 
-    def _drop_repeated_keys(self) -> None:
-        stage, reducer = self.planner.stage(self.node.origin, "distinct keys"), KeepOne(self.node.keys[1])
-        most, right = 2 * self.planner.budget.batch_bytes, self.sides[1]
-        self.sides[1] = right.then(
-            lambda task: Combine(stage=stage, schema=right.schema, inputs=(task,), reducer=reducer, most_bytes=most),
-            right.size,
-        )
-
-    def _room(self, streamed: Stream) -> float:
-        budget = self.planner.budget
-        return budget.shared_limit - sum(each.fixed for each in streamed.tasks[0].reservations(budget))
+    def _room(self, probe: Rows) -> float:
+        budget = self.builder.budget
+        return budget.shared_limit - sum(each.fixed for each in probe.operator.reservations(budget))
 
     def _worth_holding(self, side: int, slack: float = 1) -> bool:
         """Each task builds its own hash table, which pays only for a side that is small, or much the smaller."""
         size, other = self.sides[side].size, self.sides[1 - side]
-        much_smaller = size.rows * 2 * self.planner.budget.slots <= other.size.rows * slack
+        much_smaller = size.rows * 2 * self.builder.budget.slots <= other.size.rows * slack
         pays = not self.is_auto or size.working <= SMALL * slack or much_smaller or not self.node.keys[0]
         return pays and replica_cost(size) <= self._room(other) * slack
 
-    def _hash_join(self) -> Stream | None:
+    def _hash_join(self) -> Rows | None:
         """A held side's unmatched rows would be reported by every task, so a side that the join keeps is never held."""
         sound = [side for side in (1, 0) if not self.spec.tracks(side)]
         if self.is_auto:
             if self._is_on_key(0) and self._is_on_key(1):
                 return None
-            sound = [side for side in sound if not self._in_its_shuffle(side)]  # measuring it would undo the collapse
+            # Measuring a side that is in its shuffle already would undo the collapse.
+            sound = [side for side in sound if not (self.sides[side].is_exchanged and self._is_on_key(side))]
         # A small side is held whatever the other's size, so then neither is sampled.
         if all(self.sides[side].size.working > SMALL for side in sound):
-            self.sides = [self.planner.sized(side) for side in self.sides]
-        if "side_choice" not in self.planner.disabled:
+            self._size_sides()
+        if "side_choice" not in self.builder.disabled:
             sound.sort(key=lambda side: self.sides[side].size.working)
         for side in sound[:1]:
             size, other = self.sides[side].size, self.sides[1 - side].size
             if self.is_auto and self._is_in_memory(side) and size.working > SMALL and size.rows * 2 > other.rows:
                 break
             if self._worth_holding(side, 1.25 if self.sides[side].is_sized else _WORTH_MEASURING):
-                self.sides[side] = self.planner.stored(self.node.origin, self.sides[side])
+                self.sides[side] = self.builder.stored(self.origin, self.sides[side])
                 if self._worth_holding(side):
                     return self._holding(side)
         if not self.is_auto:
@@ -130,142 +131,112 @@ class _Join:
             self._note("CoGroup, not a HashJoin", why or "a full join needs every task's matches", contradicted=True)
         return None
 
-    def _holding(self, side: int) -> Stream:
-        held, streamed, node = self.sides[side], self.sides[1 - side], self.node
-        step = "key set filter" if node.only_filters and node.where is None else "hash join"
-        self._note(
-            "key set, map only" if step != "hash join" else "HashJoin", f"the {_SIDES[side]} side fits: {held.size}"
-        )
-        stage = self.planner.stage(node.origin, step)
-        parts = tuple(self.planner.scheduler.share(part) for read in held.stored_reads or () for part in read.parts)
-        key = repr([held.schema, *(part.paths for part in parts)])
+    def _holding(self, side: int) -> Rows:
+        held, probe, node = self.sides[side], self.sides[1 - side], self.node
+        is_key_set = node.only_filters and node.where is None
+        self._note("key set, map only" if is_key_set else "HashJoin", f"the {_SIDES[side]} side fits: {held.size}")
         # A hash table of this size misses the processor's caches, and a Bloom filter of its keys does not.
-        sifts = _SIFTS_FROM < held.size.rows < streamed.size.rows / (4 * _BLOOM_PAYS_FROM) and bool(node.keys[0])
-        sifts = sifts and not self.spec.unmatched[1 - side] and "bloom" not in self.planner.disabled
-        passes = {name: name for name in streamed.schema if name in node.schema}
-        return streamed.then(
-            lambda task: HashJoin(
-                stage=stage,
-                schema=node.schema,
-                inputs=(task,),
-                spec=self.spec,
-                held_side=side,
-                held=parts,
-                cache_key=key,
-                sifts=sifts,
-            ),
-            self._output_size(),
-            streamed.partitioning and streamed.partitioning.through(passes),
+        sifts = _SIFTS_FROM < held.size.rows < probe.size.rows / (4 * _BLOOM_PAYS_FROM) and bool(node.keys[0])
+        passes = {name: name for name in probe.schema if name in node.schema}
+        return probe.then(
+            HashJoin,
+            self._tag(Role.KEY_SET_FILTER if is_key_set else "hash join"),
+            self.output_size(),
+            probe.partitioning and probe.partitioning.through(passes),
+            schema=node.schema,
+            spec=self.spec,
+            held_side=side,
+            side_input=self.builder.side_input(self.origin, held),
+            sifts=sifts and not self.spec.unmatched[1 - side] and "bloom" not in self.builder.disabled,
+            can_fuse=held.size.working <= SMALL and not is_key_set and can_fuse(node),
         )
 
     def _thin_large_side(self) -> None:
         """Rows can be dropped only from a side whose unmatched rows the join does not want."""
-        planner, node = self.planner, self.node
+        builder, node = self.builder, self.node
         sound = [side for side in (0, 1) if not self.spec.unmatched[side] and node.keys[0]]
         if not sound:
             if not self.is_auto:
                 self._note("CoGroup, not a BloomJoin", "the join keeps every row of both sides", contradicted=True)
             return
-        self.sides = [planner.sized(side) for side in self.sides]
+        self._size_sides()
         large = max(sound, key=lambda side: self.sides[side].size.rows)
-        few, many = self.sides[1 - large].size, self.sides[large].size
+        few, many = self.sides[1 - large].size, self.sides[large]
         if self.is_auto:
-            in_memory = planner.partitions is None and planner.fits(
-                self._build(tuple(s.tasks[0] for s in self.sides), [few, many])
-            )
-            too_few = many.bytes < SMALL or few.rows * _BLOOM_PAYS_FROM > many.rows
-            in_memory = in_memory or self._is_in_memory(large)
-            if in_memory or too_few or self._is_on_key(0) or self._is_on_key(1):
+            in_memory = builder.partitions is None and builder.fits(built(self.co_group, self.sides, 1).operator)
+            too_few = many.size.bytes < SMALL or few.rows * _BLOOM_PAYS_FROM > many.size.rows
+            if in_memory or self._is_in_memory(large) or too_few or self._is_on_key(0) or self._is_on_key(1):
                 return
-        small = self.sides[1 - large] = planner.stored(node.origin, self.sides[1 - large])
-        keys, scheduler = node.keys[1 - large], planner.scheduler
-
-        def run(kind: Any, step: str, **settings: int) -> list[Any]:
-            stage = planner.stage(node.origin, step)
-            tasks = [kind(stage=stage, schema=small.schema, inputs=(t,), keys=keys, **settings) for t in small.tasks]
-            return [report.output for report in scheduler.run(tasks) if report.output is not None]
-
-        sketches = run(bloom.SketchKeys, "count keys")
-        distinct = bloom.distinct_keys(sketches) if sketches else small.size.rows
-        room = max(self._room(self.sides[large]), planner.budget.batch_bytes) / 2
-        words = min(bloom.words_for(distinct), int(room / 8))
-        bits = bloom.united(run(bloom.BuildBloom, "build Bloom filter", words=words), words, planner.budget.batch_bytes)
-        shared, stage = (
-            scheduler.share(InMemory(pl.DataFrame({"bits": bits}))),
-            planner.stage(node.origin, "Bloom filter"),
-        )
-        self.sides[large] = self.sides[large].then(
-            lambda task: bloom.BloomFilter(
-                stage=stage, schema=task.schema, inputs=(task,), keys=node.keys[large], filter=shared
-            ),
-            many,
-            self.sides[large].partitioning,
+        small = self.sides[1 - large] = builder.stored(self.origin, self.sides[1 - large])
+        keys = node.keys[1 - large]
+        sketch = small.then(bloom.SketchKeys, self._tag("count keys"), keys=keys)
+        counted = builder.measured(builder.graph.add(Kind.STORE, sketch.operator))
+        distinct = counted.distinct_keys if counted else small.size.rows
+        words = min(bloom.words_for(distinct), int(max(self._room(many), builder.budget.batch_bytes) / 16))
+        bits = self._bloom_filter(small.then(bloom.BuildBloom, self._tag("build Bloom filter"), keys=keys, words=words))
+        if small.tasks != 1:
+            parts = ReadStage(tag=self._tag("read stored"), schema=bloom.SCHEMA, source=bits)
+            filters = builder.reading(parts, Size(), tasks=1)
+            bits = self._bloom_filter(filters.then(bloom.UniteBlooms, self._tag("unite Bloom filters"), words=words))
+        own = {"keys": node.keys[large], "side_input": SideInput(Size(words, 8 * words), bits)}
+        self.sides[large] = many.then(
+            bloom.BloomFilter, self._tag(Role.BLOOM_FILTER), many.size, many.partitioning, **own
         )
         self.spec = replace(self.spec, counted_side=large)
-        reason = f"about {distinct:,.0f} keys of the {_SIDES[1 - large]} side, in {8 * words:,} bytes, thin {many}"
+        reason = f"about {distinct:,.0f} keys of the {_SIDES[1 - large]} side, in {8 * words:,} bytes, thin {many.size}"
         self._note("BloomJoin", reason)
 
-    def _without_null_keys(self, side: int) -> Stream | None:
+    def _bloom_filter(self, maker: Rows) -> str:
+        return self.builder.graph.add(Kind.STORE, maker.operator).digest
+
+    def _without_null_keys(self, side: int) -> Rows | None:
         """Null keys match nothing, so they need no shuffle. Gives those rows, if the output wants them."""
-        stream, keys, planner = self.sides[side], self.node.keys[side], self.planner
-        if (
-            self.node.nulls_equal
-            or not keys
-            or self._is_on_key(side)
-            or (not planner.partitions and stream.size.bytes < SMALL)
-        ):
+        rows, keys, builder = self.sides[side], self.node.keys[side], self.builder
+        is_small = not builder.partitions and rows.size.bytes < SMALL
+        if self.node.nulls_equal or not keys or self._is_on_key(side) or is_small:
             return None
-        has_null = pl.any_horizontal(pl.col(key).is_null() for key in keys)
         if self.spec.unmatched[side]:
-            if self.node.origin.kind == "co_group":  # a branch would part its joins from their one shuffle
+            if self.origin.kind == "co_group":  # a branch would part its joins from their one shuffle
                 return None
             # They would otherwise be one more hot key. A second read is worth it only if they are many.
-            sample = sampling.sample(planner.scheduler, stream, columns=keys)
-            share = sample and sample.rows.select(has_null.mean()).item()
-            if not (sample and share and share >= _NULL_SHARE and share * sample.size.rows >= _NULL_ROWS):
+            sample = builder.sample(self.origin, rows, keys)
+            if not (sample and sample.null_share >= _NULL_SHARE and sample.null_share * sample.size.rows >= _NULL_ROWS):
                 return None
-
-        def where(condition: pl.Expr, step: str) -> Stream:
-            stage = planner.stage(self.node.origin, step)
-            return stream.then(
-                lambda task: Filter(stage=stage, schema=task.schema, inputs=(task,), condition=condition)
-            )
-
-        self.sides[side] = where(~has_null, "rows with keys")
+        has_null = pl.any_horizontal(pl.col(key).is_null() for key in keys)
+        self.sides[side] = rows.then(Filter, self._tag("rows with keys"), condition=~has_null)
         if not self.spec.unmatched[side]:
             return None
         self._note(
             "a branch for null keys", f"the {_SIDES[side]} side has many, which match nothing and skip the shuffle"
         )
-        stage, schema = planner.stage(self.node.origin, "pad"), self.node.schema
-        nulls = tuple(pl.lit(None, dtype).alias(name) for name, dtype in schema.items() if name not in stream.schema)
-        return where(has_null, "rows with null keys").then(
-            lambda task: Compute(stage=stage, schema=schema, inputs=(task,), exprs=nulls)
-        )
+        schema = self.node.schema
+        nulls = tuple(pl.lit(None, dtype).alias(name) for name, dtype in schema.items() if name not in rows.schema)
+        unmatched = rows.then(Filter, self._tag("rows with null keys"), condition=has_null)
+        return unmatched.then(Compute, self._tag("pad"), schema=schema, exprs=nulls)
 
     def _held_side(self, sizes: Sequence[Size]) -> int:
-        return 1 if "side_choice" in self.planner.disabled else min((1, 0), key=lambda side: sizes[side].working)
+        return 1 if "side_choice" in self.builder.disabled else min((1, 0), key=lambda side: sizes[side].working)
 
-    def _build(self, inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Operator:
-        side, chooses = self._held_side(sizes), "side_choice" not in self.planner.disabled
+    def co_group(self, inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Operator:
+        side, chooses = self._held_side(sizes), "side_choice" not in self.builder.disabled
         settings: dict[str, Any] = {"held_side": side, "chooses_side": chooses, "expected": sizes[side].working}
-        return CoGroup(stage=self._stage, schema=self.node.schema, inputs=inputs, spec=self.spec, **settings)
+        return CoGroup(tag=self._co_group_tag, schema=self.node.schema, inputs=inputs, spec=self.spec, **settings)
 
     @cached_property
-    def _stage(self) -> Stage:
-        return self.planner.stage(self.node.origin, "cogroup")
+    def _co_group_tag(self) -> Tag:
+        return self._tag(Role.CO_GROUP)
 
-    def _co_group(self) -> Stream:
+    def _grouped(self) -> Rows:
         node, sizes = self.node, [side.size for side in self.sides]
         held = self._held_side(sizes)
         tiny = replica_cost(sizes[held]) < SMALL < sizes[1 - held].bytes / 20 and not self.spec.tracks(held)
         self._note(
             "CoGroup",
             f"the {_SIDES[held]} side ({sizes[held]}) is held and the other streams",
-            contradicted=tiny and node.strategy == "cogroup" and node.origin.kind == "join",
+            contradicted=tiny and node.strategy == "cogroup" and self.origin.kind == "join",
         )
-        joined, claims = self.planner.together(node.origin, self.sides, node.keys, self._build)
-        return replace(joined, size=self._output_size(), partitioning=self._partitioning(claims))
+        joined, claims = self.builder.together(self.origin, self.sides, node.keys, self.co_group)
+        return replace(joined, size=self.output_size(), partitioning=self._partitioning(claims))
 
     def _partitioning(self, claims: Sequence[Partitioning | None]) -> Partitioning | None:
         """A side that the join pads with nulls no longer says where its rows are, unless the keys are coalesced."""

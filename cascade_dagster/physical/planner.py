@@ -1,225 +1,243 @@
-"""What all lowering needs: storing, sizing and gathering streams, and a record of the choices made."""
+"""Plans an op: a pure function from its nodes, statistics and options to stages."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+import polars as pl
 
-from cascade_dagster.driver.scheduler import Scheduler
 from cascade_dagster.errors import Origin
-from cascade_dagster.frames import MIB, Size
+from cascade_dagster.frames import TEXT, Schema, Size, has_objects, typical_width
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.graph import Roots, inputs_first, use_counts
 from cascade_dagster.logical.keys import Keys
-from cascade_dagster.operators.meters import Stage
-from cascade_dagster.operators.reading import Gather, Read
-from cascade_dagster.operators.tasks import Operator, Part
-from cascade_dagster.operators.writing import WRITER, WriteBlocks
-from cascade_dagster.physical import sampling
+from cascade_dagster.operators import functions, rowwise
+from cascade_dagster.operators.fused import Fused
+from cascade_dagster.operators.meters import Role
+from cascade_dagster.operators.reading import Read, ReadFiles
+from cascade_dagster.operators.tasks import Operator
+from cascade_dagster.operators.traps import ObjectsAsText
+from cascade_dagster.operators.writing import Drain, WriteOutput
+from cascade_dagster.physical import aggregates, fusion, joins, sorts
+from cascade_dagster.physical.builder import SPREAD_ROWS, Builder, Rows
 from cascade_dagster.physical.distribution import Partitioning
-from cascade_dagster.physical.shuffles import run_hash_shuffle
-from cascade_dagster.physical.streams import Exchange, Stream, substituted
-from cascade_dagster.reporting.metrics import Choice
-from cascade_dagster.shuffle.blocks import Blocks
+from cascade_dagster.physical.options import Options
+from cascade_dagster.physical.stages import Kind, PhysicalPlan, Stage
+from cascade_dagster.physical.statistics import Statistics
+from cascade_dagster.storage.base import TaskWriter
 
-SMALL = 16 * MIB
-"""Below this, knowing a size better changes no choice."""
-
-_TASK_BYTES = 256 * MIB
-_ONE_TASK_BYTES = 4 * MIB
+_DEEPEST = 80  # operators nest as generators, and Python's stack is finite
 
 
-class Planner:
-    def __init__(self, scheduler: Scheduler, partitions: int | None, disabled: Collection[str]) -> None:
-        self.scheduler, self.budget = scheduler, scheduler.budget
-        self.partitions, self.disabled = partitions, disabled
-        self.stage = scheduler.stage
+@dataclass(frozen=True)
+class Target:
+    """Where a root's rows go. A plan that will not run needs no `writer`. Objects in `as_text` become their `repr`."""
 
-    def note(self, origin: Origin, chosen: str, reason: str, *, contradicts: str | None = None) -> None:
-        self.scheduler.choices.append(Choice(origin, chosen, reason, contradicts))
+    origin: Origin
+    writer: TaskWriter | None = None
+    hashes_rows: bool = False
+    allows_pickles: bool = False
+    as_text: Keys = ()
 
-    def task_count(self, size: Size) -> int:
-        """Few and large, since each pays for its own hash tables and files, but enough to even out the workers."""
-        if size.bytes < _ONE_TASK_BYTES:
-            return 1
-        return self.budget.in_rounds(size.bytes / _TASK_BYTES, 1 if size.bytes < 16 * SMALL else 2)
 
-    def dealt(self, parts: Sequence[Any], count: int | None = None) -> list[tuple[Any, ...]]:
-        """Runs of parts of about equal size, at least one."""
-        sizes = np.array([part.size.bytes + 1 for part in parts])
-        count = count or self.task_count(Size(0, float(sizes.sum())))
-        shares = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
-        runs = groupby(zip(shares.tolist(), parts, strict=True), key=lambda pair: pair[0])
-        return [tuple(part for _, part in run) for _, run in runs] or [()]
+def plan(
+    roots: Roots, targets: Mapping[str, Target], statistics: Statistics, options: Options, first_tag: int = 1
+) -> PhysicalPlan:
+    """A root without a target runs only for its traps."""
+    builder, uses, planned = Builder(statistics, options, first_tag), use_counts(roots), dict[n.Node, Rows]()
+    whole = fusion.whole_queries(roots, statistics, options)
+    for node in inputs_first(roots.values(), stop=whole.__contains__):
+        builder.graph.logic = statistics.digests[node]
+        with node.origin.blame():
+            if node in whole:
+                rows = _as_one_query(builder, node, whole[node])
+            else:
+                rows = _strategy(
+                    builder, node, _with_checked_keys(builder, node, [planned[each] for each in node.inputs])
+                )
+            is_shared = uses[node] > 1 and (node.inputs or node.trap)  # stored, so that it is computed once
+            planned[node] = builder.stored(node.origin, rows) if is_shared or rows.depth > _DEEPEST else rows
+    writes = {}
+    for name, root in roots.items():
+        builder.graph.logic = statistics.digests[root]
+        if name in targets:
+            writes[name] = _write(builder, planned[root], targets[name])
+        else:
+            builder.graph.add(Kind.WRITE, planned[root].then(Drain, builder.tag(root.origin, "for its trap")).operator)
+    sizes = {name: planned[root].size for name, root in roots.items()}
+    return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, builder.next_tag)
 
-    def shares(self, blocks: Blocks, count: int | None = None) -> list[list[Blocks]]:
-        return [[share] for share in blocks.divided(count or self.task_count(blocks.size))]
 
-    def reading(self, stage: Stage, schema: Any, groups: Sequence[Sequence[Part]]) -> Stream:
-        """A stream with a task for each group of parts."""
-        tasks, total = [], Size()
-        for parts in groups or [()]:
-            tasks.append(Read(stage=stage, schema=schema, parts=tuple(parts), first_row=int(total.rows)))
-            total += tasks[-1].size
-        return Stream(tuple(tasks), total, is_sized=True)
+def _write(builder: Builder, rows: Rows, target: Target) -> list[Stage]:
+    origin, budget, is_serial = target.origin, builder.budget, bool(target.writer and target.writer.is_serial)
+    if target.as_text:
+        schema = rows.schema | dict.fromkeys(target.as_text, pl.String())
+        rows = rows.then(ObjectsAsText, builder.tag(origin, "repr"), schema=schema, columns=target.as_text)
+    if is_serial and rows.tasks != 1:  # made in parallel, and only then written in order
+        rows = builder.in_one_task(origin, builder.stored(origin, rows), in_order=True)
+    writer = WriteOutput(
+        tag=builder.tag(origin, "write"),
+        schema=rows.schema,
+        inputs=(rows.operator,),
+        threads=max(1, budget.slots // (rows.tasks or budget.slots)) if budget.is_one_machine else 1,
+        writer=target.writer,
+        hashes_rows=target.hashes_rows,
+        allows_pickles=target.allows_pickles,
+        even_if_empty=rows.tasks == 1,
+    )
+    stages = [builder.graph.add(Kind.WRITE, writer, order=rows.order)]
+    if (measured := builder.measured(stages[0])) and not measured.size.rows and not writer.even_if_empty:
+        nothing = Read(tag=writer.tag, schema=rows.schema)
+        stages.append(builder.graph.add(Kind.WRITE, replace(writer, inputs=(nothing,), even_if_empty=True)))
+    return stages
 
-    def resolved(self, stream: Stream) -> Stream:
-        """The stream as real tasks: a pending shuffle is run."""
-        if not stream.is_pending:
-            return stream
-        tasks = run_hash_shuffle(self.scheduler, stream.tasks[0], self.partitions, "hot_keys" not in self.disabled)
-        return Stream(tuple(tasks), stream.size, depth=stream.depth)
 
-    def stored(self, origin: Origin, stream: Stream, tasks: int | None = None) -> Stream:
-        """Runs the stream into scratch files. Its size is then measured, and it can be read any number of times."""
-        if stream.stored_reads and tasks is None:
-            return stream
-        stream, stage = self.resolved(stream), self.stage(origin, "store")
-        block_rows = tasks and max(1, int(stream.size.rows / (4 * tasks)))
-        writers = [
-            WriteBlocks(stage=stage, schema=stream.schema, inputs=(t,), block_rows=block_rows) for t in stream.tasks
-        ]
-        blocks = Blocks.joined([report.output or Blocks() for report in self.scheduler.run(writers)])
-        stored = self.reading(self.stage(origin, "read stored"), stream.schema, self.shares(blocks, tasks))
-        return stored if self.scheduler.runs_tasks else replace(stored, size=stream.size)
+def _strategy(builder: Builder, node: n.Node, inputs: Sequence[Rows]) -> Rows:
+    match node:
+        case n.Scan() | n.TableSource() | n.StoredSource():
+            return _source(builder, node)
+        case n.Merge():
+            return builder.union(node.origin, inputs)
+        case n.Join():
+            return joins.plan_join(builder, node, *inputs)
+        case n.Buffer():
+            return aggregates.plan_buffer(builder, node, inputs)
+        case n.Aggregate():
+            return aggregates.plan_aggregate(builder, node, inputs[0])
+        case n.Unique():
+            return aggregates.plan_unique(builder, node, inputs[0])
+        case n.Window():
+            return aggregates.plan_window(builder, node, inputs[0])
+        case n.Sort():
+            return sorts.plan_sort(builder, node, inputs[0])
+        case n.Limit():
+            return sorts.plan_limit(builder, node.origin, node.rows, inputs[0])
+    return _row_wise(builder, node, inputs[0])
 
-    def sized(self, stream: Stream) -> Stream:
-        """The stream with a sample's estimate in place of a guess, where that could matter."""
-        sample = None if stream.is_sized or stream.size.bytes < SMALL else sampling.sample(self.scheduler, stream)
-        return stream if sample is None else replace(stream, size=sample.size, is_sized=True)
 
-    def fits(self, task: Operator, tasks: int = 1) -> bool:
-        """Whether none of the task's operators is expected to spill, even with a writer after them."""
-        reservations = [*task.reservations(self.budget), WRITER]
-        return max(each.expected for each in reservations) <= self.budget.hold(reservations, tasks)
+def _as_one_query(builder: Builder, root: n.Node, size: Size) -> Rows:
+    """Everything below the root in one task, which has the machine to itself. No size is needed, so none is sampled."""
+    planned: dict[n.Node, Rows] = {}
+    for node in inputs_first([root]):
+        inputs = [planned[child] for child in node.inputs]
+        if isinstance(node, n.Join):
+            rows = joins.join_in_place(builder, node, inputs)
+        elif isinstance(node, n.Aggregate):
+            rows = aggregates.aggregate_in_place(builder, node, inputs[0])
+        elif isinstance(node, n.Filter) and node.lenient:  # Polars moves the filter that this is a copy of
+            rows = inputs[0]
+        else:
+            rows = _strategy(builder, node, inputs) if inputs else _source(builder, node, tasks=1)
+        planned[node] = builder.in_one_task(node.origin, rows, in_order=True)
+    builder.note(root.origin, "one query, no shuffle", f"its sources ({size}) fit the budget several times")
+    query = planned[root].then(
+        Fused, builder.tag(root.origin, "one query"), size * 0.1, room=fusion.room(builder.budget)
+    )
+    return builder.stored(root.origin, query)
 
-    def may_gather(self, size: Size) -> bool:
-        """Whether one task may do all the work. On a cluster it would have one core of many."""
-        return self.budget.is_one_machine or size.bytes < SMALL
 
-    def gathered(self, origin: Origin, stream: Stream) -> Operator:
-        """All the stream's rows in one task. Python stages need processes, so their rows come through files."""
-        stream = self.resolved(stream)
-        if len(stream.tasks) > 1 and (stream.calls_python or not self.may_gather(stream.size)):
-            stream = self.stored(origin, stream)
-        return self._gather(origin, stream)
+def _source(builder: Builder, node: n.Node, tasks: int | None = None) -> Rows:
+    known = builder.statistics.sources[node]
+    tag, size = builder.tag(node.origin, getattr(node, "role", node.origin.kind)), known.size
+    if not isinstance(node, n.Scan):
+        spreads = isinstance(node, n.TableSource) and size.rows >= SPREAD_ROWS
+        tasks = tasks or max(builder.task_count(size), builder.budget.slots if spreads else 1)
+        read = Read(tag=tag, schema=node.schema, parts=tuple(known.parts))
+        return replace(builder.reading(read, size, tasks), is_sized=known.is_sized)
+    snapshot = node.snapshot
+    if known.skipped_rows:
+        reason = "their folders or row groups cannot match the filter"
+        builder.note(node.origin, f"skips {known.skipped_rows:,} rows", reason)
+    for name in (name for name in node.columns if name in snapshot.partly_absent):
+        builder.note(node.origin, f"fills {name!r} with nulls", f"it is missing in {snapshot.partly_absent[name]}")
+    splits: Any = tuple(known.parts)
+    read = ReadFiles(
+        tag=tag,
+        schema=node.schema,
+        parts=splits,
+        trap=node.trap,
+        may_hold_pickles=snapshot.may_hold_pickles,
+        can_fuse=known.can_scan and not builder.options.has_spill_threshold,
+    )
+    if (buckets := snapshot.buckets) and buckets.column in node.columns and "buckets" not in builder.disabled:
+        rows = builder.reading(read, size, buckets.count, by_bucket=True)
+        rows = replace(rows, partitioning=Partitioning.of_buckets(buckets, splits))
+    else:
+        rows = builder.reading(read, size, tasks or min(builder.task_count(size), len(splits) or 1))
+    return replace(rows, is_sized=known.is_sized)
 
-    def in_order(self, origin: Origin, stream: Stream) -> Operator:
-        return self._gather(origin, stream, in_order=True)
 
-    def _gather(self, origin: Origin, stream: Stream, in_order: bool = False) -> Operator:
-        if len(stream.tasks) == 1:
-            return stream.tasks[0]
-        is_parallel = self.budget.is_one_machine and not in_order and not self.scheduler.runs_in_caller
-        threads = min(self.budget.slots, len(stream.tasks)) if is_parallel else 1
-        return Gather(stage=self.stage(origin, "gather"), schema=stream.schema, inputs=stream.tasks, threads=threads)
+def _row_wise(builder: Builder, node: n.Node, rows: Rows) -> Rows:
+    if isinstance(node, n.Each):
+        rows = builder.spread(node.origin, rows)
+    kind, settings, passes = _operator(builder, node, rows.schema)
+    # Each task numbers its own rows, so no later stage can join them in their shuffle.
+    is_fixed = isinstance(node, n.NumberRows) and rows.is_exchanged
+    claim = rows.partitioning.through(passes) if rows.partitioning and not is_fixed else None
+    size = Size(rows.size.rows, rows.size.bytes * typical_width(node.schema) / typical_width(rows.schema))
+    keeps_size = isinstance(node, n.Pick | n.Debug) or (isinstance(node, n.Compute) and not settings["may_grow"])
+    made = rows.then(kind, builder.tag(node.origin, _role(node)), size, claim, schema=node.schema, **settings)
+    keeps_order = all(passes.get(key.column) == key.column for key in rows.order)
+    return replace(made, is_sized=rows.is_sized and keeps_size, order=rows.order if keeps_order else ())
 
-    def partitioned_on(self, origin: Origin, stream: Stream, keys: Keys) -> tuple[int, ...] | None:
-        """The order of the keys in the stream's partitioning, if it is on them and the stage may use it."""
-        claim, is_own = stream.partitioning, stream.tasks[0].stage.origin == origin
-        if claim is None or (("collapse" if claim.buckets is None else "buckets") in self.disabled and not is_own):
-            return None
-        return claim.positions(keys)
 
-    def together(
-        self,
-        origin: Origin,
-        streams: Sequence[Stream],
-        keys: Sequence[Keys],
-        build: Callable[[tuple[Operator, ...], Sequence[Size]], Operator],
-        *,
-        must_spread: bool = False,
-    ) -> tuple[Stream, list[Partitioning | None]]:
-        """Runs an operator with equal keys of all its inputs in one task, by the cheapest means that brings them there.
+def _role(node: n.Node) -> str:
+    """The user's word for the stage, or for a helper that the planner added, what it does."""
+    if isinstance(node, n.Each) and not node.batch_format:
+        return Role.FUNCTION
+    if isinstance(node, n.Filter) and node.lenient:
+        return "early copy"
+    written = {n.Pick: ("rename", "drop", "select"), n.Compute: ("with_columns", "select", "drop")}
+    helper = {n.Pick: "columns", n.Compute: "convert", n.NumberRows: "number rows"}.get(type(node))
+    is_written = helper is None or node.origin.kind in written.get(type(node), ())
+    return node.origin.kind if is_written else str(helper)
 
-        This is the one place that inserts a hash shuffle. It gives the stream, and each input's partitioning in it.
-        """
-        orders = [self.partitioned_on(origin, stream, own) for stream, own in zip(streams, keys, strict=True)]
-        claims = [
-            stream.partitioning if order is not None else None for stream, order in zip(streams, orders, strict=True)
-        ]
-        depth, total = 1 + max(stream.depth for stream in streams), sum((stream.size for stream in streams), Size())
 
-        if bucketed := self._by_bucket(streams, claims, build):
-            self.note(origin, "no shuffle", f"every input is stored in {len(bucketed)} buckets on the key")
-            return Stream(bucketed, total, depth=depth), claims
+def _operator(
+    builder: Builder, node: n.Node, rows: Schema
+) -> tuple[Callable[..., Operator], dict[str, Any], Mapping[str, str]]:
+    """The operator's class and settings, and the columns that it passes on unchanged."""
+    same = {name: name for name in rows if name in node.schema}
+    own: dict[str, Any]
+    match node:
+        case n.Filter():
+            own = {"condition": node.condition.expr, "lenient": node.lenient}
+            return rowwise.Filter, own | fusion.settings(node), same
+        case n.Expect():
+            return rowwise.Expect, {"condition": node.condition.expr, "trap": node.trap}, same
+        case n.Pick():
+            return rowwise.Pick, {"passes": node.passes, "can_fuse": True}, node.passes
+        case n.Compute():
+            computed = {name: dtype for name, dtype in node.schema.items() if name not in node.passes}
+            own = {"exprs": tuple(value.expr for value in node.values)}
+            own["may_grow"] = any(dtype in TEXT or dtype.is_nested() for dtype in computed.values())
+            return rowwise.Compute, own | fusion.settings(node), node.passes
+        case n.Explode():
+            own = {"columns": node.columns, "empty_as_null": node.empty_as_null, "keep_nulls": node.keep_nulls}
+            return rowwise.Explode, own, {name: name for name in same if name not in node.columns}
+        case n.Debug():
+            return rowwise.Debug, {"rows": node.rows}, same
+        case n.NumberRows():
+            return rowwise.NumberRows, {"column": node.column}, same
+        case n.Each():
+            declares = node.declared(rows)
+            own = {"function": builder.function_key(node), "args": node.args, "declares": declares}
+            same = {name: name for name in same if name not in declares}
+            if not node.batch_format:
+                return functions.Each, own | {"trap": node.trap}, same
+            own |= {"format": node.batch_format, "row_for_row": node.output != "results"}
+            return functions.EachBatch, own, same
+    raise AssertionError(f"{type(node).__name__} is not a core node")
 
-        order = next(
-            (o for o, stream in zip(orders, streams, strict=True) if o is not None and stream.is_pending), None
+
+def _with_checked_keys(builder: Builder, node: n.Node, inputs: Sequence[Rows]) -> list[Rows]:
+    def checked(rows: Rows, own: Keys) -> Rows:
+        if not (objects := tuple(key for key in own if has_objects(rows.schema[key]))):
+            return rows
+        return rows.then(
+            rowwise.CheckObjectKeys, builder.tag(node.origin, "check keys"), None, rows.partitioning, keys=objects
         )
-        if order is not None:
-            self.note(origin, "MultiGroupBy", "an input is already on its way through a shuffle on this key")
-        elif self.partitions is None and not must_spread:
-            streams, task = self._in_memory(origin, streams, build)
-            if task is not None:
-                self.note(origin, "in memory, no shuffle", f"about {total} fit the budget")
-                return Stream((task,), total, depth=depth + 1), [None] * len(streams)
 
-        order = tuple(range(len(keys[0]))) if order is None else order
-        inputs = []
-        for index, (stream, own) in enumerate(zip(streams, keys, strict=True)):
-            if stream.is_pending and (claim := claims[index]) and (own_order := orders[index]) is not None:
-                slots = [own_order.index(position) for position in order]
-                inputs.append(_rerouted(stream.tasks[0], slots))
-                claims[index] = Partitioning(tuple(claim.slots[slot] for slot in slots))
-                continue
-            source, routed = self.sized(self.resolved(stream)), tuple(own[position] for position in order)
-            inputs.append(
-                Exchange(stage=self.stage(origin, "shuffle"), schema=source.schema, source=source, keys=routed)
-            )
-            claims[index] = Partitioning.on(routed)
-        sizes = [
-            each.source.size if isinstance(each, Exchange) else s.size for each, s in zip(inputs, streams, strict=True)
-        ]
-        return Stream((build(tuple(inputs), sizes),), sum(sizes, Size()), is_pending=True, depth=depth), claims
-
-    def _by_bucket(
-        self, streams: Sequence[Stream], claims: Sequence[Partitioning | None], build: Callable[..., Operator]
-    ) -> tuple[Operator, ...]:
-        counts = {claim and claim.buckets for claim in claims}
-        if len(counts) > 1 or not (count := counts.pop()):
-            return ()
-        shares = [_largest_share(stream) for stream in streams]
-        sizes = [stream.size * share for stream, share in zip(streams, shares, strict=True)]
-        tasks = tuple(build(inputs, sizes) for inputs in zip(*(stream.tasks for stream in streams), strict=True))
-        return tasks if self.fits(tasks[0], count) else ()
-
-    def _in_memory(
-        self, origin: Origin, streams: Sequence[Stream], build: Callable[..., Operator]
-    ) -> tuple[Sequence[Stream], Operator | None]:
-        """One task for the whole operator if it fits; and the streams, with what was learned of them in trying."""
-
-        def fitting(candidates: Sequence[Stream]) -> bool:
-            sizes = [stream.size for stream in candidates]
-            threads = [min(self.budget.slots, len(stream.tasks)) for stream in candidates]
-            stage = Stage("", 0, origin, "gather")
-            inputs = (
-                Gather(stage=stage, schema={}, inputs=s.tasks, threads=t)
-                for s, t in zip(candidates, threads, strict=True)
-            )
-            return self.may_gather(sum(sizes, Size())) and self.fits(build(tuple(inputs), sizes))
-
-        streams = [self.sized(stream) for stream in streams]
-        if not fitting(streams):
-            return streams, None
-        streams = [self.resolved(stream) for stream in streams]
-        streams = [self.stored(origin, stream) if stream.calls_python else stream for stream in streams]
-        if not fitting(streams):
-            return streams, None
-        return streams, build(tuple(self._gather(origin, stream) for stream in streams), [s.size for s in streams])
-
-
-def _rerouted(template: Operator, slots: Sequence[int]) -> Operator:
-    """A shuffle that has not run can still hash its keys in another order."""
-
-    def reorder(each: Operator) -> Operator | None:
-        return replace(each, keys=tuple(each.keys[slot] for slot in slots)) if isinstance(each, Exchange) else None
-
-    return substituted(template, reorder)
-
-
-def _largest_share(stream: Stream) -> float:
-    sizes = [sum(each.size.bytes for each in task.tree() if isinstance(each, Read)) for task in stream.tasks]
-    return max(sizes) / max(sum(sizes), 1)
+    return list(map(checked, inputs, node.keys_by_input))

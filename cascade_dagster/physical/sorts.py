@@ -1,4 +1,4 @@
-"""Lowers sorts and limits."""
+"""Plans sorts and limits."""
 
 from __future__ import annotations
 
@@ -11,73 +11,59 @@ from cascade_dagster.logical.keys import columns_of
 from cascade_dagster.operators.reducers import KeepBest
 from cascade_dagster.operators.rowwise import Limit
 from cascade_dagster.operators.whole_groups import Sort
-from cascade_dagster.physical import sampling
-from cascade_dagster.physical.groupings import reduce
-from cascade_dagster.physical.planner import Planner
-from cascade_dagster.physical.shuffles import partition_count, run_range_shuffle
-from cascade_dagster.physical.streams import Stream
+from cascade_dagster.physical.aggregates import reduce
+from cascade_dagster.physical.builder import Builder, Rows
+from cascade_dagster.physical.cutting import partition_count
 from cascade_dagster.shuffle.routing import ByRange
 
 _SAMPLED_PLACES = 12
 _ONE_SORT_BYTES = 256 * MIB  # past this, sorting by ranges is faster even where one sort would fit
 
 
-def lower_sort(planner: Planner, node: n.Sort, stream: Stream) -> Stream:
+def plan_sort(builder: Builder, node: n.Sort, rows: Rows) -> Rows:
     if node.limit is None:
-        return _sorted(planner, node, stream)
-    size = Size(node.limit, node.limit * stream.size.width)
-    if size.working > planner.budget.batch_bytes:
-        return lower_limit(planner, node.origin, node.limit, _sorted(planner, node, stream))
-    planner.note(node.origin, "top-N", f"only the first {node.limit:,} rows are wanted")
-    best = reduce(planner, node, stream, KeepBest((), node.order, node.limit), node.schema, (), step="top-N")
-    return replace(best, size=size)
+        return _sorted(builder, node, rows)
+    size = Size(node.limit, node.limit * rows.size.width)
+    if size.working > builder.budget.batch_bytes:
+        return plan_limit(builder, node.origin, node.limit, _sorted(builder, node, rows))
+    builder.note(node.origin, "top-N", f"only the first {node.limit:,} rows are wanted")
+    best = reduce(builder, node, rows, KeepBest((), node.order, node.limit), node.schema, (), role="top-N")
+    return replace(best, size=size, order=node.order)
 
 
-def _sorted(planner: Planner, node: n.Sort, stream: Stream) -> Stream:
-    origin, stage = node.origin, planner.stage(node.origin, "sort")
-    stream = planner.sized(planner.resolved(stream))
+def _sorted(builder: Builder, node: n.Sort, rows: Rows) -> Rows:
+    origin, tag, keys = node.origin, builder.tag(node.origin, "sort"), columns_of(node.order)
 
-    def sort(rows: Stream) -> Sort:
-        return Sort(
-            stage=stage, schema=node.schema, inputs=rows.tasks[:1], order=node.order, expected=rows.size.working
-        )
+    def sort(given: Rows) -> Rows:
+        ordered = given.then(Sort, tag, given.size, order=node.order, expected=given.size.working)
+        return replace(ordered, order=node.order)
 
-    def fits_one_task(rows: Stream) -> bool:
-        is_small = rows.size.bytes < _ONE_SORT_BYTES and planner.may_gather(rows.size)
-        return planner.partitions is None and is_small and planner.fits(sort(rows))
+    def fits_one_task(given: Rows) -> bool:
+        is_small = given.size.bytes < _ONE_SORT_BYTES and builder.may_gather(given.size)
+        return builder.partitions is None and is_small and builder.fits(sort(given).operator)
 
-    if not fits_one_task(stream) and not stream.can_run_again:
-        stream = planner.stored(origin, stream)  # to be sampled
-    if fits_one_task(stream):
-        planner.note(origin, "in memory, no shuffle", f"about {stream.size} fit the budget")
-        return Stream(
-            (replace(sort(stream), inputs=(planner.gathered(origin, stream),)),), stream.size, depth=stream.depth + 2
-        )
-    keys = columns_of(node.order)
-    sample = sampling.sample(planner.scheduler, stream, _SAMPLED_PLACES, keys)
-    template = replace(sort(stream), inputs=())
-    ranges = planner.partitions or partition_count(planner.budget, template, stream.size)
-    router = ByRange.from_sample(node.order, sample.rows if sample else empty(node.schema), ranges)
-    return Stream(tuple(run_range_shuffle(planner.scheduler, stream, template, router, ranges)), stream.size, depth=2)
-
-
-def lower_limit(planner: Planner, origin: Origin, rows: int, stream: Stream) -> Stream:
-    """Takes the tasks' rows in their order, which after a sort is the sorted one."""
-    stream = planner.resolved(stream)
-    size, stage = (
-        Size(min(rows, stream.size.rows), min(rows * stream.size.width, stream.size.bytes)),
-        planner.stage(origin, "limit"),
+    rows = builder.sized(origin, rows)
+    if not fits_one_task(rows) and not rows.can_run_again:
+        rows = builder.stored(origin, rows)  # to be sampled
+    if fits_one_task(rows):
+        builder.note(origin, "in memory, no shuffle", f"about {rows.size} fit the budget")
+        return sort(builder.gathered(origin, rows))
+    sample = builder.sample(origin, rows, keys, _SAMPLED_PLACES, keeps_keys=True)
+    count = builder.partitions or partition_count(
+        builder.budget, replace(sort(rows).operator, inputs=()), rows.size.bytes
     )
+    ranges = ByRange.from_sample(node.order, sample.keys if sample else empty(node.schema), count)
+    return sort(builder.exchange(origin, rows, keys, ranges=ranges, range_count=count))
 
-    def limited(source: Stream) -> Stream:
-        stops = source.can_run_again
-        return source.then(
-            lambda task: Limit(stage=stage, schema=source.schema, inputs=(task,), rows=rows, stops=stops), size
-        )
 
-    if len(stream.tasks) == 1:
-        return limited(stream)
-    if not stream.can_run_again:
-        stream, stage = planner.stored(origin, limited(stream)), planner.stage(origin, "limit in all")
-    first = Limit(stage=stage, schema=stream.schema, inputs=(planner.in_order(origin, stream),), rows=rows, stops=True)
-    return Stream((first,), size, depth=stream.depth + 2)
+def plan_limit(builder: Builder, origin: Origin, count: int, rows: Rows) -> Rows:
+    """Takes the tasks' rows in their order, which after a sort is the sorted one."""
+    size = Size(min(count, rows.size.rows), min(count * rows.size.width, rows.size.bytes))
+
+    def limited(given: Rows, role: str, stops: bool) -> Rows:
+        return replace(given.then(Limit, builder.tag(origin, role), size, rows=count, stops=stops), order=given.order)
+
+    if rows.tasks == 1 or rows.can_run_again:
+        return limited(builder.in_one_task(origin, rows, in_order=True), "limit", rows.can_run_again)
+    rows = builder.stored(origin, limited(rows, "limit", stops=False))
+    return limited(builder.in_one_task(origin, rows, in_order=True), "limit in all", stops=True)

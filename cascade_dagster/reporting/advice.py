@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cascade_dagster.frames import MIB
+from cascade_dagster.operators.meters import Role
 from cascade_dagster.operators.traps import trapped_shares
 from cascade_dagster.reporting.metrics import Metrics
 
@@ -42,7 +43,7 @@ def _traps_as_filters(metrics: Metrics) -> Iterator[Advice]:
 
 def _slow_functions(metrics: Metrics) -> Iterator[Advice]:
     total = sum(meter.seconds for meter in metrics.stages.values())
-    calling = {s: m.seconds for s, m in metrics.stages.items() if s.step == "function"}
+    calling = {tag: meter.seconds for tag, meter in metrics.meters_of(Role.FUNCTION).items()}
     if (seconds := sum(calling.values())) > max(_MOST_OF_THE_TIME * total, _LEAST_SECONDS):
         yield Advice(
             str(max(calling, key=calling.__getitem__).origin),
@@ -77,8 +78,8 @@ def _forced_strategies(metrics: Metrics) -> Iterator[Advice]:
         if choice.contradicts:
             problem = f"strategy={choice.contradicts!r} does not suit: {choice.chosen}, as {choice.reason}"
             yield Advice(str(choice.origin), problem, "Remove strategy=, and the planner will choose from the sizes")
-    for stage, meter in metrics.stages.items():
-        if stage.step == "Bloom filter" and meter.rows_out > 0.9 * meter.rows_in > 0:
+    for stage, meter in metrics.meters_of(Role.BLOOM_FILTER).items():
+        if meter.rows_out > 0.9 * meter.rows_in > 0:
             problem = f"its Bloom filter removed only {1 - meter.rows_out / meter.rows_in:.0%} of the rows"
             yield Advice(str(stage.origin), problem, "Most keys match, so strategy='cogroup' saves building it")
 

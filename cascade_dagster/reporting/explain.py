@@ -4,15 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from textwrap import indent
 
-from cascade_dagster.driver.execution import OpRun
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.ops import Op
+from cascade_dagster.operators.fused import Fused
+from cascade_dagster.operators.tasks import Operator
+from cascade_dagster.physical.nodes import Planned
+from cascade_dagster.physical.stages import PhysicalPlan
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.reporting.advice import Advice, advise
+from cascade_dagster.reporting.metrics import Metrics
 
 _LONGEST_DETAIL = 60
+
+
+@dataclass(frozen=True)
+class OpPlan:
+    """Before a run, its `metrics` have only the planner's choices and the sizes of its functions."""
+
+    writes: Sequence[str]
+    rules_fired: Sequence[str]
+    physical: PhysicalPlan
+    metrics: Metrics
 
 
 @dataclass(frozen=True)
@@ -20,11 +35,11 @@ class Plan:
     """How a flow's ops run: by estimates from `engine.plan`, or as they did from a run's `.plan`."""
 
     flow: Flow
-    runs: Mapping[Op, OpRun]
+    runs: Mapping[Op, OpPlan]
 
     @property
     def shuffles(self) -> int:
-        return sum(run.metrics.shuffles for run in self.runs.values())
+        return sum(len(run.physical.shuffles) for run in self.runs.values())
 
     @property
     def advice(self) -> list[Advice]:
@@ -130,17 +145,30 @@ def stage_detail(node: n.Node) -> list[str]:
     return [detail if len(detail) <= _LONGEST_DETAIL else f"...{detail[-_LONGEST_DETAIL:]}"] if detail else []
 
 
-def _describe(run: OpRun) -> Iterator[str]:
-    yield f"writes: {', '.join([*(o.name for o in run.bound.outputs), *(f'trap {name}' for name in run.bound.traps)])}"
-    yield f"rules fired: {', '.join(run.bound.rules_fired) or 'none'}"
-    for shuffle in run.metrics.by_shuffle:
-        inputs, partitions = _counted(shuffle.inputs, "input"), _counted(len(shuffle.partition_rows), "partition")
-        kind = "MultiGroupBy" if len(shuffle.stages) > 1 else "shuffle"
-        stages = ", ".join(shuffle.stages)
-        yield f"shuffle {shuffle.number}: {kind} of {inputs} on {shuffle.keys} into {partitions}, for {stages}"
-        yield from (
-            f"  hot key {key.key or '(not shown)'}: {key.rows:,} rows, {key.treatment}" for key in shuffle.hot_keys
-        )
-    for number, phase in enumerate(run.phases, 1):
-        yield f"phase {number}: " + phase.replace("\n", "\n" + " " * len(f"phase {number}: "))
+def _describe(run: OpPlan) -> Iterator[str]:
+    yield f"writes: {', '.join(run.writes)}"
+    yield f"rules fired: {', '.join(run.rules_fired) or 'none'}"
+    numbers = {stage.digest: number for number, stage in enumerate(run.physical.stages, 1)}
+    measured, shuffles = iter(run.metrics.by_shuffle), count(1)
+    for stage in run.physical.stages:
+        after = f", after {', '.join(str(numbers[each]) for each in stage.inputs)}" if stage.inputs else ""
+        order = f", in order of {', '.join(key.column for key in stage.order)}" if stage.order else ""
+        yield f"stage {numbers[stage.digest]} ({stage.kind}{after}{order})"
+        yield from (f"  {_in_running_order(pipeline)}" for pipeline in stage.pipelines)
+        if shuffle := stage.shuffle:
+            kind = "MultiGroupBy" if len(shuffle.serves) > 1 else "shuffle"
+            inputs, partitions = _counted(len(stage.pipelines), "input"), _counted(shuffle.partitions, "partition")
+            serves = ", ".join(shuffle.serves)
+            yield f"  shuffle {next(shuffles)}: {kind} of {inputs} on {shuffle} into {partitions}, for {serves}"
+            for key in ran.hot_keys if (ran := next(measured, None)) else ():
+                yield f"  hot key {key.key or '(not shown)'}: {key.rows:,} rows, {key.treatment}"
     yield from (f"{choice.origin}: {choice.chosen}, because {choice.reason}" for choice in run.metrics.choices)
+
+
+def _in_running_order(operator: Operator) -> str:
+    """Brackets hold the operators that are one Polars query."""
+    inputs = list(map(_in_running_order, operator.inputs))
+    below = f"({' + '.join(inputs)})" if len(inputs) > 1 else "".join(inputs)
+    if isinstance(operator, Fused):
+        return f"[{below}]"
+    return below if isinstance(operator, Planned) else " > ".join(filter(None, [below, operator.tag.label]))

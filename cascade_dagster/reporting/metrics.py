@@ -9,21 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cascade_dagster.errors import Origin
-from cascade_dagster.operators.meters import ClassTally, Meter, Stage
+from cascade_dagster.operators.meters import ClassTally, Meter, Report, Role, Tag
+from cascade_dagster.physical.stages import Choice
 
 
 def _over_mean(values: Sequence[int]) -> float:
     return max(values) * len(values) / sum(values) if sum(values) else 1.0
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Something that the planner decided, and why. It `contradicts` a strategy that the user forced."""
-
-    origin: Origin
-    chosen: str
-    reason: str
-    contradicts: str | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,7 @@ class HotKey:
 
 @dataclass(frozen=True)
 class TaskMetrics:
-    phase: str
+    stage: str
     number: int
     rows_in: int
     seconds: float
@@ -87,7 +78,7 @@ class ShuffleMetrics:
 class Metrics(Mapping[str, Any]):
     """The figures of an op or a run. Its totals are attributes, and also a mapping: `dict(metrics)` lists them."""
 
-    stages: dict[Stage, Meter] = field(default_factory=dict)
+    stages: dict[Tag, Meter] = field(default_factory=dict)
     tasks: list[TaskMetrics] = field(default_factory=list)
     by_shuffle: list[ShuffleMetrics] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
@@ -107,6 +98,26 @@ class Metrics(Mapping[str, Any]):
         *("key_set_loads", "bloom_removed_rows", "bloom_false_positives", "retries", "seconds", "counters", "hot_keys"),
         "cache_fetches",
     )
+
+    @classmethod
+    def of(
+        cls, report: Report, tasks: list[TaskMetrics], shuffles: list[ShuffleMetrics], choices: Sequence[Choice]
+    ) -> Metrics:
+        reason = "as one query it met an error or outgrew its memory"
+        unfused = (
+            Choice(tag.origin, "stage by stage", reason) for tag, meter in report.meters.items() if meter.unfused
+        )
+        return cls(
+            stages=dict(sorted(report.meters.items(), key=lambda item: item[0].number)),
+            tasks=tasks,
+            by_shuffle=shuffles,
+            choices=[*choices, *unfused],
+            counters=report.counters,
+            classes=report.classes,
+            key_set_loads=report.key_set_loads,
+            cache_fetches=report.cache_fetches,
+            peak_memory_bytes=sum(report.memory_growth.values()),
+        )
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.TOTALS:
@@ -139,8 +150,11 @@ class Metrics(Mapping[str, Any]):
         self.peak_memory_bytes = max(self.peak_memory_bytes, op.peak_memory_bytes)
         self.seconds += op.seconds
 
-    def _total(self, figure: str, step: str | None = None) -> int:
-        return sum(getattr(meter, figure) for stage, meter in self.stages.items() if step in (None, stage.step))
+    def _total(self, figure: str, role: Role | None = None) -> int:
+        return sum(getattr(meter, figure) for meter in self.meters_of(role).values())
+
+    def meters_of(self, role: Role | None) -> dict[Tag, Meter]:
+        return {tag: meter for tag, meter in self.stages.items() if role in (None, tag.role)}
 
     def _worst(self, ratio: str) -> float:
         return max((float(getattr(shuffle, ratio)) for shuffle in self.by_shuffle), default=1.0)
@@ -199,10 +213,10 @@ class Metrics(Mapping[str, Any]):
 
     @property
     def bloom_removed_rows(self) -> int:
-        return self._total("rows_in", "Bloom filter") - self._total("rows_out", "Bloom filter")
+        return self._total("rows_in", Role.BLOOM_FILTER) - self._total("rows_out", Role.BLOOM_FILTER)
 
     @property
     def bloom_false_positives(self) -> int:
         """Rows that a Bloom filter tested and passed, and that then matched nothing."""
-        passed = self._total("rows_out", "Bloom filter") - self._total("switched_off")
-        return max(0, passed - self._total("matched_rows", "cogroup"))
+        passed = self._total("rows_out", Role.BLOOM_FILTER) - self._total("switched_off")
+        return max(0, passed - self._total("matched_rows", Role.CO_GROUP))

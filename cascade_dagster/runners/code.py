@@ -33,20 +33,25 @@ _registering = threading.Lock()
 
 @dataclass(frozen=True)
 class Code:
-    """Functions and aggregators under their `id` in the driver, which is how operators refer to them."""
+    """Functions and aggregators, under the keys by which operators refer to them."""
 
-    functions: dict[int, Any]
+    functions: dict[str, Any]
     tokens: TokenRegistry
 
 
+def function_key(node_digest: str, aggregator: str) -> str:
+    return f"{node_digest} {aggregator}"
+
+
+def functions_in(node: Node) -> dict[str, Any]:
+    """Its aggregators by their names, or its one function."""
+    if isinstance(node, Aggregate):
+        return {name: each for name, each in node.aggregations.items() if isinstance(each, Aggregator)}
+    return {"": node.function} if isinstance(node, PythonStage) else {}
+
+
 def functions_of(nodes: Iterable[Node]) -> list[tuple[Origin, Any]]:
-    found: list[tuple[Origin, Any]] = []
-    for node in nodes:
-        if isinstance(node, PythonStage):
-            found.append((node.origin, node.function))
-        elif isinstance(node, Aggregate):
-            found += ((node.origin, each) for each in node.aggregations.values() if isinstance(each, Aggregator))
-    return found
+    return [(node.origin, function) for node in nodes for function in functions_in(node).values()]
 
 
 def function_name(function: Any) -> str:

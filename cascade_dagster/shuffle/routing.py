@@ -58,6 +58,9 @@ class Routes:
 
 
 class Router(Protocol):
+    @property
+    def keys(self) -> Keys: ...
+
     def route(self, frame: pl.DataFrame) -> Routes: ...
 
 
@@ -102,10 +105,10 @@ class AroundPivots:
 
     def route(self, frame: pl.DataFrame) -> Routes:
         numbers = scaled(hash_keys(frame, self.keys, self.seed).to_numpy(), self.ways) + self.pivots.height
-        rows = frame.select(self.keys).with_row_index(hidden("row"))
+        rows = frame.select(self.keys).with_row_index(hidden("routed"))
         pivots = self.pivots.with_row_index(hidden("pivot"))
         found = rows.join(pivots, left_on=self.keys, right_on=self.pivots.columns, nulls_equal=True)
-        numbers[found[hidden("row")].to_numpy()] = found[hidden("pivot")].to_numpy()
+        numbers[found[hidden("routed")].to_numpy()] = found[hidden("pivot")].to_numpy()
         return Routes(numbers, self.pivots.height + self.ways)
 
 
@@ -121,6 +124,10 @@ class ByRange:
         keys = sort(sample.select(columns_of(order)), order)
         positions = np.arange(1, ranges) * keys.height // ranges if keys.height else np.arange(0)
         return cls(order, compacted(keys[positions].unique(maintain_order=True)))
+
+    @property
+    def keys(self) -> Keys:
+        return columns_of(self.order)
 
     @property
     def partitions(self) -> int:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import polars as pl
 
@@ -59,6 +59,13 @@ class Split(Protocol):
 
     def read(self, batch_bytes: int, reject: Reject | None = None) -> Batches: ...
 
+    @property
+    def can_scan(self) -> bool:
+        """Whether a reader of Polars' own gives the same rows."""
+
+    def scan(self, splits: Sequence[Self]) -> pl.LazyFrame:
+        """Some splits of this one's snapshot, by that reader."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Snapshot(ABC):
@@ -79,10 +86,6 @@ class Snapshot(ABC):
         self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
     ) -> tuple[Sequence[Split], int]:
         """The splits, with just these columns, and how many rows `may_match` ruled out."""
-
-    def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
-        """The columns by a reader of Polars' own, if that gives the same rows."""
-        return None
 
     def tokens(self) -> Iterable[tuple[str, Mapping[int, str]]]:
         """For each file with objects, what its tokens meant when it was written."""

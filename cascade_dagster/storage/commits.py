@@ -19,6 +19,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.storage import files, format_1, leases, manifests, names, s3, s3_installs
 from cascade_dagster.storage.history import History, State
 from cascade_dagster.storage.manifests import FORMAT_VERSION, Manifest, Version, Writer
@@ -69,6 +70,15 @@ def mended(history: History) -> State:
 
 def commit(history: History, commit_id: str, writer: Writer, change: Callable[[State], Change]) -> Version:
     """`change` is asked again if another commit wins the race. Files that have no lasting name yet are given one."""
+    try:
+        return _commit(history, commit_id, writer, change)
+    except (OSError, CascadeError):
+        if (landed := outcome(history, commit_id)) is None:
+            raise
+        return landed
+
+
+def _commit(history: History, commit_id: str, writer: Writer, change: Callable[[State], Change]) -> Version:
     files.make_folder(f"{history.folder}/kept")
     with history.locked():
         while True:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
+from typing import cast
 
 import polars as pl
 
@@ -15,7 +16,7 @@ from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.frames import MIB, Batches, Schema, Size, check_schema, concat
 from cascade_dagster.storage import files, folders, found as finding
 from cascade_dagster.storage.base import MayMatch, Reader, Snapshot, Source
-from cascade_dagster.storage.formats.base import Format, Inspected, Reject, Split, WritableFormat
+from cascade_dagster.storage.formats.base import Format, Inspected, Reject, Scannable, Split, WritableFormat
 from cascade_dagster.storage.formats.spellings import Spelling, convert
 from cascade_dagster.storage.found import Found, Listing
 from cascade_dagster.storage.manifests import Version
@@ -120,6 +121,13 @@ class FileSplit:
     def first_row(self) -> int | None:
         return self.split.first_row
 
+    @property
+    def can_scan(self) -> bool:
+        return isinstance(self.split, Scannable) and not self.constants.width and self.split.can_scan(self.schema)
+
+    def scan(self, splits: Sequence[FileSplit]) -> pl.LazyFrame:
+        return cast(Scannable, self.split).scan([each.split for each in splits], self.schema)
+
     def read(self, batch_bytes: int, reject: Reject | None = None) -> Batches:
         def rejected(lines: pl.DataFrame, faults: pl.Series) -> None:
             assert reject is not None
@@ -180,12 +188,9 @@ class Dataset(Snapshot):
         return kept, max(0, round(skipped)) if may_match else 0
 
     def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
-        """For files that hold the columns themselves, in the same types."""
-        schema = {name: self.schema[name] for name in columns}
-        formats = {type(each.format): each.format for each in self.members}
-        if len(formats) != 1 or not all(schema.items() <= each.inspected.schema.items() for each in self.members):
-            return None
-        return formats.popitem()[1].scan([each.inspected for each in self.members], schema)
+        """The columns by Polars' own reader, if that gives the same rows."""
+        splits = self.splits(columns, 1 << 60)[0]
+        return splits[0].scan(splits) if splits and all(split.can_scan for split in splits) else None
 
     def tokens(self) -> Iterable[tuple[str, Mapping[int, str]]]:
         return ((member.file.shown, member.inspected.tokens) for member in self.members)

@@ -127,13 +127,7 @@ class _Commit(_Staging):
         self._schema_with(state := commits.look(self._history), self._staying(state))
 
     def commit(self) -> Version:
-        try:
-            version = commits.commit(self._history, self._id, self._to.writer, self._change)
-        except (OSError, CascadeError):
-            if (landed := self.outcome()) is None:
-                raise
-            version = landed
-        return replace(version, path=self._to.path)
+        return replace(commits.commit(self._history, self._id, self._to.writer, self._change), path=self._to.path)
 
     def outcome(self) -> Version | None:
         version = commits.outcome(self._history, self._id)

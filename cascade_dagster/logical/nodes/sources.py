@@ -53,8 +53,10 @@ class Scan(Node):
 
 
 @node
-class KeySetSource(Node):
-    name: str
+class StoredSource(Node):
+    """Rows that the engine has put in blocks: a key set, or a trap's. `role` says which."""
+
+    role: str
     columns: Schema
 
     def derive(self, *inputs: Schema) -> Schema:

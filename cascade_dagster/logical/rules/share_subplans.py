@@ -6,7 +6,7 @@ from typing import Any
 from cascade_dagster.logical.aggregations.base import Aggregation
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.graph import Roots, rebuild, with_inputs
-from cascade_dagster.logical.nodes import KeySetSource, Node, TableSource
+from cascade_dagster.logical.nodes import Node, StoredSource, TableSource
 
 
 def share_subplans(roots: Roots) -> Roots:
@@ -15,7 +15,7 @@ def share_subplans(roots: Roots) -> Roots:
 
     def build(node: Node, inputs: list[Node]) -> Node:
         node = with_inputs(node, inputs)
-        if node.observes_rows or isinstance(node, TableSource | KeySetSource):
+        if node.observes_rows or isinstance(node, TableSource | StoredSource):
             return node
         settings = (getattr(node, field.name) for field in fields(node) if field.name not in ("origin", "known_schema"))
         return first.setdefault((type(node), *map(_comparable, settings)), node)

@@ -33,6 +33,18 @@ class Split(Protocol):
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches: ...
 
 
+class Scannable(ABC):
+    """A split that Polars may be able to read by itself, as part of a query."""
+
+    @abstractmethod
+    def can_scan(self, schema: Schema) -> bool:
+        """Whether it holds these columns in these types, and Polars gives the rows that `read` does."""
+
+    @abstractmethod
+    def scan(self, splits: Sequence[Any], schema: Schema) -> pl.LazyFrame:
+        """Splits of this kind, in order."""
+
+
 class Inspected(Protocol):
     """A file whose columns are known."""
 
@@ -67,10 +79,6 @@ class Format(ABC):
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         """The file's columns that cannot be read, each with the cause. They stop only a flow that uses them."""
         return {}
-
-    def scan(self, inspected: Sequence[Inspected], schema: Schema) -> pl.LazyFrame | None:
-        """These columns by Polars' own reader, if every file has them in these types and it gives our rows."""
-        return None
 
 
 class WritableFormat(Format):

@@ -10,7 +10,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, cast
 
 import polars as pl
@@ -20,7 +20,7 @@ from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, contains, hidden, is_flat
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.formats.base import Inspected, MayMatch, Reject, WritableFormat
+from cascade_dagster.storage.formats.base import Inspected, MayMatch, Reject, Scannable, WritableFormat
 from cascade_dagster.storage.formats.parquet_columns import (
     DAMAGED,
     MOST_ROWS,
@@ -49,19 +49,10 @@ class Parquet(WritableFormat):
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Footer:
         with decoding(file.path):
-            return _Footer(file.path, *columns_in(file.path, is_ours=manifest is not None), manifest is not None)
+            return _Footer(file.path, *columns_in(file.path, is_ours=manifest is not None))
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         return {name: each.unreadable for name, each in cast(_Footer, inspected).columns.items() if each.unreadable}
-
-    def scan(self, inspected: Sequence[Inspected], schema: Schema) -> pl.LazyFrame | None:
-        footers = cast(Sequence[_Footer], inspected)
-        if not all(each.schema.items() >= schema.items() and each.suits_polars(list(schema)) for each in footers):
-            return None
-        skips = all(each.has_sound_statistics(list(schema)) for each in footers)
-        with suppress(*LIBRARY_ERRORS):
-            return _scan([each.path for each in footers], schema, use_statistics=skips)
-        return None
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
@@ -110,10 +101,13 @@ def _is_clustered(sample: pl.Series) -> bool:
     return abs(float((sample > sample.shift()).sum()) - float((sample < sample.shift()).sum())) > len(sample) / 4
 
 
-def _scan(paths: Sequence[str], schema: Schema, *, use_statistics: bool = False) -> pl.LazyFrame:
-    """Exactly these files, whatever their names look like. It fails if Polars finds other types in them."""
+def _scan(paths: Sequence[str], schema: Schema) -> pl.LazyFrame:
+    """Exactly these files, whatever their names look like. It fails if Polars finds other types in them.
+
+    It skips no row group, since statistics can mislead it: those of floats leave NaN out.
+    """
     options: dict[str, Any] = {"glob": False, "hive_partitioning": False, "extra_columns": "ignore"}
-    return pl.scan_parquet(list(paths), schema=schema, use_statistics=use_statistics, **options)
+    return pl.scan_parquet(list(paths), schema=schema, use_statistics=False, **options)
 
 
 @dataclass(frozen=True)
@@ -121,7 +115,6 @@ class _Footer:
     path: str
     metadata: Any
     columns: dict[str, StoredColumn]
-    is_ours: bool
 
     @property
     def schema(self) -> Schema:
@@ -140,12 +133,6 @@ class _Footer:
     def suits_polars(self, names: Sequence[str]) -> bool:
         return bool(names) and not files.is_remote(self.path) and all(self.columns[name].suits_polars for name in names)
 
-    def has_sound_statistics(self, names: Sequence[str]) -> bool:
-        """Whether Polars may skip by them. Those of floats leave NaN out."""
-        if self.is_ours:
-            return not any(self.columns[name].dtype.is_float() for name in names)
-        return all(self._bounds(self.columns[name]) is not None for name in names)
-
     def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> list[_RowGroups]:
         chosen = {name: self.columns[name] for name in columns}
         with decoding(self.path):
@@ -154,7 +141,7 @@ class _Footer:
         groups = row_groups(self.metadata)
         wanted = may_match(self._bounds_frame(columns)) if may_match and groups else [True] * len(groups)
         splits: list[_RowGroups] = []
-        first_row, by_polars = 0, self.suits_polars(columns)
+        first_row, by_polars, rows = 0, self.suits_polars(columns), self.rows
         for index, (group, keep) in enumerate(zip(groups, wanted, strict=True)):
             made = 8 * group.num_rows * sum(not column.leaves for column in chosen.values())
             size = Size(group.num_rows, made + sum(_decoded_bytes(group.column(leaf)) for leaf in read))
@@ -162,7 +149,7 @@ class _Footer:
             if keep and last and last.groups.stop == index and (last.size + size).bytes <= split_bytes:
                 splits[-1] = replace(last, groups=range(last.groups.start, index + 1), size=last.size + size)
             elif keep and group.num_rows:
-                splits.append(_RowGroups(self.path, chosen, by_polars, range(index, index + 1), first_row, size))
+                splits.append(_RowGroups(self.path, rows, chosen, by_polars, range(index, index + 1), first_row, size))
             first_row += group.num_rows
         for number, following in enumerate(splits[1:]):
             if following.size.bytes <= 4 * split_bytes:
@@ -212,8 +199,9 @@ def _decoded_bytes(chunk: Any) -> int:
 
 
 @dataclass(frozen=True)
-class _RowGroups:
+class _RowGroups(Scannable):
     path: str
+    file_rows: float
     columns: dict[str, StoredColumn]
     suits_polars: bool
     groups: range
@@ -241,6 +229,24 @@ class _RowGroups:
                 yield with_ranges(frame, self.columns, rows)
             if done != self.size.rows:
                 raise CascadeError(DAMAGED)
+
+    def can_scan(self, schema: Schema) -> bool:
+        return self.suits_polars and schema == {name: column.dtype for name, column in self.columns.items()}
+
+    def scan(self, splits: Sequence[_RowGroups], schema: Schema) -> pl.LazyFrame:
+        """Neighbouring splits are read as one, and whole files by one scan."""
+        runs: list[_RowGroups] = []
+        for split in splits:
+            if runs and (runs[-1].path, runs[-1].first_row + runs[-1].size.rows) == (split.path, split.first_row):
+                split = replace(runs[-1], size=runs.pop().size + split.size)
+            runs.append(split)
+        scans = []
+        for is_whole, own in groupby(runs, lambda run: run.size.rows == run.file_rows):
+            if is_whole:
+                scans.append(_scan([run.path for run in own], schema))
+            else:
+                scans += (_scan([run.path], schema).slice(run.first_row, int(run.size.rows)) for run in own)
+        return pl.concat(scans)
 
     def _by_polars(self) -> pl.DataFrame | None:
         with suppress(OSError, *LIBRARY_ERRORS):

@@ -1,0 +1,141 @@
+"""The store of stages: what each finished stage wrote and measured, under its digest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Size, concat
+from cascade_dagster.logical.keys import Keys
+from cascade_dagster.operators import bloom
+from cascade_dagster.operators.meters import Report
+from cascade_dagster.operators.sampling import TakeSample
+from cascade_dagster.operators.writing import WriteShuffle
+from cascade_dagster.physical.stages import Kind, Shuffle, Stage
+from cascade_dagster.physical.statistics import Measured, Sample
+from cascade_dagster.reporting.metrics import ShuffleMetrics
+from cascade_dagster.shuffle.blocks import Blocks
+
+_HOT_FROM_ROWS = 1000
+_HOT_FROM_SHARE = 0.5  # of an even partition
+
+
+@dataclass(frozen=True)
+class HotKey:
+    """`sides` has the blocks that the maps set apart for it, for each input."""
+
+    digest: int
+    value: pl.DataFrame
+    sides: Sequence[Blocks]
+
+    @property
+    def rows(self) -> int:
+        return int(sum(blocks.size.rows for blocks in self.sides))
+
+    @property
+    def pairs(self) -> float:
+        most = sorted(blocks.size.rows for blocks in self.sides)[-2:]
+        return most[0] * most[1] if len(most) == 2 else 0
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """For each of a shuffle's inputs, its blocks and its keys. `hot_keys` has the hottest first."""
+
+    shuffle: Shuffle
+    sides: Sequence[Blocks]
+    keys: Sequence[Keys]
+    hot_keys: Sequence[HotKey]
+    metrics: ShuffleMetrics
+
+
+@dataclass(frozen=True)
+class Result:
+    """`parts` has what each task stored, and `records` what they wrote for a sink."""
+
+    parts: Sequence[Blocks] = ()
+    records: Sequence[Any] = ()
+    shuffled: Shuffled | None = None
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks.joined(self.parts)
+
+
+@dataclass
+class StageStore:
+    """`hot_from_rows` is the user's spill threshold, which makes keys hot sooner."""
+
+    hot_from_rows: int | None
+    results: dict[str, Result] = field(default_factory=dict)
+    measured: dict[str, Measured] = field(default_factory=dict)
+    shuffles: list[ShuffleMetrics] = field(default_factory=list)
+
+    def record(self, stage: Stage, reports: Sequence[Sequence[Report]], source_rows: float) -> None:
+        """`reports` has those of each pipeline's tasks. A sample stands for `source_rows`."""
+        top, own = stage.pipelines[0], reports[0]
+        result = Result([report.blocks for report in own], [record for report in own for record in report.records])
+        written = Size(sum(report.meters[top.tag].rows_out for report in own), sum(b.size.bytes for b in result.parts))
+        measured = Measured(written, sum(len(blocks.index) for blocks in result.parts))
+        if stage.shuffle:
+            result = Result(shuffled=(shuffled := self._shuffled(stage, stage.shuffle, reports)))
+            measured = Measured(written, has_hot_keys=bool(shuffled.hot_keys))
+        elif isinstance(top, TakeSample):
+            measured = Measured(written, sample=_sample(top, own, source_rows))
+        elif isinstance(top, bloom.SketchKeys):
+            measured = Measured(written, distinct_keys=bloom.distinct_keys(result.blocks))
+        self.results[stage.digest], self.measured[stage.digest] = result, measured
+
+    def is_news(self, stage: Stage) -> bool:
+        """Whether the rest of the plan may depend on what the stage measured."""
+        measured = self.measured[stage.digest]
+        return {Kind.SHUFFLE: measured.has_hot_keys, Kind.WRITE: not measured.size.rows}.get(stage.kind, True)
+
+    def _shuffled(self, stage: Stage, shuffle: Shuffle, reports: Sequence[Sequence[Report]]) -> Shuffled:
+        writers = [each for each in stage.pipelines if isinstance(each, WriteShuffle)]
+        sides = [Blocks.joined([report.blocks for report in own]) for own in reports]
+        for writer, own, blocks in zip(writers, reports, sides, strict=True):
+            if blocks.size.rows != (received := sum(report.meters[writer.tag].rows_in for report in own)):
+                raise CascadeError(
+                    f"a shuffle received {received} rows but wrote {blocks.size.rows}; nothing is committed"
+                )
+        index = np.concatenate([blocks.index for blocks in sides])
+        partitions = index["partition"] // (
+            2 if shuffle.by_range else 1
+        )  # a bound's rows count for the range before it
+        rows, sizes = (
+            np.bincount(partitions, index[each], shuffle.partitions).astype(int) for each in ("rows", "bytes")
+        )
+        number = len(self.shuffles) + 1
+        metrics = ShuffleMetrics(
+            number, stage.origin, str(shuffle), len(sides), list(shuffle.serves), rows.tolist(), sizes.tolist()
+        )
+        self.shuffles.append(metrics)
+
+        heavy = {digest: value for own in reports for report in own for digest, value in report.heavy.items()}
+        keys = (
+            HotKey(digest, value, [blocks[blocks.index["hot_key"] == np.uint64(digest)] for blocks in sides])
+            for digest, value in heavy.items()
+        )
+        least, even = min(_HOT_FROM_ROWS, self.hot_from_rows or _HOT_FROM_ROWS), metrics.rows / max(len(rows), 4)
+        # A key that is large on two sides multiplies, so it is hot sooner.
+        hot = [key for key in keys if key.rows >= least and max(key.rows, key.pairs) >= _HOT_FROM_SHARE * even]
+        return Shuffled(
+            shuffle, sides, [each.router.keys for each in writers], sorted(hot, key=lambda key: -key.rows), metrics
+        )
+
+
+def _sample(sampler: TakeSample, reports: Sequence[Report], source_rows: float) -> Sample:
+    taken = [report.sampled for report in reports if report.sampled]
+    size = sum((each.made for each in taken), Size()) * (source_rows / max(sum(each.rows_read for each in taken), 1))
+    keys = concat(
+        [pl.read_ipc_stream(each.keys) for each in taken if sampler.keys],
+        {name: sampler.schema[name] for name in sampler.keys},
+    )
+    return Sample.of(size, keys, keeps_keys=sampler.keeps_keys)

@@ -1,0 +1,141 @@
+"""Makes a stage's tasks: its pipelines, each with a share of the splits and blocks that they read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from cascade_dagster.driver.results import Result, Shuffled
+from cascade_dagster.driver.shuffle_readers import Readers
+from cascade_dagster.frames import Size
+from cascade_dagster.operators.budget import Budget
+from cascade_dagster.operators.pieces import NAMED_FROM_ROWS, key_text
+from cascade_dagster.operators.reading import Gather, Read
+from cascade_dagster.operators.rowwise import NumberRows
+from cascade_dagster.operators.sampling import TakeSample
+from cascade_dagster.operators.tasks import Operator, Part, Sideloading, substituted
+from cascade_dagster.operators.writing import WriteBlocks
+from cascade_dagster.physical.nodes import Divided, ForEachPartition, ReadStage, Union
+from cascade_dagster.reporting.metrics import HotKey
+from cascade_dagster.shuffle.blocks import Blocks
+
+
+@dataclass(frozen=True)
+class TaskMaker:
+    results: Mapping[str, Result]
+    budget: Budget
+    show_keys: bool
+
+    def tasks(self, pipeline: Operator) -> list[Operator]:
+        """In the order of their rows."""
+        return self._expanded(substituted(pipeline, self._with_side_input))
+
+    def _with_side_input(self, operator: Operator) -> Operator | None:
+        if not (isinstance(operator, Sideloading) and (source := operator.side_input.source)):
+            return None
+        inputs = tuple(substituted(child, self._with_side_input) for child in operator.inputs)
+        return replace(
+            operator, inputs=inputs, side_input=replace(operator.side_input, blocks=self.results[source].blocks)
+        )
+
+    def _expanded(self, operator: Operator) -> list[Operator]:
+        if isinstance(operator, Divided):
+            return self._reads(operator)
+        if isinstance(operator, ForEachPartition):
+            return self._shuffle_readers(operator)
+        inputs = list(map(self._expanded, operator.inputs))
+        match operator:
+            case Union():
+                return [task for tasks in inputs for task in tasks]
+            case Gather():
+                return [replace(operator, inputs=tuple(inputs[0]), threads=min(operator.threads, len(inputs[0])))]
+            case NumberRows():
+                return [replace(operator, inputs=(task,), pipeline=number) for number, task in enumerate(inputs[0])]
+            case TakeSample():
+                return [replace(operator, inputs=(task,)) for task in _at_places(inputs[0], operator.places)]
+            case WriteBlocks():  # the partial results of hot keys can differ in their columns
+                return [replace(operator, inputs=(task,), schema=task.schema) for task in inputs[0]]
+        return [replace(operator, inputs=tasks) for tasks in zip(*inputs, strict=True)] if inputs else [operator]
+
+    def source_rows(self, pipeline: Operator) -> float:
+        return sum(part.size.rows for each in pipeline.tree() if isinstance(each, Read) for part in self._parts(each))
+
+    def _parts(self, read: Read) -> Sequence[Any]:
+        return [self.results[read.source].blocks] if isinstance(read, ReadStage) else read.parts
+
+    def _reads(self, divided: Divided) -> list[Operator]:
+        read = divided.inputs[0]
+        assert isinstance(read, Read)
+        parts = self._parts(read)
+        if divided.by_bucket:
+            groups = [[part for part in parts if part.bucket == number] for number in range(divided.tasks)]
+        elif len(parts) == 1 and isinstance(parts[0], Blocks):
+            groups = [[share] for share in parts[0].divided(divided.tasks)]
+        else:
+            groups = _dealt(parts, divided.tasks)
+        read = Read(tag=read.tag, schema=read.schema) if isinstance(read, ReadStage) else read
+        tasks, total = list[Operator](), Size()
+        for group in groups or [[]]:
+            tasks.append(task := replace(read, parts=tuple(group), first_row=int(total.rows)))
+            total += task.size
+        return tasks
+
+    def _shuffle_readers(self, each: ForEachPartition) -> list[Operator]:
+        shuffled = self.results[each.source].shuffled
+        assert shuffled is not None
+        if shuffled.shuffle.by_range:
+            return _sorters(each.inputs[0], shuffled)
+        readers, metrics = Readers(each.inputs[0], shuffled, self.budget), shuffled.metrics
+        if each.only_partial:
+            return readers.partial_tasks()
+        tasks, treatments = readers.tasks(iter(self.results[each.partials].parts if each.partials else ()))
+        for key, treatment in zip(shuffled.hot_keys, treatments, strict=True):
+            name = key_text(key.value) if self.show_keys and key.rows >= NAMED_FROM_ROWS else None
+            metrics.hot_keys.append(HotKey(name, key.rows, key.rows / metrics.rows, treatment))
+        return tasks
+
+
+def _dealt(parts: Sequence[Part], count: int) -> list[list[Any]]:
+    """At most this many runs of parts, of about equal size."""
+    sizes = np.array([part.size.bytes + 1 for part in parts])
+    shares = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
+    runs = groupby(zip(shares.tolist(), parts, strict=True), key=lambda pair: pair[0])
+    return [[part for _, part in run] for _, run in runs]
+
+
+def _at_places(tasks: Sequence[Operator], count: int) -> list[Operator]:
+    """Each with one part to read, from evenly spaced places."""
+    reads = ((task, next(each for each in task.tree() if isinstance(each, Read))) for task in tasks)
+    places = [
+        (task, read, part)
+        for task, read in reads
+        for whole in read.parts
+        for part in (whole.divided(count) if isinstance(whole, Blocks) else [whole])
+    ]
+    chosen = sorted({int((place + 0.5) * len(places) / count) for place in range(count)}) if places else ()
+    return [
+        substituted(task, dict[Operator, Operator]({read: replace(read, parts=(part,))}).get)
+        for task, read, part in map(places.__getitem__, chosen)
+    ]
+
+
+def _sorters(sort: Operator, shuffled: Shuffled) -> list[Operator]:
+    """Tasks in sort order. A dominant value's rows are in order already, so any number of tasks can share them."""
+    (blocks,), leaf, count = shuffled.sides, sort.inputs[0], shuffled.shuffle.partitions
+    partitions, even = blocks.by_partition(2 * count), blocks.size.rows / count
+
+    def read(*parts: Blocks) -> Read:
+        return Read(tag=leaf.tag, schema=leaf.schema, parts=(Blocks.joined(parts),), shuffle=shuffled.metrics.number)
+
+    tasks: list[Operator] = []
+    for between, equal in zip(partitions[::2], partitions[1::2], strict=True):
+        shares = equal.divided(math.ceil(equal.size.rows / even)) if equal.size.rows > even / 2 else []
+        if between.size.rows or (equal.size.rows and not shares):
+            tasks.append(replace(sort, inputs=(read(between) if shares else read(between, equal),)))
+        tasks += map(read, shares)
+    return tasks or [replace(sort, inputs=(read(),))]

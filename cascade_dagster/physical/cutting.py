@@ -1,0 +1,117 @@
+"""Cuts a tree of operators into stages at its exchanges. Exchanges that feed one task become one shuffle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from cascade_dagster.frames import MIB
+from cascade_dagster.logical.fingerprints import digest
+from cascade_dagster.logical.keys import Order
+from cascade_dagster.operators.budget import Budget
+from cascade_dagster.operators.reading import Gather
+from cascade_dagster.operators.reducers import Reduce
+from cascade_dagster.operators.rowwise import Limit, NumberRows
+from cascade_dagster.operators.tasks import Operator, Sideloading, substituted
+from cascade_dagster.operators.writing import WRITER, WriteBlocks, WriteShuffle, Writing
+from cascade_dagster.physical.fusion import fused
+from cascade_dagster.physical.nodes import Exchange, ForEachPartition, ReadStage, Union
+from cascade_dagster.physical.options import Options
+from cascade_dagster.physical.stages import Kind, Shuffle, Stage
+from cascade_dagster.physical.statistics import Measured
+from cascade_dagster.shuffle.routing import ByHash
+
+_PARTITION_BYTES = 64 * MIB  # larger ones fall out of the processor's caches
+_FILL = 0.85  # room for partitions above the mean
+_PARTITIONS_FOR_A_GUESS = 64
+
+
+def partition_count(budget: Budget, reader: Operator, total_bytes: float) -> int:
+    """Enough for what each reduce task holds to fit its share of memory, and to keep every worker busy."""
+    reservations = [*reader.reservations(budget), WRITER]
+    held = max(each.expected for each in reservations)
+    needed = max(held / (_FILL * budget.hold(reservations, budget.slots)), total_bytes / _PARTITION_BYTES)
+    return budget.in_rounds(needed, 2)
+
+
+@dataclass
+class StageGraph:
+    """`logic` is the digest of the node that is being planned."""
+
+    options: Options
+    measured: Mapping[str, Measured]
+    logic: str = ""
+    stages: list[Stage] = field(default_factory=list)
+
+    def add(self, kind: Kind, *pipelines: Operator, shuffle: Shuffle | None = None, order: Order = ()) -> Stage:
+        """Adds the stage, after the shuffles that it reads."""
+        pipelines = tuple(substituted(each, self._reading_shuffle) for each in pipelines)
+        if kind is not Kind.SAMPLE and "one_query" not in self.options.disabled:
+            pipelines = tuple(map(fused, pipelines))
+        operators = [operator for pipeline in pipelines for operator in pipeline.tree()]
+        inputs = tuple(dict.fromkeys(source for operator in operators for source in _sources(operator)))
+        shape = " ".join(f"{type(each).__name__} {each.tag.number}" for each in operators)
+        key = digest(pl.__version__, self.logic, shape, repr(shuffle), *inputs)  # shuffles go by Polars' hash
+        self.stages.append(Stage(key, kind, pipelines, inputs, shuffle, order))
+        return self.stages[-1]
+
+    def _reading_shuffle(self, reader: Operator) -> Operator | None:
+        if not (exchanges := _exchanges_below(reader)):
+            return None
+        shuffle, finds_hot_keys = self._shuffle(reader, exchanges), "hot_keys" not in self.options.disabled
+        writers = (
+            WriteShuffle(
+                tag=each.tag,
+                schema=each.schema,
+                inputs=each.inputs,
+                router=each.ranges or ByHash(each.keys, shuffle.partitions, finds_hot_keys),
+            )
+            for each in exchanges
+        )
+        source = self.add(Kind.SHUFFLE, *writers, shuffle=shuffle).digest
+        reads: dict[Operator, Operator] = {
+            each: ReadStage(tag=each.read_tag, schema=each.schema, source=source, side=side)
+            for side, each in enumerate(exchanges)
+        }
+        reader = substituted(reader, reads.get)
+        readers = ForEachPartition(tag=reader.tag, schema=reader.schema, inputs=(reader,), source=source)
+        has_hot_keys = source in self.measured and self.measured[source].has_hot_keys
+        if not (has_hot_keys and any(isinstance(each, Reduce) for each in reader.tree())):
+            return readers
+        tag = exchanges[0].tag.but("store partial results")
+        partials = WriteBlocks(tag=tag, schema={}, inputs=(replace(readers, only_partial=True),))
+        return replace(readers, partials=self.add(Kind.STORE, partials).digest)
+
+    def _shuffle(self, reader: Operator, exchanges: Sequence[Exchange]) -> Shuffle:
+        budget, forced, first = self.options.budget, self.options.partitions, exchanges[0]
+        above = substituted(reader, lambda each: replace(each, inputs=()) if each in exchanges else None)
+        serves = tuple(dict.fromkeys(e.tag.label for e in reversed(list(above.tree())) if e.reservation(budget)))
+        if first.ranges:
+            return Shuffle(first.keys, first.range_count, serves, by_range=True)
+        if forced:
+            return Shuffle(first.keys, forced, serves)
+        planned = partition_count(budget, reader, total := sum(each.bytes for each in exchanges))
+        count = planned if all(each.is_sized for each in exchanges) else max(planned, _PARTITIONS_FOR_A_GUESS)
+        return Shuffle(first.keys, count, serves, max(total / planned, budget.batch_bytes))
+
+
+def _exchanges_below(operator: Operator, *, is_top: bool = True) -> list[Exchange]:
+    """Those that are all the operator's leaves, if it can run on any part of their partitions by itself."""
+    if isinstance(operator, Exchange):
+        return [] if operator.ranges else [operator]
+    if is_top and operator.inputs and isinstance(below := operator.inputs[0], Exchange) and below.ranges:
+        return [below]
+    if isinstance(operator, Writing | Gather | Union | Limit | NumberRows | ForEachPartition):
+        return []
+    found = [_exchanges_below(child, is_top=False) for child in operator.inputs]
+    return [exchange for each in found for exchange in each] if all(found) else []
+
+
+def _sources(operator: Operator) -> list[str]:
+    if isinstance(operator, ForEachPartition):
+        return [operator.source, *filter(None, [operator.partials])]
+    if isinstance(operator, Sideloading):
+        return list(filter(None, [operator.side_input.source]))
+    return [operator.source] if isinstance(operator, ReadStage) else []

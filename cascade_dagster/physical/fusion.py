@@ -1,0 +1,129 @@
+"""Chooses the runs of operators that a task hands to Polars as one streaming query."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cascade_dagster.frames import MIB, TEXT, Size, is_flat, typical_width
+from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.aggregations.base import STATE_BYTES
+from cascade_dagster.logical.graph import Roots, inputs_first, use_counts
+from cascade_dagster.logical.keys import equal_means_identical
+from cascade_dagster.operators.budget import SMALL, Budget
+from cascade_dagster.operators.fused import LONG_TEXT, Fused
+from cascade_dagster.operators.joins import HashJoin
+from cascade_dagster.operators.reading import ReadFiles
+from cascade_dagster.operators.reducers import Combine
+from cascade_dagster.operators.rowwise import Filter
+from cascade_dagster.operators.tasks import Operator, substituted
+from cascade_dagster.physical.options import Options
+from cascade_dagster.physical.statistics import Statistics
+
+WORTH_IT_FROM = SMALL
+"""One by one, operators take no time for less than this either, and each reports its rows."""
+
+_HEADROOM = 3  # a hash table doubles as it grows, and its result is built beside it
+_POLARS_OWN = 256 * MIB
+
+
+def can_fuse(node: n.Node) -> bool:
+    """Whether Polars' own way of running the node is known to give our rows, in memory that can be watched."""
+    is_bounded = all(each.is_bounded and each.longest_text < LONG_TEXT for each in node.formulas)
+    if node.observes_rows or not is_flat(node.schema) or not is_bounded:
+        return False
+    match node:
+        case n.Compute():  # text would be built before any check could weigh it
+            return all(name in node.passes for name, dtype in node.schema.items() if dtype in TEXT)
+        case n.Join():
+            exact_keys = all(equal_means_identical(node.inputs[0].schema[key]) for key in node.keys[0])
+            return node.where is None and bool(node.keys[0]) and exact_keys
+        case n.Aggregate():
+            return not any(steps.ordered for steps in node.steps.values())
+        case n.Unique():
+            return not node.order
+    return isinstance(node, n.Scan | n.TableSource | n.Filter | n.Pick | n.Merge)
+
+
+def settings(node: n.Filter | n.Compute) -> dict[str, Any]:
+    """Of an operator that evaluates the node's expressions."""
+    schema, fuses = node.inputs[0].schema, can_fuse(node)
+    reads_text = any(schema[name] in TEXT for each in node.formulas if not each.column for name in each.reads)
+    only_compares = fuses and reads_text and isinstance(node, n.Filter) and node.condition.cannot_raise(schema)
+    return {"is_opaque": node.observes_rows, "can_fuse": fuses, "works_on_text": reads_text and not only_compares}
+
+
+def fused(pipeline: Operator) -> Operator:
+    """With each run above a large scan fused, if it filters or ends in a partial aggregate."""
+
+    def as_query(top: Operator) -> Operator | None:
+        if isinstance(top, Fused):
+            return top
+        run = [top]
+        while run[-1].can_fuse and len(run[-1].inputs) == 1 and (run[-1] is top or not isinstance(run[-1], Combine)):
+            run.append(run[-1].inputs[0])
+        if not (isinstance(scan := run[-1], ReadFiles) and scan.can_fuse and scan.size.bytes >= WORTH_IT_FROM):
+            return None
+        if not all(each.is_row_wise for each in run[:-1]):
+            return None
+        filters = any(isinstance(each, Filter) for each in run) and not any(isinstance(each, HashJoin) for each in run)
+        if not (filters or isinstance(top, Combine)):
+            return None
+        query = Fused(tag=top.tag.but("one query"), schema=top.schema, inputs=(top,))
+        return top.merging(query) if isinstance(top, Combine) else query
+
+    return substituted(pipeline, as_query)
+
+
+def room(budget: Budget) -> float:
+    """How much the process may grow during a query that has the machine to itself."""
+    return (budget.usable - _POLARS_OWN) / _HEADROOM
+
+
+def whole_queries(roots: Roots, statistics: Statistics, options: Options) -> dict[n.Node, Size]:
+    """The highest aggregates whose sources fit in memory several times over, with the size of those.
+
+    Below them Polars can filter as it decodes, and pass a join's keys to the other side's scan.
+    """
+    is_steered = options.partitions or options.has_spill_threshold or options.disabled
+    if is_steered or not options.budget.is_one_machine:
+        return {}
+    if sum(each.size.bytes for each in statistics.sources.values()) < WORTH_IT_FROM:
+        return {}
+    uses, found, joined = use_counts(roots), dict[n.Node, Size](), set[n.Node]()
+    aggregates = [node for node in inputs_first(roots.values()) if isinstance(node, n.Aggregate)]
+    sizes: dict[n.Node, Size] = {}
+    added: dict[n.Node, float] = {}  # by the nodes whose rows are known, as no join is below them
+    for node in inputs_first(aggregates):
+        if all(child in sizes and uses[child] == 1 for child in node.inputs) and _suits_one_task(node, statistics):
+            own = Size() if node.inputs else statistics.sources[node].size
+            sizes[node] = sum((sizes[child] for child in node.inputs), own)
+            joined |= {node} if isinstance(node, n.Join) or joined.intersection(node.inputs) else set()
+            added[node] = sizes[node].rows * _added_bytes(node) * (node not in joined) + sum(
+                map(added.__getitem__, node.inputs)
+            )
+    covered: set[n.Node] = set()
+    for node in reversed(aggregates):
+        if (
+            node in sizes
+            and node not in covered
+            and WORTH_IT_FROM <= sizes[node].bytes <= room(options.budget) - added[node]
+        ):
+            found[node] = sizes[node]
+            covered.update(inputs_first([node]))
+    return found
+
+
+def _suits_one_task(node: n.Node, statistics: Statistics) -> bool:
+    if isinstance(node, n.Scan) and (node.snapshot.buckets or not statistics.sources[node].can_scan):
+        return False
+    return can_fuse(node) and not isinstance(node, n.Unique) and getattr(node, "strategy", "auto") == "auto"
+
+
+def _added_bytes(node: n.Node) -> int:
+    """The most that the node adds to memory for each row that reaches it. Any row may be a group of its own."""
+    if isinstance(node, n.Aggregate) and node.keys:
+        return STATE_BYTES * (1 + sum(len(steps.partial) for steps in node.steps.values()))
+    made = {
+        name: dtype for name, dtype in node.schema.items() if isinstance(node, n.Compute) and name not in node.passes
+    }
+    return typical_width(made)

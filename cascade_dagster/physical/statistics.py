@@ -1,0 +1,78 @@
+"""What the planner knows: of the sources before a run, and of each stage once it has finished."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from cascade_dagster.frames import Size, compacted, hidden
+from cascade_dagster.logical.nodes import Node
+from cascade_dagster.operators.tasks import Part
+
+_KEPT_ROWS = 1 << 16
+
+
+@dataclass(frozen=True)
+class SourceStatistics:
+    """`parts` are splits, slices of a table or blocks, less those that the flow's filters rule out."""
+
+    parts: Sequence[Part]
+    size: Size
+    is_sized: bool = True
+    skipped_rows: int = 0
+    can_scan: bool = False
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a few batches say of a pipeline: its whole `size`, and of some keys, how they are spread."""
+
+    size: Size
+    rows: int = 0
+    distinct: int = 0
+    seen_once: int = 0
+    seen_twice: int = 0
+    commonest_share: float = 0
+    null_share: float = 0
+    keys: pl.DataFrame = field(default_factory=pl.DataFrame)
+
+    @classmethod
+    def of(cls, size: Size, keys: pl.DataFrame, *, keeps_keys: bool) -> Sample:
+        if keys.is_empty():
+            return cls(size, keys=keys)
+        if keeps_keys:
+            return cls(size, keys=compacted(keys.gather_every(1 + keys.height // _KEPT_ROWS)))
+        sightings = keys.group_by(keys.columns).len(hidden("rows"))[hidden("rows")].to_numpy()
+        nulls = keys.select(pl.any_horizontal(pl.all().is_null()).mean()).item()
+        once, twice = (int((sightings == times).sum()) for times in (1, 2))
+        return cls(size, keys.height, len(sightings), once, twice, sightings.max() / keys.height, nulls)
+
+    def distinct_among(self, rows: float) -> float:
+        """By Chao's estimator, from how many keys were seen once and twice."""
+        unseen = self.seen_once * (self.seen_once - 1) / (2 * (self.seen_twice + 1))
+        if rows <= self.rows or not unseen:
+            return min(self.distinct, rows)
+        return self.distinct - unseen * math.expm1(-(rows - self.rows) * self.seen_once / (self.rows * unseen))
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Of a finished stage."""
+
+    size: Size
+    blocks: int = 0
+    sample: Sample | None = None
+    distinct_keys: float = 0
+    has_hot_keys: bool = False
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """`digests` has, for each node, one of its logic and its sources' files. `stages` go by their own digests."""
+
+    sources: Mapping[Node, SourceStatistics]
+    digests: Mapping[Node, str]
+    stages: Mapping[str, Measured] = field(default_factory=dict)
