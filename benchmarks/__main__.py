@@ -17,6 +17,7 @@ from benchmarks.measure import job, measure
 from benchmarks.one_run import WORKLOADS
 from benchmarks.parts import measure_parts
 from benchmarks.techniques import TECHNIQUES
+from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
 from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS
 
@@ -58,6 +59,10 @@ def python(options: argparse.Namespace) -> Rows:
 
 def tpch(options: argparse.Namespace) -> Rows:
     return _beside_peers(list(TPCH), options)
+
+
+def text(options: argparse.Namespace) -> Rows:
+    return _beside_peers(list(TEXT), options)
 
 
 def budget(options: argparse.Namespace) -> Rows:
@@ -113,7 +118,7 @@ def parts(options: argparse.Namespace) -> Rows:
 
 
 SUITES = {
-    each.__name__: each for each in (speed, tpch, python, gigabyte, limited, budget, techniques, parts, ray, scale)
+    each.__name__: each for each in (speed, tpch, text, python, gigabyte, limited, budget, techniques, parts, ray, scale)
 }
 
 if __name__ == "__main__":

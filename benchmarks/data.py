@@ -39,7 +39,15 @@ def _tables(rows: int) -> dict[str, Callable[[np.random.Generator], pl.LazyFrame
             id=pl.when(pl.col("coin") < hot_share).then(7).otherwise(number), ts="ts", note=_text(pl.col("ts"), 40)
         )
 
+    def measures(rng: np.random.Generator) -> pl.LazyFrame:
+        """Shaped as in db-benchmark."""
+        sizes = {"id1": 100, "id2": 100, "id3": 200_000, "id4": 100, "id5": 100, "id6": 200_000, "v1": 5, "v2": 15}
+        frame = pl.LazyFrame({name: rng.integers(size, size=rows) + 1 for name, size in sizes.items()})
+        texts = {n: "id" + pl.col(n).cast(pl.String).str.zfill(w) for n, w in (("id1", 3), ("id2", 3), ("id3", 10))}
+        return frame.with_columns(**texts, v3=(rng.random(rows) * 100).round(6), ts=rng.permutation(rows))
+
     return {
+        "measures": measures,
         "pairs": lambda rng: drawn(rng, people, value=10**6).select(key=_key(number), value="value"),
         "blocked": lambda rng: listed(rng, people // 100).select(key=_key(number)),
         "wanted": lambda rng: listed(rng, people // 10).select(key=_key(number), payload=_text(number, 20)),
@@ -65,6 +73,16 @@ def table(name: str, rows: int) -> str:
             part.write_parquet(unfinished / f"{start:012}.parquet", compression="snappy", row_group_size=122_880)
         unfinished.rename(folder)
     return str(folder)
+
+
+def text_file(name: str, rows: int) -> str:
+    """A table as one file, in the format that the name's suffix gives."""
+    path = FOLDER / str(rows) / name
+    if not path.exists():
+        frame, unfinished = pl.scan_parquet(table(path.stem, rows)), path.with_name(f"{name}.tmp")
+        frame.sink_csv(unfinished) if path.suffix == ".csv" else frame.sink_ndjson(unfinished)
+        unfinished.rename(path)
+    return str(path)
 
 
 def tpch(scale: float) -> Path:

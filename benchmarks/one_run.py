@@ -16,6 +16,7 @@ import polars as pl
 import cascade_dagster as cd
 from benchmarks import offline_ray
 from benchmarks.techniques import TECHNIQUES
+from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
 from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS, THOUSAND, Workload, gap_plus_age
 
@@ -25,6 +26,7 @@ WORKLOADS = {
     **SKEW,
     **STRESS,
     **TPCH,
+    **TEXT,
     "thousand": THOUSAND,
     **{name: case.workload for name, case in TECHNIQUES.items()},
 }
@@ -46,8 +48,8 @@ def connect_duckdb(job: Job) -> Any:
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": f"{job.folder}/spill"}
     connection = duckdb.connect(config=config | ({"memory_limit": job.memory} if job.memory else {}))
     for name, path in job.tables.items():
-        pattern = path if path.endswith(".parquet") else f"{path}/*.parquet"
-        connection.execute(f"create view \"{name}\" as from '{pattern}'")
+        source = WORKLOADS[job.workload].sql_reader.format(f"{path}/*.parquet" if os.path.isdir(path) else path)
+        connection.execute(f'create view "{name}" as from {source}')
     return connection
 
 
@@ -57,7 +59,7 @@ def _cascade(job: Job, workload: Workload, ray_address: str | None = None) -> Ca
 
     def run() -> dict[str, Any]:
         started, idle = time.process_time(), _peak_mb()
-        pipe = workload.cascade(*map(cd.read_parquet, job.tables.values()))
+        pipe = workload.cascade(*map(workload.read, job.tables.values()))
         disable = [name for name in job.disable if name != "tokens"]
         flow = cd.Flow("bench", {"out": pipe.write_parquet(f"{job.folder}/out")}, disable=disable)
         metrics = engine.run(flow).metrics
@@ -101,7 +103,7 @@ def _duckdb(job: Job, workload: Workload) -> Callable[[], Any]:
 def _polars(job: Job, workload: Workload) -> Callable[[], Any]:
     def run() -> None:
         assert workload.polars
-        workload.polars(*map(pl.scan_parquet, job.tables.values())).sink_parquet(
+        workload.polars(*map(workload.scan, job.tables.values())).sink_parquet(
             f"{job.folder}/out", compression="snappy"
         )
 
@@ -136,6 +138,6 @@ if __name__ == "__main__":
         "spark": _spark,
     }
     timed = engines[given.engine](given, WORKLOADS[given.workload])
-    started = time.perf_counter()
-    figures = timed()
-    print(json.dumps({"seconds": time.perf_counter() - started, **(figures or {})}))
+    started, busy = time.perf_counter(), time.process_time()
+    figures = timed() or {}
+    print(json.dumps({"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - busy, **figures}))

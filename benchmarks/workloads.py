@@ -24,6 +24,9 @@ class Workload:
     sorted_by: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     peers: tuple[str, ...] = ("duckdb", "polars", "spark")
+    read: Callable[[str], cd.Pipe] = cd.read_parquet
+    scan: Callable[[str], pl.LazyFrame] = pl.scan_parquet
+    sql_reader: str = "read_parquet('{}')"
 
 
 def longest_gap(ordered: Iterable[int]) -> int:

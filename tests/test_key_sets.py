@@ -41,7 +41,7 @@ def test_a_file_is_read_as_the_key_columns_type(run, tmp_path, name, content):
 
 @pytest.mark.parametrize("name", ["keys.txt", "keys.csv"])
 def test_a_function_finds_values_of_its_own_type(run, tmp_path, name):
-    (tmp_path / name).write_text("2020-01-02\n2020-01-03\n" if name == "keys.txt" else "day\n2020-01-02\n")
+    (tmp_path / name).write_text("2020-01-02\n2020-01-03\n" if name == "keys.txt" else "key\n2020-01-02\n")
     days = table(day=[dt.date(2020, 1, 1), dt.date(2020, 1, 2), None])
     assert in_order(run(days.filter(lambda day: day in BLOCKED), key_sets={"blocked": tmp_path / name})) == [
         (dt.date(2020, 1, 2),)

@@ -129,7 +129,7 @@ def test_other_values_of_the_file_settle_them_too(read):
     assert in_order(read("n;k\n1.234;a\n2,5;b\n", {"n": float})) == [(1234, "a"), (2.5, "b")]
 
 
-@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)])
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 2)])
 def test_a_wrong_encoding_is_an_error_that_the_option_settles(read, encoding, line):
     with pytest.raises(cd.CascadeError, match=rf"in\.csv, line {line}: .*encoding="):
         read(CLEAN.encode(encoding), trap="bad")

@@ -18,7 +18,7 @@ from cascade_dagster.plan.fingerprints import digest
 from cascade_dagster.storage import files
 from cascade_dagster.storage.datasets import Dataset, open_dataset
 from cascade_dagster.storage.formats.csv import Csv
-from cascade_dagster.storage.formats.csv_titles import holds, plain_name
+from cascade_dagster.storage.formats.csv_titles import count_named
 from cascade_dagster.storage.formats.lines import Lines
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
@@ -26,7 +26,7 @@ from cascade_dagster.storage.listing import find_files
 from cascade_dagster.storage.outputs import read_all
 
 BATCH_BYTES = 4 * MIB
-_USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")
+_USUAL_HEADERS = ("key", "keys", "id", "ids")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class KeySource:
     schema: Schema
     is_text: bool = False
     is_lines: bool = False
+    is_csv: bool = False
 
     def batches(self) -> Batches:
         if isinstance(self.rows, pl.DataFrame):
@@ -45,7 +46,9 @@ class KeySource:
         elif self.is_lines:
             yield from self._lines(self.rows)
         else:
-            yield from read_all(self.rows, list(self.schema), BATCH_BYTES)
+            trimmed = pl.col(pl.String).str.strip_chars().replace("", None)
+            for batch in read_all(self.rows, list(self.schema), BATCH_BYTES):
+                yield batch.with_columns(trimmed) if self.is_csv else batch
 
     def _lines(self, dataset: Dataset) -> Batches:
         for member in dataset.members:
@@ -57,6 +60,8 @@ class KeySource:
                         f"{member.file.path}, line {line + tabbed[0]}: a tab parts this into columns; "
                         "name the file .tsv, with the key's name in its header"
                     )
+                if text.str.contains("\0", literal=True).any():
+                    raise CascadeError(f"{member.file.path}: a key holds a NUL, as UTF-16 text does; save it as UTF-8")
                 keys, faults = convert(_unquoted(text), self.schema["line"], Spelling())
                 if faults is not None:
                     number = line + faults.is_not_null().arg_true()[0]
@@ -73,7 +78,7 @@ class KeySource:
             with files.open_input(member.file.path) as stream:
                 while data := stream.read(BATCH_BYTES):
                     hasher.update(data)
-        return digest(repr(self.schema), hasher.digest())
+        return digest(repr((self.schema, self.is_csv)), hasher.digest())
 
 
 def _unquoted(lines: pl.Series) -> pl.Series:
@@ -138,37 +143,43 @@ def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
 
 
 def _from_csv(name: str, path: str, wanted: Schema) -> KeySource:
-    named = None
+    """A key that was taken for a header or a title would be silently lost."""
+    has_text, named = pl.String in wanted.values(), None
     with suppress(CascadeError):  # no header names the keys
         named = open_dataset([path], Csv(tuple(wanted.items()))) if wanted else None
-    # Above a header, text could be a key as well as a title, so the file is also read without knowing the names.
-    if named and (pl.String not in wanted.values() or not any(member.file.size for member in named.members)):
-        return KeySource(name, named, wanted)
+    headers = _headers(named) if named else []
+    named = named if all(wanted.keys() <= set(cells) for cells in headers) else None
+    if named and not (has_text and headers):
+        return KeySource(name, named, wanted, is_csv=True)
+    # Text above the names could be a key as well as a title, so the header must also be found without them.
     try:
         as_text = open_dataset([path], Csv())
     except CascadeError:
         if named is None:
             raise
         as_text = named  # only the names show where the table starts
-    if named and holds(list(as_text.schema), list(wanted)):
-        return KeySource(name, named, wanted)
+    if named and all(count_named(cells, list(wanted)) == len(wanted) for cells in _headers(as_text)):
+        return KeySource(name, named, wanted, is_csv=True)
     found = _chosen(name, as_text.schema, wanted)
     types = dict(zip(found, wanted.values(), strict=True)) if wanted else found
-    format = Csv(tuple(types.items()), header=_has_header(name, path, as_text))
-    return KeySource(name, open_dataset([path], format), format.declared, is_text=not wanted)
+    verdicts = {_is_header(name, cells, list(wanted.values())) for cells in _headers(as_text)}
+    if verdicts not in ({True}, {False}):
+        raise CascadeError(
+            f"the first row of {path} could be a header or a key; head it 'key', or list keys in a .txt file"
+        )
+    format = Csv(tuple(types.items()), header=True in verdicts)
+    return KeySource(name, open_dataset([path], format), format.declared, is_text=not wanted, is_csv=True)
 
 
-def _has_header(name: str, path: str, as_text: Dataset) -> bool:
-    """A key that was taken for a header would be silently lost, so the first row must clearly be one or the other."""
-    cells = list(as_text.schema)
-    if set(map(plain_name, cells)) & {plain_name(name), *_USUAL_HEADERS}:
+def _headers(dataset: Dataset) -> list[list[str]]:
+    return [list(member.inspected.schema) for member in dataset.members if member.inspected.schema]
+
+
+def _is_header(name: str, cells: list[str], types: list[pl.DataType]) -> bool | None:
+    """By the row alone, and never by how the rows below it look. None if it could be either."""
+    if count_named(cells, [name, *_USUAL_HEADERS]):
         return True
     if not all(re.fullmatch(r"[^\W\d][\w -]*", cell) for cell in cells):
         return False
-    for column in next(read_all(as_text, cells, MIB), ()):
-        like_the_cell = r"^[^\W\d][\w -]*$" if re.search(r"\d", column.name) else r"^[^\W\d]+(?:[ -][^\W\d]+)*$"
-        if not column.str.contains(like_the_cell).any():
-            return True
-    raise CascadeError(
-        f"the first row of {path} could be a header or a key; head it 'key', or list keys in a .txt file"
-    )
+    faults = (convert(pl.Series([cell]), dtype, Spelling())[1] for cell, dtype in zip(cells, types, strict=False))
+    return any(fault is not None for fault in faults) or None

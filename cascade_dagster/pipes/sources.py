@@ -6,12 +6,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import polars as pl
+
 from cascade_dagster.errors import CascadeError, Origin, check_choice
-from cascade_dagster.frames import as_frame, as_schema, check_schema
+from cascade_dagster.frames import as_frame, as_schema, check_schema, contains
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
 from cascade_dagster.pipes.pipe import Path, Pipe
 from cascade_dagster.pipes.sinks import check_character, check_format
 from cascade_dagster.plan.nodes import AssetSource, FileSource, TableSource, Trap
+from cascade_dagster.storage.formats import dates
 from cascade_dagster.storage.formats.base import Format
 from cascade_dagster.storage.formats.csv import Csv
 from cascade_dagster.storage.formats.lines import Lines
@@ -57,8 +60,10 @@ def read_csv(
     null_values: str | Sequence[str] = (),
     encoding: str = "utf-8",
     quote: str | None = '"',
+    escape: str | None = None,
     decimal: str | None = None,
     date_format: str | None = None,
+    epoch_unit: str | None = None,
     trap: Trap | str | None = None,
     name: str | None = None,
     deps: Any = (),
@@ -66,7 +71,8 @@ def read_csv(
     """CSV or TSV. Columns are text unless `schema` names them; with a header it may name only some.
 
     The separator and the header's row are found if not given. An empty field is null, as are `null_values`. `decimal`
-    and `date_format` settle spellings such as `1,234` and `03/04/2025`. A bad line is an error, or goes to `trap`.
+    and `date_format` settle spellings such as `1,234` and `03/04/2025`, and `epoch_unit` reads numbers as times.
+    `escape` is the character before a quote within quotes. A bad line is an error, or goes to `trap`.
     """
     with stage("read_csv", name) as origin:
         types = as_schema(schema or {})
@@ -74,10 +80,10 @@ def read_csv(
             check_convertible(column, dtype)
         check_character("separator", separator)
         check_character("quote", quote)
-        nulls = tuple(map(str, flatten(null_values)))
-        format = Csv(
-            tuple(types.items()), separator, header, nulls, encoding, quote, _spelling(encoding, decimal, date_format)
-        )
+        check_character("escape", escape)
+        nulls, spelling = tuple(map(str, flatten(null_values))), _spelling(encoding, decimal, date_format, epoch_unit)
+        escape = None if quote in (None, escape) else escape  # a doubled quote is always read
+        format = Csv(tuple(types.items()), separator, header, nulls, encoding, quote, spelling, escape)
         return _files(origin, path, format, deps, trap)
 
 
@@ -88,14 +94,18 @@ def read_ndjson(
     encoding: str = "utf-8",
     decimal: str | None = None,
     date_format: str | None = None,
+    epoch_unit: str | None = None,
     trap: Trap | str | None = None,
     name: str | None = None,
     deps: Any = (),
 ) -> Pipe:
     """JSON Lines. `schema` picks the fields and their types; without it, a first pass over the files finds them all."""
     with stage("read_ndjson", name) as origin:
-        format = Ndjson(tuple(as_schema(schema or {}).items()), encoding, _spelling(encoding, decimal, date_format))
-        return _files(origin, path, format, deps, trap)
+        types, spelling = as_schema(schema or {}), _spelling(encoding, decimal, date_format, epoch_unit)
+        for column, dtype in types.items():
+            if contains(dtype, lambda leaf: leaf in (pl.Duration, pl.Map)):
+                raise CascadeError(f"JSON cannot be read as {dtype}; read {column!r} as text, and convert it later")
+        return _files(origin, path, Ndjson(tuple(types.items()), encoding, spelling), deps, trap)
 
 
 def read_lines(path: Paths, *, encoding: str = "utf-8", name: str | None = None, deps: Any = ()) -> Pipe:
@@ -105,10 +115,13 @@ def read_lines(path: Paths, *, encoding: str = "utf-8", name: str | None = None,
         return _files(origin, path, Lines(encoding), deps)
 
 
-def _spelling(encoding: str, decimal: str | None, date_format: str | None) -> Spelling:
+def _spelling(encoding: str, decimal: str | None, date_format: str | None, epoch_unit: str | None) -> Spelling:
     check_encoding(encoding)
     check_choice("decimal", decimal or ".", (".", ","))
-    return Spelling(decimal, date_format)
+    check_choice("epoch_unit", epoch_unit or "s", tuple(dates.DIGITS))
+    if date_format:
+        dates.format_pattern(date_format)
+    return Spelling(decimal, date_format, epoch_unit)
 
 
 def from_table(table: Any, *, name: str | None = None) -> Pipe:

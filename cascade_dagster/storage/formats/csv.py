@@ -1,33 +1,45 @@
 """CSV and TSV, read strictly and fast.
 
-No one library reader is both. A regular expression proves a block's quoting, pyarrow splits it into text, and Polars
-converts the declared columns. Only a block with a fault is taken apart into records, to find the lines to blame.
+No one library reader is both. Polars parses a block without quotes, whose rows can be checked by counting. pyarrow
+parses one whose quoting a pattern has proved. Only a block with a fault is taken apart, to find the lines to blame.
 """
 
 from __future__ import annotations
 
 import re
-import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, empty
+from cascade_dagster.frames import Schema
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.formats.base import WritableFormat
+from cascade_dagster.storage.formats.base import Inspected, WritableFormat
 from cascade_dagster.storage.formats.csv_layout import Dialect, Layout, find_layout, stored_layout
 from cascade_dagster.storage.formats.csv_titles import plain_name
-from cascade_dagster.storage.formats.spellings import Spelling, convert
-from cascade_dagster.storage.formats.text import BOM, Block, Text, TextTable, bytes_per_row, stored_types
+from cascade_dagster.storage.formats.numbers import UNSHOWN
+from cascade_dagster.storage.formats.spellings import Spelling, convert, evidence_in, has_spellings
+from cascade_dagster.storage.formats.text import (
+    Parsed,
+    Text,
+    TextTable,
+    bytes_per_row,
+    joined,
+    matches,
+    stored_types,
+    with_one_spelling,
+)
 from cascade_dagster.storage.manifests import Manifest
 
 _BAD_QUOTE = "a quote is not closed, or text follows a closing quote; if quotes are plain text here, pass quote=None"
+_ESCAPED = "a backslash stands before a quote; if it escapes the quote, as Spark writes it, pass escape='\\\\'"
+_TOTAL = "this looks like a total row, not data; remove it, or pass trap= ("
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class Csv(WritableFormat):
     encoding: str = "utf-8"
     quote: str | None = '"'
     spelling: Spelling = field(default_factory=Spelling)
+    escape: str | None = None
 
     @property
     def declared(self) -> Schema:
@@ -56,60 +69,62 @@ class Csv(WritableFormat):
         return cls(stored_types(manifest), str(options["separator"]), bool(options["header"]), spelling=Spelling("."))
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Table:
-        text, head = Text(file=file, encoding=self.encoding).head()
-        skipped = len(BOM) * head.startswith(BOM)
-        head = head[skipped:]
+        text, skipped, head = Text(file, self.encoding).head()
+        wanted = [name for name in self.declared if name not in file.folder_columns]
         try:
-            wanted = [name for name in self.declared if name not in file.folder_columns]
             layout = self._layout(head, wanted, manifest)
             names = self._names(layout, wanted) if layout else []
         except CascadeError as error:
             raise CascadeError(f"{file.path}, {error}") from None
         layout = layout or Layout(Dialect(",", self.quote), [], 0, 1)
-        body = head[layout.offset :]
+        body, twice = head[layout.offset :], "comes twice in the header; if that row is data, pass header=False"
         table = _Table(
             text=text,
             schema={name: self.declared.get(name, pl.String()) for name in names},
             start=skipped + layout.offset,
             line=1 + head.count(text.newline, 0, layout.offset),
             bytes_per_row=bytes_per_row(body, text),
+            unreadable={name: f"the name {name!r} {twice}" for name in names if names.count(name) > 1},
             dialect=layout.dialect,
             names=tuple(names),
             null_values=("", *self.null_values),
-            spelling=self.spelling,
             keeps_blank_rows=manifest is not None,
             quotes_everything=manifest is None and _quotes_everything(body, layout.dialect),
         )
-        return table.learned_from(body, padding=self._padding(layout)) if names else table
+        named = max((index for index, name in enumerate(layout.names, 1) if name.strip()), default=0)
+        padding = names[named:] if self.header else []
+        if not padding and (manifest or not any(map(has_spellings, table.schema.values()))):
+            return table
+        as_text = replace(table, schema=dict.fromkeys(names, pl.String()), columns=tuple(table.schema))
+        sample = next(as_text.parse(body[: table.whole_records(body + text.newline)[0]]))[0]
+        texts = pl.concat(column.to_frame("text").with_columns(name=pl.lit(column.name)) for column in sample)
+        schema = {name: t for name, t in table.schema.items() if name not in padding or sample[name].count()}
+        return replace(table, schema=schema, evidence=evidence_in(texts, self.types))
+
+    def settled(self, inspected: Sequence[Inspected]) -> Sequence[Inspected]:
+        return with_one_spelling(inspected, self.spelling)
+
+    def unreadable(self, inspected: Any) -> Mapping[str, str]:
+        return dict(inspected.unreadable)
 
     def _layout(self, head: bytes, wanted: list[str], manifest: Manifest | None) -> Layout | None:
         if manifest is None or manifest.file_format != self.name:
-            return find_layout(head, self.separator, self.quote, self.header, wanted)
+            return find_layout(head, Dialect(self.separator or "", self.quote, self.escape), self.header, wanted)
         stored = self.for_stored(manifest)
         dialect = Dialect(self.separator or str(stored.separator), self.quote)
         if self.header and not stored.header:
             return Layout(dialect, list(stored.declared), 0, 1)
         return stored_layout(head, dialect, self.header)
 
-    def _padding(self, layout: Layout) -> int:
-        """How many columns at the end have no name."""
-        named = [index for index, name in enumerate(layout.names, 1) if name.strip()]
-        return len(layout.names) - named[-1] if self.header else 0
-
     def _names(self, layout: Layout, wanted: list[str]) -> list[str]:
+        """A name for each field of a row, spelled as it was declared."""
         if not self.header:
             return wanted or [f"column_{number}" for number in range(1, len(layout.names) + 1)]
-        names = [name.strip() or f"column_{number}" for number, name in enumerate(layout.names, 1)]
-        for name in wanted:
-            alike = [index for index, found in enumerate(names) if plain_name(found) == plain_name(name)]
-            if name not in names and len(alike) != 1:
-                raise CascadeError(
-                    f"header: {'several columns match' if alike else 'no column is'} {name!r} among {names}"
-                )
-            if name not in names:
-                names[alike[0]] = name
-        if len(set(names)) < len(names):
-            raise CascadeError(f"header: a name comes twice in {names}; if this row is data, pass header=False")
+        found = [name.strip() or f"column_{number}" for number, name in enumerate(layout.names, 1)]
+        respelled = {plain_name(name): name for name in self.declared if name not in found}
+        names = [name if name in self.declared else respelled.get(plain_name(name), name) for name in found]
+        if wanted and not self.declared.keys() & names:
+            raise CascadeError(f"header: no column is {' or '.join(map(repr, wanted))} among {names}")
         return names
 
     def check(self, schema: Schema) -> None:
@@ -125,74 +140,91 @@ class Csv(WritableFormat):
             replace(self, header=self.header and not number).write(frame, destination, tokens)
 
 
-def _as_array(data: bytes) -> pa.Array:
-    # Built from buffers, which copies nothing; pa.scalar would also import pandas.
-    offsets = pa.py_buffer(struct.pack("=2q", 0, len(data)))
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
-
-
-def _matches(data: bytes, pattern: str) -> bool:
-    return bool(pc.match_substring_regex(_as_array(data), pattern).true_count)
-
-
 def _quotes_everything(body: bytes, dialect: Dialect) -> bool:
     """In such a file `""` is the only way to write a null. Elsewhere it is an empty text."""
-    quoted = '"(?:[^"]|"")*"'
-    records = rf"\A(?:{quoted}(?:\x{ord(dialect.separator):02x} ?{quoted})*(?:[\r\n]+|\z))+(?:\"(?:[^\"]|\"\")*)?\z"
-    return dialect.quote == '"' and _matches(body, records)
+    opened = dialect.opened()
+    records = rf'\A(?:{opened}"(?:\x{ord(dialect.separator):02x} ?{opened}")*(?:[\r\n]+|\z))+(?:{opened})?\z'
+    return dialect.quote == '"' and matches(body, records)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Table(TextTable):
     dialect: Dialect
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # of a row's fields; those that `schema` lacks are padding
     null_values: tuple[str, ...]
-    spelling: Spelling
     keeps_blank_rows: bool  # in the engine's own files, they are rows of nulls
     quotes_everything: bool
 
-    def learned_from(self, body: bytes, padding: int) -> _Table:
-        """The table with what its first rows show: how they spell values, and which nameless columns are padding."""
-        if not padding and all(dtype == pl.String for dtype in self.schema.values()):
-            return self
-        as_text = replace(self, schema=dict.fromkeys(self.names, pl.String()))
-        sample = as_text.parse(Block(body[: self.whole_records(body + self.text.newline)[0]], 1))[0]
-        unused = [name for name in self.names[len(self.names) - padding :] if sample[name].is_null().all()]
-        schema = {name: dtype for name, dtype in self.schema.items() if name not in unused}
-        return replace(self, schema=schema, spelling=self.spelling.learned_from(sample.to_dict(), schema))
+    def _has_quotes(self, data: bytes) -> bool:
+        return self.dialect.quote is not None and self.dialect.quote.encode() in data
 
     def _quoting_is_sound(self, data: bytes) -> bool:
-        quote, record = self.dialect.quote, self.dialect.record()
-        return quote is None or quote.encode() not in data or _matches(data, rf"\A(?:{record}[\r\n])*{record}\z")
+        record = self.dialect.record()
+        return not self._has_quotes(data) or matches(data, rf"\A(?:{record}[\r\n])*{record}\z")
+
+    def cuts(self, size: int) -> Iterator[tuple[int, bool]]:
+        """Only a pass from the start can tell a record's end from a quoted line end. It costs less than parsing."""
+        if not any(map(self._has_quotes, self.text.chunks(size // 8, self.start))):
+            return super().cuts(size)
+        end = self.start
+        return ((end := end + len(block), table.is_proved) for block, table in self.blocks(size))
 
     def whole_records(self, data: bytes) -> tuple[int, bool]:
         end, quote = super().whole_records(data)[0], (self.dialect.quote or "").encode()
-        if not quote or quote not in data:
+        if not self._has_quotes(data):
             return end, True
         # Usually the last line end after an even number of quotes is right, and that can be proved quickly.
-        guess, quotes = end, data.count(quote, 0, end)
+        guess, quotes = end, _count(data, quote) - data.count(quote, end)
         for _ in range(64):
-            if quotes % 2 == 0 or not guess:
+            if quotes % 2 == 0 or not guess or self.dialect.escape:
                 break
             earlier = data.rfind(self.text.newline, 0, guess - 1) + 1
             guess, quotes = earlier, quotes - data.count(quote, earlier, guess)
         if guess and self._quoting_is_sound(data[:guess]):
             return guess, True
-        field, separator = self.dialect.field("+"), re.escape(self.dialect.separator)
-        mark = re.escape(quote.decode())
-        still_open = rf"(?:{field}{separator})*+{' ?' * self.dialect.is_spaced}{mark}(?:[^{mark}]++|{mark}{mark})*+\Z"
-        records = re.compile(rf"(?:(?!{still_open})(?:{self.dialect.record('+')}|[^\r\n]*+)(?:\r*\n|\r))*+".encode())
-        return records.match(data, 0, end).end(), False  # type: ignore[union-attr]
+        before = rf"(?:{self.dialect.field('+')}{re.escape(self.dialect.separator)})*+{' ?' * self.dialect.is_spaced}"
+        records = rf"(?:(?!{before}{self.dialect.opened('+')}\Z)(?:{self.dialect.record('+')}|[^\r\n]*+)(?:\r*\n|\r))*+"
+        return re.compile(records.encode()).match(data, 0, end).end(), False  # type: ignore[union-attr]
 
-    def _split_fields(self, data: bytes) -> pl.DataFrame:
-        if not data:
-            return empty(dict.fromkeys(self.names, pl.String()))
-        if self.dialect.is_spaced:
-            bare, end = replace(self.dialect, is_spaced=False).field(), rf"[\x{ord(self.dialect.separator):02x}\r\n]|\z"
-            data = pc.replace_substring_regex(_as_array(data), f" ?({bare}(?:{end}))", r"\1")[0].as_py()
+    @property
+    def _fields(self) -> dict[str, str]:
+        """The fields to parse, by position, since names may repeat."""
+        return {str(i): name for i, name in enumerate(self.names) if name in self.columns or name not in self.schema}
+
+    def _headed(self, data: bytes) -> bytes:
+        """Parsers would take a block's first bytes for a byte-order mark or a compression's, so a header goes first."""
+        return self.dialect.separator.join("x" * len(self.names)).encode() + b"\n" + data
+
+    def _split_unquoted(self, data: bytes) -> pl.DataFrame | None:
+        """Polars pads short rows. If the last field is never missing, the number of separators leaves room for none."""
+        is_plain = not (self._has_quotes(data) or self.dialect.is_spaced) and data.endswith(b"\n")
+        if not is_plain or (b"\r" in data and _count(data, b"\r") != data.count(b"\r\n")):
+            return None
+        has_point, last = self.spelling.decimal in (".", UNSHOWN), len(self.names) - 1
+        typed = {n: t for n, t in self.schema.items() if t in (pl.Int32, pl.Int64) or (t == pl.Float64 and has_point)}
+        with suppress(pl.exceptions.PolarsError):
+            fields = pl.read_csv(
+                self._headed(data),
+                has_header=False,
+                skip_lines=1,
+                separator=self.dialect.separator,
+                quote_char=None,
+                schema={str(i): typed.get(self._fields.get(str(i), ""), pl.String) for i in range(last + 1)},
+                columns=sorted({*map(int, self._fields), last}),
+                null_values=list(self.null_values[1:]) or None,
+            )
+            is_even = _count(data, self.dialect.separator.encode()) == fields.height * last
+            overflows = any(column.is_infinite().any() for column in fields if column.dtype.is_float())
+            # With every field parsed, a long row fails; a blank line is a short row unless rows have one field.
+            if is_even and not overflows and (fields.width > last > 0 or not fields[str(last)].has_nulls()):
+                return fields.select(list(self._fields))
+        return None
+
+    def _split(self, data: bytes) -> pl.DataFrame:
+        names = list(map(str, range(len(self.names))))
         table = arrow_csv.read_csv(
-            pa.BufferReader(data),
-            arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=self.names),
+            pa.BufferReader(data := self._headed(self.dialect.standardized(data))),
+            arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names, skip_rows=1),
             arrow_csv.ParseOptions(
                 delimiter=self.dialect.separator,
                 quote_char=self.dialect.quote or False,
@@ -201,7 +233,8 @@ class _Table(TextTable):
             ),
             arrow_csv.ConvertOptions(
                 check_utf8=False,
-                column_types=dict.fromkeys(self.names, pa.large_string()),
+                include_columns=list(self._fields),
+                column_types=dict.fromkeys(names, pa.large_string()),
                 null_values=list(self.null_values),
                 strings_can_be_null=True,
                 quoted_strings_can_be_null=self.quotes_everything,
@@ -209,54 +242,64 @@ class _Table(TextTable):
         )
         return pl.DataFrame(table)
 
-    def _convert(self, texts: pl.DataFrame) -> tuple[pl.DataFrame, list[pl.Series]]:
+    def _convert(self, fields: pl.DataFrame) -> tuple[pl.DataFrame, list[pl.Series]]:
         """The rows, and the faults of each column that has any."""
-        converted = [convert(texts[name], dtype, self.spelling) for name, dtype in self.schema.items()]
+        texts = {name: fields[position].alias(name) for position, name in self._fields.items()}
+        converted = [convert(texts[name], self.schema[name], self.spelling) for name in self.columns]
         faults = [fault for _, fault in converted if fault is not None]
-        for name in self.names:
-            if name not in self.schema and texts[name].is_not_null().any():
-                stray = pl.when(pl.col(name).is_not_null()).then(pl.lit("a value stands in a column that has no name"))
-                faults.append(texts.select(stray).to_series())
+        for padding in (texts[name] for name in texts if name not in self.schema and texts[name].count()):
+            stray = pl.when(padding.is_not_null()).then(pl.lit("a value stands in a column that has no name"))
+            faults.append(pl.select(stray).to_series())
         return pl.DataFrame([values for values, _ in converted]), faults
 
-    def parse(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame | None]:
-        if block.proved or self._quoting_is_sound(block.data):
-            try:
-                texts = self._split_fields(block.data)
-            except pa.ArrowInvalid:
-                return self._parse_each_record(block)
-            rows, faults = self._convert(texts)
-            if not faults and not self._may_have_blank_rows(texts):
-                return rows, None
-        return self._parse_each_record(block)
+    def parse(self, block: bytes) -> Parsed:
+        fields = self._split_unquoted(block)
+        if fields is None and (self.is_proved or self._quoting_is_sound(block)):
+            with suppress(pa.ArrowInvalid):
+                fields = self._split(block)
+        rows, faults = (
+            (None, []) if fields is None or self._may_have_blank_rows(fields, block) else self._convert(fields)
+        )
+        yield self._parse_each_record(block) if rows is None or faults else (rows, None)
 
-    def _may_have_blank_rows(self, texts: pl.DataFrame) -> bool:
-        if self.keeps_blank_rows or (texts.width > 1 and not all(column.has_nulls() for column in texts)):
-            return False
-        return bool(texts.select(pl.all_horizontal(pl.all().str.strip_chars().fill_null("") == "").any()).item())
+    def _may_have_blank_rows(self, fields: pl.DataFrame, block: bytes) -> bool:
+        has_blanks = (column.has_nulls() or (column.dtype == pl.String and (column < "!").any()) for column in fields)
+        row = rf'(?:\A|[\r\n])(?:[ \t]|""|\x{ord(self.dialect.separator):02x})+(?:[\r\n]|\z)'
+        return not self.keeps_blank_rows and all(has_blanks) and matches(block, row)
 
-    def _parse_each_record(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame]:
+    def _parse_each_record(self, block: bytes) -> tuple[pl.DataFrame, pl.DataFrame]:
         line, separator, width = pl.col("line"), rf"\x{ord(self.dialect.separator):02x}", len(self.names)
         line_ends = line.str.count_matches(self.text.newline.decode(), literal=True).cast(pl.Int64)
-        blank = (
-            rf'\A(?:[ \t]*|"")(?:{separator}(?:[ \t]*|""))*\z' if self.quotes_everything else rf"\A[ \t{separator}]*\z"
-        )
         fields = (line + self.dialect.separator).str.count_matches(self.dialect.field() + separator)
-        fault = (
-            pl.when(~line.str.contains(rf"\A{self.dialect.record()}\z"))
+        blank = r'(?:[ \t]*|"")' if self.quotes_everything else r"[ \t]*"
+        is_broken, fault = ~line.str.contains(rf"\A{self.dialect.record()}\z"), pl.col("fault")
+        misshapen = (
+            pl.when(is_broken | (fields != width), line.str.contains(r'\\"') & (self.dialect.escape is None))
+            .then(pl.lit(_ESCAPED))
+            .when(is_broken)
             .then(pl.lit(_BAD_QUOTE))
             .when(fields != width)
             .then(pl.format(f"the row has {{}} fields, not {width}", fields))
         )
         records = (
-            pl.Series("line", self.dialect.record_or_line.findall(block.data), pl.Binary)
+            pl.Series("line", self.dialect.record_or_line.findall(block), pl.Binary)
             .cast(pl.String)
             .to_frame()
-            .with_columns(line.str.strip_chars_end("\r\n"), line_number=line_ends.cum_sum() - line_ends + block.line)
-            .filter(~line.str.contains(blank) | self.keeps_blank_rows)
-            .with_columns(fault=fault)
+            .with_columns(line.str.strip_chars_end("\r\n"), line_number=line_ends.cum_sum() - line_ends)
+            .filter(~line.str.contains(rf"\A{blank}(?:{separator}{blank})*\z") | self.keeps_blank_rows)
+            .with_columns(fault=misshapen)
         )
-        shaped = records.filter(pl.col("fault").is_null())
-        rows, faults = self._convert(self._split_fields((shaped["line"] + "\n").str.join("").item().encode()))
+        shaped = records.filter(fault.is_null())
+        rows, faults = self._convert(self._split(joined(shaped["line"])))
         shaped = shaped.with_columns(fault=pl.coalesce("fault", *faults))
-        return rows.filter(shaped["fault"].is_null()), pl.concat([records, shaped]).drop_nulls("fault")
+        is_total = line.str.contains(r"(?i)^\W*(?:grand |sub)?(?:totals?|sum|summe|gesamt)\b")
+        bad = pl.concat([records, shaped]).drop_nulls("fault")
+        bad = bad.with_columns(
+            fault=pl.when(is_total).then(_TOTAL + fault.str.replace(r" \(if .*", "") + ")").otherwise(fault)
+        )
+        return rows.filter(shaped["fault"].is_null()), bad
+
+
+def _count(data: bytes, byte: bytes) -> int:
+    """Several times as fast as `bytes.count`, and without the GIL."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(byte)))

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
+import polars as pl
+
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.storage.formats.csv_titles import FirstRows, holds
+from cascade_dagster.storage.formats.csv_titles import FirstRows, count_named, evened
+from cascade_dagster.storage.formats.text import joined
 
 _SEPARATORS = (",", "\t", ";", "|")
 _RECORDS_EXAMINED = 60
+_COMMENT = re.compile(rb"(#[^\r\n]*)[\r\n]+")
 
 
 @dataclass(frozen=True)
@@ -21,26 +25,44 @@ class Dialect:
 
     separator: str
     quote: str | None
+    escape: str | None = None  # counts only inside quotes, as Spark writes it
     is_spaced: bool = False  # `a, b`: one space before a field is no part of it
 
+    def opened(self, possessive: str = "") -> str:
+        """A quoted field, less its closing quote. `possessive` is "+" for Python's engine, which would backtrack."""
+        quote, escape = (rf"\x{ord(each):02x}" if each else "" for each in (self.quote, self.escape))
+        escaped = rf"|{escape}[\s\S]" * bool(escape)
+        return f"{quote}(?:[^{quote}{escape}]+{possessive}|{quote}{quote}{escaped})*{possessive}"
+
     def field(self, possessive: str = "") -> str:
-        """`possessive` is "+" for Python's engine, which would otherwise backtrack."""
         ends = rf"\x{ord(self.separator):02x}\r\n"
         if self.quote is None:
             return f"[^{ends}]*{possessive}"
         quote = rf"\x{ord(self.quote):02x}"
-        quoted = f"{quote}(?:[^{quote}]+{possessive}|{quote}{quote})*{possessive}{quote}"
+        quoted = self.opened(possessive) + quote
         bare = f"(?:{quoted}|[^{quote}{ends}][^{ends}]*{possessive}|)"
         return f"(?: {bare}|{quoted}|[^ {quote}{ends}][^{ends}]*{possessive}|)" if self.is_spaced else bare
 
-    def record(self, possessive: str = "", repeats: str = "*") -> str:
+    def record(self, possessive: str = "") -> str:
         field = self.field(possessive)
-        return rf"{field}(?:\x{ord(self.separator):02x}{field}){repeats}{possessive}"
+        return rf"{field}(?:\x{ord(self.separator):02x}{field})*{possessive}"
 
     @cached_property
     def record_or_line(self) -> re.Pattern[bytes]:
         """A record with its line end or, where its quoting is broken, one line."""
         return re.compile(rf"(?!\Z)(?:{self.record('+')}|[^\r\n]*)(?:\r*\n|\r|\Z)".encode())
+
+    def standardized(self, records: bytes) -> bytes:
+        """Sound records without the spaces before fields, and with quotes doubled in place of escaped."""
+        quote, escape = self.quote or "", self.escape or ""
+        if not self.is_spaced and not (escape and escape.encode() in records):
+            return records
+        pattern = rf"{self.field()}(?:[\x{ord(self.separator):02x}\r\n]|\z)"
+        fields = pl.Series([records.decode()]).str.extract_all(pattern).explode().str.strip_prefix(" " * self.is_spaced)
+        if quote and escape:
+            doubled = fields.str.replace_many({escape + quote: quote * 2, escape * 2: escape})
+            fields = doubled.zip_with(fields.str.starts_with(quote), fields)
+        return joined(fields, "")
 
     def fields(self, record: bytes) -> list[str]:
         text = record.decode().rstrip("\r\n")
@@ -48,7 +70,8 @@ class Dialect:
 
     def cells(self, record: bytes) -> list[str]:
         cells, quote = (field.removeprefix(" " * self.is_spaced) for field in self.fields(record)), self.quote or "\0"
-        return [cell[1:-1].replace(quote * 2, quote) if cell.startswith(quote) else cell for cell in cells]
+        escaped = re.compile(f"[{re.escape(quote + (self.escape or ''))}]([{re.escape(quote + (self.escape or ''))}])")
+        return [escaped.sub(r"\1", cell[1:-1]) if cell.startswith(quote) else cell for cell in cells]
 
 
 @dataclass(frozen=True)
@@ -69,22 +92,21 @@ def stored_layout(head: bytes, dialect: Dialect, header: bool) -> Layout | None:
     return first and Layout(dialect, dialect.cells(first[0]), first.end() if header else 0, 1)
 
 
-def find_layout(
-    head: bytes, separator: str | None, quote: str | None, header: bool, declared: list[str]
-) -> Layout | None:
-    """None if the file has nothing but blank lines."""
-    start, may_be_spaced = 0, header and separator is None
+def find_layout(head: bytes, given: Dialect, header: bool, declared: list[str]) -> Layout | None:
+    """`given` may lack its separator. None if the file has nothing but blank lines."""
+    start, separator, may_be_spaced = 0, given.separator, header and not given.separator
     if hint := re.match(rb'"?sep=([ -~\t])"?(?:\r*\n|\r)', head):  # Excel's way to name the separator
         start, separator = hint.end(), separator or hint[1].decode()
 
     def with_separator(each: str) -> Layout | None:
-        spaced = may_be_spaced and _layout(head, start, Dialect(each, quote, is_spaced=True), header, declared)
-        return spaced or _layout(head, start, Dialect(each, quote), header, declared)
+        dialect = replace(given, separator=each)
+        spaced = may_be_spaced and _layout(head, start, replace(dialect, is_spaced=True), header, declared)
+        return spaced or _layout(head, start, dialect, header, declared)
 
     layouts = [layout for layout in map(with_separator, separator or _SEPARATORS) if layout]
 
-    def merit(layout: Layout) -> tuple[bool, bool, float, int]:
-        fits = holds(layout.names, declared) if header else len(layout.names) == len(declared)
+    def merit(layout: Layout) -> tuple[int, bool, float, int]:
+        fits = count_named(layout.names, declared) if header else len(layout.names) == len(declared)
         return fits, len(layout.names) > 1, layout.agreement, -layout.offset
 
     if not layouts:
@@ -104,9 +126,30 @@ def find_layout(
     return layout
 
 
-def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: list[str]) -> Layout | None:
+def _first_rows(
+    head: bytes, start: int, dialect: Dialect, header: bool = True
+) -> tuple[list[re.Match[bytes]], FirstRows]:
     matches = list(islice(dialect.record_or_line.finditer(head, start), _RECORDS_EXAMINED))
-    first = FirstRows([dialect.cells(match[0]) for match in matches])
+    rows = [dialect.cells(match[0]) for match in matches]
+    return matches, FirstRows(evened(rows) if header else rows)
+
+
+def _below_comments(head: bytes, start: int, dialect: Dialect) -> tuple[int, bool]:
+    """Where the lines that start with `#` end, and whether that is in doubt: a header may start with one too."""
+    lines = list(iter(_COMMENT.scanner(head, start).match, None))  # type: ignore[attr-defined]
+    if not lines or not (below := _first_rows(head, lines[-1].end(), dialect)[1]).filled:
+        return start, False
+    top = below.filled[0]
+    for line in lines:
+        is_wide, is_remark = len(dialect.cells(line[1])) == len(below.rows[top]), line[1].startswith((b"# ", b"##"))
+        if is_wide and not (is_remark and (line is not lines[-1] or below.heads_figures(top))):
+            return line.start(), is_remark and not below.has_numbers(top)
+    return start if below.has_numbers(top) else lines[-1].end(), False
+
+
+def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: list[str]) -> Layout | None:
+    start, may_be_comment = _below_comments(head, start, dialect) if header else (start, False)
+    matches, first = _first_rows(head, start, dialect, header)
     if not first.filled:
         return None
     named = first.naming(declared) if header else first.filled[0]
@@ -116,14 +159,16 @@ def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: l
     if dialect.is_spaced and not ((named is not None or is_apart) and _is_spaced(dialect, matches[top:])):
         return None
     names, widths = first.rows[top], [len(first.rows[index]) for index in first.filled if index > top]
-    doubtful = [] if declared or first.heads_figures(top) else first.above(top)
+    is_named = not header or count_named(names, declared) > 0
+    doubtful = [] if is_named or first.heads_figures(top) else first.above(top)
     return Layout(
         dialect,
         names,
         offset=matches[top].end() if header else start,
         agreement=widths.count(len(names)) / len(widths) if widths else 1,
         could_be_one_column=bool(doubtful) and not is_apart and all(len(title) == 1 for title in doubtful),
-        could_start_earlier=bool(doubtful) and len(doubtful[0]) == len(names) and all(map(str.strip, doubtful[0])),
+        could_start_earlier=(may_be_comment and not is_named)
+        or (bool(doubtful) and len(doubtful[0]) == len(names) and all(map(str.strip, doubtful[0]))),
     )
 
 

@@ -15,8 +15,18 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def holds(cells: list[str], declared: list[str]) -> bool:
-    return set(map(plain_name, declared)) <= set(map(plain_name, cells))
+def count_named(cells: list[str], declared: list[str]) -> int:
+    found = set(map(plain_name, cells))
+    return sum(plain_name(name) in found for name in declared)
+
+
+def evened(rows: list[list[str]]) -> list[list[str]]:
+    """A separator may end only the header, or every row but the header. Either way the header gets the rows' width."""
+    widths = [len(cells) for cells in rows if _filled(cells)]
+    width = Counter(widths[len(widths) // 2 :]).most_common(1)[0][0] if widths else 0
+    pads = width > 2 and not any(len(cells) == width and cells[-1] for cells in rows)
+    rows = [[*cells, ""] if pads and len(cells) == width - 1 else cells for cells in rows]
+    return [cells[:-1] if len(cells) == width + 1 and not cells[-1].strip() else cells for cells in rows]
 
 
 def _filled(cells: list[str]) -> int:
@@ -49,7 +59,7 @@ class FirstRows:
 
     def naming(self, declared: list[str]) -> int | None:
         """The row with the declared names. Data above it is no title: such a file was sorted with its header."""
-        top = next((index for index in self.filled if declared and holds(self.rows[index], declared)), None)
+        top = next((i for i in self.filled if 0 < len(declared) == count_named(self.rows[i], declared)), None)
         if top is None:
             return None
         is_below_data = any(len(row) == len(self.rows[top]) and _NUMBER.fullmatch(row[0]) for row in self.above(top))
@@ -62,7 +72,7 @@ class FirstRows:
         in_a_row = len(years) == numbers > 1 and years == list(range(years[0], years[0] + numbers))
         return in_a_row and below is not None and len(_years(below)) < numbers
 
-    def _has_numbers(self, index: int) -> bool:
+    def has_numbers(self, index: int) -> bool:
         return any(map(_NUMBER.fullmatch, self.rows[index])) and not self._names_years(index)
 
     def heads_figures(self, top: int) -> bool:
@@ -88,7 +98,7 @@ class FirstRows:
             set_apart = self.follows_a_blank(index) and all(_filled(title) < _filled(cells) for title in above)
             # Without a blank row, `name` above `Smith, John` is a column of names, not a title above a header.
             is_spaced = not self.follows_a_blank(index) and any(cell[:1] == " " for cell in cells)
-            could_be_data = self._has_numbers(index) or is_spaced or any(";" in cell or "\t" in cell for cell in cells)
+            could_be_data = self.has_numbers(index) or is_spaced or any(";" in cell or "\t" in cell for cell in cells)
             if above and (one_cell or set_apart) and not could_be_data:
                 return index
             if one_cell or len(above[0]) == width:
@@ -104,6 +114,6 @@ class FirstRows:
     def _below_dated_title(self, width: int) -> int | None:
         """`Exported:,2025-01-01` may be as wide as the table, but has a label and a number, and a blank row below."""
         first, top = [*self.filled, 0][:2]
-        is_header = top > first + 1 and len(self.rows[top]) == width and not self._has_numbers(top)
+        is_header = top > first + 1 and len(self.rows[top]) == width and not self.has_numbers(top)
         is_label = self.rows[first][0].endswith(":") or _filled(self.rows[first]) < _filled(self.rows[top])
-        return top if is_header and is_label and self._has_numbers(first) and self.heads_figures(top) else None
+        return top if is_header and is_label and self.has_numbers(first) and self.heads_figures(top) else None

@@ -1,58 +1,82 @@
-"""Dates and times as people and spreadsheets write them. Each spelling is turned into ISO 8601, then parsed."""
+"""Dates and times from text. Polars' parser takes ISO 8601; any other spelling is cut into parts by a pattern."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
 
+from cascade_dagster.errors import CascadeError
+
+DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+EITHER_ORDER = r"(?<a>\d{1,2})[-/.](?<b>\d{1,2})[-/.](?<year>\d{4})"
+
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _MONTH_NUMBERS = {name[:end]: str(index) for index, name in enumerate(_MONTHS, 1) for end in (3, None)} | {"sept": "9"}
 _CLOCK = (
-    r"(?<hour>\d{1,2}):(?<minute>\d\d)(?::(?<second>\d\d)(?:[.,](?<fraction>\d+))?)?\s*(?<half>[ap]m)?"
-    r"\s*(?<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?"
+    r"(?<hour>\d{1,2}):(?<minute>\d\d)(?::(?<second>\d\d)(?:[.,](?<fraction>\d{1,18})0*)?)?\s*(?<half>[ap]m)?"
+    r"\s*(?<zone>z|utc|gmt|(?:utc|gmt)?[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?"
 )
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?"
 _DAYS = (
     r"(?<year>\d{4})[-/.](?<month>\d{1,2})[-/.](?<day>\d{1,2})",
     r"(?<year>\d{4})(?<month>\d\d)(?<day>\d\d)",
     r"(?<day>\d{1,2})(?:st|nd|rd|th)?[-/. ]+(?<month>[a-z]+)[-/., ]+(?<year>\d{4})",
     r"(?<month>[a-z]+)[-/. ]+(?<day>\d{1,2})(?:st|nd|rd|th)?[-/, ]+(?<year>\d{4})",
+    EITHER_ORDER,
 )
-_EITHER_ORDER = r"^(?<a>\d{1,2})[-/.](?<b>\d{1,2})[-/.](?<year>\d{4})\b"
-_SHORT_YEAR = r"^\d{1,2}[-/. ](?:\d{1,2}|[a-z]+)[-/. ]\d\d\b"
+_DIRECTIVES = {
+    "%Y": r"(?<year>\d{4})",
+    "%y": r"(?<year>\d\d)",
+    "%m": "(?<month>1[0-2]|0?[1-9])",
+    "%b": f"(?<month>{'|'.join(name[:3] for name in _MONTHS)})",
+    "%B": f"(?<month>{'|'.join(_MONTHS)})",
+    "%d": r"(?<day>3[01]|[12]\d|[0 ]?[1-9])",
+    "%j": r"(?<ordinal>36[0-6]|3[0-5]\d|[12]\d\d|0?[1-9]\d|0{0,2}[1-9])",
+    "%a": "(?:mon|tue|wed|thu|fri|sat|sun)",
+    "%A": "(?:mon|tues|wednes|thurs|fri|satur|sun)day",
+    "%H": r"(?<hour>2[0-3]|[01]?\d)",
+    "%I": "(?<hour>1[0-2]|0?[1-9])",
+    "%p": "(?<half>[ap]m)",
+    "%M": r"(?<minute>[0-5]?\d)",
+    "%S": r"(?<second>6[01]|[0-5]?\d)",
+    "%f": r"(?<fraction>\d{1,6})",
+    "%z": r"(?<zone>[+-](?:[01]\d|2[0-3]):?[0-5]\d|(?-i:Z))",
+    "%%": "%",
+}
+_PARTS = "text year month day a b ordinal hour minute second fraction half zone epoch".split()  # noqa: SIM905
 _AMBIGUOUS = "is an ambiguous date; say how it is written, as in date_format='%d/%m/%Y' or date_format='%m/%d/%y'"
-_DIGITS = {"ms": 3, "us": 6, "ns": 9}
 
 
-def _either_order(text: pl.Series) -> pl.DataFrame:
-    return text.str.extract_groups(_EITHER_ORDER).struct.unnest().cast(pl.Int32)
+def format_pattern(date_format: str) -> str:
+    """What Python's `strptime` accepts. Polars' own reads %f, %y and %Z otherwise."""
+    pieces = re.findall(r"%.?|\s+|.", date_format.strip())
+    if unknown := [piece for piece in pieces if piece[0] == "%" and piece not in _DIRECTIVES]:
+        why = ", since a zone's name can mean several offsets" * (unknown[0] == "%Z")
+        raise CascadeError(f"date_format cannot have {unknown[0]}{why}; it takes {' '.join(_DIRECTIVES)}")
+    known = _DIRECTIVES if "%I" in pieces else _DIRECTIVES | {"%p": "[ap]m"}
+    pattern = "".join(known.get(piece, r"\s+" if piece.isspace() else pl.escape_regex(piece)) for piece in pieces)
+    pattern += "(?<half>)" * ("%I" in pieces and "%p" not in pieces)
+    if len(parts := re.findall(r"\(\?<(\w+)>", pattern)) != len(set(parts)) or not parts:
+        raise CascadeError(f"date_format must give parts of a date, each once, as '%d/%m/%Y' does, not {date_format!r}")
+    return f"{pattern}(?<rest>.*)"  # strptime does not backtrack to use up the text
 
 
-def evident_order(text: pl.Series) -> bool | None:
-    """Whether the day comes first, if some values can only be read one way and none only the other."""
-    parts = _either_order(text)
-    day_first, month_first = (parts["a"] > 12).any(), (parts["b"] > 12).any()
-    return None if day_first == month_first else day_first
+def spellings(dtype: Any, date_format: str | None, epoch: str) -> list[str]:
+    """The patterns to try in turn. Other columns may be written unlike `date_format`, if they cannot be mistaken."""
+    if dtype == pl.Time:
+        return [f"{_CLOCK}(?<rest>)"]
+    days = _DAYS if not date_format else () if re.search("%[Yy].*%d.*%m", date_format) else _DAYS[:-1]
+    forms = [rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?{day}(?:(?:t|,?\s+){_CLOCK})?(?<rest>)" for day in days]
+    return [*map(format_pattern, filter(None, [date_format])), f"(?<epoch>{epoch})(?<rest>)", *forms]
 
 
-def plain(text: pl.Series, dtype: Any, date_format: str | None) -> pl.Series:
-    """The user's format, or strict ISO 8601."""
-    if date_format and dtype != pl.Time:
-        zone = getattr(dtype, "time_zone", None)
-        if zone is None and "z" in date_format and dtype != pl.Date:
-            return _parse(text.clear(len(text)), dtype)
-        values = text.str.strptime(pl.Datetime(getattr(dtype, "time_unit", "us"), zone), date_format, strict=False)
-        # chrono reads `25` under %Y as the year 25.
-        whole = (values.dt.year() >= 100) & (values.dt.truncate("1d") == values if dtype == pl.Date else True)
-        return pl.select(pl.when(whole).then(values).cast(dtype).alias(text.name)).to_series()
-    return _parse(text, dtype)
-
-
-def _parse(text: pl.Series, dtype: Any) -> pl.Series:
-    """Polars' parser is lax about lengths and drops digits that do not fit, so a pattern checks the shape."""
-    day, value = r"\d{4}-\d\d-\d\d", pl.col(text.name)
-    clock = rf"\d\d:\d\d:[0-5]\d(?:\.\d{{1,{_DIGITS[getattr(dtype, 'time_unit', 'ns')]}}}0*)?"
+def plain(text: pl.Series, dtype: Any) -> pl.Series:
+    """Polars' parser is lax about lengths, drops digits and wraps years that do not fit, so a pattern checks first."""
+    unit, value = getattr(dtype, "time_unit", None), pl.first()
+    day = (r"(?:1[7-9]|2[01])\d\d" if unit == "ns" else r"\d{4}") + r"-\d\d-\d\d"
+    clock = rf"\d\d:\d\d:[0-5]\d(?:\.\d{{1,{DIGITS[unit or 'ns']}}}0*)?"
 
     def shaped(pattern: str) -> pl.Expr:
         return pl.when(value.str.contains(f"^{pattern}$")).then(value)
@@ -74,49 +98,81 @@ def _parse(text: pl.Series, dtype: Any) -> pl.Series:
     return text.to_frame().select(parsed).to_series()
 
 
-def spelled_otherwise(
-    text: pl.Series, dtype: Any, date_format: str | None, day_first: bool | None
-) -> tuple[pl.Series, pl.Series]:
-    """The values, and the reason for those that are ambiguous or have a zone that the type lacks."""
-    lower = text.str.to_lowercase().str.replace(f"^{_WEEKDAY}", "")
-    parts = _either_order(lower).with_columns(
-        text=lower,
-        rest=lower.str.replace(_EITHER_ORDER, ""),
-        **lower.str.extract_groups(f"{_CLOCK}$").struct.unnest().to_dict(),
-    )
-    a, b = pl.col("a"), pl.col("b")
+def _parts(text: pl.Series, patterns: Sequence[str]) -> pl.DataFrame:
+    """Each text with its parts, by the first pattern that fits it."""
+    found, rest = [pl.DataFrame(schema=dict.fromkeys(_PARTS, pl.String))], text.to_frame("text")
+    for pattern in patterns:
+        parts = rest.hstack(rest["text"].str.extract_groups(f"(?is)^{pattern}$").struct.unnest())
+        fits = parts["rest"].eq_missing("")
+        found, rest = [*found, parts.filter(fits).with_columns(fits=True)], rest.filter(~fits)
+    return pl.concat([*found, rest], how="diagonal").with_columns(pl.col("month", "half", "zone").str.to_lowercase())
+
+
+def _number(part: pl.Expr | str) -> pl.Expr:
+    return (pl.col(part) if isinstance(part, str) else part).str.strip_chars().cast(pl.Int64, strict=False)
+
+
+def _local_time(day_first: bool | None) -> pl.Expr:
+    """To the second. Parts that a format leaves out have the values that `strptime` gives them."""
+    a, b, year, hour, half = _number("a"), _number("b"), _number("year"), _number("hour"), pl.col("half")
     first = pl.when(a > 12).then(True).when((b > 12) | (a == b)).then(False) if day_first is None else pl.lit(day_first)
-    reordered = pl.format(
-        "{}-{}-{}{}", "year", pl.when(first).then(b).when(~first).then(a), pl.when(first).then(a).otherwise(b), "rest"
+    named = _number(pl.col("month").fill_null("1").replace(_MONTH_NUMBERS))
+    month = pl.when(a.is_null()).then(named).when(first).then(b).when(~first).then(a)
+    day = pl.when(a.is_null()).then(_number(pl.col("day").fill_null("1"))).when(first).then(a).otherwise(b)
+    year = pl.when(pl.col("year").str.len_bytes() == 2).then((year + 31) % 100 + 1969).otherwise(year)
+    year = pl.when(pl.col("year").is_null()).then(1900).when(year > 0).then(year).cast(pl.String).str.zfill(4)
+    date = pl.when(pl.col("ordinal").is_null()).then(
+        pl.format("{}-{}-{}", year, month, day).str.to_date("%F", strict=False)
     )
-    dated = reordered.fill_null(pl.col("text")) if date_format is None else pl.col("text")
-    day = pl.coalesce(_iso_day(dated.str.extract_groups(rf"^{form}(?:(?:t|,?\s+){_CLOCK})?$").struct) for form in _DAYS)
-
-    if dtype == pl.Time:
-        iso: pl.Expr = pl.when(pl.col("text").str.contains(f"^{_CLOCK}$")).then(_iso_clock())
-    elif dtype == pl.Date:
-        iso = pl.when(_iso_clock().str.contains(r"^00:00:00\.0+$")).then(day)
-    else:
-        iso = pl.format("{}T{}", day, _iso_clock())
-    reason = (
-        pl.when((a.is_not_null() & first.is_null()) | pl.col("text").str.contains(_SHORT_YEAR))
-        .then(pl.lit(_AMBIGUOUS if date_format is None else f"does not match date_format={date_format!r}"))
-        .when(pl.col("zone").is_not_null() & (dtype == pl.Datetime and not dtype.time_zone))
-        .then(pl.lit("has a time zone; declare it as pl.Datetime(time_zone='UTC')"))
+    date = date.otherwise(pl.format("{}-{}", year, "ordinal").str.to_date("%Y-%j", strict=False))
+    hour = (
+        pl.when(half.is_null())
+        .then(hour.fill_null(0))
+        .when(hour.is_between(1, 12))
+        .then(hour % 12 + (half == "pm") * 12)
     )
-    found = parts.select(iso=iso, reason=reason)
-    return plain(text, dtype, date_format).fill_null(_parse(found["iso"], dtype)), found["reason"]
+    minute, second = _number("minute").fill_null(0), _number("second").fill_null(0)
+    seconds = date.cast(pl.Int64) * 86400 + hour * 3600 + minute * 60 + second
+    return (
+        pl.when("fits", pl.col("epoch").is_null(), hour < 24, minute < 60, second < 60)
+        .then(seconds * 1000)
+        .cast(pl.Datetime("ms"))
+    )
 
 
-def _iso_day(parts: Any) -> pl.Expr:
-    month = parts.field("month").replace(_MONTH_NUMBERS)
-    return pl.format("{}-{}-{}", parts.field("year"), month.str.zfill(2), parts.field("day").str.zfill(2))
+def spelled_otherwise(
+    text: pl.Series, dtype: Any, patterns: Sequence[str], day_first: bool | None, epoch_unit: str
+) -> pl.DataFrame:
+    """Each `text` with its `value` or, where it is known, the `reason` why it has none."""
+    local, zone, has_zone = pl.col("local"), getattr(dtype, "time_zone", None), pl.col("zone").is_not_null()
+    offset = _number(pl.col("zone").str.replace_all("[a-z:]", "").str.pad_end(5, "0"))
+    offset = offset.sign() * (offset.abs() // 100 * 3600 + offset.abs() % 100 * 60)
+    placed = local.dt.replace_time_zone(zone, ambiguous="null", non_existent="null")
+    seconds = pl.when(has_zone).then(local.dt.epoch("s") - offset).otherwise(placed.dt.epoch("s"))
 
-
-def _iso_clock() -> pl.Expr:
-    """Midnight where there is no time."""
-    hour, half = pl.col("hour").cast(pl.Int32).fill_null(0), pl.col("half")
-    hour = pl.when(half.is_null()).then(hour).when(hour.is_between(1, 12)).then(hour % 12 + (half == "pm") * 12)
-    zone = pl.col("zone").str.replace("^[a-z]+$", "Z").fill_null("")
-    minute, second, fraction = (pl.col(part).fill_null("00") for part in ("minute", "second", "fraction"))
-    return pl.format("{}:{}:{}.{}{}", hour.cast(pl.String).str.zfill(2), minute, second, fraction, zone)
+    # In 128 bits of attoseconds nothing wraps or is rounded, so both can be refused.
+    second, fraction = pl.lit(10**18, pl.Int128), _number(pl.col("fraction").str.pad_end(18, "0")).fill_null(0)
+    counted = pl.col("epoch").cast(pl.Decimal(38, 9), strict=False).to_physical() * 10 ** (9 - DIGITS[epoch_unit])
+    instant = (seconds % 86400 if dtype == pl.Time else seconds).cast(pl.Int128) * second + fraction
+    tick = second * 86400 if dtype == pl.Date else second // 10 ** DIGITS[getattr(dtype, "time_unit", "ns")]
+    parts = (
+        _parts(text, patterns).with_columns(local=_local_time(day_first)).with_columns(at=instant.fill_null(counted))
+    )
+    at = pl.col("at")
+    ticks = (at // tick).cast(pl.Int64, strict=False)
+    is_too_far = (at.is_not_null() & ticks.is_null()) | ~(counted // second).is_between(-62135596800, 253402300799)
+    is_open = (
+        (day_first is None) & (pl.max_horizontal(_number("a"), _number("b")) <= 12) & (_number("a") != _number("b"))
+    )
+    reasons = {
+        _AMBIGUOUS: is_open,
+        "has a time zone; declare it as pl.Datetime(time_zone='UTC')": has_zone & (zone is None),
+        f"is a local time that {zone} skips or repeats when its clocks change for daylight saving; "
+        "it needs its offset": local.is_not_null() & seconds.is_null(),
+        f"is out of the range of {dtype} (ns spans the years 1678 to 2261, and other units 1 to 9999)": is_too_far,
+        f"is no valid {dtype}: it has {'a time of day' if dtype == pl.Date else 'too many digits after the second'}": at
+        % tick
+        != 0,
+    }
+    reason = pl.coalesce(pl.when(holds).then(pl.lit(words)) for words, holds in reasons.items())
+    return parts.select("text", value=pl.when(reason.is_null()).then(ticks).cast(dtype), reason=reason)

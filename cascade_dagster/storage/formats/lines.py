@@ -8,7 +8,7 @@ import polars as pl
 
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import Format
-from cascade_dagster.storage.formats.text import BOM, Block, Text, TextTable, bytes_per_row
+from cascade_dagster.storage.formats.text import Parsed, Text, TextTable, bytes_per_row
 from cascade_dagster.storage.manifests import Manifest
 
 
@@ -18,11 +18,10 @@ class Lines(Format):
     encoding: str = "utf-8"
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> LinesTable:
-        text, head = Text(file=file, encoding=self.encoding).head()
-        start = len(BOM) * head.startswith(BOM)
+        text, start, head = Text(file, self.encoding).head()
         return LinesTable(text=text, schema={"line": pl.String()}, start=start, bytes_per_row=bytes_per_row(head, text))
 
 
 class LinesTable(TextTable):
-    def parse(self, block: Block) -> tuple[pl.DataFrame, None]:
-        return self.lines(block), None
+    def parse(self, block: bytes) -> Parsed:
+        yield self.lines(block).select("line"), None

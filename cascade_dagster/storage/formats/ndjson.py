@@ -1,32 +1,40 @@
-"""JSON Lines: one object a line. pyarrow parses strictly; a block that it refuses is halved down to the bad lines."""
+"""JSON Lines: one object a line, read by the same rules at every depth and by whichever parser can take the block."""
 
 from __future__ import annotations
 
-import re
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
-import numpy as np
 import polars as pl
-import pyarrow as pa
-from pyarrow import json as arrow_json
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Schema, concat, contains, empty, map_leaves
+from cascade_dagster.frames import MIB, Schema, contains
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.formats.base import WritableFormat
+from cascade_dagster.storage.formats import json_parsers as parsers
+from cascade_dagster.storage.formats.base import Inspected, WritableFormat
 from cascade_dagster.storage.formats.csv_titles import plain_name
-from cascade_dagster.storage.formats.spellings import Spelling, convert
-from cascade_dagster.storage.formats.text import BOM, Block, Text, TextTable, bytes_per_row, stored_types
+from cascade_dagster.storage.formats.json_shapes import MOST_FIELDS, Shape
+from cascade_dagster.storage.formats.json_values import Typing
+from cascade_dagster.storage.formats.spellings import Evidence, Spelling, evidence_in, has_spellings
+from cascade_dagster.storage.formats.text import (
+    Parsed,
+    Text,
+    TextTable,
+    bytes_per_row,
+    joined,
+    stored_types,
+    with_one_spelling,
+)
 from cascade_dagster.storage.manifests import Manifest
 
-DEEPEST = 64
 _LINES_EXAMINED = 100
-_STRING = r'"(?:[^"\\]|\\.)*"'
-_NOT_ONE_OBJECT = "the line is not one JSON object"
+_LINES_SAMPLED = 16
+_LINES_RETRIED = 1000
+_SURVEYED_BYTES = 4 * MIB
+_SURVEY_LANES = 4  # fixed, so that the schema does not depend on the machine
 
 
 @dataclass(frozen=True)
@@ -46,35 +54,52 @@ class Ndjson(WritableFormat):
         return cls(stored_types(manifest))
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Table:
-        text, head = Text(file=file, encoding=self.encoding).head()
-        table = _Table(
-            text=text,
-            schema={name: dtype for name, dtype in self.types if name not in file.folder_columns},
-            start=len(BOM) * head.startswith(BOM),
-            bytes_per_row=bytes_per_row(head, text),
-            spelling=self.spelling,
+        text, start, head = Text(file, self.encoding).head()
+        schema = {name: dtype for name, dtype in self.types if not manifest or name not in manifest.partition_by}
+        table = _Table(text=text, schema=schema, start=start, bytes_per_row=bytes_per_row(head, text))
+        first = table.filled(head)["line"].head(_LINES_EXAMINED)
+        table = replace(table, template=parsers.template(first[0]) if len(first) else {}, is_inferred=not self.types)
+        if not self.types:  # of an output without rows, the engine's record is all that there is
+            return replace(table, schema=dict(stored_types(manifest)) if manifest and not file.size else {})
+        shape, wanted = _learned(Shape(), first), schema.keys() - file.folder_columns
+        if wanted and not shape.fields.keys() & table.carried_by(shape).keys():
+            shape = table.surveyed([table])[0]
+        carried = table.carried_by(shape)
+        if wanted and shape.votes and len(shape.parts) <= MOST_FIELDS and not shape.fields.keys() & carried.keys():
+            raise CascadeError(f"{file.path}: no line has any of the declared fields {list(schema)}")
+        evidence = (
+            _evidence(head, schema) if not manifest and contains(pl.Struct(schema), has_spellings) else frozenset()
         )
-        body = head[table.start :]
-        if self.types:
-            return replace(table, respelled=_respelled(file.path, body, table.schema)).learned_from(body)
-        if manifest and not file.size:  # the engine's record of an output without rows
-            return replace(table, schema={name: map_leaves(dtype, _as_json) for name, dtype in stored_types(manifest)})
-        inferred = table.inferred()
-        if not inferred.schema:
-            _, faults = replace(inferred, stops_at_a_fault=True).parse(Block(body, 1))
-            for first in faults.sort("line_number").head(1).to_dicts():
-                raise CascadeError("{}, line {line_number}: {fault}".format(file.path, **first))
-        return inferred
+        return replace(table, carried=carried, evidence=evidence)
 
-    def agree(self, entries: Sequence[Entry], schemas: Sequence[Schema]) -> Schema:
-        """JSON leaves null fields out, so a file may lack a column that others have."""
-        agreed: Schema = {}
-        for entry, schema in zip(entries, schemas, strict=True):
-            try:
-                agreed = _united(agreed, schema)
-            except pa.ArrowException as error:
-                raise CascadeError(f"{entry.path} disagrees with {entries[0].path} or a later file: {error}") from None
-        return super().agree(entries[:1], [agreed])
+    def settled(self, inspected: Sequence[Any]) -> Sequence[Inspected]:
+        """Without a schema, every line is looked at: a field or a wider type may first appear on the last."""
+        if self.types:
+            return with_one_spelling(inspected, self.spelling)
+        jobs = [(index, lane) for index, table in enumerate(inspected) for lane in table.lanes()]
+        shape, unproved = Shape(), set()
+        with ThreadPoolExecutor(min(_SURVEY_LANES, os.cpu_count() or 1)) as pool:
+            surveys = pool.map(lambda job: inspected[job[0]].surveyed(job[1]), jobs)
+            for (index, _), (found, is_proved) in zip(jobs, surveys, strict=True):
+                shape.merge(found)
+                unproved |= set() if is_proved else {index}
+        if len(shape.parts) > MOST_FIELDS:
+            raise CascadeError(f"{inspected[0].text.file.path}: there are over {MOST_FIELDS:,} fields; pass schema=")
+        if not shape.fields:
+            for table in inspected:  # a file of bad lines is not an empty one
+                list(replace(table, schema={"": pl.Null()}, carried={"": pl.Null()}, columns=("",)).read(MIB, None))
+            return inspected
+        schema = {name: part.inferred() for name, part in shape.fields.items()}
+        many = f"has over {MOST_FIELDS:,} names in it; declare those that you need in schema=, or it as pl.String"
+        wide = {name: f"field {name!r} {many}" for name, part in shape.fields.items() if part.leaves() > MOST_FIELDS}
+        schema |= dict.fromkeys(wide, pl.String())
+        return [
+            replace(table, schema=schema, carried=schema, unreadable=wide, is_proved=index not in unproved)
+            for index, table in enumerate(inspected)
+        ]
+
+    def unreadable(self, inspected: Any) -> Mapping[str, str]:
+        return dict(inspected.unreadable)
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
@@ -88,26 +113,6 @@ class Ndjson(WritableFormat):
         frame.write_ndjson(destination)
 
 
-def _respelled(path: str, head: bytes, declared: Schema) -> dict[str, str]:
-    """For declared fields that the file's start lacks, its one field of that name in another case or spacing."""
-    fields: dict[str, msgspec.Raw] = {}
-    for line in head.splitlines()[:_LINES_EXAMINED]:
-        with suppress(msgspec.DecodeError, RecursionError):  # reading reports or traps the line
-            fields |= msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-
-    def is_alike(a: str, b: str) -> bool:
-        return plain_name(a) == plain_name(b) and a.startswith("_") == b.startswith("_")  # `_id` is not `id`
-
-    respelled: dict[str, str] = {}
-    for name in declared.keys() - fields.keys():
-        alike = [each for each in fields if each not in declared and is_alike(each, name)]
-        if len(alike) > 1 or set(alike) & set(respelled.values()):
-            raise CascadeError(f"{path}: {name!r} could be any of the fields {alike}; spell it as the file does")
-        if alike:
-            respelled[name] = alike[0]
-    return respelled
-
-
 def _has_non_finite(values: pl.Series) -> bool:
     if values.dtype == pl.Struct:
         return any(map(_has_non_finite, values.struct.unnest()))
@@ -116,189 +121,97 @@ def _has_non_finite(values: pl.Series) -> bool:
     return values.dtype.is_float() and not values.is_finite().all()
 
 
-def _arrow(schema: Schema) -> Any:
-    def plain(kind: Any) -> Any:
-        """The JSON parser knows only one kind of list."""
-        if pa.types.is_struct(kind):
-            return pa.struct([(field.name, plain(field.type)) for field in kind])
-        return pa.list_(plain(kind.value_type)) if kind.num_fields else kind
-
-    return pa.schema([(field.name, plain(field.type)) for field in empty(schema).to_arrow().schema])
+def _leaves(name: str, dtype: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(dtype, pl.Struct):
+        yield from (leaf for each in dtype.fields for leaf in _leaves(each.name, each.dtype))
+    else:
+        yield from _leaves(name, dtype.inner) if isinstance(dtype, pl.List | pl.Array) else [(plain_name(name), dtype)]
 
 
-def _united(a: Schema, b: Schema) -> Schema:
-    united = pa.unify_schemas([_arrow(a), _arrow(b)], promote_options="permissive")
-    return dict(pl.Schema(united))
+def _evidence(head: bytes, schema: Schema) -> Evidence:
+    """From the strings at any depth, each under the name that comes last before it."""
+    found = pl.Series("text", [head.decode()]).str.extract_all(r'"(?:[^"\\\n]|\\.)*"\s*:?').explode().to_frame()
+    is_name, text = pl.col("text").str.ends_with(":"), pl.col("text").str.extract('"(.*)"').str.replace_all(r"\\/", "/")
+    name = pl.when(is_name).then(text.str.replace_all(r"[\s_-]+", "").str.to_lowercase()).forward_fill()
+    return evidence_in(found.select(name=name, text=pl.when(~is_name).then(text)), _leaves("", pl.Struct(schema)))
 
 
-def _as_json(dtype: Any) -> Any:
-    """The type in which JSON carries a value: dates and categories are text, decimals are numbers or text."""
-    return pl.String() if dtype.is_temporal() or dtype in (pl.Categorical, pl.Enum) else dtype
+def _learned(shape: Shape, lines: pl.Series, weight: int = 1) -> Shape:
+    for found in parsers.objects(lines):
+        shape.add(None if isinstance(found, str) else found, weight)
+    return shape
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Table(TextTable):
-    spelling: Spelling
-    is_inferred: bool = False  # then no field is left out, and no text is converted
-    respelled: Mapping[str, str] = field(default_factory=dict)  # the file's name for a declared field
+    carried: Schema = field(default_factory=dict)  # `schema` as the parser reads it, under the file's own names
+    template: dict[str, str] = field(default_factory=dict)
+    is_inferred: bool = False
 
-    def inferred(self) -> _Table:
-        """Reads the whole file, since a field or a wider type may first appear on its last line."""
-        schema: Schema = {}
-        with_large_numbers: dict[str, pl.DataFrame] = {}
-        for block in self.blocks(4 * MIB):
-            for lines, parsed in self._parse_halves(self._objects(block)[0], None):
-                if isinstance(parsed, str):
-                    continue  # reading will report or trap it
-                rows = pl.DataFrame(parsed)
-                found = {name: map_leaves(dtype, _as_json) for name, dtype in rows.schema.items()}
-                large = (c.name for c in rows if c.dtype.is_numeric() and (c.cast(pl.Float64).abs() >= 2**53).any())
-                with_large_numbers |= dict.fromkeys(large, lines)
-                try:
-                    schema = _united(schema, found)
-                except pa.ArrowException:
-                    continue  # the first type stands, and reading blames the lines that differ
-        for name, lines in with_large_numbers.items():
-            if schema.get(name) == pl.Float64:
-                self._refuse_long_integers(lines)
-        return replace(self, schema=schema, is_inferred=True)
+    def filled(self, block: bytes) -> pl.DataFrame:
+        return self.lines(block).filter(pl.col("line").str.strip_chars(" \t\r") != "")
 
-    def _refuse_long_integers(self, lines: pl.DataFrame) -> None:
-        long = lines.filter(pl.col("line").str.replace_all(_STRING, "").str.contains(r"[:\s]-?\d{16,}\s*[,}]"))
-        if long.height:
-            raise CascadeError(
-                f"{self.text.file.path}, line {long['line_number'][0]}: an integer is too long for its column to be "
-                "read exactly; declare the column in schema=, as pl.UInt64 or pl.Decimal(38, 0)"
-            )
+    def carried_by(self, shape: Shape) -> Schema:
+        try:
+            return dict(shape.carrier(pl.Struct(self.schema)).to_schema())
+        except CascadeError as error:
+            raise CascadeError(f"{self.text.file.path}: {error}") from None
 
-    def learned_from(self, head: bytes) -> _Table:
-        def quoted(name: str) -> pl.Series:
-            """A parser would refuse a field that is quoted on only some lines."""
-            key = re.escape(msgspec.json.encode(self.respelled.get(name, name)))
-            return (
-                pl.Series(name, re.findall(key + rb'\s*:\s*"([^"]*)"', head), pl.Binary)
-                .cast(pl.String)
-                .str.replace_all("\\/", "/", literal=True)
-            )
+    def lanes(self) -> list[Sequence[_Table]]:
+        splits = replace(self, schema={"": pl.Null()}).splits((), 2 * _SURVEYED_BYTES, None)
+        count = -(-len(splits) // _SURVEY_LANES)
+        return [splits[start : start + count] for start in range(0, len(splits), count)]
 
-        texts = {name: quoted(name) for name, dtype in self.schema.items() if dtype.is_numeric() or dtype.is_temporal()}
-        learned = self.spelling.learned_from(texts, self.schema)
-        has_numbers = any(len(values) for name, values in texts.items() if self.schema[name].is_numeric())
-        return replace(self, spelling=learned if has_numbers else replace(learned, decimal=self.spelling.decimal))
+    def surveyed(self, splits: Sequence[_Table]) -> tuple[Shape, bool]:
+        """The lines' shape, and whether all follow the template.
 
-    def _objects(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The lines that are safe to parse, and those that are not."""
-        line = pl.col("line").str.strip_chars()
-        lines = self.lines(block).filter(line != "")
-        fault = (
-            pl.when(~(line.str.starts_with("{") & line.str.ends_with("}")))
-            .then(pl.lit(_NOT_ONE_OBJECT))
-            .when(_too_deep(lines["line"]))
-            .then(pl.lit(f"values are nested over {DEEPEST} deep"))
-        )
-        lines = lines.with_columns(fault=fault)
-        return lines.filter(pl.col("fault").is_null()), lines.drop_nulls("fault")
+        A block's first lines vote for it. The rest are looked at only if they hold something beyond the shape so far.
+        """
+        shape, is_proved = Shape(), True
 
-    def _parse_halves(self, lines: pl.DataFrame, schema: Schema | None) -> Iterator[tuple[pl.DataFrame, Any]]:
-        """In order, runs of lines with their Arrow table, and single lines with their fault."""
-        text = _as_declared(lines["line"], schema) if schema else lines["line"]
-        data = pa.py_buffer((text + "\n").str.join("").item().encode())
-        offsets = np.concatenate([[0], np.cumsum(text.str.len_bytes().to_numpy().astype(np.int64) + 1)])
-        pending = [(0, lines.height, None if schema is None else _arrow(schema))] if lines.height else []
-        while pending:
-            start, stop, fields = pending.pop()
-            parsed = _parse(data[offsets[start] : offsets[stop]], stop - start, fields, self.is_inferred)
-            if not isinstance(parsed, str) or stop - start == 1:
-                yield lines.slice(start, stop - start), parsed
+        def is_known(block: bytes) -> bool:
+            """The parser fills in every field for every line, so that must fit."""
+            cells = shape.leaves() * block.count(b"\n")
+            types = shape.inferred().to_schema() if shape.fields and cells < _SURVEYED_BYTES else None
+            return types is not None and parsers.by_arrow(block, types, "error") is not None
+
+        for block, _ in (each for split in splits for each in split.blocks(_SURVEYED_BYTES)):
+            first = block[: 1 << 16].split(self.text.newline, _LINES_SAMPLED)[:-1]
+            _learned(shape, pl.Series(first, dtype=pl.Binary).cast(pl.String), 0)
+            follows = parsers.follows(block, self.template, shape)
+            is_proved &= follows
+            if len(first) == _LINES_SAMPLED and (follows or is_known(block)):
+                weight = len(block) // sum(len(line) + 1 for line in first)
+                _learned(shape, pl.Series(first, dtype=pl.Binary).cast(pl.String), weight)
+                continue
+            for lines in self.filled(block)["line"].to_frame().iter_slices(_LINES_RETRIED):
+                step = _LINES_RETRIED // 10 if len(lines) == _LINES_RETRIED and is_known(joined(lines["line"])) else 1
+                _learned(shape, lines["line"].gather_every(step), step)
+        return shape, is_proved
+
+    def parse(self, block: bytes) -> Parsed:
+        stored = dict(zip(self.schema, self.carried, strict=True))
+        carried = {stored[name]: self.carried[stored[name]] for name in self.columns}
+        declared = {name: self.schema[name] for name in self.columns}
+        typing = Typing(declared, self.spelling, self.is_inferred)
+        # Lines that leave most fields out grow as they are parsed, so those are taken a few at a time.
+        most_rows = max(1, 4 * MIB // len([*_leaves("", pl.Struct(declared)), None]))
+        is_flat = not any(dtype.is_nested() for dtype in declared.values())
+        if len(block) / self.bytes_per_row < most_rows:
+            if is_flat and (self.is_proved or parsers.follows(block, self.template)):
+                whole = typing.of_texts(parsers.by_commas(block, self.template, list(carried)))
             else:
-                pending += [((start + stop) // 2, stop, fields), (start, (start + stop) // 2, fields)]
-
-    def _carried(self) -> Schema:
-        return {self.respelled.get(name, name): map_leaves(dtype, _as_json) for name, dtype in self.schema.items()}
-
-    def parse(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame]:
-        objects, unsafe = self._objects(block)
-        good, bad = [], [unsafe]
-        for lines, parsed in self._parse_halves(objects, self._carried()):
-            if isinstance(parsed, str):
-                bad.append(lines.with_columns(fault=pl.lit(parsed)))
-                if self.stops_at_a_fault:
-                    break
-                continue
-            if not self.schema:
-                continue
-            rows = pl.DataFrame(parsed)
-            converted = [
-                self._convert(rows[self.respelled.get(name, name)].alias(name), dtype)
-                for name, dtype in self.schema.items()
-            ]
-            lines = lines.with_columns(fault=pl.coalesce("fault", *(f for _, f in converted if f is not None)))
-            good.append(pl.DataFrame([values for values, _ in converted]).filter(lines["fault"].is_null()))
-            bad.append(lines.drop_nulls("fault"))
-        return concat(good, self.schema), pl.concat(bad)
-
-    def _convert(self, values: pl.Series, dtype: Any) -> tuple[pl.Series, pl.Series | None]:
-        """At any depth. A row's fault is the first among its parts."""
-        if values.dtype == pl.String:
-            return convert(values, dtype, self.spelling)
-        if values.dtype == dtype or not dtype.is_nested():
-            return values.cast(dtype), None
-        if isinstance(dtype, pl.Struct):
-            parts = [self._convert(values.struct.field(each.name), each.dtype) for each in dtype.fields]
-            built = pl.DataFrame([part for part, _ in parts]).to_struct()
-            faults = [fault for _, fault in parts if fault is not None]
-            fault = pl.select(pl.coalesce(faults)).to_series() if faults else None
-        else:
-            items, item_faults = self._convert(values.explode(keep_nulls=False), dtype.inner)
-            built, fault = _in_lists(items, values), None
-            if item_faults is not None:
-                fault = _in_lists(item_faults, values).list.drop_nulls().list.first()
-        return pl.select(pl.when(values.is_not_null()).then(built).cast(dtype).alias(values.name)).to_series(), fault
-
-
-def _as_declared(lines: pl.Series, schema: Schema) -> pl.Series:
-    """pandas writes the integers of a column with gaps as `12.0`, which the parser takes only without the point."""
-    integers = any(contains(dtype, lambda leaf: leaf.is_integer()) for dtype in schema.values())
-    if integers and lines.str.contains(r"\d\.0+\s*[,\]}]").any():
-        whole, other = r"(0|-?[1-9]\d{0,17})\.0+(\s*[,\]}])", r"([-+.\deE]+)"  # no match may start within a number
-        lines = lines.str.replace_all(f"({_STRING})|{whole}|{other}", "$1$2$3$4")
-    return lines
-
-
-def _in_lists(items: pl.Series, lists: pl.Series) -> pl.Series:
-    """The items, in lists as long as the given ones."""
-    offsets = pl.concat([pl.Series([0]), lists.list.len().fill_null(0).cast(pl.Int64).cum_sum()])
-    return pl.Series(pa.LargeListArray.from_arrays(offsets.to_arrow(), items.to_arrow()))
-
-
-def _parse(data: pa.Buffer, count: int, fields: pa.Schema | None, is_inferred: bool) -> Any:
-    """The table of `count` lines, or what is wrong with them. A number in quotes is read as text, to be converted."""
-    others = "error" if is_inferred else "ignore"
-    options = {} if fields is None else {"explicit_schema": fields, "unexpected_field_behavior": others}
-    read = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-    try:
-        rows = arrow_json.read_json(pa.BufferReader(data), read, arrow_json.ParseOptions(**options))
-    except pa.ArrowException as error:
-        fault = re.sub(r" in row \d+|(?<=couldn't parse).*|(?<=requires scale).*|JSON parse error: ", "", str(error))
-        if "unexpected field" in fault:  # inferring the schema passed this line over, and the reason is the fault
-            cause = _parse(data, count, None, False)
-            return cause if isinstance(cause, str) else "its fields' types are not those of earlier lines; pass schema="
-        quoted = re.match(r"Column\(/(.*)\) changed from (?:number|boolean) to string", fault)
-        if fields is None or is_inferred or not quoted or (index := fields.get_field_index(quoted[1])) < 0:
-            misfit = r"field \1 is a JSON \3, not a \2: a field must keep one JSON type, and dates must be text"
-            return re.sub(r"Column\(/(.*)\) changed from (\w+) to (\w+)", misfit, fault)
-        return _parse(data, count, fields.set(index, pa.field(quoted[1], pa.string())), False)
-    return rows if rows.num_rows == count or not rows.num_columns else _NOT_ONE_OBJECT
-
-
-def _too_deep(lines: pl.Series) -> pl.Series:
-    """The parser recurses, so depth is checked first. Few lines have enough brackets to need counting."""
-    deep = pl.repeat(False, len(lines), eager=True)
-    suspects = (lines.str.count_matches(r"[\[{]") > DEEPEST).arg_true()
-    if suspects.is_empty():
-        return deep
-    brackets = "[" + lines.gather(suspects).str.replace_all(rf"{_STRING}|[^\[\]{{}}]", "")
-    steps = np.where(np.isin(np.frombuffer(brackets.str.join("").item().encode(), np.uint8), list(b"[{")), 1, -1)
-    starts = (brackets.str.len_bytes().cum_sum() - brackets.str.len_bytes()).to_numpy()
-    depth = np.cumsum(steps)
-    return deep.scatter(suspects, np.maximum.reduceat(depth, starts) - depth[starts] > DEEPEST)
+                whole = typing.of_parsed(parsers.by_arrow(block, carried))
+            if whole and whole[1] is None:
+                yield whole[0], None
+                return
+        for lines in self.filled(block).iter_slices(min(_LINES_RETRIED, most_rows)):
+            if (
+                not (typed := typing.of_parsed(parsers.by_arrow(joined(lines["line"]), carried)))
+                or typed[1] is not None
+            ):
+                texts, faults = parsers.by_lines(lines["line"], carried, declared)
+                rows, misfits = typing.of_texts(texts)
+                typed = rows, faults if misfits is None else faults.fill_null(misfits)
+            lines = lines.with_columns(fault=pl.lit(typed[1], pl.String))
+            yield typed[0].filter(lines["fault"].is_null()), lines.drop_nulls("fault")

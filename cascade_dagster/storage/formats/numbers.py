@@ -9,7 +9,10 @@ import polars as pl
 _SPACING = "[ '\u2019\u00a0\u202f\u2009]"
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
 UNSHOWN = "?"
-"""The mark of a file whose start shows none. Its `1.500` is one and a half, so a later decimal comma is refused."""
+"""The mark of a source that shows none. Its `1.500` is one and a half, so a later decimal comma is refused."""
+
+MIXED = "both"
+"""The mark of a source that shows both. Only values that need no mark to be known are read."""
 
 _AMBIGUOUS = "is ambiguous: its mark may be a decimal one or may group thousands; pass decimal='.' or decimal=','"
 
@@ -21,16 +24,13 @@ def _pattern(mark: str) -> str:
     return rf"^[+-]?(?:(?:{grouped}|\d+)(?:{point}\d*)?|{point}\d+){_EXPONENT}$"
 
 
-def _signed(text: pl.Series) -> pl.Series:
+def _signed(text: pl.Expr) -> pl.Expr:
     """Typographic minus signs, accountants' brackets and trailing minus signs as a leading hyphen."""
     return text.str.replace("^\u2212", "-").str.replace(r"^\(([^+-].*)\)$|^([^+-].*)-$", "-${1}${2}")
 
 
-def evident_mark(text: pl.Series) -> str | None:
-    """The one decimal mark that some values can only have; None if some can only have the other."""
-    point, comma = (_signed(text).str.contains(_pattern(mark)) for mark in ".,")
-    only_point, only_comma = (point & ~comma).any(), (comma & ~point).any()
-    return (None if only_comma else ".") if only_point else "," if only_comma else UNSHOWN
+def can_have(text: pl.Expr, mark: str) -> pl.Expr:
+    return _signed(text).str.contains(_pattern(mark))
 
 
 def plain(text: pl.Series, dtype: Any, mark: str | None) -> pl.Series:
@@ -38,36 +38,37 @@ def plain(text: pl.Series, dtype: Any, mark: str | None) -> pl.Series:
     values = text.cast(dtype, strict=False)
     if dtype.is_integer():
         return values
-    if mark == ",":
-        values = _unless(text.str.contains(".", literal=True), values)
+    if mark in (",", MIXED):
+        values = values.set(text.str.contains(".", literal=True), None)
     if dtype.is_decimal():
-        return _unless(text.str.contains(rf"\.\d{{{dtype.scale}}}\d*[1-9]|[eE]"), values)
+        return values.set(text.str.contains(rf"\.\d{{{dtype.scale}}}\d*[1-9]|[eE]"), None)
     return (
-        _unless(values.is_infinite() & ~text.str.contains("(?i)inf"), values) if values.is_infinite().any() else values
+        values.set(values.is_infinite() & ~text.str.contains("(?i)inf"), None) if values.is_infinite().any() else values
     )
 
 
-def _unless(wrong: pl.Series, values: pl.Series) -> pl.Series:
-    return pl.select(pl.when(~wrong).then(values).alias(values.name)).to_series()
+def spelled_otherwise(text: pl.Series, dtype: Any, mark: str | None) -> pl.DataFrame:
+    """Each `text` with its `value` or, where it is known, the `reason` why it has none."""
+    given, point, comma = pl.col("text"), pl.col("."), pl.col(",")
 
+    def read_with(each: str) -> pl.Expr:
+        digits = _signed(given).str.replace_all(f"{_SPACING}|{',' if each == '.' else '[.]'}", "").str.replace(",", ".")
+        return pl.when(can_have(given, each)).then(digits).alias(each)
 
-def spelled_otherwise(text: pl.Series, dtype: Any, mark: str | None) -> tuple[pl.Series, pl.Series]:
-    """The values, and the reason for those that are ambiguous."""
-    text = _signed(text)
-
-    def read_with(each: str) -> pl.Series:
-        digits = text.str.replace_all(f"{_SPACING}|{',' if each == '.' else '[.]'}", "").str.replace(",", ".")
-        return _unless(~text.str.contains(_pattern(each)), digits)
-
-    point, comma = read_with("."), read_with(",")
     if mark in (".", ","):
-        digits, ambiguous = point if mark == "." else comma, pl.repeat(False, len(text), eager=True)
+        digits, is_open = pl.col(mark), pl.lit(False)
     else:
-        ambiguous = (point != comma).fill_null(False) | (point.is_null() & comma.is_not_null() & (mark == UNSHOWN))
-        digits = _unless(ambiguous, point.fill_null(comma))
-    if dtype.is_float():
-        values = plain(digits.fill_null(_unless(text.str.contains(r"\d"), text)), dtype, ".")
-    else:
-        # An exponent may stand for digits that a spreadsheet has dropped, so exact types refuse it.
-        values = plain(digits.str.replace(r"\.0*$", ""), dtype, ".")
-    return values, pl.select(pl.when(ambiguous).then(pl.lit(_AMBIGUOUS))).to_series()
+        is_open = (point != comma).fill_null(False) | (point.is_null() & comma.is_not_null() & (mark == UNSHOWN))
+        digits = pl.when(~is_open).then(point.fill_null(comma))
+    reasons = {
+        _AMBIGUOUS: is_open,
+        f"is no valid {dtype}: it is out of range, or has digits that the type would drop": digits.is_not_null(),
+        f"has a decimal mark that is not {mark!r}; a source has one, which decimal= sets": point.fill_null(
+            comma
+        ).is_not_null(),
+    }
+    reason = pl.coalesce(pl.when(holds).then(pl.lit(words)) for words, holds in reasons.items())
+    # An exponent may stand for digits that a spreadsheet has dropped, so exact types refuse it.
+    digits = digits.fill_null(pl.when(~given.str.contains(r"\d")).then(given)).str.replace(r"\.0*$", "")
+    found = text.to_frame("text").with_columns(map(read_with, ".,")).select("text", value=digits, reason=reason)
+    return found.with_columns(value=plain(found["value"], dtype, "."))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,25 +11,60 @@ import polars as pl
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.storage.formats import dates, numbers
 
+Evidence = frozenset[tuple[str, bool]]
+"""What values show (a decimal mark, "day" or "month" first), and whether their column's type is declared."""
+
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_NUMBER_CAUSES = {
+    r"\p{Sc}|%|^[A-Z]{3} ?-?\d|\d ?[A-Z]{3}$": "has a currency or percent sign; read it as text, and remove that",
+}
+_DATE_CAUSES = {
+    r"^-?[\d.]+$": "is a number; if it counts from 1970, give its unit, as in epoch_unit='s'",
+    r"^\d{1,2}[-/. ](?:\d{1,2}|\pL+)[-/. ]\d\d\b": "has a year of two digits; say how it is written with date_format=",
+    r":\d\d.* [A-Z]{2,4}T\b": "names a time zone, which can mean several offsets; only an offset is read",
+}
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """What settles `1,234` and `03/04/2025`: the user's options, or else other values at the start of the file."""
+    """What settles `1,234` and `03/04/2025`: the user's options, or else the other values of the source."""
 
     decimal: str | None = None
     date_format: str | None = None
+    epoch_unit: str | None = None
     day_first: bool | None = None
+    is_bare: bool = False  # the text is a JSON number
 
-    def learned_from(self, texts: Mapping[str, pl.Series], types: dict[str, pl.DataType]) -> Spelling:
-        def values(test: Any) -> pl.Series:
-            columns = [texts[name] for name, dtype in types.items() if name in texts and test(dtype)]
-            return pl.concat([pl.Series([], dtype=pl.String), *columns]).str.strip_chars()
+    def settled(self, evidence: Iterable[Evidence]) -> Spelling:
+        """Undeclared columns have a say only where the declared ones show nothing."""
+        seen = frozenset().union(*evidence)
 
-        decimal = self.decimal or numbers.evident_mark(values(lambda dtype: dtype.is_numeric()))
-        day_first = dates.evident_order(values(lambda dtype: dtype in (pl.Date, pl.Datetime)))
-        return replace(self, decimal=decimal, day_first=day_first)
+        def shown(*choices: str) -> list[str]:
+            return [each for each in choices if (each, True) in seen] or [c for c in choices if (c, False) in seen]
+
+        marks, orders = shown(".", ","), shown("day", "month")
+        mark = numbers.MIXED if len(marks) > 1 else marks[0] if marks else numbers.UNSHOWN
+        return replace(self, decimal=self.decimal or mark, day_first=orders == ["day"] if len(orders) == 1 else None)
+
+
+def evidence_in(texts: pl.DataFrame, declared: Iterable[tuple[str, pl.DataType]]) -> Evidence:
+    """From `name` and `text`. An undeclared column counts if all its values are numbers, or all are dates."""
+    text, types = pl.col("text"), dict(declared)
+    point, comma = numbers.can_have(text, "."), numbers.can_have(text, ",")
+    a, b = (text.str.extract(rf"^{dates.EITHER_ORDER}\b", group).cast(pl.Int8, strict=False) for group in (1, 2))
+    signs = {".": point & ~comma, ",": comma & ~point, "day": (a > 12) & (b <= 12), "month": (b > 12) & (a <= 12)}
+    values = texts.lazy().with_columns(text.str.strip_chars()).filter(text != "").unique()
+    columns = values.with_columns(**signs, number=point | comma, date=a.is_not_null()).group_by("name")
+    found = set()
+    for column in columns.agg(pl.col(*signs).any(), pl.col("number", "date").all()).collect().to_dicts():
+        if (dtype := types.get(column["name"])) is not None:
+            column |= {"number": dtype.is_numeric(), "date": dtype.is_temporal()}
+        found |= {(s, dtype is not None) for s in signs if column[s] and column["number" if s in ".," else "date"]}
+    return frozenset(found)
+
+
+def has_spellings(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or dtype.is_temporal()
 
 
 def check_convertible(name: str, dtype: pl.DataType) -> None:
@@ -40,40 +75,45 @@ def check_convertible(name: str, dtype: pl.DataType) -> None:
 
 def convert(text: pl.Series, dtype: Any, spelling: Spelling) -> tuple[pl.Series, pl.Series | None]:
     """The values, and what is wrong with each text that gave none; None if all did."""
-    if dtype in (pl.String, pl.Binary, pl.Categorical):
+    if dtype in (pl.String, pl.Binary, pl.Categorical) or text.dtype == dtype:
         return text.cast(dtype), None
     values = _plain(text, dtype, spelling)
     if values.null_count() == text.null_count():
         return values, None
-    # Only a batch with other spellings pays for reading them.
-    text = text.str.strip_chars().replace("", None)
-    odd = (values.is_null() & text.is_not_null()).arg_true()
-    read, reasons = _spelled_otherwise(text.gather(odd), dtype, spelling)
-    position = pl.repeat(None, len(text), dtype=pl.UInt32, eager=True).scatter(odd, pl.int_range(len(odd), eager=True))
-    values = values.fill_null(read.gather(position))
-    if not read.has_nulls():
-        return values, None
-    reason = pl.format(
-        "column {} {}",
-        pl.lit(repr(text.name)),
-        pl.lit(reasons).fill_null(f"is no valid {dtype} (if it stands for no value in a CSV file, pass null_values=)"),
-    )
-    return values, pl.select(pl.when(read.is_null()).then(reason)).to_series().gather(position)
+    # Only a batch with other spellings pays for reading them, and for each only once.
+    odd = text.set(values.is_not_null(), None).str.strip_chars().replace("", None).alias("text")
+    read = _spelled_otherwise(odd.drop_nulls().unique(), dtype, spelling)
+    causes = _NUMBER_CAUSES if dtype.is_numeric() else _DATE_CAUSES if dtype in (pl.Date, pl.Datetime) else {}
+    if spelling.date_format and causes is _DATE_CAUSES:
+        causes = {r"\d": f"does not match date_format={spelling.date_format!r}"}
+    causes = causes | {r"^\D*$": f"is no valid {dtype} (if it stands for no value in a CSV file, pass null_values=)"}
+    likely = (pl.when(pl.col("text").str.contains(pattern)).then(pl.lit(words)) for pattern, words in causes.items())
+    reason = pl.lit(f"column {text.name!r} ") + pl.coalesce("reason", *likely, pl.lit(f"is no valid {dtype}"))
+    read = read.with_columns(reason=pl.when(pl.col("value").is_null()).then(reason))
+    found = odd.to_frame().join(read, "text", "left", maintain_order="left")
+    return values.fill_null(found["value"]), found["reason"] if read["value"].has_nulls() else None
 
 
 def _plain(text: pl.Series, dtype: Any, spelling: Spelling) -> pl.Series:
     if dtype.is_numeric():
         return numbers.plain(text, dtype, spelling.decimal)
     if dtype.is_temporal():
-        return dates.plain(text, dtype, spelling.date_format)
+        return text.clear(len(text)).cast(dtype) if spelling.date_format else dates.plain(text, dtype)
     if dtype == pl.Boolean:
         return text.str.to_lowercase().replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)
     return text.cast(dtype, strict=False)
 
 
-def _spelled_otherwise(text: pl.Series, dtype: Any, spelling: Spelling) -> tuple[pl.Series, pl.Series]:
+def _spelled_otherwise(text: pl.Series, dtype: Any, spelling: Spelling) -> pl.DataFrame:
     if dtype.is_numeric():
         return numbers.spelled_otherwise(text, dtype, spelling.decimal)
-    if dtype.is_temporal():
-        return dates.spelled_otherwise(text, dtype, spelling.date_format, spelling.day_first)
-    return _plain(text, dtype, spelling), text.clear(len(text))
+    if not dtype.is_temporal():
+        return text.to_frame().with_columns(value=_plain(text, dtype, spelling), reason=None)
+    unit = spelling.epoch_unit or getattr(dtype, "time_unit", "s")
+    # The type's own unit is trusted only for a count of its usual length: seconds read as ms would all be in 1970.
+    length = 10 + dates.DIGITS[unit]
+    usual = rf"0|-?\d{{{length - 2},{length}}}" if spelling.is_bare else rf"\d{{{length}}}"
+    epoch = r"-?\d{1,19}(?:\.\d{1,9})?" if spelling.epoch_unit else rf"(?:{usual})(?:\.0+)?" * (dtype == pl.Datetime)
+    return dates.spelled_otherwise(
+        text, dtype, dates.spellings(dtype, spelling.date_format, epoch), spelling.day_first, unit
+    )

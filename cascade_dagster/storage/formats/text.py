@@ -1,37 +1,38 @@
-"""What all text formats share: decoded blocks of whole records, splits of a large file, and bad lines."""
+"""What all text formats share: UTF-8 blocks of whole records, splits of a large file, and bad lines."""
 
 from __future__ import annotations
 
 import codecs
 import os
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import Any, Self
 
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB, Batches, Schema, Size
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import BAD_LINE, MayMatch, Reject
+from cascade_dagster.storage.formats.spellings import Evidence, Spelling
 from cascade_dagster.storage.manifests import Manifest
 
 LONGEST_RECORD = 16 * MIB
-BOM = codecs.BOM_UTF8
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"PK\x03\x04", b"\xfd7zXZ")
 _TYPICAL_COMPRESSION = 6
 _HEAD_BYTES = MIB // 4
+_COUNTED_BYTES = 4 * MIB
 
-
-@dataclass(frozen=True)
-class Block:
-    """Whole records, as UTF-8, from line number `line`. Finding their end may have `proved` them well formed."""
-
-    data: bytes
-    line: int
-    proved: bool = False
+Parsed = Iterator[tuple[pl.DataFrame, pl.DataFrame | None]]
+"""Runs of good rows, each with any bad lines as `line_number` (from 0 in the block), `line` and `fault`."""
 
 
 def check_encoding(encoding: str) -> None:
@@ -42,7 +43,17 @@ def check_encoding(encoding: str) -> None:
         raise CascadeError(f"{encoding!r} is not an encoding that Python knows") from None
 
 
-@dataclass(frozen=True, kw_only=True)
+def matches(data: bytes, pattern: str) -> bool:
+    """By RE2, in linear time and without the GIL. The array copies nothing; pa.scalar would also import pandas."""
+    buffers = [None, pa.py_buffer(struct.pack("=2q", 0, len(data))), pa.py_buffer(data)]
+    return bool(pc.match_substring_regex(pa.Array.from_buffers(pa.large_binary(), 1, buffers), pattern).true_count)
+
+
+def joined(lines: pl.Series, end: str = "\n") -> bytes:
+    return bytes((lines + end).str.join("").cast(pl.Binary).item())
+
+
+@dataclass(frozen=True)
 class Text:
     """A file's text. Offsets count bytes of UTF-8, which are the file's own where it can be split."""
 
@@ -56,44 +67,52 @@ class Text:
 
     @property
     def is_seekable(self) -> bool:
-        return self.codec is None and self.is_utf8
+        return self.codec is None and codecs.lookup(self.encoding).name == "utf-8"
 
-    @property
-    def is_utf8(self) -> bool:
-        return codecs.lookup(self.encoding).name == "utf-8"
-
-    def chunks(self, size: int, start: int = 0, line: int = 1) -> Iterator[bytes]:
-        decoder = codecs.getincrementaldecoder(self.encoding)()
+    def chunks(self, size: int, start: int = 0) -> Iterator[bytes]:
         with files.open_input(self.file.path) as raw:
-            position = raw.seek(start) if self.is_seekable else 0
-            line = line if position else 1
             stream = pa.CompressedInputStream(raw, self.codec) if self.codec else raw
-            while True:
-                data = stream.read(size)
-                if not position and b"\0" in data[:2] and self.is_utf8:  # UTF-16 without its mark passes for UTF-8
-                    raise self.wrong_encoding(1)
-                try:
-                    chunk = decoder.decode(data, final=not data).encode()
-                except UnicodeError as error:
-                    before = data[: getattr(error, "start", 0)].decode(self.encoding, "replace").encode()
-                    raise self.wrong_encoding(line + before.count(self.newline)) from None
-                if not data:
-                    return
-                yield chunk[max(0, start - position) :] if not self.is_seekable else chunk
-                position += len(data if self.is_seekable else chunk)
-                line += chunk.count(self.newline)
+            stream = pa.transcoding_input_stream(stream, self.encoding, "utf-8")
+            try:
+                raw.seek(start) if self.is_seekable else stream.read(start)
+                yield from iter(partial(stream.read, size), b"")
+            except UnicodeError:
+                raise self._undecodable("") from None
 
-    def wrong_encoding(self, line: int) -> CascadeError:
+    def range(self, start: int, length: int) -> bytes:
+        return next(self.chunks(length, start), b"")
+
+    def line_at(self, offset: int) -> int:
+        """Counted only for a message or a trap, so that a clean file needs no pass from its start."""
+        whole, rest = divmod(offset, _COUNTED_BYTES)
+        return 1 + sum(map(self._line_ends, range(whole))) + self.range(offset - rest, rest).count(self.newline)
+
+    @lru_cache(1 << 16)  # noqa: B019
+    def _line_ends(self, index: int) -> int:
+        return self.range(index * _COUNTED_BYTES, _COUNTED_BYTES).count(self.newline)
+
+    def checked(self, data: bytes, start: int, line: int | None = None) -> bytes:
+        """The data at `start`, which must be UTF-8."""
+        try:
+            data.isascii() or data.decode()
+        except UnicodeDecodeError as error:
+            line = (line or self.line_at(start)) + data.count(self.newline, 0, error.start)
+            raise self._undecodable(f", line {line}") from None
+        return data
+
+    def _undecodable(self, place: str) -> CascadeError:
+        if not self.codec and files.read_range(self.file.path, 0, min(8, self.file.size)).startswith(_PACKED):
+            return CascadeError(f"{self.file.path} is compressed; unpack it, or end its name in .gz, .zst or .bz2")
         return CascadeError(
-            f"{self.file.path}, line {line}: this is not {self.encoding} text; give the file's encoding, "
+            f"{self.file.path}{place}: this is not {self.encoding} text; give the file's encoding, "
             "as in encoding='cp1252' (Windows) or encoding='utf-16' (Excel's Unicode text), or save it as UTF-8"
         )
 
     def too_long(self, line: int) -> CascadeError:
         return CascadeError(f"{self.file.path}, line {line}: a line is over {LONGEST_RECORD // MIB} MiB long")
 
-    def head(self) -> tuple[Text, bytes]:
-        """The text with its kind of line end, and its first whole lines."""
+    def head(self) -> tuple[Text, int, bytes]:
+        """The text with its kind of line end, its start after any byte-order mark, and its first whole lines."""
         head, is_all = b"", True
         for chunk in self.chunks(_HEAD_BYTES):
             if len(head) >= _HEAD_BYTES and (len(head.splitlines()) > 2 or len(head) > LONGEST_RECORD):
@@ -102,8 +121,9 @@ class Text:
             head += chunk
         if not is_all and len(head.splitlines()[0]) > LONGEST_RECORD:
             raise self.too_long(1)
-        newline = b"\r" if head.count(b"\r") > 2 * head.count(b"\n") else b"\n"
-        return replace(self, newline=newline), head if is_all else head[: head.rfind(newline) + 1]
+        text = replace(self, newline=b"\r" if head.count(b"\r") > 2 * head.count(b"\n") else b"\n")
+        start = 3 * head.startswith(codecs.BOM_UTF8)
+        return text, start, text.checked(head[start : None if is_all else head.rfind(text.newline) + 1], start, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,20 +134,21 @@ class TextTable(ABC):
     schema: Schema
     start: int
     stop: int | None = None  # set for a split that is one block
-    proved: bool = False
     line: int = 1
     bytes_per_row: float = 64
     columns: tuple[str, ...] = ()
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    evidence: Evidence = frozenset()
+    spelling: Spelling = field(default_factory=Spelling)
+    is_proved: bool = False  # an earlier pass found it well formed
     first_row: int | None = None
-    stops_at_a_fault: bool = False  # without a trap, finding the others is wasted work
 
     def whole_records(self, data: bytes) -> tuple[int, bool]:
         """How many bytes at the start are whole records, whatever follows them, and whether those are proved."""
-        return data.rfind(self.text.newline) + 1, False
+        return data.rfind(self.text.newline) + 1, self.is_proved
 
     @abstractmethod
-    def parse(self, block: Block) -> tuple[pl.DataFrame, pl.DataFrame | None]:
-        """The good rows, and any bad lines as `line_number`, `line` and `fault`."""
+    def parse(self, block: bytes) -> Parsed: ...
 
     @property
     def tokens(self) -> dict[int, str]:
@@ -143,54 +164,68 @@ class TextTable(ABC):
         rows = max(0, stop - self.start) / self.bytes_per_row
         return Size(rows, rows * (self.bytes_per_row / max(len(self.schema), 1) + 16) * len(self.columns))
 
-    def blocks(self, size: int) -> Iterator[Block]:
+    def blocks(self, size: int) -> Iterator[tuple[bytes, Self]]:
+        """Whole records, each with the table that knows their `line` and whether they are proved."""
+        if self.stop is not None:
+            yield self.text.checked(self.text.range(self.start, self.stop - self.start), self.start), self
+            return
         pending, line, newline = b"", self.line, self.text.newline
-        for chunk in self.text.chunks(size, self.start, self.line):
+        for chunk in self.text.chunks(size, self.start):
             pending += chunk
-            end, proved = self.whole_records(pending)
+            end, is_proved = self.whole_records(pending)
             if not end and len(pending) > LONGEST_RECORD and not (end := pending.find(newline) + 1):
                 raise self.text.too_long(line)
             if end:
-                yield Block(pending[:end], line, proved)
+                yield self.text.checked(pending[:end], 0, line), replace(self, line=line, is_proved=is_proved)
                 line += pending.count(newline, 0, end)
                 pending = pending[end:]
         if pending:
-            yield Block(pending, line)
+            yield self.text.checked(pending, 0, line), replace(self, line=line)
 
-    def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> Sequence[TextTable]:
-        """Only a pass from the start can tell a record's end from a quoted line end. It costs far less than parsing."""
-        whole = replace(self, columns=tuple(columns))
-        if not self.schema:
-            return []
-        if not self.text.is_seekable or files.is_remote(self.text.file.path) or self.text.file.size < 2 * split_bytes:
-            return [whole]
-        splits, start = [], self.start
-        for block in self.blocks(split_bytes // 2):
-            stop = start + len(block.data)
-            splits.append(replace(whole, start=start, stop=stop, line=block.line, proved=block.proved))
-            start = stop
-        return splits
+    def cuts(self, size: int) -> Iterator[tuple[int, bool]]:
+        """Where each split ends and whether it is proved, in a file whose records are lines."""
+        end = self.start
+        while (end := end + size) < self.text.file.size:
+            found = self.text.range(end, 4096).find(self.text.newline)
+            if found < 0 and (found := self.text.range(end, LONGEST_RECORD).find(self.text.newline)) < 0:
+                if end + LONGEST_RECORD < self.text.file.size:
+                    raise self.text.too_long(self.text.line_at(end))
+                break
+            if (end := end + found + 1) < self.text.file.size:
+                yield end, self.is_proved
+        yield self.text.file.size, self.is_proved
+
+    def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> Sequence[Self]:
+        whole, file = replace(self, columns=tuple(columns)), self.text.file
+        for name in self.unreadable.keys() & columns:
+            raise CascadeError(f"{file.path}: {self.unreadable[name]}")
+        if not self.schema or not self.text.is_seekable or files.is_remote(file.path) or file.size < 2 * split_bytes:
+            return [whole] if self.schema else []
+        cuts = pairwise([(self.start, False), *self.cuts(split_bytes // 2)])
+        return [replace(whole, start=start, stop=stop, is_proved=is_proved) for (start, _), (stop, is_proved) in cuts]
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
-        parser = replace(self, stops_at_a_fault=reject is None)
-        blocks = self.blocks(batch_bytes // 2)
-        if self.stop is not None:
-            data = files.read_range(self.text.file.path, self.start, self.stop - self.start)
-            blocks = iter([Block(data, self.line, self.proved)])
-        for block in blocks:
-            rows, bad = parser.parse(block)
-            if bad is not None and bad.height:
-                bad = bad.sort("line_number").with_columns(file=pl.lit(self.text.file.path))
-                if reject is None:
-                    raise CascadeError("{file}, line {line_number}: {fault}".format(**bad.row(0, named=True)))
-                reject(bad.select(list(BAD_LINE)).cast(pl.Schema(BAD_LINE)), bad["fault"])
-            yield rows.select(self.columns)
+        for block, table in self.blocks(batch_bytes // 2):
+            for rows, bad in table.parse(block):
+                if bad is not None and bad.height:
+                    first = table.line if self.stop is None else self.text.line_at(self.start)
+                    numbers = pl.col("line_number").cast(pl.Int64) + first
+                    bad = bad.sort("line_number").with_columns(numbers, file=pl.lit(self.text.file.path))
+                    if reject is None:
+                        raise CascadeError("{file}, line {line_number}: {fault}".format(**bad.row(0, named=True)))
+                    reject(bad.select(list(BAD_LINE)), bad["fault"])
+                yield rows
 
-    def lines(self, block: Block) -> pl.DataFrame:
+    def lines(self, block: bytes) -> pl.DataFrame:
         """The block's `line_number` and `line`, without line ends."""
         newline = self.text.newline.decode()
-        lines = pl.Series("line", [block.data.decode().removesuffix(newline)]).str.split(newline).explode()
-        return lines.str.strip_suffix("\r").to_frame().with_row_index("line_number", block.line)
+        lines = pl.Series("line", [block.decode().removesuffix(newline)]).str.split(newline).explode()
+        return lines.str.strip_suffix("\r").to_frame().with_row_index("line_number")
+
+
+def with_one_spelling(tables: Sequence[Any], given: Spelling) -> list[Any]:
+    spelling = given.settled(table.evidence for table in tables)
+    return [replace(table, spelling=spelling) for table in tables]
 
 
 def stored_types(manifest: Manifest) -> tuple[tuple[str, pl.DataType], ...]:
