@@ -118,7 +118,8 @@ def parts(options: argparse.Namespace) -> Rows:
 
 
 SUITES = {
-    each.__name__: each for each in (speed, tpch, text, python, gigabyte, limited, budget, techniques, parts, ray, scale)
+    each.__name__: each
+    for each in (speed, tpch, text, python, gigabyte, limited, budget, techniques, parts, ray, scale)
 }
 
 if __name__ == "__main__":

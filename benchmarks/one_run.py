@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import polars as pl
-
 import cascade_dagster as cd
 from benchmarks import offline_ray
 from benchmarks.techniques import TECHNIQUES

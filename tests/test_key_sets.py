@@ -68,6 +68,10 @@ def test_a_set_is_published_once_and_a_change_is_seen_by_the_next_run(run, tmp_p
     [
         ("keys.txt", "1\n\ntwo\n", 1, r"keys\.txt, line 3"),
         ("keys.csv", "alice\nbob\n", "alice", "header or a key"),
+        ("keys.csv", "admin\nuser1\nuser2\n", "admin", "header or a key"),
+        ("keys.csv", "root\n1001\n1002\n", "root", "header or a key"),
+        ("keys.csv", "ann\nk\nbob\n", "ann", "header or a key"),
+        ("keys.txt", "a\0\n\0", "a", "UTF-16"),
         ("keys.csv", "1x\n2\n", 1, "line 1"),
         ("keys.csv", "1\n2\nk\n3\n", 1, "line 3"),
         ("keys.txt", "name\twhy\nann\tspam\n", "ann", "line 1: a tab"),
@@ -119,6 +123,8 @@ def test_a_large_closure_is_loaded_once_by_each_worker(run):
         ("keys.csv", 'k\nSmith, J\n"a;b"\n', ["Smith, J", "a;b"]),
         ("keys.csv", "Blocked\nk,why\nann,spam\n", ["ann"]),
         ("keys.csv", "Blocked users\nk;why\nann;spam\n", ["ann"]),
+        ("keys.csv", "k\n ann \nbo\t\n", ["ann", "bo"]),
+        ("keys.csv", "a@b.org\nc@d.org\n", ["a@b.org", "c@d.org"]),
         ("keys.txt", '"Smith, J"\r\n"5"" nail"\r\n"a" and "b"\r\n', ["Smith, J", '5" nail', '"a" and "b"']),
     ],
 )

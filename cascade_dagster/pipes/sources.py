@@ -14,7 +14,6 @@ from cascade_dagster.pipes.arguments import as_trap, flatten, stage
 from cascade_dagster.pipes.pipe import Path, Pipe
 from cascade_dagster.pipes.sinks import check_character, check_format
 from cascade_dagster.plan.nodes import AssetSource, FileSource, TableSource, Trap
-from cascade_dagster.storage.formats import dates
 from cascade_dagster.storage.formats.base import Format
 from cascade_dagster.storage.formats.csv import Csv
 from cascade_dagster.storage.formats.lines import Lines
@@ -118,9 +117,7 @@ def read_lines(path: Paths, *, encoding: str = "utf-8", name: str | None = None,
 def _spelling(encoding: str, decimal: str | None, date_format: str | None, epoch_unit: str | None) -> Spelling:
     check_encoding(encoding)
     check_choice("decimal", decimal or ".", (".", ","))
-    check_choice("epoch_unit", epoch_unit or "s", tuple(dates.DIGITS))
-    if date_format:
-        dates.format_pattern(date_format)
+    check_choice("epoch_unit", epoch_unit or "s", ("s", "ms", "us", "ns"))
     return Spelling(decimal, date_format, epoch_unit)
 
 

@@ -206,7 +206,7 @@ class _Table(TextTable):
             fields = pl.read_csv(
                 self._headed(data),
                 has_header=False,
-                skip_lines=1,
+                skip_rows_after_header=1,
                 separator=self.dialect.separator,
                 quote_char=None,
                 schema={str(i): typed.get(self._fields.get(str(i), ""), pl.String) for i in range(last + 1)},

@@ -64,10 +64,10 @@ def format_pattern(date_format: str) -> str:
 
 
 def spellings(dtype: Any, date_format: str | None, epoch: str) -> list[str]:
-    """The patterns to try in turn. Other columns may be written unlike `date_format`, if they cannot be mistaken."""
+    """The patterns to try in turn. Beside `date_format` a source may have ISO dates, if they cannot be mistaken."""
     if dtype == pl.Time:
         return [f"{_CLOCK}(?<rest>)"]
-    days = _DAYS if not date_format else () if re.search("%[Yy].*%d.*%m", date_format) else _DAYS[:-1]
+    days = _DAYS if not date_format else () if re.search("%[Yy].*%d.*%m", date_format) else _DAYS[:1]
     forms = [rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?{day}(?:(?:t|,?\s+){_CLOCK})?(?<rest>)" for day in days]
     return [*map(format_pattern, filter(None, [date_format])), f"(?<epoch>{epoch})(?<rest>)", *forms]
 
@@ -121,10 +121,8 @@ def _local_time(day_first: bool | None) -> pl.Expr:
     day = pl.when(a.is_null()).then(_number(pl.col("day").fill_null("1"))).when(first).then(a).otherwise(b)
     year = pl.when(pl.col("year").str.len_bytes() == 2).then((year + 31) % 100 + 1969).otherwise(year)
     year = pl.when(pl.col("year").is_null()).then(1900).when(year > 0).then(year).cast(pl.String).str.zfill(4)
-    date = pl.when(pl.col("ordinal").is_null()).then(
-        pl.format("{}-{}-{}", year, month, day).str.to_date("%F", strict=False)
-    )
-    date = date.otherwise(pl.format("{}-{}", year, "ordinal").str.to_date("%Y-%j", strict=False))
+    date = pl.format("{}-{}-{}", year, month, day).str.to_date("%F", strict=False)
+    days = date.cast(pl.Int64) + (_number("ordinal") - date.dt.ordinal_day()).fill_null(0)
     hour = (
         pl.when(half.is_null())
         .then(hour.fill_null(0))
@@ -132,7 +130,7 @@ def _local_time(day_first: bool | None) -> pl.Expr:
         .then(hour % 12 + (half == "pm") * 12)
     )
     minute, second = _number("minute").fill_null(0), _number("second").fill_null(0)
-    seconds = date.cast(pl.Int64) * 86400 + hour * 3600 + minute * 60 + second
+    seconds = days * 86400 + hour * 3600 + minute * 60 + second
     return (
         pl.when("fits", pl.col("epoch").is_null(), hour < 24, minute < 60, second < 60)
         .then(seconds * 1000)

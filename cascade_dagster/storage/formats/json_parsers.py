@@ -1,8 +1,8 @@
-"""Three ways from JSON Lines to columns, the fastest first. The first two give None for a block that they cannot take."""
+"""Three ways from JSON Lines to columns, the fastest first. All must give the same rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import reduce
@@ -15,6 +15,7 @@ from pyarrow import json as arrow_json
 
 from cascade_dagster.frames import Schema, contains, empty, map_leaves
 from cascade_dagster.storage.formats.json_shapes import KINDS, REPEATED, Shape, load
+from cascade_dagster.storage.formats.spellings import has_spellings
 from cascade_dagster.storage.formats.text import matches
 
 DEEPEST = 64
@@ -48,7 +49,7 @@ def follows(block: bytes, prefixes: dict[str, str], shape: Shape | None = None) 
         return "|".join(["null", *(scalars[kind] for kind in scalars if not part or kind in part.votes)])
 
     line = ",".join(rf"\Q{prefix}\E(?:{value(name)})" for name, prefix in prefixes.items())
-    return bool(prefixes) and matches(block, rf"\A(?:{line}\}}\r?\n)+\z")
+    return bool(prefixes) and matches(block, rf"\A(?:{line}\}}(?:\r?\n|\z))+\z")
 
 
 def by_commas(block: bytes, prefixes: dict[str, str], names: Sequence[str]) -> pl.DataFrame:
@@ -91,7 +92,7 @@ def by_arrow(block: bytes, schema: Schema, others: str = "ignore") -> pl.DataFra
     return None
 
 
-def objects(lines: pl.Series) -> list[Any]:
+def objects(lines: Iterable[str]) -> list[Any]:
     """Each line's object, or what is wrong with it."""
     deep = f"values are nested over {DEEPEST} deep, or their brackets do not match"
 
@@ -122,7 +123,10 @@ def _walker(name: str, stored: Any, dtype: Any) -> Callable[[Any], Any]:
     fields = zip(stored.fields, dtype.fields, strict=True) if stored == pl.Struct else ()
     parts = {each.name: _walker(each.name, each.dtype, declared.dtype) for each, declared in fields}
     item = _walker(name, stored.inner, dtype.inner) if stored == pl.List else None
-    kind, is_exact = dict if stored == pl.Struct else list if item else None, dtype.is_decimal() or dtype.is_integer()
+    kind, is_exact = (
+        dict if stored == pl.Struct else list if item else None,
+        not dtype.is_float() and has_spellings(dtype),
+    )
 
     def walk(value: Any) -> Any:
         if value is None:

@@ -1,4 +1,4 @@
-"""JSON one line at a time: its values with nothing rounded or dropped, and the types that a field has been seen with."""
+"""JSON one line at a time: its values with nothing rounded or dropped, and the types that each field comes in."""
 
 from __future__ import annotations
 

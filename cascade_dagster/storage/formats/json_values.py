@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,15 +27,18 @@ class Typing:
     schema: Schema
     spelling: Spelling
     is_inferred: bool
+    has_escapes: bool
     is_text: bool = False  # the values are JSON text, as `"a"` and `12`
 
     def of_texts(self, texts: pl.DataFrame) -> Typed:
         return replace(self, is_text=True)._fields(texts, self.schema)
 
     def of_parsed(self, rows: pl.DataFrame | None) -> Typed | None:
-        return None if rows is None else self._fields(rows, self.schema)
+        """None if only the lines' text can tell, as whether a large float was an integer."""
+        typed = None if rows is None else self._fields(rows, self.schema)
+        return None if typed and self.is_inferred and typed[1] is not None else typed
 
-    def _fields(self, rows: pl.DataFrame, schema: Schema) -> Typed:
+    def _fields(self, rows: pl.DataFrame, schema: Mapping[str, Any]) -> Typed:
         parts = [self._typed(values.alias(name), schema[name]) for name, values in zip(schema, rows, strict=True)]
         return pl.DataFrame([values for values, _ in parts]), _first(*(fault for _, fault in parts))
 
@@ -57,13 +61,14 @@ class Typing:
         return pl.select(pl.when(is_kept).then(built).cast(dtype).alias(values.name)).to_series(), fault
 
     def _of_value(self, values: pl.Series, dtype: Any) -> tuple[pl.Series, pl.Series | None]:
-        if self.is_inferred:  # only its text shows whether a large float was an integer
+        if self.is_inferred:
             return values, _fault(values.abs() >= 2**53, values, _TOO_LONG) if dtype == pl.Float64 else None
         if values.dtype == pl.String:
             return convert(values, dtype, self.spelling) if dtype != pl.Null else self._of_text(values, dtype)
         return self._of_number(values if values.dtype == dtype else values.cast(pl.String), dtype)
 
     def _of_number(self, text: pl.Series, dtype: Any) -> tuple[pl.Series, pl.Series | None]:
+        text = text.str.replace(r"\.0+$", "") if dtype.is_temporal() else text
         return convert(text, dtype, replace(self.spelling, decimal=".", is_bare=True))
 
     def _of_text(self, text: pl.Series, dtype: Any) -> tuple[pl.Series, pl.Series | None]:
@@ -74,8 +79,7 @@ class Typing:
             values, fault = self._of_number(text, dtype)
         else:
             quoted = text.set(~is_quoted, None)
-            has_escapes = quoted.str.contains("\\", literal=True).any()
-            inner = quoted.str.json_decode(pl.String) if has_escapes else quoted.str.strip_chars('"')
+            inner = quoted.str.json_decode(pl.String) if self.has_escapes else quoted.str.strip_chars('"')
             values, fault = convert(inner, dtype, self.spelling)
             if not is_quoted.all():
                 bare, bare_fault = self._of_number(text.set(is_quoted, None), dtype)

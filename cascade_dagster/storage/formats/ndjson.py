@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import polars as pl
@@ -34,6 +35,7 @@ _LINES_EXAMINED = 100
 _LINES_SAMPLED = 16
 _LINES_RETRIED = 1000
 _SURVEYED_BYTES = 4 * MIB
+_MOST_CELLS = 1 << 22
 _SURVEY_LANES = 4  # fixed, so that the schema does not depend on the machine
 
 
@@ -136,7 +138,7 @@ def _evidence(head: bytes, schema: Schema) -> Evidence:
     return evidence_in(found.select(name=name, text=pl.when(~is_name).then(text)), _leaves("", pl.Struct(schema)))
 
 
-def _learned(shape: Shape, lines: pl.Series, weight: int = 1) -> Shape:
+def _learned(shape: Shape, lines: Iterable[str], weight: int = 1) -> Shape:
     for found in parsers.objects(lines):
         shape.add(None if isinstance(found, str) else found, weight)
     return shape
@@ -163,55 +165,52 @@ class _Table(TextTable):
         return [splits[start : start + count] for start in range(0, len(splits), count)]
 
     def surveyed(self, splits: Sequence[_Table]) -> tuple[Shape, bool]:
-        """The lines' shape, and whether all follow the template.
+        """The lines' shape, and whether they all follow the template."""
+        shape, blocks = Shape(), chain.from_iterable(split.blocks(_SURVEYED_BYTES) for split in splits)
+        return shape, all([*map(lambda each: self._survey(each[0], shape), blocks)])  # noqa: C417  # frees each block
 
-        A block's first lines vote for it. The rest are looked at only if they hold something beyond the shape so far.
-        """
-        shape, is_proved = Shape(), True
+    def _survey(self, block: bytes, shape: Shape) -> bool:
+        """A sample votes for the block. Its other lines are loaded only if they hold something beyond the shape."""
 
-        def is_known(block: bytes) -> bool:
-            """The parser fills in every field for every line, so that must fit."""
-            cells = shape.leaves() * block.count(b"\n")
-            types = shape.inferred().to_schema() if shape.fields and cells < _SURVEYED_BYTES else None
-            return types is not None and parsers.by_arrow(block, types, "error") is not None
+        def is_known(lines: bytes) -> bool:
+            fits = shape.fields and shape.leaves() * lines.count(b"\n") < _MOST_CELLS
+            return bool(fits) and parsers.by_arrow(lines, shape.inferred().to_schema(), "error") is not None
 
-        for block, _ in (each for split in splits for each in split.blocks(_SURVEYED_BYTES)):
-            first = block[: 1 << 16].split(self.text.newline, _LINES_SAMPLED)[:-1]
-            _learned(shape, pl.Series(first, dtype=pl.Binary).cast(pl.String), 0)
-            follows = parsers.follows(block, self.template, shape)
-            is_proved &= follows
-            if len(first) == _LINES_SAMPLED and (follows or is_known(block)):
-                weight = len(block) // sum(len(line) + 1 for line in first)
-                _learned(shape, pl.Series(first, dtype=pl.Binary).cast(pl.String), weight)
-                continue
-            for lines in self.filled(block)["line"].to_frame().iter_slices(_LINES_RETRIED):
-                step = _LINES_RETRIED // 10 if len(lines) == _LINES_RETRIED and is_known(joined(lines["line"])) else 1
-                _learned(shape, lines["line"].gather_every(step), step)
-        return shape, is_proved
+        if len(block) > _LINES_SAMPLED * 256:
+            starts = {0, *(block.find(b"\n", at) + 1 for at in range(0, len(block), len(block) // _LINES_SAMPLED))}
+            sample = [block[start : block.find(b"\n", start) + 1].decode() for start in sorted(starts)]
+            _learned(shape, sample, len(block) // (1 + sum(map(len, sample))))
+            if (follows := parsers.follows(block, self.template, shape)) or is_known(block):
+                return follows
+        for lines in self.filled(block).iter_slices(_LINES_RETRIED):
+            step = _LINES_EXAMINED if len(lines) > _LINES_EXAMINED and is_known(joined(lines["line"])) else 1
+            _learned(shape, lines["line"].gather_every(step), step)
+        return False
 
     def parse(self, block: bytes) -> Parsed:
         stored = dict(zip(self.schema, self.carried, strict=True))
         carried = {stored[name]: self.carried[stored[name]] for name in self.columns}
         declared = {name: self.schema[name] for name in self.columns}
-        typing = Typing(declared, self.spelling, self.is_inferred)
+        typing, typed = Typing(declared, self.spelling, self.is_inferred, has_escapes=b"\\" in block), None
         # Lines that leave most fields out grow as they are parsed, so those are taken a few at a time.
-        most_rows = max(1, 4 * MIB // len([*_leaves("", pl.Struct(declared)), None]))
-        is_flat = not any(dtype.is_nested() for dtype in declared.values())
+        most_rows = 1 + _MOST_CELLS // (1 + len([*_leaves("", pl.Struct(declared))]))
         if len(block) / self.bytes_per_row < most_rows:
+            is_flat = not any(dtype.is_nested() for dtype in declared.values())
             if is_flat and (self.is_proved or parsers.follows(block, self.template)):
-                whole = typing.of_texts(parsers.by_commas(block, self.template, list(carried)))
-            else:
-                whole = typing.of_parsed(parsers.by_arrow(block, carried))
-            if whole and whole[1] is None:
-                yield whole[0], None
-                return
+                typed = typing.of_texts(parsers.by_commas(block, self.template, list(carried)))
+            if typed is None or typed[1] is not None:
+                typed = typing.of_parsed(parsers.by_arrow(block, carried))
+        if typed:
+            yield (typed[0], None) if typed[1] is None else _divided(self.filled(block), *typed)
+            return
         for lines in self.filled(block).iter_slices(min(_LINES_RETRIED, most_rows)):
-            if (
-                not (typed := typing.of_parsed(parsers.by_arrow(joined(lines["line"]), carried)))
-                or typed[1] is not None
-            ):
+            if typed := typing.of_parsed(parsers.by_arrow(joined(lines["line"]), carried)):
+                yield _divided(lines, *typed)
+            else:
                 texts, faults = parsers.by_lines(lines["line"], carried, declared)
-                rows, misfits = typing.of_texts(texts)
-                typed = rows, faults if misfits is None else faults.fill_null(misfits)
-            lines = lines.with_columns(fault=pl.lit(typed[1], pl.String))
-            yield typed[0].filter(lines["fault"].is_null()), lines.drop_nulls("fault")
+                yield _divided(lines.with_columns(fault=faults), *replace(typing, has_escapes=True).of_texts(texts))
+
+
+def _divided(lines: pl.DataFrame, rows: pl.DataFrame, faults: pl.Series | None) -> tuple[pl.DataFrame, pl.DataFrame]:
+    lines = lines.with_columns(fault=pl.coalesce(pl.col("^fault$"), pl.lit(faults, pl.String)))
+    return rows.filter(lines["fault"].is_null()), lines.drop_nulls("fault")

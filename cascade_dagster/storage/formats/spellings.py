@@ -38,6 +38,8 @@ class Spelling:
     def settled(self, evidence: Iterable[Evidence]) -> Spelling:
         """Undeclared columns have a say only where the declared ones show nothing."""
         seen = frozenset().union(*evidence)
+        if self.date_format:
+            dates.format_pattern(self.date_format)  # refuses it before any row is read
 
         def shown(*choices: str) -> list[str]:
             return [each for each in choices if (each, True) in seen] or [c for c in choices if (c, False) in seen]

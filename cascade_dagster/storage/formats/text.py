@@ -167,7 +167,8 @@ class TextTable(ABC):
     def blocks(self, size: int) -> Iterator[tuple[bytes, Self]]:
         """Whole records, each with the table that knows their `line` and whether they are proved."""
         if self.stop is not None:
-            yield self.text.checked(self.text.range(self.start, self.stop - self.start), self.start), self
+            data = self.text.range(self.start, self.stop - self.start)
+            yield data if self.is_proved else self.text.checked(data, self.start), self
             return
         pending, line, newline = b"", self.line, self.text.newline
         for chunk in self.text.chunks(size, self.start):
