@@ -18,6 +18,7 @@ import polars as pl
 import psutil
 
 import cascade_dagster as cd
+from cascade_dagster.errors import LIBRARY_ERRORS
 
 SECONDS, MEGABYTES = 20, 1024
 SCHEMA = {"id": pl.Int64, "price": pl.Float64, "sum": pl.Decimal(9, 2), "at": pl.Datetime("ns", "Europe/Oslo")}
@@ -34,7 +35,19 @@ SAMPLES = [
 PIECES = [
     *(bytes([byte]) for byte in b',;\t|"\\\r\n #{}[]:.-+e0\0\xff*'),
     *(b"null", b"true", b"NaN", b"1e999", b"9" * 19, b"9" * 50, b'""', b"{}", b"[]", b"\\ud800", b"\xef\xbb\xbf"),
-    *(b"[" * 70, b"[" * 5000, b"x^", b"sep=;\n", b"9999", b"^a$", b'"id":2,', b"\xe2\x80\xa8", b"x" * 100_000),
+    *(
+        b"[" * 70,
+        b"[" * 5000,
+        b"x^",
+        b"sep=;\n",
+        b"9999",
+        b"^a$",
+        b'"id":2,',
+        b'"*"',
+        b'"\\u0000"',
+        b"\xe2\x80\xa8",
+        b"x" * 100_000,
+    ),
 ]
 
 
@@ -67,7 +80,9 @@ def fuzz(seed, folder):
         try:
             return str(cd.Engine(folder / "storage", workers=0).run(flow).table("out").to_pydict())
         except cd.CascadeError as error:
-            assert "cannot read" not in str(error), f"a library's error in place of a cause: {error}"
+            cause = error
+            while cause := cause.__context__:
+                assert not isinstance(cause, LIBRARY_ERRORS), f"a library's error in place of a cause: {error}"
             return None
 
     rows = read(data)

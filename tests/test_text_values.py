@@ -98,6 +98,7 @@ def test_the_repeated_hour_is_one_bad_row(run, column):
         "%a, %d %b %Y %H:%M:%S %z",
         "%A %B %d (%Y) %I.%M",
         "%Y-%d-%m",
+        "%d.%m.%Y %H%M%S",
         "%y %j %H%%%p",
         "%b %Y",
         "%H%M%S",
@@ -180,6 +181,8 @@ def test_ordinary_exports(run, source, content, schema):
 def test_a_header_may_start_like_a_comment(run, source):
     assert in_order(run(source(cd.read_csv, "#,name\n#1,a\n"))) == [("#1", "a")]
     assert values(run(source(cd.read_csv, "##format=4\n#id,v\nx,a\n"))) == ["a"]
+    assert values(run(source(cd.read_csv, "#id,v\nx,a,\n"))) == ["a"]
+    assert values(run(source(cd.read_csv, "# columns: id,v\nid,v\nx,a\n", schema={"v": str}))) == ["a"]
     assert values(run(source(cd.read_csv, "# id,v\n1,a\n"))) == ["a"]
     with pytest.raises(cd.CascadeError, match="schema="):
         run(source(cd.read_csv, "# one,two\nname,v\nAnn,a\n"))
@@ -191,6 +194,11 @@ def test_sparks_backslashes(run, source):
     assert values(run(source(cd.read_csv, content, escape="\\"))) == ['a 5" nail, bent', "C:\\new\\", '\\,\\n\n"']
     with pytest.raises(cd.CascadeError, match=r"line 2: .*escape="):
         run(source(cd.read_csv, content))
+
+
+def test_utf16_without_its_mark_is_refused(run, source):
+    with pytest.raises(cd.CascadeError, match="encoding="):
+        run(source(cd.read_csv, "a,b\n1,2\n".encode("utf-16-le")))
 
 
 def test_a_total_row_and_compressed_data_are_named(run, source):
@@ -222,6 +230,14 @@ def test_an_unused_column_stops_nothing_unless_there_is_a_trap(run, source):
     odd = '{"id": 1, "v": [1, "a"], "w": 1, "w": 2}\n{"id": 2, "v": {}, "long": 123456789012345678901234567890}\n'
     assert in_order(run(source(cd.read_ndjson, odd).select("id"))) == [(1,), (2,)]
     assert in_order(run(source(cd.read_csv, "id,n\n1,x\n2,3\n", schema={"n": int}, trap="t").select("id"))) == [("2",)]
+
+
+@pytest.mark.parametrize("name", ["*", "^a$", "a\0", "\ud800"])
+def test_a_nested_name_that_polars_cannot_hold(run, source, name):
+    pipe = source(cd.read_ndjson, (json.dumps({"id": 1, "v": [{name: 1}]}) + "\n") * 200)
+    assert in_order(run(pipe.select("id"))) == [(1,)] * 200
+    with pytest.raises(cd.CascadeError, match="column 'v' has a name"):
+        run(pipe)
 
 
 def test_a_json_field_whose_names_are_data(run, source):

@@ -7,6 +7,7 @@ parses one whose quoting a pattern has proved. Only a block with a fault is take
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,7 @@ from cascade_dagster.storage.formats.text import (
     joined,
     matches,
     stored_types,
+    unfit_names,
     with_one_spelling,
 )
 from cascade_dagster.storage.manifests import Manifest
@@ -78,13 +80,14 @@ class Csv(WritableFormat):
             raise CascadeError(f"{file.path}, {error}") from None
         layout = layout or Layout(Dialect(",", self.quote), [], 0, 1)
         body, twice = head[layout.offset :], "comes twice in the header; if that row is data, pass header=False"
+        schema = {name: self.declared.get(name, pl.String()) for name in names}
         table = _Table(
             text=text,
-            schema={name: self.declared.get(name, pl.String()) for name in names},
+            schema=schema,
             start=skipped + layout.offset,
             line=1 + head.count(text.newline, 0, layout.offset),
             bytes_per_row=bytes_per_row(body, text),
-            unreadable={name: f"the name {name!r} {twice}" for name in names if names.count(name) > 1},
+            unreadable=unfit_names(schema) | {n: f"the name {n!r} {twice}" for n, c in Counter(names).items() if c > 1},
             dialect=layout.dialect,
             names=tuple(names),
             null_values=("", *self.null_values),
@@ -95,7 +98,7 @@ class Csv(WritableFormat):
         padding = names[named:] if self.header else []
         if not padding and (manifest or not any(map(has_spellings, table.schema.values()))):
             return table
-        as_text = replace(table, schema=dict.fromkeys(names, pl.String()), columns=tuple(table.schema))
+        as_text = replace(table, schema=dict.fromkeys(names, pl.String()), columns=tuple(schema))
         sample = next(as_text.parse(body[: table.whole_records(body + text.newline)[0]]))[0]
         texts = pl.concat(column.to_frame("text").with_columns(name=pl.lit(column.name)) for column in sample)
         schema = {name: t for name, t in table.schema.items() if name not in padding or sample[name].count()}

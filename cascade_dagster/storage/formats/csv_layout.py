@@ -16,7 +16,7 @@ from cascade_dagster.storage.formats.text import joined
 
 _SEPARATORS = (",", "\t", ";", "|")
 _RECORDS_EXAMINED = 60
-_COMMENT = re.compile(rb"(#[^\r\n]*)[\r\n]+")
+_COMMENT = r"#[^\r\n]*[\r\n]+"
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,10 @@ class Dialect:
 
     def cells(self, record: bytes) -> list[str]:
         cells, quote = (field.removeprefix(" " * self.is_spaced) for field in self.fields(record)), self.quote or "\0"
-        escaped = re.compile(f"[{re.escape(quote + (self.escape or ''))}]([{re.escape(quote + (self.escape or ''))}])")
-        return [escaped.sub(r"\1", cell[1:-1]) if cell.startswith(quote) else cell for cell in cells]
+        return [
+            cell[1:-1].replace((self.escape or quote) + quote, quote) if cell.startswith(quote) else cell
+            for cell in cells
+        ]
 
 
 @dataclass(frozen=True)
@@ -134,21 +136,28 @@ def _first_rows(
     return matches, FirstRows(evened(rows) if header else rows)
 
 
-def _below_comments(head: bytes, start: int, dialect: Dialect) -> tuple[int, bool]:
+def _below_comments(head: bytes, start: int, dialect: Dialect, declared: list[str]) -> tuple[int, bool]:
     """Where the lines that start with `#` end, and whether that is in doubt: a header may start with one too."""
-    lines = list(iter(_COMMENT.scanner(head, start).match, None))  # type: ignore[attr-defined]
-    if not lines or not (below := _first_rows(head, lines[-1].end(), dialect)[1]).filled:
+
+    def widths(cells: list[str]) -> set[int]:
+        return {len(cells), len(cells) - (cells[-1:] == [""])}
+
+    end = re.compile(f"(?:{_COMMENT})*".encode()).match(head, start).end()  # type: ignore[union-attr]
+    if end == start or not (below := _first_rows(head, end, dialect)[1]).filled:
         return start, False
     top = below.filled[0]
-    for line in lines:
-        is_wide, is_remark = len(dialect.cells(line[1])) == len(below.rows[top]), line[1].startswith((b"# ", b"##"))
-        if is_wide and not (is_remark and (line is not lines[-1] or below.heads_figures(top))):
+    is_header = below.heads_figures(top) or count_named(below.rows[top], declared)
+    for line in re.compile(_COMMENT.encode()).finditer(head, start, end):
+        is_remark = line[0].startswith((b"# ", b"##"))
+        if widths(dialect.cells(line[0])) & widths(below.rows[top]) and not (
+            is_remark and (line.end() < end or is_header)
+        ):
             return line.start(), is_remark and not below.has_numbers(top)
-    return start if below.has_numbers(top) else lines[-1].end(), False
+    return start if below.has_numbers(top) else end, False
 
 
 def _layout(head: bytes, start: int, dialect: Dialect, header: bool, declared: list[str]) -> Layout | None:
-    start, may_be_comment = _below_comments(head, start, dialect) if header else (start, False)
+    start, may_be_comment = _below_comments(head, start, dialect, declared) if header else (start, False)
     matches, first = _first_rows(head, start, dialect, header)
     if not first.filled:
         return None

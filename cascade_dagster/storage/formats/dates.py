@@ -98,6 +98,18 @@ def plain(text: pl.Series, dtype: Any) -> pl.Series:
     return text.to_frame().select(parsed).to_series()
 
 
+def as_formatted(text: pl.Series, dtype: Any, date_format: str) -> pl.Series:
+    """By Polars' far faster parser, for the usual directives and a text that they would write back the same."""
+    if dtype != pl.Datetime or "".join(sorted(re.findall("%(.)", date_format))) not in ("HMSYdm", "HMYdm"):
+        return text.clear(len(text)).cast(dtype)
+    local = text.str.to_datetime(date_format, time_unit="us", strict=False)
+    is_right = (local.dt.strftime(date_format) == text) & local.dt.year().is_between(1700, 2199)
+    local = local.set(~is_right, None)
+    return local.dt.cast_time_unit(dtype.time_unit).dt.replace_time_zone(
+        dtype.time_zone, ambiguous="null", non_existent="null"
+    )
+
+
 def _parts(text: pl.Series, patterns: Sequence[str]) -> pl.DataFrame:
     """Each text with its parts, by the first pattern that fits it."""
     found, rest = [pl.DataFrame(schema=dict.fromkeys(_PARTS, pl.String))], text.to_frame("text")

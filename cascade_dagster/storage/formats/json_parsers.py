@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import reduce
@@ -34,7 +34,7 @@ _ONE_A_LINE = rf"\A(?:[ \t\r]*(?:{_BALANCED}[ \t\r]*)?(?:\n|\z))*\z"
 
 def template(line: str) -> dict[str, str]:
     """What stands before each field's value, in lines that a program writes as it wrote this one."""
-    names, space = list(load(line) or ()), " " * ('": ' in line)
+    names, space = list(found if isinstance(found := load(line), dict) else ()), " " * ('": ' in line)
     if len(names) > 500 or not all(name.isprintable() and not {*name} & {*'",\\'} for name in names):
         return {}
     return {name: f'{space if index else "{"}"{name}":{space}' for index, name in enumerate(names)}
@@ -55,14 +55,10 @@ def follows(block: bytes, prefixes: dict[str, str], shape: Shape | None = None) 
 def by_commas(block: bytes, prefixes: dict[str, str], names: Sequence[str]) -> pl.DataFrame:
     """The JSON text of some fields, in a block that `follows` the template. The others are only skipped over."""
     places = {name: index for index, name in enumerate(prefixes) if name in names}
-    columns = sorted(places.values()) or [0]
-    cells = pl.read_csv(block, has_header=False, quote_char=None, columns=columns, infer_schema=False)
-    texts = {name: cell.str.strip_prefix(prefixes[name]) for name, cell in zip(places, cells, strict=False)}
+    cells = pl.read_csv(block, has_header=False, quote_char=None, columns=list(places.values()), infer_schema=False)
+    texts = {name: cell.str.strip_prefix(prefixes[name]) for name, cell in zip(places, cells, strict=True)}
     texts |= {name: texts[name].str.strip_suffix("}") for name in places if places[name] == len(prefixes) - 1}
-    absent = cells.to_series().clear(cells.height)
-    return pl.DataFrame(
-        {name: texts[name].set(texts[name] == "null", None) if name in texts else absent for name in names}
-    )
+    return pl.DataFrame({name: texts[name].set(texts[name] == "null", None) for name in names})
 
 
 def by_arrow(block: bytes, schema: Schema, others: str = "ignore") -> pl.DataFrame | None:
@@ -92,21 +88,17 @@ def by_arrow(block: bytes, schema: Schema, others: str = "ignore") -> pl.DataFra
     return None
 
 
-def objects(lines: Iterable[str]) -> list[Any]:
-    """Each line's object, or what is wrong with it."""
-    deep = f"values are nested over {DEEPEST} deep, or their brackets do not match"
-
-    def loaded(line: str) -> Any:
-        is_deep = line.count("[") + line.count("{") > DEEPEST and not matches(line.encode(), _ONE_A_LINE)
-        return deep if is_deep else "the line is not one valid JSON object" if (found := load(line)) is None else found
-
-    return list(map(loaded, lines))
+def loaded(line: str) -> Any:
+    """The line's object, or what is wrong with it."""
+    found = load(line)
+    is_deep = isinstance(found, dict) and line.count("[") + line.count("{") > DEEPEST
+    return f"values are nested over {DEEPEST} deep" if is_deep and not matches(line.encode(), _ONE_A_LINE) else found
 
 
 def by_lines(lines: pl.Series, schema: Schema, declared: Schema) -> tuple[pl.DataFrame, pl.Series]:
     """The JSON text of each value that is not in `schema` an object or array, and each line's fault."""
     rows, faults, walk = [], [], _walker("", pl.Struct(schema), pl.Struct(declared))
-    for found in objects(lines):
+    for found in map(loaded, lines):
         try:
             row = None if isinstance(found, str) else walk(found)
         except ValueError as error:

@@ -27,7 +27,7 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _refuse(constant: str) -> None:
-    raise ValueError
+    raise CascadeError("NaN and Infinity are not JSON; write null in their place")
 
 
 _DECODER = json.JSONDecoder(
@@ -35,13 +35,16 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def load(line: str) -> dict[str, Any] | None:
-    """Numbers stay as they were written. None if the line is not an object."""
+def load(line: str) -> Any:
+    """The line's object, with numbers as they were written; or what is wrong with it."""
     try:
         value = _DECODER.decode(line)
+    except CascadeError as error:
+        return str(error)
     except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+        value = None
+    hint = "; JSON Lines has no array around its objects" * line.startswith("[")
+    return value if isinstance(value, dict) else f"the line is not one valid JSON object{hint}"
 
 
 @dataclass

@@ -40,7 +40,9 @@ class Typing:
 
     def _fields(self, rows: pl.DataFrame, schema: Mapping[str, Any]) -> Typed:
         parts = [self._typed(values.alias(name), schema[name]) for name, values in zip(schema, rows, strict=True)]
-        return pl.DataFrame([values for values, _ in parts]), _first(*(fault for _, fault in parts))
+        return pl.DataFrame({name: values for name, (values, _) in zip(schema, parts, strict=True)}), _first(
+            *(fault for _, fault in parts)
+        )
 
     def _typed(self, values: pl.Series, dtype: Any) -> tuple[pl.Series, pl.Series | None]:
         if not dtype.is_nested():

@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.frames import MIB, Schema, contains
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats import json_parsers as parsers
@@ -27,6 +29,7 @@ from cascade_dagster.storage.formats.text import (
     bytes_per_row,
     joined,
     stored_types,
+    unfit_names,
     with_one_spelling,
 )
 from cascade_dagster.storage.manifests import Manifest
@@ -35,7 +38,6 @@ _LINES_EXAMINED = 100
 _LINES_SAMPLED = 16
 _LINES_RETRIED = 1000
 _SURVEYED_BYTES = 4 * MIB
-_MOST_CELLS = 1 << 22
 _SURVEY_LANES = 4  # fixed, so that the schema does not depend on the machine
 
 
@@ -58,6 +60,7 @@ class Ndjson(WritableFormat):
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Table:
         text, start, head = Text(file, self.encoding).head()
         schema = {name: dtype for name, dtype in self.types if not manifest or name not in manifest.partition_by}
+        schema = schema or self.declared  # without a column there would be no rows
         table = _Table(text=text, schema=schema, start=start, bytes_per_row=bytes_per_row(head, text))
         first = table.filled(head)["line"].head(_LINES_EXAMINED)
         table = replace(table, template=parsers.template(first[0]) if len(first) else {}, is_inferred=not self.types)
@@ -94,9 +97,10 @@ class Ndjson(WritableFormat):
         schema = {name: part.inferred() for name, part in shape.fields.items()}
         many = f"has over {MOST_FIELDS:,} names in it; declare those that you need in schema=, or it as pl.String"
         wide = {name: f"field {name!r} {many}" for name, part in shape.fields.items() if part.leaves() > MOST_FIELDS}
-        schema |= dict.fromkeys(wide, pl.String())
+        unfit = unfit_names(schema) | wide
+        schema |= dict.fromkeys(unfit, pl.String())
         return [
-            replace(table, schema=schema, carried=schema, unreadable=wide, is_proved=index not in unproved)
+            replace(table, schema=schema, carried=schema, unreadable=unfit, is_proved=index not in unproved)
             for index, table in enumerate(inspected)
         ]
 
@@ -139,7 +143,7 @@ def _evidence(head: bytes, schema: Schema) -> Evidence:
 
 
 def _learned(shape: Shape, lines: Iterable[str], weight: int = 1) -> Shape:
-    for found in parsers.objects(lines):
+    for found in map(parsers.loaded, lines):
         shape.add(None if isinstance(found, str) else found, weight)
     return shape
 
@@ -167,14 +171,18 @@ class _Table(TextTable):
     def surveyed(self, splits: Sequence[_Table]) -> tuple[Shape, bool]:
         """The lines' shape, and whether they all follow the template."""
         shape, blocks = Shape(), chain.from_iterable(split.blocks(_SURVEYED_BYTES) for split in splits)
-        return shape, all([*map(lambda each: self._survey(each[0], shape), blocks)])  # noqa: C417  # frees each block
+        try:
+            return shape, all([*map(partial(self._survey, shape), map(itemgetter(0), blocks))])
+        except (*LIBRARY_ERRORS, OSError) as error:
+            raise CascadeError(f"cannot read {self.text.file.path}: {explain(error)}") from None
 
-    def _survey(self, block: bytes, shape: Shape) -> bool:
+    def _survey(self, shape: Shape, block: bytes) -> bool:
         """A sample votes for the block. Its other lines are loaded only if they hold something beyond the shape."""
 
         def is_known(lines: bytes) -> bool:
-            fits = shape.fields and shape.leaves() * lines.count(b"\n") < _MOST_CELLS
-            return bool(fits) and parsers.by_arrow(lines, shape.inferred().to_schema(), "error") is not None
+            fits = shape.fields and lines.count(b"\n") <= _most_rows(lines, shape.leaves())
+            types = shape.inferred().to_schema() if fits else {}
+            return bool(types) and not unfit_names(types) and parsers.by_arrow(lines, types, "error") is not None
 
         if len(block) > _LINES_SAMPLED * 256:
             starts = {0, *(block.find(b"\n", at) + 1 for at in range(0, len(block), len(block) // _LINES_SAMPLED))}
@@ -192,14 +200,12 @@ class _Table(TextTable):
         carried = {stored[name]: self.carried[stored[name]] for name in self.columns}
         declared = {name: self.schema[name] for name in self.columns}
         typing, typed = Typing(declared, self.spelling, self.is_inferred, has_escapes=b"\\" in block), None
-        # Lines that leave most fields out grow as they are parsed, so those are taken a few at a time.
-        most_rows = 1 + _MOST_CELLS // (1 + len([*_leaves("", pl.Struct(declared))]))
-        if len(block) / self.bytes_per_row < most_rows:
-            is_flat = not any(dtype.is_nested() for dtype in declared.values())
-            if is_flat and (self.is_proved or parsers.follows(block, self.template)):
-                typed = typing.of_texts(parsers.by_commas(block, self.template, list(carried)))
-            if typed is None or typed[1] is not None:
-                typed = typing.of_parsed(parsers.by_arrow(block, carried))
+        most_rows = _most_rows(block, len([*_leaves("", pl.Struct(declared))]))
+        is_flat = carried.keys() <= self.template.keys() and not any(dtype.is_nested() for dtype in declared.values())
+        if is_flat and (self.is_proved or parsers.follows(block, self.template)):
+            typed = typing.of_texts(parsers.by_commas(block, self.template, list(carried)))
+        if typed is None or typed[1] is not None:
+            typed = typing.of_parsed(parsers.by_arrow(block, carried)) if block.count(b"\n") <= most_rows else None
         if typed:
             yield (typed[0], None) if typed[1] is None else _divided(self.filled(block), *typed)
             return
@@ -209,6 +215,11 @@ class _Table(TextTable):
             else:
                 texts, faults = parsers.by_lines(lines["line"], carried, declared)
                 yield _divided(lines.with_columns(fault=faults), *replace(typing, has_escapes=True).of_texts(texts))
+
+
+def _most_rows(block: bytes, fields: int) -> int:
+    """The parser fills in every field of every line, so lines that leave most out must be taken a few at a time."""
+    return 1 + max(len(block), MIB) // 2 // max(fields, 1)
 
 
 def _divided(lines: pl.DataFrame, rows: pl.DataFrame, faults: pl.Series | None) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -19,7 +19,7 @@ _NUMBER_CAUSES = {
     r"\p{Sc}|%|^[A-Z]{3} ?-?\d|\d ?[A-Z]{3}$": "has a currency or percent sign; read it as text, and remove that",
 }
 _DATE_CAUSES = {
-    r"^-?[\d.]+$": "is a number; if it counts from 1970, give its unit, as in epoch_unit='s'",
+    r"^-?[\d.]+$": "is a number; if it counts from 1970, give its unit, as in epoch_unit='s' (not for Excel's days)",
     r"^\d{1,2}[-/. ](?:\d{1,2}|\pL+)[-/. ]\d\d\b": "has a year of two digits; say how it is written with date_format=",
     r":\d\d.* [A-Z]{2,4}T\b": "names a time zone, which can mean several offsets; only an offset is read",
 }
@@ -52,13 +52,18 @@ class Spelling:
 def evidence_in(texts: pl.DataFrame, declared: Iterable[tuple[str, pl.DataType]]) -> Evidence:
     """From `name` and `text`. An undeclared column counts if all its values are numbers, or all are dates."""
     text, types = pl.col("text"), dict(declared)
-    point, comma = numbers.can_have(text, "."), numbers.can_have(text, ",")
-    a, b = (text.str.extract(rf"^{dates.EITHER_ORDER}\b", group).cast(pl.Int8, strict=False) for group in (1, 2))
+    point, comma, a, b = map(pl.col, ("point", "comma", "a", "b"))
     signs = {".": point & ~comma, ",": comma & ~point, "day": (a > 12) & (b <= 12), "month": (b > 12) & (a <= 12)}
-    values = texts.lazy().with_columns(text.str.strip_chars()).filter(text != "").unique()
+    # Whole numbers, the most of all values, fit either mark and so show nothing.
+    values = texts.with_columns(text.str.strip_chars()).filter(~text.str.contains("^-?[0-9]*$"))
+    values = values.with_columns(
+        text.str.extract_groups(rf"^{dates.EITHER_ORDER}\b").struct.unnest().cast(pl.Int16, strict=False),
+        point=numbers.can_have(text, "."),
+        comma=numbers.can_have(text, ","),
+    )
     columns = values.with_columns(**signs, number=point | comma, date=a.is_not_null()).group_by("name")
     found = set()
-    for column in columns.agg(pl.col(*signs).any(), pl.col("number", "date").all()).collect().to_dicts():
+    for column in columns.agg(pl.col(*signs).any(), pl.col("number", "date").all()).to_dicts():
         if (dtype := types.get(column["name"])) is not None:
             column |= {"number": dtype.is_numeric(), "date": dtype.is_temporal()}
         found |= {(s, dtype is not None) for s in signs if column[s] and column["number" if s in ".," else "date"]}
@@ -88,7 +93,7 @@ def convert(text: pl.Series, dtype: Any, spelling: Spelling) -> tuple[pl.Series,
     causes = _NUMBER_CAUSES if dtype.is_numeric() else _DATE_CAUSES if dtype in (pl.Date, pl.Datetime) else {}
     if spelling.date_format and causes is _DATE_CAUSES:
         causes = {r"\d": f"does not match date_format={spelling.date_format!r}"}
-    causes = causes | {r"^\D*$": f"is no valid {dtype} (if it stands for no value in a CSV file, pass null_values=)"}
+    causes = causes | {r"^\D*$|^#": f"is no valid {dtype} (if it stands for no value in a CSV file, pass null_values=)"}
     likely = (pl.when(pl.col("text").str.contains(pattern)).then(pl.lit(words)) for pattern, words in causes.items())
     reason = pl.lit(f"column {text.name!r} ") + pl.coalesce("reason", *likely, pl.lit(f"is no valid {dtype}"))
     read = read.with_columns(reason=pl.when(pl.col("value").is_null()).then(reason))
@@ -100,7 +105,7 @@ def _plain(text: pl.Series, dtype: Any, spelling: Spelling) -> pl.Series:
     if dtype.is_numeric():
         return numbers.plain(text, dtype, spelling.decimal)
     if dtype.is_temporal():
-        return text.clear(len(text)).cast(dtype) if spelling.date_format else dates.plain(text, dtype)
+        return dates.as_formatted(text, dtype, given) if (given := spelling.date_format) else dates.plain(text, dtype)
     if dtype == pl.Boolean:
         return text.str.to_lowercase().replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)
     return text.cast(dtype, strict=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, Size
+from cascade_dagster.frames import MIB, Batches, Schema, Size, contains
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import BAD_LINE, MayMatch, Reject
@@ -27,6 +28,7 @@ from cascade_dagster.storage.manifests import Manifest
 LONGEST_RECORD = 16 * MIB
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"PK\x03\x04", b"\xfd7zXZ")
+_UNFIT_NAME = re.compile(r"(?s)\A(?:\*|\^.*\$)\Z|[\0\ud800-\udfff]")
 _TYPICAL_COMPRESSION = 6
 _HEAD_BYTES = MIB // 4
 _COUNTED_BYTES = 4 * MIB
@@ -227,6 +229,22 @@ class TextTable(ABC):
 def with_one_spelling(tables: Sequence[Any], given: Spelling) -> list[Any]:
     spelling = given.settled(table.evidence for table in tables)
     return [replace(table, spelling=spelling) for table in tables]
+
+
+def unfit_names(schema: Schema) -> dict[str, str]:
+    """The columns with a name, at any depth, that Polars takes for a pattern or Arrow cannot hold."""
+
+    def has_unfit(dtype: Any) -> bool:
+        return isinstance(dtype, pl.Struct) and any(_UNFIT_NAME.search(each.name) for each in dtype.fields)
+
+    cause = (
+        "has a name that is a pattern to Polars (* or ^...$), or is not text (if the file is UTF-16, pass encoding=)"
+    )
+    return {
+        name: f"column {name!r} {cause}"
+        for name, dtype in schema.items()
+        if contains(pl.Struct({name: dtype}), has_unfit)
+    }
 
 
 def stored_types(manifest: Manifest) -> tuple[tuple[str, pl.DataType], ...]:
