@@ -71,6 +71,7 @@ def test_a_set_is_published_once_and_a_change_is_seen_by_the_next_run(run, tmp_p
         ("keys.csv", "admin\nuser1\nuser2\n", "admin", "header or a key"),
         ("keys.csv", "root\n1001\n1002\n", "root", "header or a key"),
         ("keys.csv", "ann\nk\nbob\n", "ann", "header or a key"),
+        ("keys.csv", "a\0\n\0", "a", "UTF-16"),
         ("keys.txt", "a\0\n\0", "a", "UTF-16"),
         ("keys.csv", "1x\n2\n", 1, "line 1"),
         ("keys.csv", "1\n2\nk\n3\n", 1, "line 3"),

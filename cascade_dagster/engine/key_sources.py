@@ -46,22 +46,25 @@ class KeySource:
         elif self.is_lines:
             yield from self._lines(self.rows)
         else:
-            trimmed = pl.col(pl.String).str.strip_chars().replace("", None)
             for batch in read_all(self.rows, list(self.schema), BATCH_BYTES):
-                yield batch.with_columns(trimmed) if self.is_csv else batch
+                yield self._trimmed(batch) if self.is_csv else batch
+
+    def _trimmed(self, batch: pl.DataFrame) -> pl.DataFrame:
+        text = pl.col(pl.String)
+        if any(column.any() for column in batch.select(text.str.contains("\0", literal=True))):
+            raise CascadeError(f"the key set {self.name!r} holds NULs, as UTF-16 text does; save it as UTF-8")
+        return batch.with_columns(text.str.strip_chars().replace("", None))
 
     def _lines(self, dataset: Dataset) -> Batches:
         for member in dataset.members:
             line = 1
             for batch in read_all(replace(dataset, members=(member,)), ["line"], BATCH_BYTES):
-                text = batch["line"].str.strip_chars().replace("", None)
+                text = self._trimmed(batch)["line"]
                 if (tabbed := text.str.contains("\t", literal=True).arg_true()).len():
                     raise CascadeError(
                         f"{member.file.path}, line {line + tabbed[0]}: a tab parts this into columns; "
                         "name the file .tsv, with the key's name in its header"
                     )
-                if text.str.contains("\0", literal=True).any():
-                    raise CascadeError(f"{member.file.path}: a key holds a NUL, as UTF-16 text does; save it as UTF-8")
                 keys, faults = convert(_unquoted(text), self.schema["line"], Spelling())
                 if faults is not None:
                     number = line + faults.is_not_null().arg_true()[0]

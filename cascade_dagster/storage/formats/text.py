@@ -200,7 +200,7 @@ class TextTable(ABC):
 
     def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> Sequence[Self]:
         whole, file = replace(self, columns=tuple(columns)), self.text.file
-        for name in self.unreadable.keys() & columns:
+        for name in filter(self.unreadable.__contains__, columns):
             raise CascadeError(f"{file.path}: {self.unreadable[name]}")
         if not self.schema or not self.text.is_seekable or files.is_remote(file.path) or file.size < 2 * split_bytes:
             return [whole] if self.schema else []
