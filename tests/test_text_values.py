@@ -153,7 +153,10 @@ def test_a_source_has_one_decimal_mark_and_one_order_of_dates(run, source):
     beside = source(cd.read_csv, "n;d;tax;due\n1.250;03/04/2025;0,19;13/04/2025\n", schema=schema)
     assert in_order(run(beside.select("n", "d"))) == [row]
     lines = '{"n": "1.250", "d": "03/04/2025"}', '{"n": 0.5, "u": [{"tax": "2,5"}], "d": "13/04/2025"}'
-    assert in_order(run(source(cd.read_ndjson, *lines, schema=schema))) == [row, (0.5, dt.date(2025, 4, 13))]
+    nested = source(cd.read_ndjson, *lines, schema=schema | {"u": pl.List(pl.Struct({"tax": pl.Float64}))})
+    assert in_order(run(nested.select("n", "d"))) == [row, (0.5, dt.date(2025, 4, 13))]
+    with pytest.raises(cd.CascadeError, match="decimal="):
+        run(source(cd.read_csv, 'n,sizes\n1.250,"38,40"\n', schema={"n": float}))
     with pytest.raises(cd.CascadeError, match=r"part0, line 2: .*decimal="):
         run(source(cd.read_csv, "n;d\n1.250;\n", "n;d\n2,5;\n", "n;d\n2.5;\n", schema=schema))
     with pytest.raises(cd.CascadeError, match=r"part0, line 2: .*date_format="):
@@ -265,6 +268,8 @@ def test_json_types_are_those_of_the_whole_source(run, source):
     for count in (2, 5000):
         result = run(source(cd.read_ndjson, '{"v": "n/a"}\n' + '{"v": 1}\n' * count, trap="bad"))
         assert (values(result), result.trap("bad")["line_number"].to_pylist()) == ([1] * count, [1])
+    sparse = '{"v": "n/a"}\n' + ('{"a": 1}\n' * 500 + '{"v": 1}\n') * 9
+    assert set(values(run(source(cd.read_ndjson, sparse, trap="bad")))) == {None, 1}
 
 
 def test_long_nested_integers_stay_exact_or_are_refused(run, source):

@@ -102,7 +102,7 @@ class Csv(WritableFormat):
         sample = next(as_text.parse(body[: table.whole_records(body + text.newline)[0]]))[0]
         texts = pl.concat(column.to_frame("text").with_columns(name=pl.lit(column.name)) for column in sample)
         schema = {name: t for name, t in table.schema.items() if name not in padding or sample[name].count()}
-        return replace(table, schema=schema, evidence=evidence_in(texts, self.types))
+        return replace(table, schema=schema, evidence=evidence_in(texts, self.types, layout.dialect.separator == ","))
 
     def settled(self, inspected: Sequence[Inspected]) -> Sequence[Inspected]:
         return with_one_spelling(inspected, self.spelling)

@@ -135,19 +135,11 @@ def _local_time(day_first: bool | None) -> pl.Expr:
     year = pl.when(pl.col("year").is_null()).then(1900).when(year > 0).then(year).cast(pl.String).str.zfill(4)
     date = pl.format("{}-{}-{}", year, month, day).str.to_date("%F", strict=False)
     days = date.cast(pl.Int64) + (_number("ordinal") - date.dt.ordinal_day()).fill_null(0)
-    hour = (
-        pl.when(half.is_null())
-        .then(hour.fill_null(0))
-        .when(hour.is_between(1, 12))
-        .then(hour % 12 + (half == "pm") * 12)
-    )
+    of_twelve = pl.when(hour.is_between(1, 12)).then(hour % 12 + (half == "pm") * 12)
+    hour = pl.when(half.is_null()).then(hour.fill_null(0)).otherwise(of_twelve)
     minute, second = _number("minute").fill_null(0), _number("second").fill_null(0)
-    seconds = days * 86400 + hour * 3600 + minute * 60 + second
-    return (
-        pl.when("fits", pl.col("epoch").is_null(), hour < 24, minute < 60, second < 60)
-        .then(seconds * 1000)
-        .cast(pl.Datetime("ms"))
-    )
+    is_time = pl.col("fits") & pl.col("epoch").is_null() & (hour < 24) & (minute < 60) & (second < 60)
+    return pl.when(is_time).then((days * 86400 + hour * 3600 + minute * 60 + second) * 1000).cast(pl.Datetime("ms"))
 
 
 def spelled_otherwise(
@@ -165,24 +157,18 @@ def spelled_otherwise(
     counted = pl.col("epoch").cast(pl.Decimal(38, 9), strict=False).to_physical() * 10 ** (9 - DIGITS[epoch_unit])
     instant = (seconds % 86400 if dtype == pl.Time else seconds).cast(pl.Int128) * second + fraction
     tick = second * 86400 if dtype == pl.Date else second // 10 ** DIGITS[getattr(dtype, "time_unit", "ns")]
-    parts = (
-        _parts(text, patterns).with_columns(local=_local_time(day_first)).with_columns(at=instant.fill_null(counted))
-    )
-    at = pl.col("at")
-    ticks = (at // tick).cast(pl.Int64, strict=False)
+    parts, at = _parts(text, patterns).with_columns(local=_local_time(day_first)), pl.col("at")
+    parts, ticks = parts.with_columns(at=instant.fill_null(counted)), (at // tick).cast(pl.Int64, strict=False)
     is_too_far = (at.is_not_null() & ticks.is_null()) | ~(counted // second).is_between(-62135596800, 253402300799)
-    is_open = (
-        (day_first is None) & (pl.max_horizontal(_number("a"), _number("b")) <= 12) & (_number("a") != _number("b"))
-    )
+    a, b = _number("a"), _number("b")
+    excess = "a time of day" if dtype == pl.Date else "too many digits after the second"
     reasons = {
-        _AMBIGUOUS: is_open,
+        _AMBIGUOUS: (a <= 12) & (b <= 12) & (a != b) & (day_first is None),
         "has a time zone; declare it as pl.Datetime(time_zone='UTC')": has_zone & (zone is None),
         f"is a local time that {zone} skips or repeats when its clocks change for daylight saving; "
         "it needs its offset": local.is_not_null() & seconds.is_null(),
         f"is out of the range of {dtype} (ns spans the years 1678 to 2261, and other units 1 to 9999)": is_too_far,
-        f"is no valid {dtype}: it has {'a time of day' if dtype == pl.Date else 'too many digits after the second'}": at
-        % tick
-        != 0,
+        f"is no valid {dtype}: it has {excess}": at % tick != 0,
     }
     reason = pl.coalesce(pl.when(holds).then(pl.lit(words)) for words, holds in reasons.items())
     return parts.select("text", value=pl.when(reason.is_null()).then(ticks).cast(dtype), reason=reason)

@@ -40,9 +40,8 @@ class Typing:
 
     def _fields(self, rows: pl.DataFrame, schema: Mapping[str, Any]) -> Typed:
         parts = [self._typed(values.alias(name), schema[name]) for name, values in zip(schema, rows, strict=True)]
-        return pl.DataFrame({name: values for name, (values, _) in zip(schema, parts, strict=True)}), _first(
-            *(fault for _, fault in parts)
-        )
+        columns = {name: values for name, (values, _) in zip(schema, parts, strict=True)}
+        return pl.DataFrame(columns), _first(*(fault for _, fault in parts))
 
     def _typed(self, values: pl.Series, dtype: Any) -> tuple[pl.Series, pl.Series | None]:
         if not dtype.is_nested():
@@ -54,9 +53,7 @@ class Typing:
             built, is_kept = fields.to_struct(), values.is_not_null()
         else:
             items, faults = self._typed(values.explode(keep_nulls=False, empty_as_null=False), dtype.inner)
-            is_odd = (
-                values.list.len() != getattr(dtype, "size", None) if dtype == pl.Array else values.is_null() & False
-            )
+            is_odd = (values.list.len() != getattr(dtype, "size", 0)) & (dtype == pl.Array)
             fault = None if faults is None else _in_lists(faults, values).list.drop_nulls().list.first()
             fault = _first(fault, _fault(is_odd, values, f"has not the length of {dtype}"))
             built, is_kept = _in_lists(items, values), values.is_not_null() & ~is_odd
@@ -95,11 +92,8 @@ class Typing:
 
 
 def _fault(is_wrong: pl.Series, values: pl.Series, cause: str) -> pl.Series | None:
-    return (
-        pl.select(pl.when(is_wrong).then(pl.lit(f"field {values.name!r} {cause}"))).to_series()
-        if is_wrong.any()
-        else None
-    )
+    words = pl.lit(f"field {values.name!r} {cause}")
+    return pl.select(pl.when(is_wrong).then(words)).to_series() if is_wrong.any() else None
 
 
 def _first(*faults: pl.Series | None) -> pl.Series | None:

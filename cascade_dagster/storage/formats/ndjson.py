@@ -72,10 +72,8 @@ class Ndjson(WritableFormat):
         carried = table.carried_by(shape)
         if wanted and shape.votes and len(shape.parts) <= MOST_FIELDS and not shape.fields.keys() & carried.keys():
             raise CascadeError(f"{file.path}: no line has any of the declared fields {list(schema)}")
-        evidence = (
-            _evidence(head, schema) if not manifest and contains(pl.Struct(schema), has_spellings) else frozenset()
-        )
-        return replace(table, carried=carried, evidence=evidence)
+        is_open = not manifest and contains(pl.Struct(schema), has_spellings)
+        return replace(table, carried=carried, evidence=_evidence(head, schema) if is_open else frozenset())
 
     def settled(self, inspected: Sequence[Any]) -> Sequence[Inspected]:
         """Without a schema, every line is looked at: a field or a wider type may first appear on the last."""
@@ -139,7 +137,8 @@ def _evidence(head: bytes, schema: Schema) -> Evidence:
     found = pl.Series("text", [head.decode()]).str.extract_all(r'"(?:[^"\\\n]|\\.)*"\s*:?').explode().to_frame()
     is_name, text = pl.col("text").str.ends_with(":"), pl.col("text").str.extract('"(.*)"').str.replace_all(r"\\/", "/")
     name = pl.when(is_name).then(text.str.replace_all(r"[\s_-]+", "").str.to_lowercase()).forward_fill()
-    return evidence_in(found.select(name=name, text=pl.when(~is_name).then(text)), _leaves("", pl.Struct(schema)))
+    texts = found.select(name=name, text=pl.when(~is_name).then(text))
+    return evidence_in(texts, _leaves("", pl.Struct(schema)), has_comma_lists=True)
 
 
 def _learned(shape: Shape, lines: Iterable[str], weight: int = 1) -> Shape:
@@ -185,14 +184,15 @@ class _Table(TextTable):
             return bool(types) and not unfit_names(types) and parsers.by_arrow(lines, types, "error") is not None
 
         if len(block) > _LINES_SAMPLED * 256:
-            starts = {0, *(block.find(b"\n", at) + 1 for at in range(0, len(block), len(block) // _LINES_SAMPLED))}
-            sample = [block[start : block.find(b"\n", start) + 1].decode() for start in sorted(starts)]
-            _learned(shape, sample, len(block) // (1 + sum(map(len, sample))))
+            starts = [0, *(block.find(b"\n", at) + 1 for at in range(0, len(block), len(block) // _LINES_SAMPLED))]
+            sample = [block[start : block.find(b"\n", start) + 1].decode() for start in starts]
+            _learned(shape, sample, weight=0)
             if (follows := parsers.follows(block, self.template, shape)) or is_known(block):
+                _learned(shape, sample[2:], len(block) // (1 + sum(map(len, sample))))  # first lines are often odd
                 return follows
         for lines in self.filled(block).iter_slices(_LINES_RETRIED):
             step = _LINES_EXAMINED if len(lines) > _LINES_EXAMINED and is_known(joined(lines["line"])) else 1
-            _learned(shape, lines["line"].gather_every(step), step)
+            _learned(shape, lines["line"].gather_every(step, step - 1), step)
         return False
 
     def parse(self, block: bytes) -> Parsed:

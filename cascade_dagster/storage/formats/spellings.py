@@ -49,7 +49,7 @@ class Spelling:
         return replace(self, decimal=self.decimal or mark, day_first=orders == ["day"] if len(orders) == 1 else None)
 
 
-def evidence_in(texts: pl.DataFrame, declared: Iterable[tuple[str, pl.DataType]]) -> Evidence:
+def evidence_in(texts: pl.DataFrame, declared: Iterable[tuple[str, pl.DataType]], has_comma_lists: bool) -> Evidence:
     """From `name` and `text`. An undeclared column counts if all its values are numbers, or all are dates."""
     text, types = pl.col("text"), dict(declared)
     point, comma, a, b = map(pl.col, ("point", "comma", "a", "b"))
@@ -67,7 +67,8 @@ def evidence_in(texts: pl.DataFrame, declared: Iterable[tuple[str, pl.DataType]]
         if (dtype := types.get(column["name"])) is not None:
             column |= {"number": dtype.is_numeric(), "date": dtype.is_temporal()}
         found |= {(s, dtype is not None) for s in signs if column[s] and column["number" if s in ".," else "date"]}
-    return frozenset(found)
+    # There an undeclared `38,40` may be two numbers, so it can cast doubt on the mark but not decide it.
+    return frozenset(found | {(".", False)} if has_comma_lists and (",", False) in found else found)
 
 
 def has_spellings(dtype: pl.DataType) -> bool:
