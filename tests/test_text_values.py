@@ -243,6 +243,12 @@ def test_a_nested_name_that_polars_cannot_hold(run, source, name):
         run(pipe)
 
 
+@pytest.mark.parametrize("value", ["nan", "null1", "tru", "1.2.3"])
+def test_broken_json_is_a_bad_line_even_in_an_unused_field(run, source, value):
+    with pytest.raises(cd.CascadeError, match="line 2"):
+        run(source(cd.read_ndjson, f'{{"v": 1}}\n{{"v": 2, "w": [{value}]}}\n', schema={"v": int}))
+
+
 def test_a_json_field_whose_names_are_data(run, source):
     pipe = source(cd.read_ndjson, "".join(f'{{"id": {n}, "v": {{"user{n}": 1}}}}\n' for n in range(11_000)))
     assert in_order(run(pipe.aggregate(n=cd.count("id")))) == [(11_000,)]

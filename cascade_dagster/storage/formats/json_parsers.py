@@ -27,7 +27,7 @@ _SCALARS = {
     "number": rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?",
     "boolean": "true|false",
 }
-_LEVEL = r'(?:[^"\[\]{}\n]|"(?:[^"\\\n]|\\.)*"%s)*'
+_LEVEL = r'(?:[^n"\[\]{}\n]|null[ \t\r]*,|"(?:[^"\\\n]|\\.)*"%s)*(?:null[ \t\r]*)?'
 _BALANCED = r"\{" + reduce(lambda inner, _: _LEVEL % rf"|[\[{{]{inner}[\]}}]", range(DEEPEST - 1), _LEVEL % "") + r"\}"
 _ONE_A_LINE = rf"\A(?:[ \t\r]*(?:{_BALANCED}[ \t\r]*)?(?:\n|\z))*\z"
 
@@ -62,7 +62,7 @@ def by_commas(block: bytes, prefixes: dict[str, str], names: Sequence[str]) -> p
 
 
 def by_arrow(block: bytes, schema: Schema, others: str = "ignore") -> pl.DataFrame | None:
-    """The parser lets an object span lines or share one, so a pattern rules that out."""
+    """The parser lets an object span lines or share one, and skips `nan` as if it were null. A pattern does not."""
 
     def plain(kind: Any) -> Any:
         """It knows only one kind of list."""
