@@ -96,7 +96,10 @@ class Ndjson(WritableFormat):
         many = f"has over {MOST_FIELDS:,} names in it; declare those that you need in schema=, or it as pl.String"
         wide = {name: f"field {name!r} {many}" for name, part in shape.fields.items() if part.leaves() > MOST_FIELDS}
         unfit = unfit_names(schema) | wide
-        schema |= dict.fromkeys(unfit, pl.String())
+        # Even to be listed, a name must be valid text.
+        listed = {name: name.encode(errors="backslashreplace").decode() for name in schema}
+        schema = {listed[name]: pl.String() if name in unfit else dtype for name, dtype in schema.items()}
+        unfit = {listed[name]: cause for name, cause in unfit.items()}
         return [
             replace(table, schema=schema, carried=schema, unreadable=unfit, is_proved=index not in unproved)
             for index, table in enumerate(inspected)
