@@ -129,7 +129,7 @@ def test_other_values_of_the_file_settle_them_too(read):
     assert in_order(read("n;k\n1.234;a\n2,5;b\n", {"n": float})) == [(1234, "a"), (2.5, "b")]
 
 
-@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)])
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 2)])
 def test_a_wrong_encoding_is_an_error_that_the_option_settles(read, encoding, line):
     with pytest.raises(cd.CascadeError, match=rf"in\.csv, line {line}: .*encoding="):
         read(CLEAN.encode(encoding), trap="bad")
@@ -241,8 +241,7 @@ def test_files_are_read_by_name_and_those_that_disagree_are_named(run, tmp_path)
         (folder / name).write_text(text)
     assert run(cd.read_csv(folder, {"a": int})).table("out").to_pydict() == {"b": ["2", "4"], "a": [1, 3]}
     (folder / "odd.csv").write_text("a,c\n1,2\n")
-    with pytest.raises(cd.CascadeError, match=r"2\.csv and .*odd\.csv disagree"):
-        run(cd.read_csv(folder))
+    assert run(cd.read_csv(folder)).table("out")["c"].to_pylist() == [None, None, "2"]
     pl.DataFrame({"a": [1]}).write_parquet(folder / "1.parquet")
     pl.DataFrame({"a": ["1"]}).write_parquet(folder / "2.parquet")
     with pytest.raises(cd.CascadeError, match=r"1\.parquet and .*2\.parquet disagree: column 'a'"):

@@ -19,7 +19,7 @@ from cascade_dagster.storage import files
 from cascade_dagster.storage.base import Reader
 from cascade_dagster.storage.datasets import Dataset, list_once, open_dataset
 from cascade_dagster.storage.formats.csv import Csv
-from cascade_dagster.storage.formats.csv_titles import holds, plain_name
+from cascade_dagster.storage.formats.csv_titles import count_named
 from cascade_dagster.storage.formats.lines import Lines
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible, convert
@@ -27,7 +27,7 @@ from cascade_dagster.storage.found import Found
 from cascade_dagster.tables import as_frame
 
 BATCH_BYTES = 4 * MIB
-_USUAL_HEADERS = ("key", "keys", "id", "ids", "value", "values")
+_USUAL_HEADERS = ("key", "keys", "id", "ids")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class KeySource:
     schema: Schema
     is_text: bool = False
     is_lines: bool = False
+    is_csv: bool = False
 
     def batches(self) -> Batches:
         if isinstance(self.rows, pl.DataFrame):
@@ -46,13 +47,20 @@ class KeySource:
         elif self.is_lines:
             yield from self._lines(self.rows)
         else:
-            yield from self.rows.batches(list(self.schema), BATCH_BYTES)
+            for batch in self.rows.batches(list(self.schema), BATCH_BYTES):
+                yield self._trimmed(batch) if self.is_csv else batch
+
+    def _trimmed(self, batch: pl.DataFrame) -> pl.DataFrame:
+        text = pl.col(pl.String)
+        if any(column.any() for column in batch.select(text.str.contains("\0", literal=True))):
+            raise CascadeError(f"the key set {self.name!r} holds NULs, as UTF-16 text does; save it as UTF-8")
+        return batch.with_columns(text.str.strip_chars().replace("", None))
 
     def _lines(self, dataset: Dataset) -> Batches:
         for member in dataset.members:
             line = 1
             for batch in replace(dataset, members=(member,)).batches(["line"], BATCH_BYTES):
-                text = batch["line"].str.strip_chars().replace("", None)
+                text = self._trimmed(batch)["line"]
                 if (tabbed := text.str.contains("\t", literal=True).arg_true()).len():
                     raise CascadeError(
                         f"{member.file.shown}, line {line + tabbed[0]}: a tab parts this into columns; "
@@ -74,7 +82,7 @@ class KeySource:
             with files.open_input(member.file.entry.path) as stream:
                 while data := stream.read(BATCH_BYTES):
                     hasher.update(data)
-        return digest(repr(self.schema), hasher.digest())
+        return digest(repr((self.schema, self.is_csv)), hasher.digest())
 
 
 def _unquoted(lines: pl.Series) -> pl.Series:
@@ -139,37 +147,43 @@ def _chosen(name: str, found: Schema, wanted: Schema | None) -> Schema:
 
 
 def _from_csv(name: str, path: Sequence[Found], wanted: Schema) -> KeySource:
-    named = None
+    """A key that was taken for a header or a title would be silently lost."""
+    has_text, named = pl.String in wanted.values(), None
     with suppress(CascadeError):  # no header names the keys
         named = open_dataset(path, Csv(tuple(wanted.items()))) if wanted else None
-    # Above a header, text could be a key as well as a title, so the file is also read without knowing the names.
-    if named and (pl.String not in wanted.values() or not any(member.file.entry.size for member in named.members)):
-        return KeySource(name, named, wanted)
+    headers = _headers(named) if named else []
+    named = named if all(wanted.keys() <= set(cells) for cells in headers) else None
+    if named and not (has_text and headers):
+        return KeySource(name, named, wanted, is_csv=True)
+    # Text above the names could be a key as well as a title, so the header must also be found without them.
     try:
         as_text = open_dataset(path, Csv())
     except CascadeError:
         if named is None:
             raise
         as_text = named  # only the names show where the table starts
-    if named and holds(list(as_text.schema), list(wanted)):
-        return KeySource(name, named, wanted)
+    if named and all(count_named(cells, list(wanted)) == len(wanted) for cells in _headers(as_text)):
+        return KeySource(name, named, wanted, is_csv=True)
     found = _chosen(name, as_text.schema, wanted)
     types = dict(zip(found, wanted.values(), strict=True)) if wanted else found
-    format = Csv(tuple(types.items()), header=_has_header(name, path, as_text))
-    return KeySource(name, open_dataset(path, format), format.declared, is_text=not wanted)
+    verdicts = {_is_header(name, cells, list(wanted.values())) for cells in _headers(as_text)}
+    if verdicts not in ({True}, {False}):
+        raise CascadeError(
+            f"the first row of {path[0].shown} could be a header or a key; head it 'key', or list keys in a .txt file"
+        )
+    format = Csv(tuple(types.items()), header=True in verdicts)
+    return KeySource(name, open_dataset(path, format), format.declared, is_text=not wanted, is_csv=True)
 
 
-def _has_header(name: str, path: Sequence[Found], as_text: Dataset) -> bool:
-    """A key that was taken for a header would be silently lost, so the first row must clearly be one or the other."""
-    cells = list(as_text.schema)
-    if set(map(plain_name, cells)) & {plain_name(name), *_USUAL_HEADERS}:
+def _headers(dataset: Dataset) -> list[list[str]]:
+    return [list(member.inspected.schema) for member in dataset.members if member.inspected.schema]
+
+
+def _is_header(name: str, cells: list[str], types: list[pl.DataType]) -> bool | None:
+    """By the row alone, and never by how the rows below it look. None if it could be either."""
+    if count_named(cells, [name, *_USUAL_HEADERS]):
         return True
     if not all(re.fullmatch(r"[^\W\d][\w -]*", cell) for cell in cells):
         return False
-    for column in next(as_text.batches(cells, MIB), ()):
-        like_the_cell = r"^[^\W\d][\w -]*$" if re.search(r"\d", column.name) else r"^[^\W\d]+(?:[ -][^\W\d]+)*$"
-        if not column.str.contains(like_the_cell).any():
-            return True
-    raise CascadeError(
-        f"the first row of {path[0].shown} could be a header or a key; head it 'key', or list keys in a .txt file"
-    )
+    faults = (convert(pl.Series([cell]), dtype, Spelling())[1] for cell, dtype in zip(cells, types, strict=False))
+    return any(fault is not None for fault in faults) or None
