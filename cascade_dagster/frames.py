@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import pairwise, starmap
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
@@ -164,6 +166,23 @@ def slices(frame: pl.DataFrame, limit: float) -> Batches:
             yield from slices(part, limit)
     elif frame.height:
         yield frame
+
+
+def runs_of(sizes: Any, limit: float) -> Iterator[slice]:
+    """Runs of rows whose sizes, an array, add up to about `limit`."""
+    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // limit)) + 1
+    return starmap(slice, pairwise([0, *cuts.tolist(), len(sizes)]))
+
+
+def side_by_side(streams: Sequence[Batches]) -> Batches:
+    """Of streams with the same number of rows, in batches of any size."""
+    heads = [pl.DataFrame()] * len(streams)
+    while True:
+        heads = [head if head.height else next(stream, head) for head, stream in zip(heads, streams, strict=True)]
+        if not (rows := min(head.height for head in heads)):
+            return
+        yield pl.DataFrame([column for head in heads for column in head.head(rows)])
+        heads = [head.slice(rows) for head in heads]
 
 
 def copied_bytes(column: pl.Series) -> pl.Series:

@@ -24,7 +24,7 @@ from oracle import bag, connect, in_order
 import cascade_dagster as cd
 
 TECHNIQUES = (
-    *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns"),
+    *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns", "categories_as_text"),
     *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys"),
 )
 KINDS = {

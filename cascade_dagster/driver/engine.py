@@ -265,7 +265,7 @@ class Engine:
                     return run.outputs[output.name].rows
                 origin, schema = (
                     replace(output.node.origin, kind="read", name=output.name),
-                    run.bound.roots[output.name].schema,
+                    run.bound.written[output.name].schema,
                 )
                 return TableSource(origin=origin, frame=empty(schema), stands_for=run.plan.physical.sizes[output.name])
 

@@ -173,7 +173,7 @@ class _Execution:
     def run(self) -> OpRun:
         request, bound, transactions, targets = self.request, self.bound, {}, {}
         for output in bound.outputs:
-            schema, name = bound.roots[output.name].schema, output.name
+            schema, name = bound.written[output.name].schema, output.name
             transactions[name] = self._begin(output.origin, output.target, schema, request.destination(output))
             targets[name] = Target(
                 output.origin, transactions[name].task_writer, request.hashes_rows, output.is_hand_off

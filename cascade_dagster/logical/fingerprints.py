@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ import mmh3
 import numpy as np
 import polars as pl
 
+from cascade_dagster import imports
 from cascade_dagster.frames import serialized
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.graph import inputs_first
@@ -44,19 +46,41 @@ def code_versions(roots: Iterable[Node], known: Mapping[Node, str] | None = None
     return versions
 
 
-def describe(value: Any, seen: tuple[int, ...] = ()) -> str:
-    """A digest of a setting. Functions count by their code, and by the values and functions that they refer to."""
-    if value is None or isinstance(value, str | bytes | int | float | pl.DataType):
-        return repr(value)
-    if id(value) in seen or len(seen) > 12:
-        return type(value).__name__
-    return digest(type(value).__name__, *(describe(part, (*seen, id(value))) for part in _parts(value)))
+def describe(value: Any) -> str:
+    """A digest of a setting. A function counts by its code and all that it refers to, and a module by its files."""
+    return digest(*(repr(part) if _is_plain(part) else label for part, label in _reached([value])))
+
+
+def reachable(values: Iterable[Any], kind: type[T]) -> set[T]:
+    """The instances of `kind` that functions can reach through their closures, globals and attributes."""
+    return {part for part, _ in _reached(list(values)) if isinstance(part, kind)}
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, str | bytes | int | float | pl.DataType)
+
+
+def _reached(pending: list[Any]) -> Iterator[tuple[Any, str]]:
+    """Each part, with a label of its kind and size; or if it was met before, of when."""
+    seen: dict[int, tuple[Any, int]] = {}
+    while pending:
+        if _is_plain(value := pending.pop()):
+            yield value, ""
+        elif id(value) in seen:
+            yield value, f"part {seen[id(value)][1]}"
+        else:
+            if not isinstance(value, tuple | frozenset | types.CodeType):  # Python shares those as it likes
+                seen[id(value)] = value, len(seen)
+            pending += (parts := list(_parts(value)))
+            yield value, f"{type(value).__name__} of {len(parts)}"
 
 
 def _parts(value: Any) -> Iterable[Any]:
     match value:
         case Formula():
-            return [value.serialized]
+            return [value.serialized, *_sources(value.user_modules())]
+        case pl.Expr():
+            return [Formula(value)]
         case pl.DataFrame():
             return [serialized(value.rechunk())]
         case Mapping():
@@ -70,48 +94,66 @@ def _parts(value: Any) -> Iterable[Any]:
         case types.FunctionType() if not is_installed(value.__code__.co_filename):
             used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
             cells = list(map(_filled, value.__closure__ or ()))
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]
+            imported = _sources(imports.named_in(value.__code__, value.__globals__.get("__package__")))
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, *imported]
         case types.CodeType():
             return [value.co_code, value.co_consts, value.co_names]
         case types.MethodType():
             return [value.__func__, value.__self__]
-        case functools.partial():
+        case functools.partial() | functools.partialmethod():
             return [value.func, value.args, value.keywords]
+        case property():
+            return [value.fget, value.fset]
+        case functools.cached_property() | functools.singledispatchmethod():
+            return [value.func]
         case type() if not _is_from_library(value):
-            methods = (
-                vars(base).values() for base in value.__mro__ if not base.__module__.startswith("cascade_dagster")
-            )
-            return [value.__qualname__, *(m for found in methods for m in found if isinstance(m, types.FunctionType))]
-        case type() | types.ModuleType() | types.FunctionType() | types.BuiltinFunctionType():
-            return [value.__name__]
-    if hasattr(value, "__dict__") and not _is_from_library(type(value)):
-        return [type(value), {name: part for name, part in vars(value).items() if not name.startswith("__")}]
+            bases = (base for base in value.__mro__ if not _is_from_library(base) and not is_ours(_file_of(base)))
+            members = (item for base in bases for item in vars(base).items())
+            return [
+                value.__qualname__,
+                *(item for item in members if callable(item[1]) or not item[0].startswith(("__", "_abc"))),
+            ]
+        case types.ModuleType():
+            return [value.__name__, *_sources([value.__name__])]
+    if isinstance(value, classmethod) or (callable(value) and "__wrapped__" in dir(value)):  # a library's decorator
+        return [value.__wrapped__, list(getattr(value, "registry", {}).values())]
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        return [value.__name__]
+    if not _is_from_library(type(value)):
+        slots = {
+            name: getattr(value, name, None) for base in type(value).__mro__ for name in getattr(base, "__slots__", ())
+        }
+        own = slots | getattr(value, "__dict__", {})
+        if own or hasattr(value, "__dict__"):
+            return [type(value), {name: part for name, part in own.items() if not name.startswith("__")}]
     text = value.tobytes() if isinstance(value, np.ndarray) and value.dtype != object else repr(value)
     return [] if isinstance(text, str) and " at 0x" in text else [text]
 
 
+def _sources(modules: Iterable[str]) -> list[str]:
+    """Those of the user's, with all that they import, without comments and layout."""
+    return [_syntax(text) for _, text in sorted(imports.user_files(modules).items())]
+
+
+@functools.lru_cache(1024)
+def _syntax(source: bytes) -> str:
+    with suppress(SyntaxError):
+        return digest(ast.dump(ast.parse(source)))
+    return digest(source)
+
+
+def _file_of(cls: type) -> str:
+    return getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+
+
 def _is_from_library(cls: type) -> bool:
     """A library's objects, such as loggers and clients, hold state that is no part of the flow's logic."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return is_installed(file) and not is_ours(file)
+    return cls.__module__ in sys.builtin_module_names or (is_installed(_file_of(cls)) and not is_ours(_file_of(cls)))
 
 
 def _filled(cell: types.CellType) -> Any:
     with suppress(ValueError):
         return cell.cell_contents
-
-
-def reachable(values: Iterable[Any], kind: type[T]) -> set[T]:
-    """The instances of `kind` that functions can reach through their closures, globals and attributes."""
-    found, seen, pending = set(), {}, list(values)
-    while pending:
-        value = pending.pop()
-        if isinstance(value, kind):
-            found.add(value)
-        elif not isinstance(value, str | bytes | int | float | pl.DataFrame) and id(value) not in seen:
-            seen[id(value)] = value
-            pending += _parts(value)
-    return found
 
 
 def _names(code: types.CodeType) -> list[str]:

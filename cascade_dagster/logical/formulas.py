@@ -1,24 +1,20 @@
-"""Polars expressions, opened up so that the planner can inspect and rewrite them.
-
-Polars serialises an expression as MessagePack. Decoded, that is a tree of one-entry dicts such as
-`{"BinaryExpr": {"left": ..., "op": "Gt", "right": ...}}`. No other module knows this form.
-"""
+"""Polars expressions, opened up so that the planner can inspect and rewrite them."""
 
 from __future__ import annotations
 
+import pickle
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
 
-import msgspec
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, explain
 from cascade_dagster.frames import Schema, contains, empty, require_columns
-
-Tree = Any
+from cascade_dagster.logical import trees
+from cascade_dagster.logical.trees import Tree, function_name, is_constant, rewrite, unaliased, walk
+from cascade_dagster.modules import user_modules
 
 _PARAM = "\0param:"
 _FLIPPED = {"Eq": "Eq", "Lt": "Gt", "LtEq": "GtEq", "Gt": "Lt", "GtEq": "LtEq"}
@@ -27,54 +23,18 @@ _AND = {"And", "LogicalAnd"}
 _OR = {"Or", "LogicalOr"}
 _CONNECTIVES = {"Not", "AllHorizontal", "AnyHorizontal"}
 _TESTS = {"IsNull", "IsNotNull", "IsNan", "IsNotNan", "IsIn", "IsBetween", "StartsWith", "EndsWith", "Contains"}
-_UNBOUNDED = {"Range", "RepeatBy", "PadStart", "PadEnd", "ZFill"}
-_POSITIONAL = {"First", "Last", "FirstNonNull", "LastNonNull", "Shift", "ShiftAndFill", "Diff", "PctChange"}
-_POSITIONAL |= {"CumSum", "CumMin", "CumMax", "CumProd", "RollingExpr", "Forward", "Backward"}
-
-
-def _walk(tree: Tree) -> Iterator[tuple[str, Tree]]:
-    """Every tag in the tree, with what it holds."""
-    pending = [tree]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, list):
-            pending += item
-        elif isinstance(item, dict):
-            yield from item.items()
-            pending += (value for tag, value in item.items() if tag != "Literal")
-
-
-def _rewrite(tree: Tree, change: Callable[[str, Tree], Tree | None]) -> Tree:
-    """The tree with each outermost node replaced for which `change` has a replacement."""
-    if isinstance(tree, list):
-        return [_rewrite(item, change) for item in tree]
-    if not isinstance(tree, dict):
-        return tree
-    if len(tree) == 1 and (changed := change(*next(iter(tree.items())))) is not None:
-        return changed
-    return tree if "Literal" in tree else {tag: _rewrite(value, change) for tag, value in tree.items()}
+_LENGTHS = {"RepeatBy": 16, "PadStart": 1, "PadEnd": 1, "ZFill": 1}  # bytes for each unit of the second argument
+_LONGEST_REWRITTEN = 1000  # tags; a longer expression is left where it was written
 
 
 def _formula(tree: Tree) -> Formula:
-    return Formula(pl.Expr.deserialize(msgspec.msgpack.encode(tree)))
+    return Formula(trees.expression(tree))
 
 
-def _function_name(function: Tree) -> str:
-    """`Contains` for `{"StringExpr": {"Contains": options}}`."""
-    if isinstance(function, dict):
-        family, member = next(iter(function.items()))
-        return _function_name(member) if family in ("Boolean", "StringExpr", "Categorical") else str(family)
-    return str(function)
-
-
-def _unaliased(tree: Tree) -> Tree:
-    while isinstance(tree, dict) and "Alias" in tree:
-        tree = tree["Alias"][0]
-    return tree
-
-
-def _is_constant(tree: Tree) -> bool:
-    return not any(tag in ("Column", "Selector") for tag, _ in _walk(tree))
+def _is_plain_constant(tree: Tree) -> bool:
+    """Not an enum: beside one, a column is cast to it, which can fail, and compares in its order."""
+    types = pl.LazyFrame().select(trees.expression(tree)).collect_schema().dtypes() if is_constant(tree) else []
+    return bool(types) and not contains(types[0], lambda leaf: leaf == pl.Enum)
 
 
 def readable(expr: object) -> str:
@@ -107,11 +67,11 @@ class Formula:
 
     @cached_property
     def _tree(self) -> Tree:
-        return msgspec.msgpack.decode(self.serialized)
+        return trees.decoded(self.serialized)
 
     @cached_property
     def _tags(self) -> frozenset[str]:
-        names = (_function_name(value) if tag == "function" else tag for tag, value in _walk(self._tree))
+        names = (function_name(value) if tag == "function" else tag for tag, value in walk(self._tree))
         return frozenset(names)
 
     @cached_property
@@ -119,7 +79,7 @@ class Formula:
         """The input columns, once selectors are resolved."""
         found = (
             [value] if tag == "Column" else value.get("ByName", {}).get("names", [])
-            for tag, value in _walk(self._tree)
+            for tag, value in walk(self._tree)
             if tag == "Column" or (tag == "Selector" and isinstance(value, dict))
         )
         return frozenset(name for names in found for name in names if name)
@@ -127,22 +87,32 @@ class Formula:
     @cached_property
     def column(self) -> str | None:
         """The input column, if the formula only passes it on or renames it."""
-        tree = _unaliased(self._tree)
+        tree = unaliased(self._tree)
         return tree.get("Column") if isinstance(tree, dict) else None
 
     @cached_property
     def calls_python(self) -> bool:
         return any(tag.startswith("Anonymous") for tag in self._tags)
 
-    @property
+    def user_modules(self) -> list[str]:
+        """Polars pickles the functions in an expression by itself, so their modules are found by name in its bytes."""
+        names = user_modules() if self.calls_python else ()
+        return [
+            name for name in names if pickle.SHORT_BINUNICODE + bytes([len(name)]) + name.encode() in self.serialized
+        ]
+
+    @cached_property
     def depends_on_order(self) -> bool:
-        sorts = {"Sort", "SortBy"} & self._tags or any(tag == "order_by" and by for tag, by in _walk(self._tree))
-        return bool(_POSITIONAL & self._tags) and not sorts
+        return trees.depends_on_order(self._tree)
+
+    @cached_property
+    def _is_long(self) -> bool:
+        return sum(1 for _ in walk(self._tree)) > _LONGEST_REWRITTEN
 
     @cached_property
     def params(self) -> dict[str, tuple[pl.Expr, bool]]:
         """Each parameter's typed default, and whether a run must give it."""
-        markers = (value for tag, value in _walk(self._tree) if tag == "Alias" and value[1].startswith(_PARAM))
+        markers = (value for tag, value in walk(self._tree) if tag == "Alias" and value[1].startswith(_PARAM))
         start = len(_PARAM)
         return {name[start + 1 :]: (_formula(default).expr, name[start] == "1") for default, name in markers}
 
@@ -152,7 +122,7 @@ class Formula:
                 return Formula(values[value[1][len(_PARAM) + 1 :]])._tree
             return None
 
-        return _formula(_rewrite(self._tree, fill)) if self.params else self
+        return _formula(rewrite(self._tree, fill)) if self.params else self
 
     def substituted(self, columns: Mapping[str, Formula]) -> Formula:
         """The same value, computed from other columns."""
@@ -161,14 +131,14 @@ class Formula:
 
         def source(tag: str, value: Tree) -> Tree | None:
             if tag == "Column":
-                return _unaliased(columns[value]._tree)
+                return unaliased(columns[value]._tree)
             # A struct takes its field names from its inputs, so those keep the names that they had.
-            if tag == "Function" and _function_name(value["function"]) == "AsStruct":
+            if tag == "Function" and function_name(value["function"]) == "AsStruct":
                 named = [{"Alias": [each, _formula(each).expr.meta.output_name()]} for each in value["input"]]
-                return {tag: {**value, "input": _rewrite(named, source)}}
+                return {tag: {**value, "input": rewrite(named, source)}}
             return None
 
-        return _formula(_rewrite(self._tree, source))
+        return _formula(rewrite(self._tree, source))
 
     def resolved(self, schema: Schema) -> list[Formula]:
         """Formulas that name their columns, so that they mean the same after other columns are dropped."""
@@ -183,7 +153,7 @@ class Formula:
 
         if "Selector" in self._tree:
             return [Formula(pl.col(name)) for name in names(self._tree["Selector"])]
-        return [_formula(_rewrite(self._tree, by_name))]
+        return [_formula(rewrite(self._tree, by_name))]
 
     def output(self, schema: Schema) -> Schema:
         """The columns that a resolved, row-wise formula gives."""
@@ -205,11 +175,11 @@ class Formula:
 
     @property
     def _is_random(self) -> bool:
-        drawn = (value for tag, value in _walk(self._tree) if tag in ("Random", "Sample"))
-        return any(options["seed"] is None for options in drawn)
+        drawn = (value for tag, value in walk(self._tree) if tag in ("Random", "Sample"))
+        return any(options.get("seed", 0) is None for options in drawn if isinstance(options, dict))
 
     def _check_row_wise(self, schema: Schema) -> None:
-        if any(tag == "Strptime" and options[1]["format"] is None for tag, options in _walk(self._tree)):
+        if any(tag == "Strptime" and options[1]["format"] is None for tag, options in walk(self._tree)):
             raise CascadeError(
                 f"{self} would infer a format from each batch anew; give the format, as in str.to_date('%Y-%m-%d')"
             )
@@ -229,7 +199,7 @@ class Formula:
                 return {"Column": name} if len(constant) == 1 else None
             return None
 
-        if not (self._is_row_wise(schema) or _formula(_rewrite(self._tree, as_column))._is_row_wise(stand_ins)):
+        if not (self._is_row_wise(schema) or _formula(rewrite(self._tree, as_column))._is_row_wise(stand_ins)):
             raise CascadeError(
                 f"{self} is not row-wise: it needs the whole column or changes the number of rows, so each batch would "
                 "get its own answer. For a window, write group_by(keys, sort_by=...).with_columns(...); for a total, "
@@ -252,47 +222,64 @@ class Formula:
 
         return any(
             tag == "Function"
-            and _function_name(value["function"]) in ("ToPhysical", "Physical")
+            and function_name(value["function"]) in ("ToPhysical", "Physical")
             and is_categorical(value["input"][0])
-            for tag, value in _walk(self._tree)
+            for tag, value in walk(self._tree)
         )
 
     def conjuncts(self) -> list[Formula]:
         """Conditions that all hold exactly when this one does."""
-        match _unaliased(self._tree):
-            case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _AND:
-                return [*_formula(left).conjuncts(), *_formula(right).conjuncts()]
-        return [self]
+        terms = [] if self._is_long else trees.joined_by(_AND, self._tree)
+        return list(map(_formula, terms)) if len(terms) > 1 else [self]
 
     @property
     def is_movable(self) -> bool:
         """Whether it may meet other rows. One that builds values of any size could exhaust memory on them."""
-        is_plain = not (self.calls_python or self._tags & {"Selector", "StructEval", "RenameAlias"})
+        is_plain = not (self.calls_python or self._is_long or self._tags & {"Selector", "StructEval", "RenameAlias"})
         return is_plain and bool(self.reads) and self.is_bounded
+
+    @cached_property
+    def _unbounded(self) -> list[Tree]:
+        calls = (value for tag, value in walk(self._tree) if tag == "Function")
+        return [call for call in calls if not trees.is_bounded(call["function"])]
 
     @property
     def is_bounded(self) -> bool:
         """Whether the size of its values follows from that of its inputs."""
-        return not self._tags & _UNBOUNDED
+        return not self._unbounded
 
-    @property
+    @cached_property
+    def growth(self) -> list[pl.Expr] | None:
+        """For each function that is not bounded, the bytes that it makes of a row. None if that is unknown."""
+        sizes = []
+        for call in self._unbounded:
+            name, (first, *rest) = function_name(call["function"]), call["input"] or [None]
+            if name not in ("IntRanges", *_LENGTHS) or not all(_formula(each).is_bounded for each in call["input"]):
+                return None
+            size = trees.expression(rest[0]).cast(pl.Float64)
+            if name == "IntRanges":
+                size = 8 * (size - trees.expression(first)) / trees.expression(rest[1])
+            sizes.append(size * _LENGTHS.get(name, 1))
+        return None if self.calls_python and sizes else sizes
+
+    def without_cast_to_categories(self, schema: Schema) -> Formula:
+        match unaliased(self._tree):
+            case {"Cast": {"expr": text, "dtype": {"Literal": {"Categorical": _}}}}:
+                plain = Formula(trees.expression(text).alias(self.expr.meta.output_name()))
+                return plain if list(plain.output(schema).values()) == [pl.String()] else self
+        return self
+
+    @cached_property
     def longest_text(self) -> int:
         """Of its literals, which text built from them would have in every row."""
-        literals = (each for tag, value in _walk(self._tree) if tag == "Literal" for _, each in _walk(value))
+        literals = (each for tag, value in walk(self._tree) if tag == "Literal" for _, each in walk(value))
         return max((len(each) for each in literals if isinstance(each, str)), default=0)
 
     def cannot_raise(self, schema: Schema) -> bool:
         """Whether the condition is known to work on any values of its columns."""
 
-        def plain_constant(tree: Tree) -> bool:
-            """Beside an enum the column is cast to it, which can fail."""
-            if not _is_constant(tree):
-                return False
-            dtype = pl.LazyFrame().select(_formula(tree).expr).collect_schema().dtypes()[0]
-            return not contains(dtype, lambda leaf: leaf == pl.Enum)
-
         def safe(tree: Tree) -> bool:
-            match _unaliased(tree):
+            match unaliased(tree):
                 case {"Column": _}:
                     return True
                 case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _AND | _OR:
@@ -300,19 +287,19 @@ class Formula:
                 case {"BinaryExpr": {"op": op, "left": {"Column": left}, "right": {"Column": right}}}:
                     return op in _COMPARISONS and schema[left] == schema[right]
                 case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _COMPARISONS:
-                    return (safe(left) and plain_constant(right)) or (plain_constant(left) and safe(right))
+                    return (safe(left) and _is_plain_constant(right)) or (_is_plain_constant(left) and safe(right))
                 case {"Function": {"function": function, "input": [first, *rest]}}:
-                    name = _function_name(function)
-                    others = map(safe if name in _CONNECTIVES else plain_constant, rest)
+                    name = function_name(function)
+                    others = map(safe if name in _CONNECTIVES else _is_plain_constant, rest)
                     return name in _CONNECTIVES | _TESTS and safe(first) and all(others)
             return False
 
-        return safe(self._tree)
+        return not self._is_long and safe(self._tree)
 
     @property
     def tests_null(self) -> str | None:
         """The column, if the formula is `column.is_null()`."""
-        match _unaliased(self._tree):
+        match unaliased(self._tree):
             case {"Function": {"function": {"Boolean": "IsNull"}, "input": [{"Column": name}]}}:
                 return str(name)
         return None
@@ -327,20 +314,20 @@ class Formula:
             return high(name) >= value if op.startswith("Gt") else low(name) <= value
 
         def possible(tree: Tree) -> pl.Expr:
-            match _unaliased(tree):
+            match unaliased(tree):
                 case {"BinaryExpr": {"op": op, "left": left, "right": right}}:
                     if op in _AND | _OR:
                         return possible(left) & possible(right) if op in _AND else possible(left) | possible(right)
-                    if op in _FLIPPED and "Column" in left and _is_constant(right):
+                    if op in _FLIPPED and "Column" in left and _is_plain_constant(right):
                         return compare(left["Column"], op, right)
-                    if op in _FLIPPED and "Column" in right and _is_constant(left):
+                    if op in _FLIPPED and "Column" in right and _is_plain_constant(left):
                         return compare(right["Column"], _FLIPPED[op], left)
                 case {"Function": {"function": {"Boolean": {**test}}, "input": [{"Column": name}, *rest]}}:
-                    if "IsBetween" in test and _is_constant(rest):
+                    if "IsBetween" in test and all(map(_is_plain_constant, rest)):
                         return compare(name, "GtEq", rest[0]) & compare(name, "LtEq", rest[1])
-                    if test.get("IsIn") == {"nulls_equal": False} and _is_constant(rest):
+                    if test.get("IsIn") == {"nulls_equal": False} and all(map(_is_plain_constant, rest)):
                         values = _formula(rest[0]).expr.list
                         return (low(name) <= values.max()) & (high(name) >= values.min())
             return pl.lit(True)
 
-        return possible(self._tree)
+        return pl.lit(True) if self._is_long else possible(self._tree)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import MIB, Batches, Schema, Size, copied_bytes, hidden
+from cascade_dagster.frames import MIB, Batches, Schema, Size, copied_bytes, hidden, runs_of
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import node
@@ -116,13 +115,13 @@ class _Fetcher:
         self._width = 1 + sum(Size.of(column.to_frame()).width for _, column in columns if not column.dtype.is_nested())
 
     def of(self, pairs: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, list[pl.Series]]]:
-        step = max(1, int(self._batch_bytes / self._width))
-        cuts = list(range(step, pairs.height, step))
-        if self._lists:
-            sizes = self._width + sum(each[pairs[_ROW[side]].to_numpy()] for side, each in self._lists)
-            cuts = (np.flatnonzero(np.diff(np.cumsum(sizes) // self._batch_bytes)) + 1).tolist()
-        for start, stop in pairwise([0, *cuts, pairs.height]):
-            part = pairs[start:stop]
+        parts: Iterable[pl.DataFrame] = pairs.iter_slices(max(1, int(self._batch_bytes / self._width)))
+        if self._lists or not pairs.height:
+            sizes = sum(
+                (each[pairs[_ROW[side]].to_numpy()] for side, each in self._lists), np.full(pairs.height, self._width)
+            )
+            parts = (pairs[run] for run in runs_of(sizes, self._batch_bytes))
+        for part in parts:
             yield part, [column.gather(part[_ROW[side]]) for side, column in self._columns]
 
 

@@ -44,8 +44,9 @@ class Piece:
         size = sum((part.size for part in self.parts), Size())
         group = describe_key(self.key, size.rows, task.run.show_keys)
         return CascadeError(
-            f"{what} needs {group} in memory at once ({size}), and its share of the budget holds "
-            f"{task.hold / MIB:,.0f} MiB; raise memory, or use cd's other aggregators or a buffer, which take any size"
+            f"{what} needs {group} in memory at once: {size.rows:,.0f} rows, which take {size.working / MIB:,.1f} MiB "
+            f"to work on. Its share of the budget holds {task.hold / MIB:,.1f} MiB; raise memory, or use cd's other "
+            "aggregators or a buffer, which take any size"
         )
 
 

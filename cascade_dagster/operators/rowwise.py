@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import ClassVar
 
-import numpy as np
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import Batches, Size, copied_bytes, typical_width
+from cascade_dagster.frames import Batches, Size, copied_bytes, runs_of, typical_width
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.objects.tokens import census
@@ -36,11 +35,34 @@ class RowWise(Operator):
 class Evaluating(RowWise):
     """`is_opaque` means that an expression calls the user's Python, which must see each row once.
 
-    One that `works_on_text` may need memory in proportion to its length.
+    One that `works_on_text` may need memory in proportion to its length. For each row, the expressions make about
+    `row_bytes`, and what those of `growth` give; without these, any amount. If it `may_grow`, its result is weighed.
     """
 
     is_opaque: bool = False
     works_on_text: bool = False
+    row_bytes: int = 0
+    growth: tuple[pl.Expr, ...] | None = ()
+    may_grow: bool = False
+
+    def batches(self, task: Task) -> Batches:
+        most = 1 + 2 * task.batch_bytes // max(self.row_bytes, 1)
+        rows = _PROBE_ROWS if self.may_grow else most
+        for batch in (run for each in task.input(self) for run in self._by_growth(each, task.batch_bytes)):
+            while batch.height:
+                result, batch = self.apply(batch.head(min(rows, most))), batch.slice(min(rows, most, batch.height))
+                if self.may_grow:
+                    rows = max(1, min(64 * rows, int(2 * task.batch_bytes / max(Size.of(result).width, 1))))
+                yield result
+
+    def _by_growth(self, batch: pl.DataFrame, limit: int) -> Iterable[pl.DataFrame]:
+        if self.growth == ():
+            return [batch]
+        with suppress(*LIBRARY_ERRORS):  # as in a list's own expression, or a branch that is not taken
+            if self.growth:
+                sizes = pl.sum_horizontal(each.fill_nan(0).clip(0, limit) for each in self.growth)
+                return (batch[run] for run in runs_of(batch.with_columns(sizes.alias(""))[""].to_numpy(), limit))
+        return batch.iter_slices(_PROBE_ROWS)
 
     @property
     def is_repeatable(self) -> bool:
@@ -80,7 +102,6 @@ class Pick(RowWise):
 @node
 class Compute(Evaluating):
     exprs: tuple[pl.Expr, ...]
-    may_grow: bool = False
 
     keeps_rows = True
 
@@ -95,16 +116,6 @@ class Compute(Evaluating):
         computed = batch.with_columns(self.exprs)
         columns = (computed.get_column(name) for name in self.schema)
         return pl.DataFrame([column.cast(dtype) for column, dtype in zip(columns, self.schema.values(), strict=True)])
-
-    def batches(self, task: Task) -> Batches:
-        """Results may be far wider than their rows. Text and lists can be any size, so their batches grow slowly."""
-        rows = _PROBE_ROWS if self.may_grow else max(1, 2 * task.batch_bytes // typical_width(self.schema))
-        for batch in task.input(self):
-            while batch.height:
-                result, batch = self.apply(batch.head(rows)), batch.slice(min(rows, batch.height))
-                if self.may_grow:
-                    rows = max(1, min(64 * rows, int(2 * task.batch_bytes / max(Size.of(result).width, 1))))
-                yield result
 
 
 @node
@@ -122,9 +133,7 @@ class Explode(RowWise):
             lists = batch[self.columns[0]]
             lengths = (lists.list if lists.dtype == pl.List else lists.arr).len().fill_null(1).to_numpy()
             width = 8 + sum(copied_bytes(column).to_numpy() for column in batch.drop(self.columns))
-            sizes = np.cumsum(lengths * width) // task.batch_bytes
-            for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(sizes)) + 1), batch.height]):
-                yield self.apply(batch[start:stop])
+            yield from (self.apply(batch[run]) for run in runs_of(lengths * width, task.batch_bytes))
 
 
 @node

@@ -26,7 +26,7 @@ from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.meters import Meter, Report, Tag
-from cascade_dagster.pipes.running import CURRENT_TASK
+from cascade_dagster.pipes.running import running
 from cascade_dagster.runners import code
 from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
 
@@ -169,7 +169,7 @@ class Task:
 
     def __init__(self, assignment: Assignment) -> None:
         self.assignment, self.run, self.hold = assignment, assignment.run, assignment.hold
-        self.batch_bytes = self.run.batch_bytes
+        self.batch_bytes, self.run_id = self.run.batch_bytes, self.run.id
         self.state = cache.state_of(self.run.id, is_worker=process_name() != self.run.driver)
         self.report = Report()
         self.cleanup = ExitStack()
@@ -307,14 +307,12 @@ def run_task(work: tuple[Assignment, Operator | bytes]) -> Report:
     with operator.tag.origin.blame(), task:
         assignment.run.check_hashing()
         task.state.enter_stage(assignment.stage, room=assignment.run.batch_bytes)
-        outer = CURRENT_TASK.set(task)
         try:
-            for _ in task.pull(operator):
-                pass
+            with running(task):
+                for _ in task.pull(operator):
+                    pass
         except SystemExit:  # passed on, it would end the driver as if the run had succeeded
             raise task.running.origin.error("its function called sys.exit()") from None
-        finally:
-            CURRENT_TASK.reset(outer)
     pa.default_memory_pool().release_unused()
     task.report.seconds = time.perf_counter() - started
     return task.report

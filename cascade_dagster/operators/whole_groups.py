@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
+import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import Batches
+from cascade_dagster.frames import Batches, copied_bytes, hidden, runs_of
 from cascade_dagster.logical.keys import Keys, Order, sort
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
@@ -43,22 +44,37 @@ class WholeGroups(Holding):
         return not (self.is_opaque or self.calls_python)
 
     @abstractmethod
-    def apply(self, groups: pl.DataFrame, task: Task) -> pl.DataFrame: ...
+    def apply(self, groups: pl.DataFrame, task: Task) -> Batches: ...
 
     def batches(self, task: Task) -> Batches:
         for piece in pieces(task, self, [collect(task, self, 0, task.hold)], [self.keys]):
             if piece.parts[0].size.working > task.hold:
                 raise piece.too_large(task, "this stage")
-            yield self.apply(load(task, piece.parts[0], self.inputs[0].schema), task).cast(pl.Schema(self.schema))
+            for rows in self.apply(load(task, piece.parts[0], self.inputs[0].schema), task):
+                yield rows.select(list(self.schema)).cast(pl.Schema(self.schema))
 
 
 @node
 class Window(WholeGroups):
+    """`lists` give one nested value for a group, of which each row gets a copy. So they are copied batch by batch."""
+
     order: Order
     exprs: tuple[pl.Expr, ...]
+    lists: tuple[pl.Expr, ...]
 
-    def apply(self, groups: pl.DataFrame, task: Task) -> pl.DataFrame:
-        return sort(groups, self.order).with_columns(self.exprs)
+    def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
+        groups = sort(groups, self.order)
+        rows = groups.with_columns(self.exprs)
+        if not self.lists:
+            yield rows
+            return
+        number = hidden("group")
+        first_row = pl.col(number).min().over(self.keys) if self.keys else pl.lit(0)
+        groups = groups.with_row_index(number).with_columns((first_row.rank("dense") - 1).alias(number))
+        values = groups.group_by(number).agg(self.lists).sort(number).drop(number).rechunk()
+        sizes = np.sum([copied_bytes(column).to_numpy() for column in values], axis=0)[groups[number].to_numpy()]
+        for run in runs_of(sizes + 1, task.batch_bytes):
+            yield rows[run].with_columns(values[groups[number][run]])
 
 
 @node
@@ -69,5 +85,5 @@ class AggregateWhole(WholeGroups):
     def calls_python(self) -> bool:
         return self.reducer.calls_python
 
-    def apply(self, groups: pl.DataFrame, task: Task) -> pl.DataFrame:
-        return self.reducer.finish(self.reducer.partial(groups, task), task)
+    def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
+        yield self.reducer.finish(self.reducer.partial(groups, task), task)

@@ -102,10 +102,17 @@ def plan_unique(builder: Builder, node: n.Unique, rows: Rows) -> Rows:
 
 
 def plan_window(builder: Builder, node: n.Window, rows: Rows) -> Rows:
-    made = {name for value in node.values for name in node.made_by(value, rows.schema)}
-    own = {"keys": node.keys, "order": node.order, "exprs": tuple(map(node.over_group, node.values))}
+    made = {value: node.made_by(value, rows.schema) for value in node.values}
+    lists = [
+        value
+        for value, types in made.items()
+        if any(dtype.is_nested() for dtype in types.values()) and value.expr.meta.is_scalar(schema=rows.schema)
+    ]
+    exprs = tuple(node.over_group(value) for value in node.values if value not in lists)
+    own = {"keys": node.keys, "order": node.order, "exprs": exprs, "lists": tuple(value.expr for value in lists)}
+    passes = [name for name in rows.schema if not any(name in types for types in made.values())]
     build = _holding(Window, builder.tag(node.origin, "window"), node, is_opaque=node.observes_rows, **own)
-    return _grouped(builder, node, [rows], [node.keys], build, [name for name in rows.schema if name not in made])
+    return _grouped(builder, node, [rows], [node.keys], build, passes)
 
 
 def plan_buffer(builder: Builder, node: n.Buffer, inputs: Sequence[Rows]) -> Rows:

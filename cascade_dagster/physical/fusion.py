@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cascade_dagster.frames import MIB, TEXT, Size, is_flat, typical_width
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
@@ -42,14 +40,6 @@ def can_fuse(node: n.Node) -> bool:
         case n.Unique():
             return not node.order
     return isinstance(node, n.Scan | n.TableSource | n.Filter | n.Pick | n.Merge)
-
-
-def settings(node: n.Filter | n.Compute) -> dict[str, Any]:
-    """Of an operator that evaluates the node's expressions."""
-    schema, fuses = node.inputs[0].schema, can_fuse(node)
-    reads_text = any(schema[name] in TEXT for each in node.formulas if not each.column for name in each.reads)
-    only_compares = fuses and reads_text and isinstance(node, n.Filter) and node.condition.cannot_raise(schema)
-    return {"is_opaque": node.observes_rows, "can_fuse": fuses, "works_on_text": reads_text and not only_compares}
 
 
 def fused(pipeline: Operator) -> Operator:

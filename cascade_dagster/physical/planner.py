@@ -204,16 +204,14 @@ def _operator(
     match node:
         case n.Filter():
             own = {"condition": node.condition.expr, "lenient": node.lenient}
-            return rowwise.Filter, own | fusion.settings(node), same
+            return rowwise.Filter, own | _evaluating(node), same
         case n.Expect():
             return rowwise.Expect, {"condition": node.condition.expr, "trap": node.trap}, same
         case n.Pick():
             return rowwise.Pick, {"passes": node.passes, "can_fuse": True}, node.passes
         case n.Compute():
-            computed = {name: dtype for name, dtype in node.schema.items() if name not in node.passes}
             own = {"exprs": tuple(value.expr for value in node.values)}
-            own["may_grow"] = any(dtype in TEXT or dtype.is_nested() for dtype in computed.values())
-            return rowwise.Compute, own | fusion.settings(node), node.passes
+            return rowwise.Compute, own | _evaluating(node), node.passes
         case n.Explode():
             own = {"columns": node.columns, "empty_as_null": node.empty_as_null, "keep_nulls": node.keep_nulls}
             return rowwise.Explode, own, {name: name for name in same if name not in node.columns}
@@ -230,6 +228,25 @@ def _operator(
             own |= {"format": node.batch_format, "row_for_row": node.output != "results"}
             return functions.EachBatch, own, same
     raise AssertionError(f"{type(node).__name__} is not a core node")
+
+
+def _evaluating(node: n.Filter | n.Compute) -> dict[str, Any]:
+    """The settings of an operator that evaluates the node's expressions."""
+    schema, fuses = node.inputs[0].schema, fusion.can_fuse(node)
+    reads_text = any(schema[name] in TEXT for each in node.formulas if not each.column for name in each.reads)
+    only_compares = fuses and reads_text and isinstance(node, n.Filter) and node.condition.cannot_raise(schema)
+    made = {
+        name: dtype for name, dtype in node.schema.items() if isinstance(node, n.Compute) and name not in node.passes
+    }
+    growths = [each.growth for each in node.formulas]
+    return {
+        "is_opaque": node.observes_rows,
+        "can_fuse": fuses,
+        "works_on_text": reads_text and not only_compares,
+        "row_bytes": typical_width(node.schema) * bool(made) + sum(each.longest_text for each in node.formulas),
+        "growth": None if None in growths else tuple(size for own in growths for size in own or ()),
+        "may_grow": any(dtype in TEXT or dtype.is_nested() for dtype in made.values()),
+    }
 
 
 def _with_checked_keys(builder: Builder, node: n.Node, inputs: Sequence[Rows]) -> list[Rows]:

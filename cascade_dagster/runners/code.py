@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import marshal
 import os
@@ -17,17 +18,18 @@ from typing import Any
 import cloudpickle
 import msgspec
 
+from cascade_dagster import imports
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.nodes import Aggregate, Node, PythonStage
 from cascade_dagster.modules import user_modules
 from cascade_dagster.objects.tokens import TokenRegistry
-from cascade_dagster.runners import imports
 from cascade_dagster.storage import files
 
 FOLDER = "cascade-code"
 NOT_SENT = "; workers are sent only the .py files that import statements name, so install anything else where they run"
 
+_CACHED: Any = type(functools.cache(abs))
 _registering = threading.Lock()
 
 
@@ -80,6 +82,15 @@ def _must_go_by_value(name: str, module: types.ModuleType, workers_see_files: bo
     return file.endswith(".py") and is_exception and not (workers_see_files and _is_importable(name))
 
 
+def _goes_by_name(function: Any) -> bool:
+    is_nameless = "<" in str(getattr(function, "__qualname__", ""))  # a lambda, or made inside a function
+    return not is_nameless and function.__module__ not in (*cloudpickle.list_registry_pickle_by_value(), "__main__")
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Notes the modules that a worker will have to import."""
 
@@ -90,11 +101,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, _CACHED) and not _goes_by_name(value):  # pickle knows these only by name
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, types.ModuleType):  # by value it would bring all its globals, secrets too
             self.modules.add(value.__name__)
         elif callable(value) and isinstance(name := getattr(value, "__module__", None), str):
-            is_nameless = "<" in str(getattr(value, "__qualname__", ""))  # a lambda, or made inside a function
-            if not is_nameless and name not in (*cloudpickle.list_registry_pickle_by_value(), "__main__"):
+            if _goes_by_name(value):
                 self.modules.add(name)
             elif isinstance(value, types.FunctionType):
                 self.modules |= imports.named_in(value.__code__, value.__globals__.get("__package__"))
@@ -125,14 +137,8 @@ class Packer:
 
 
 def _named_by_expressions(nodes: Iterable[Node]) -> set[str]:
-    """Polars pickles the functions in expressions by itself, so their modules are found by name in its bytes."""
-    pickles = b"".join(formula.serialized for node in nodes for formula in node.formulas if formula.calls_python)
-    return {
-        name
-        for name, module in user_modules().items()
-        if pickle.SHORT_BINUNICODE + bytes([len(name)]) + name.encode() in pickles
-        and not _must_go_by_value(name, module, workers_see_files=False)
-    }
+    named = (name for node in nodes for formula in node.formulas for name in formula.user_modules())
+    return {name for name in named if not _must_go_by_value(name, sys.modules[name], workers_see_files=False)}
 
 
 def pickled_sizes(functions: Iterable[tuple[Origin, Any]], workers_see_files: bool) -> dict[Origin, int]:

@@ -90,7 +90,8 @@ class Member:
     @property
     def schema(self) -> Schema:
         own = self.inspected.schema
-        return own | {name: dtype for name, dtype in self.constants.schema.items() if name not in own}
+        added = {name: dtype for name, dtype in self.constants.schema.items() if name not in own}
+        return own | added if added else own
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, hidden
+from cascade_dagster.frames import Schema, contains, hidden, map_leaves
 from cascade_dagster.storage import buckets, files, folders
 from cascade_dagster.storage.base import Summary
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.formats.base import WritableFormat
+from cascade_dagster.storage.formats.base import PASSING_CATEGORIES, WritableFormat
 from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, Write, Writer
 from cascade_dagster.widening import in_schema
 
@@ -42,7 +43,7 @@ class FileWriter:
         return self.layout.is_single_file
 
     def write(self, frames: Iterable[pl.DataFrame], summarize: Callable[[pl.DataFrame], Summary]) -> list[StagedFile]:
-        frames = (in_schema(frame, self.schema) for frame in frames)
+        frames = map(self._conformed, frames)
         if self.is_serial:
             return [self.write_file(frames, summarize)]
         return [
@@ -50,6 +51,17 @@ class FileWriter:
             for frame in frames
             for folder, bucket, rows in self._divided(frame)
         ]
+
+    def _conformed(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Text gets categories of its own, which Polars forgets with the frame."""
+
+        def own(leaf: Any) -> Any:
+            return pl.Categorical(pl.Categories.random(PASSING_CATEGORIES)) if leaf == pl.Categorical else leaf
+
+        texts = {name for name, dtype in frame.schema.items() if contains(dtype, lambda leaf: leaf == pl.String)}
+        return in_schema(
+            frame, {n: map_leaves(t, own) if n in texts and t != frame.schema[n] else t for n, t in self.schema.items()}
+        )
 
     def _divided(self, frame: pl.DataFrame) -> list[tuple[str, int | None, pl.DataFrame]]:
         by, layout = self.layout.partition_by, self.layout.buckets

@@ -11,7 +11,8 @@ _ORDER = (
     "anti_join",  # before its filter is moved
     "top_n",
     "filter_early",
-    "prune_columns",  # last, since moved filters free columns
+    "prune_columns",  # late, since moved filters free columns
+    "categories_as_text",
 )
 RULES: dict[str, Callable[[Roots], Roots]] = {
     name: getattr(import_module(f"{__name__}.{name}"), name) for name in _ORDER

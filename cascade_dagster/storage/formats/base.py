@@ -14,6 +14,9 @@ from cascade_dagster.storage.manifests import Manifest
 
 BAD_LINE: Schema = {"file": pl.String(), "line_number": pl.Int64(), "line": pl.String()}
 
+PASSING_CATEGORIES = "cascade"
+"""The namespace of categories that are made only to be written. They are stored as Polars' usual ones."""
+
 Reject = Callable[[pl.DataFrame, pl.Series], None]
 """Takes `BAD_LINE` rows, and what is wrong with each."""
 

@@ -6,10 +6,13 @@ pyarrow decides what a file means. Polars is faster, and stands in where it is k
 from __future__ import annotations
 
 import json
+import pickle
+import zlib
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain, groupby
 from typing import Any, cast
 
@@ -17,10 +20,17 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, contains, hidden, is_flat
+from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, contains, empty, hidden, is_flat, map_leaves
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.formats.base import Inspected, MayMatch, Reject, Scannable, WritableFormat
+from cascade_dagster.storage.formats.base import (
+    PASSING_CATEGORIES,
+    Inspected,
+    MayMatch,
+    Reject,
+    Scannable,
+    WritableFormat,
+)
 from cascade_dagster.storage.formats.parquet_columns import (
     DAMAGED,
     MOST_ROWS,
@@ -49,7 +59,13 @@ class Parquet(WritableFormat):
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Footer:
         with decoding(file.path):
-            return _Footer(file.path, *columns_in(file.path, is_ours=manifest is not None))
+            metadata, columns = columns_in(file.path, is_ours=manifest is not None)
+            recorded = json.loads((metadata.metadata or {}).get(_TOKENS.encode(), "{}"))
+            tokens = {int(token): meaning for token, meaning in recorded.items()}
+            rows = sum(group.num_rows for group in row_groups(metadata))
+            return _Footer(
+                file.path, zlib.compress(pickle.dumps(metadata), 1), *_shared(tuple(columns.items())), rows, tokens
+            )
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         return {name: each.unreadable for name, each in cast(_Footer, inspected).columns.items() if each.unreadable}
@@ -62,8 +78,9 @@ class Parquet(WritableFormat):
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
         rows = _row_group_rows(frame)
         metadata = {_TOKENS: json.dumps(tokens)} if tokens else None
-        if any(contains(dtype, lambda inner: inner == pl.Map) for dtype in frame.dtypes):
-            self.write_all([frame], destination, tokens)  # Polars fails at a null map in a list
+        # Polars fails at a null map in a list, and would record the name of any categories.
+        if any(contains(dtype, lambda inner: inner == pl.Map or _is_passing(inner)) for dtype in frame.dtypes):
+            self.write_all([frame], destination, tokens)
             return
         if not is_flat(frame.schema) or frame.height < _SAMPLE_ROWS:
             frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
@@ -84,12 +101,23 @@ class Parquet(WritableFormat):
 
     def write_all(self, frames: Iterable[pl.DataFrame], destination: Any, tokens: dict[int, str]) -> None:
         groups = (group for frame in frames for group in list(frame.iter_slices(_row_group_rows(frame))) or [frame])
-        tables = (group.to_arrow() for group in groups)
+        tables = map(_as_table, groups)
         first = next(tables)
         with pq.ParquetWriter(destination, first.schema, compression="snappy") as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
             writer.add_key_value_metadata({_TOKENS: json.dumps(tokens)} if tokens else {})
+
+
+def _is_passing(dtype: Any) -> bool:
+    return isinstance(dtype, pl.Categorical) and dtype.categories.namespace() == PASSING_CATEGORIES
+
+
+def _as_table(frame: pl.DataFrame) -> Any:
+    types = {
+        n: map_leaves(t, lambda leaf: pl.Categorical() if _is_passing(leaf) else leaf) for n, t in frame.schema.items()
+    }
+    return frame.to_arrow() if types == frame.schema else frame.to_arrow().cast(empty(types).to_arrow().schema)
 
 
 def _row_group_rows(frame: pl.DataFrame) -> int:
@@ -110,25 +138,22 @@ def _scan(paths: Sequence[str], schema: Schema) -> pl.LazyFrame:
     return pl.scan_parquet(list(paths), schema=schema, use_statistics=False, **options)
 
 
+@lru_cache(64)
+def _shared(columns: tuple[tuple[str, StoredColumn], ...]) -> tuple[dict[str, StoredColumn], Schema]:
+    """One copy for all the files that have these columns."""
+    return dict(columns), {name: column.dtype for name, column in columns}
+
+
 @dataclass(frozen=True)
 class _Footer:
+    """It is kept `packed`: parsed, it takes a kilobyte for each column of each row group."""
+
     path: str
-    metadata: Any
+    packed: bytes
     columns: dict[str, StoredColumn]
-
-    @property
-    def schema(self) -> Schema:
-        return {name: column.dtype for name, column in self.columns.items()}
-
-    @property
-    def rows(self) -> float:
-        return float(sum(group.num_rows for group in row_groups(self.metadata)))
-
-    @property
-    def tokens(self) -> dict[int, str]:
-        with decoding(self.path):
-            recorded = json.loads((self.metadata.metadata or {}).get(_TOKENS.encode(), "{}"))
-            return {int(token): meaning for token, meaning in recorded.items()}
+    schema: Schema
+    rows: float
+    tokens: dict[int, str]
 
     def suits_polars(self, names: Sequence[str]) -> bool:
         return bool(names) and not files.is_remote(self.path) and all(self.columns[name].suits_polars for name in names)
@@ -138,10 +163,10 @@ class _Footer:
         with decoding(self.path):
             check_readable(chosen)
         read = [leaf for column in chosen.values() for leaf in column.leaves]
-        groups = row_groups(self.metadata)
-        wanted = may_match(self._bounds_frame(columns)) if may_match and groups else [True] * len(groups)
+        groups = row_groups(pickle.loads(zlib.decompress(self.packed)))
+        wanted = may_match(self._bounds_frame(columns, groups)) if may_match and groups else [True] * len(groups)
         splits: list[_RowGroups] = []
-        first_row, by_polars, rows = 0, self.suits_polars(columns), self.rows
+        first_row, by_polars = 0, self.suits_polars(columns)
         for index, (group, keep) in enumerate(zip(groups, wanted, strict=True)):
             made = 8 * group.num_rows * sum(not column.leaves for column in chosen.values())
             size = Size(group.num_rows, made + sum(_decoded_bytes(group.column(leaf)) for leaf in read))
@@ -149,7 +174,9 @@ class _Footer:
             if keep and last and last.groups.stop == index and (last.size + size).bytes <= split_bytes:
                 splits[-1] = replace(last, groups=range(last.groups.start, index + 1), size=last.size + size)
             elif keep and group.num_rows:
-                splits.append(_RowGroups(self.path, rows, chosen, by_polars, range(index, index + 1), first_row, size))
+                splits.append(
+                    _RowGroups(self.path, self.rows, chosen, by_polars, range(index, index + 1), first_row, size)
+                )
             first_row += group.num_rows
         for number, following in enumerate(splits[1:]):
             if following.size.bytes <= 4 * split_bytes:
@@ -157,13 +184,13 @@ class _Footer:
                 splits[number] = replace(splits[number], next_spans=spans)
         return splits
 
-    def _bounds(self, column: StoredColumn) -> list[tuple[Any, Any]] | None:
+    def _bounds(self, column: StoredColumn, groups: Sequence[Any]) -> list[tuple[Any, Any]] | None:
         """Each row group's least and greatest value. Floats have none, because their statistics leave NaN out."""
         dtype = column.dtype
         is_time = dtype == pl.Date or isinstance(dtype, pl.Datetime)
         if not (column.leaves and (is_time or dtype.is_integer() or dtype.is_decimal() or dtype == pl.String)):
             return None
-        stats = [group.column(column.leaves[0]).statistics for group in row_groups(self.metadata)]
+        stats = [group.column(column.leaves[0]).statistics for group in groups]
         if column.int96_unit or not all(each is not None and each.has_min_max for each in stats):
             return None
         if stats and isinstance(dtype, pl.Datetime) and _UNITS[dtype.time_unit] not in str(stats[0].logical_type):
@@ -173,11 +200,11 @@ class _Footer:
             return pairs if all(low <= high for low, high in pairs) else None
         return None
 
-    def _bounds_frame(self, names: Sequence[str]) -> pl.DataFrame:
-        bounds = {hidden("group"): pl.Series([None] * self.metadata.num_row_groups)}
+    def _bounds_frame(self, names: Sequence[str], groups: Sequence[Any]) -> pl.DataFrame:
+        bounds = {hidden("group"): pl.Series([None] * len(groups))}
         for name in names:
             dtype = self.columns[name].dtype
-            if pairs := self._bounds(self.columns[name]):
+            if pairs := self._bounds(self.columns[name], groups):
                 with suppress(TypeError, OverflowError, RuntimeError, *LIBRARY_ERRORS):  # a bound may not fit its type
                     ends = (
                         pl.Series(end, dtype=pl.Int64 if dtype.is_temporal() else dtype)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import pickle
 import re
+import tempfile
 from base64 import b64decode
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import polars as pl
@@ -16,12 +19,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import MIB, Batches, contains
+from cascade_dagster.frames import MIB, Batches, contains, serialized, side_by_side
 from cascade_dagster.storage import files
 from cascade_dagster.tables import Column, columns_of, imported, is_known_zone, map_arrays
 
 DAMAGED = "its footer is damaged"
 MOST_ROWS = 131_072
+_MOST_UNEVEN_ROWS = 2048
+_PAGES_PER_BATCH = 12
 _PROBE_ROWS, _INT96_SAMPLE = 16, 8192
 _COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
 _COMMON_TYPES = re.compile(
@@ -184,7 +189,54 @@ def _int96_times(name: str, milliseconds: pa.Array, nanoseconds: pa.Array, unit:
 def decoded(
     stream: pa.NativeFile, columns: Mapping[str, StoredColumn], groups: range, limit: int, *, is_small: bool
 ) -> Batches:
-    """Stored columns of the row groups, in batches of about `limit` bytes."""
+    """Stored columns of the row groups, in batches of about `limit` bytes.
+
+    pyarrow holds a few pages of each column that it reads. Where those add up to too much, the columns are read a
+    band at a time into temporary files, and put side by side from there.
+    """
+    metadata = _opened(stream).metadata
+    chunks = {
+        name: [metadata.row_group(group).column(leaf) for leaf in column.leaves for group in groups]
+        for name, column in columns.items()
+    }
+    costs = [sum(3 * min(each.total_uncompressed_size, MIB) for each in own) / len(groups) for own in chunks.values()]
+    most_rows = min(_most_rows(each, limit) for own in chunks.values() for each in own)
+    bands = [
+        {name: columns[name] for name, _ in band}
+        for _, band in groupby(
+            zip(columns, accumulate(costs), strict=True), lambda pair: pair[1] // (_PAGES_PER_BATCH * limit)
+        )
+    ]
+    if is_small or len(bands) == 1:
+        yield from _streamed(stream, columns, groups, limit, most_rows, is_small=is_small)
+        return
+    with ExitStack() as stack:
+        spools = [stack.enter_context(tempfile.TemporaryFile()) for _ in bands]
+        for band, spool in zip(bands, spools, strict=True):
+            for frame in _streamed(stream, band, groups, limit // len(bands), most_rows, is_small=False):
+                pickle.dump(serialized(frame), spool)
+            pickle.dump(None, spool)
+            spool.seek(0)
+        yield from side_by_side([map(pl.read_ipc_stream, iter(partial(pickle.load, spool), None)) for spool in spools])
+
+
+def _most_rows(chunk: Any, limit: int) -> int:
+    """To decode at once. Long values can come together, after any number of short ones or nulls."""
+    if not (chunk.physical_type == "BYTE_ARRAY" or "." in chunk.path_in_schema):
+        return MOST_ROWS
+    filled = chunk.num_values - ((chunk.statistics.null_count or 0) if chunk.is_stats_set and chunk.statistics else 0)
+    return int(max(1, min(_MOST_UNEVEN_ROWS, limit * max(filled, 1) / max(chunk.total_uncompressed_size, 1))))
+
+
+def _streamed(
+    stream: pa.NativeFile,
+    columns: Mapping[str, StoredColumn],
+    groups: range,
+    limit: int,
+    most_rows: int,
+    *,
+    is_small: bool,
+) -> Batches:
     schema = {name: column.dtype for name, column in columns.items()}
     twice = {name: column for name, column in columns.items() if column.int96_unit}
     options = {"pre_buffer": is_small, "buffer_size": 0 if is_small else MIB}  # one merged request fetches a small one
@@ -193,11 +245,8 @@ def decoded(
         readers.append(_opened(stream, unit, **options).reader)
         leaves = [leaf for column in own.values() for leaf in column.leaves]
         streams.append(readers[-1].iter_batches(rows, groups, leaves, use_threads=False))
-    for batch, *finer in zip(*streams, strict=True):
-        # pyarrow spells repeated text out, so only decoded rows tell how many fit in a batch.
-        rows = max(1, min(rows * 8, int(limit * batch.num_rows / max(batch.nbytes, 1)), MOST_ROWS))
-        for reader in readers:
-            reader.set_batch_size(rows)
+
+    def converted(batch: pa.RecordBatch, *finer: pa.RecordBatch) -> pl.DataFrame:
         nanoseconds = iter(finer[0].columns if finer else ())
         arrays = [
             _int96_times(name, values, next(nanoseconds), column.int96_unit) if column.int96_unit else values
@@ -205,4 +254,23 @@ def decoded(
         ]
         frame = imported([field.with_name(name) for name, field in zip(columns, batch.schema, strict=True)], arrays)
         # Types differ only where the file's Arrow schema was set aside.
-        yield frame if frame.dtypes == list(schema.values()) else frame.cast(pl.Schema(schema))
+        return frame if frame.dtypes == list(schema.values()) else frame.cast(pl.Schema(schema))
+
+    def taken() -> pl.DataFrame:
+        joined = [own[0] if len(own) == 1 else pa.concat_batches(own) for own in zip(*pending, strict=True)]
+        pending.clear()
+        return converted(*joined)
+
+    pending, total = list[tuple[pa.RecordBatch, ...]](), 0
+    for batches in zip(*streams, strict=True):
+        # pyarrow spells repeated text out, so only decoded rows tell how many fit in a batch.
+        size = batches[0].get_total_buffer_size()
+        rows = max(1, min(rows * 8, int(limit * batches[0].num_rows / max(size, 1)), most_rows))
+        for reader in readers:
+            reader.set_batch_size(rows)
+        pending.append(batches)
+        if (total := total + size) > limit / 2:
+            total = 0
+            yield taken()
+    if pending:
+        yield taken()

@@ -1,0 +1,179 @@
+"""The serialised form of Polars expressions, and what is known to be safe in it. Only `formulas` uses this.
+
+Polars serialises an expression as MessagePack. Decoded, that is a tree of one-entry dicts such as
+`{"BinaryExpr": {"left": ..., "op": "Gt", "right": ...}}`.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+
+Tree = Any
+
+_DEEPEST = 12_000  # levels of the tree: a few thousand operators
+_deepening = threading.RLock()
+
+BOUNDED = frozenset(
+    """Abs ArrayExpr AsStruct Atan2 BinaryExpr Bitwise Boolean Business Categorical Ceil Clip Coalesce ConcatExpr
+    ConcatHorizontal Contains ContainsAny CountMatches EndsWith Erf Erfc Exp Extract ExtractAll ExtractGroups FillNull
+    Find Floor Format Hash Head JsonDecode JsonPathMatch LenBytes LenChars ListExpr Log Log1p Lowercase MaxHorizontal
+    MeanHorizontal MinHorizontal Negate Normalize Pow Reinterpret Replace ReplaceMany ReplaceStrict Reverse Round
+    RoundSF Sign Slice Split SplitExact SplitN StartsWith StripChars StripCharsEnd StripCharsStart StripPrefix
+    StripSuffix Strptime StructExpr SumHorizontal Tail TemporalExpr Titlecase ToDecimal ToInteger ToPhysical
+    Trigonometry Truncate Uppercase""".split()  # noqa: SIM905
+)
+"""Functions, and families of them, whose values are about as large as their inputs."""
+
+_ORDER_FREE = frozenset(
+    """All Any ApproxNUnique ApproxQuantile Bitwise Correlation Count DropNans DropNulls Entropy Explode Filter HasNulls
+    Hist Implode IsDuplicated IsEmpty IsUnique Item Kurtosis Len Max MaxBy Mean Median Min MinBy Mode NUnique NullCount
+    Over Product QCut Quantile RollingExprBy Skew Std Sum TopK TopKBy Unique ValueCounts Var""".split()  # noqa: SIM905
+)
+"""Those that are not row-wise, and give the same whatever the rows' order, but for ties and the order within a list."""
+
+_ELEMENTWISE = ("Alias", "BinaryExpr", "Cast", "Eval", "KeepName", "RenameAlias", "StructEval", "Ternary")
+_OPERANDS = ("input", "expr", "left", "right", "by", "predicate", "truthy", "falsy", "function", "partition_by", "idx")
+
+
+@contextmanager
+def _deep() -> Iterator[None]:
+    with _deepening:
+        usual = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(usual, _DEEPEST))
+        try:
+            yield
+        except RecursionError:
+            raise CascadeError("the expression is nested too deeply; use is_in(), or pl.sum_horizontal()") from None
+        finally:
+            sys.setrecursionlimit(usual)
+
+
+def decoded(serialized: bytes) -> Tree:
+    with _deep():
+        return msgspec.msgpack.decode(serialized)
+
+
+def expression(tree: Tree) -> pl.Expr:
+    with _deep():
+        return pl.Expr.deserialize(msgspec.msgpack.encode(tree))
+
+
+def walk(tree: Tree) -> Iterator[tuple[str, Tree]]:
+    """Every tag in the tree, with what it holds."""
+    pending = [tree]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending += item
+        elif isinstance(item, dict):
+            yield from item.items()
+            pending += (value for tag, value in item.items() if tag != "Literal")
+
+
+def rewrite(tree: Tree, change: Callable[[str, Tree], Tree | None]) -> Tree:
+    """The tree with each outermost node replaced for which `change` has a replacement."""
+
+    def rewritten(item: Tree) -> Tree:
+        if isinstance(item, list):
+            return [rewritten(each) for each in item]
+        if not isinstance(item, dict):
+            return item
+        if len(item) == 1 and (changed := change(*next(iter(item.items())))) is not None:
+            return changed
+        return item if "Literal" in item else {tag: rewritten(value) for tag, value in item.items()}
+
+    with _deep():
+        return rewritten(tree)
+
+
+def _variant(tree: Tree) -> tuple[str, Tree]:
+    return next(iter(tree.items())) if isinstance(tree, dict) else (str(tree), None)
+
+
+def function_name(function: Tree) -> str:
+    """`Contains` for `{"StringExpr": {"Contains": options}}`."""
+    family, member = _variant(function)
+    return _variant(member)[0] if family in ("Boolean", "StringExpr", "Categorical", "Range") else family
+
+
+def is_bounded(function: Tree) -> bool:
+    return _variant(function)[0] in BOUNDED or function_name(function) in BOUNDED
+
+
+def unaliased(tree: Tree) -> Tree:
+    while isinstance(tree, dict) and "Alias" in tree:
+        tree = tree["Alias"][0]
+    return tree
+
+
+def is_constant(tree: Tree) -> bool:
+    return not any(tag in ("Column", "Selector") for tag, _ in walk(tree))
+
+
+def joined_by(operators: set[str], tree: Tree) -> list[Tree]:
+    """The terms of a chain such as `a & b & c`, in order."""
+    terms, pending = [], [tree]
+    while pending:
+        match unaliased(term := pending.pop()):
+            case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in operators:
+                pending += (right, left)
+            case _:
+                terms.append(term)
+    return terms
+
+
+def depends_on_order(tree: Tree) -> bool:
+    """Unless each step is known not to, or gets rows that the expression itself has sorted."""
+    pending = [tree]
+    while pending:
+        kind, body, operands = _step(pending.pop())
+        if kind in ("Column", "Selector", "Literal", "Field") or (kind == "Over" and body["order_by"]):
+            continue
+        if kind not in ("Sort", "SortBy", *_ELEMENTWISE, *_ORDER_FREE) and not _is_order_free(kind, body):
+            varying = [each for each in operands if not is_constant(each)]
+            if not (varying and all(map(_is_sorted, varying))):
+                return True
+        pending += operands
+    return False
+
+
+def _step(tree: Tree) -> tuple[str, Tree, list[Tree]]:
+    """What the node does, its settings, and the expressions that it works on."""
+    kind, body = _variant(tree)
+    if kind == "Agg":
+        kind, body = _variant(body)
+    if kind in ("Function", "AnonymousFunction"):
+        return function_name(body["function"]) if kind == "Function" else kind, body, body["input"]
+    if isinstance(body, dict) and (held := [body[name] for name in _OPERANDS if name in body and kind != "Literal"]):
+        operands = [each for item in held for each in (item if isinstance(item, list) else [item])]
+        return kind, body, [body["expr"]] if kind == "RenameAlias" else operands
+    return kind, body, [body[0] if isinstance(body, list) else body] if body and kind != "Column" else []
+
+
+def _is_order_free(kind: str, body: Tree) -> bool:
+    if not (isinstance(body, dict) and "input" in body and "function" in body):
+        return False
+    if kind == "Rank":
+        return body["function"][kind]["options"]["method"] not in ("Ordinal", "Random")
+    if kind == "FillNullWithStrategy":
+        return isinstance(body["function"][kind], str)  # a mean or a bound, and not the value before or after
+    inputs = [each if is_constant(each) and "Literal" in each else {"Column": "x"} for each in body["input"]]
+    alone = expression({kind if kind == "AnonymousFunction" else "Function": body | {"input": inputs}})
+    with warnings.catch_warnings(action="ignore"):
+        return kind == "Strptime" or alone.meta.is_row_separable()
+
+
+def _is_sorted(tree: Tree) -> bool:
+    kind, _, operands = _step(tree)
+    varying = [each for each in operands if not is_constant(each)]
+    return kind in ("Sort", "SortBy", "TopK", "TopKBy") or (bool(varying) and _is_sorted(varying[0]))
