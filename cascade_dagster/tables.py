@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.frames import check_schema, contains
 
+_UNNAMED = "column_{}"  # Polars would rename such a column by itself, differently in each frame
 _UNNAMED_LEVEL = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
@@ -38,6 +39,7 @@ def as_frame(table: Any) -> pl.DataFrame:
     """An Arrow, pandas or Polars table, or a mapping of names to values, as a Polars frame."""
     if isinstance(table, pl.LazyFrame | pl.DataFrame | pl.Series):
         frame = table.collect() if isinstance(table, pl.LazyFrame) else pl.DataFrame(table).clone()
+        frame = frame.rename({"": _UNNAMED.format(frame.columns.index("") + 1)}) if "" in frame else frame
         extended = (each for each in frame if contains(each.dtype, lambda leaf: isinstance(leaf, pl.BaseExtension)))
         plain = [_from_arrow(each.to_frame().to_arrow()).to_series() for each in extended]
         return frame.with_columns(plain) if plain else frame
@@ -108,7 +110,8 @@ def columns_of(schema: pa.Schema, rows: int, *, has_index: bool = True) -> dict[
     """A pandas index that holds data comes first, under the names that `reset_index` gives."""
     stored = _stored_columns(_Fields(schema.remove_metadata().serialize().to_pybytes(), schema))
     levels = _index_levels(schema, rows) if has_index else []
-    plain = [(name, column) for name, column in stored if all(column.source != source for _, source in levels)]
+    named = ((name or _UNNAMED.format(number), column) for number, (name, column) in enumerate(stored, 1))
+    plain = [(name, column) for name, column in named if all(column.source != source for _, source in levels)]
     taken, index = {name for name, _ in plain}, []
     for number, (given, source) in enumerate(levels):
         column = Column(source, pl.Int64()) if isinstance(source, range) else stored[source][1]

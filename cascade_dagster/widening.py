@@ -62,6 +62,9 @@ def _widen(a: Any, b: Any) -> Any:
     if isinstance(a, pl.List | pl.Array) and isinstance(b, pl.List | pl.Array):
         inner = _widen(a.inner, b.inner)
         return None if inner is None else pl.List(inner)
+    if isinstance(a, pl.Map) and isinstance(b, pl.Map) and not (a.value.is_nested() or a.key.is_nested()):
+        key, value = _widen(a.key, b.key), _widen(a.value, b.value)
+        return None if key is None or value is None else pl.Map(key, value)
     if isinstance(a, pl.Struct) and isinstance(b, pl.Struct) and Object not in (a, b):
         left, right = a.to_schema(), b.to_schema()
         fields = {name: _widen(left.get(name, pl.Null()), right.get(name, pl.Null())) for name in {**left, **right}}
@@ -146,7 +149,8 @@ def _exactly(column: pl.Series, dtype: pl.DataType) -> pl.Series:
         back = converted.select(conformed(values, dtype, column.dtype)).to_series()
         if back.equals(column) and _is_same_kind(column.dtype, dtype):
             return converted.to_series().alias(column.name)
-    raise CascadeError(f"column {column.name!r} is {column.dtype}, and has a value that {dtype} cannot hold")
+    cause = f"has a value that {dtype} cannot hold" + " as it is stored; convert it in with_columns()" * (not is_wider)
+    raise CascadeError(f"column {column.name!r} is {column.dtype}, and {cause}")
 
 
 def _is_same_kind(a: Any, b: Any) -> bool:

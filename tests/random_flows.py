@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import count
@@ -22,10 +23,11 @@ import polars as pl
 from oracle import bag, connect, in_order
 
 import cascade_dagster as cd
+from cascade_dagster.operators.budget import Budget
 
 TECHNIQUES = (
     *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns", "categories_as_text"),
-    *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys"),
+    *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query"),
 )
 KINDS = {
     "int": ([0, 1, 2, 3, 4, 5, 7, 100], [pl.Int8, pl.Int32, pl.Int64, pl.UInt16, pl.UInt64]),
@@ -33,6 +35,8 @@ KINDS = {
     "text": (["", "a", "b", "7", "é", "a text too long to be inlined"], [pl.String, pl.String, pl.Categorical]),
     "bool": ([True, False], [pl.Boolean]),
     "date": ([dt.date(2024, 1, day) for day in (1, 2, 31)], [pl.Date]),
+    "time": ([dt.datetime(1969, 12, 31, 23), dt.datetime(2024, 1, 1, 0, 0, 1)], [pl.Datetime("ms"), pl.Datetime("us")]),
+    "bytes": ([b"", b"\0", b"\xff", b"bytes too long to be inlined"], [pl.Binary]),
     "decimal": ([Decimal("1.5"), Decimal("-2.5"), Decimal(0)], [pl.Decimal(5, 1), pl.Decimal(12, 2)]),
     "list": ([[], [1], [1, 2], [2, None], [3, 3, 3]], [pl.List(pl.Int64), pl.List(pl.Int32)]),
     "struct": (
@@ -40,8 +44,18 @@ KINDS = {
         [pl.Struct({"a": pl.Int64, "b": pl.String})],
     ),
 }
-FLAT = ("int", "float", "text", "bool", "date", "decimal")
-MOST_ROWS = 3000
+FLAT = ("int", "float", "text", "bool", "date", "time", "bytes", "decimal")
+MOST_ROWS = 2000
+LEAST_SIZES = [
+    *((f"physical.{module}", "SMALL") for module in ("builder", "aggregates")),
+    *(("physical.joins", name) for name in ("_NULL_ROWS", "_SIFTS_FROM")),
+    *(
+        ("physical.fusion", "WORTH_IT_FROM"),
+        ("physical.aggregates", "_DOMINANT_ROWS"),
+        ("driver.results", "_HOT_FROM_ROWS"),
+    ),
+    ("physical.builder", "_ONE_TASK_BYTES"),
+]
 DUCKDB = connect()  # each flow gets a cursor, with temporary tables of its own
 
 
@@ -88,7 +102,7 @@ class Drawn:
     def __init__(self, seed, folder):
         self.random, self.folder, self.db, self.numbers = random.Random(seed), Path(folder), DUCKDB.cursor(), count()
         self.tables, self.sinks, self.expected, self.traps, self.ordered, self.key_sets = [], {}, {}, {}, {}, {}
-        self.steps, self.skewed = [], self.random.random() < 0.5
+        self.steps, self.skewed = [], self.random.random() < 0.6
         self.key_kind = self.random.choice(["int", "int", "text", *KINDS])
         current = self.source()
         stages = [getattr(self, name) for name in dir(self) if name.startswith("stage_")]
@@ -123,7 +137,7 @@ class Drawn:
     def source(self, kinds=None):
         drawn = [self.key_kind, "int", *self.random.choices(list(KINDS), k=self.random.randint(0, 3))]
         kinds = kinds or {self.fresh(): kind for kind in drawn}
-        rows = self.random.choice([0, 1, 5, 12, 30, 30, 80])
+        rows = self.random.choice([0, 1, 5, 12, 30, 30, 80, 80, 200])
         frame = pl.DataFrame(
             [
                 pl.Series(name, self.values(kind, rows), self.random.choice(KINDS[kind][1]))
@@ -131,8 +145,12 @@ class Drawn:
             ]
         )
         pipe = cd.from_table(frame)
-        if self.chance(0.6):
-            folder = self.folder / self.fresh("source")
+        folder, (key, kind) = self.folder / self.fresh("source"), next(iter(kinds.items()))
+        if kind in ("int", "text", "date") and frame[key].dtype != pl.UInt64 and self.chance(0.15):
+            sink = pipe.write_parquet(folder, bucket_by=(key, self.random.choice([3, 3, 4])))
+            cd.Engine(self.folder / "buckets", workers=0).run(cd.Flow("buckets", {"out": sink}))
+            pipe = cd.read_parquet(folder)
+        elif self.chance(0.6):
             folder.mkdir()
             cut = self.random.randint(0, rows)
             for number, part in enumerate([frame[:cut], frame[cut:]]):
@@ -209,6 +227,10 @@ class Drawn:
             columns = ", ".join(f"{name} % 3 + 1 as {each}" if each == target else each for each in kinds)
             return self.made(pipe, f"select {columns} from {table.name}", kinds, table.keys)
 
+    def stage_categories(self, table):
+        if name := self.column(table, "text"):
+            return replace(table, pipe=table.pipe.with_columns(pl.col(name).cast(pl.Categorical)))
+
     def stage_select(self, table):
         names = self.random.sample(list(table.kinds), self.random.randint(1, len(table.kinds)))
         pipe, kinds = table.pipe.select(names), {name: table.kinds[name] for name in names}
@@ -261,6 +283,13 @@ class Drawn:
             over = f"over (partition by {listed(keys)} order by {text})"
             query = f"select *, lag({name}) {over} as {previous}, row_number() {over} - 1 as {number} from {table.name}"
             kinds = table.kinds | {previous: table.kinds[name], number: "int"}
+            if self.chance(0.2) and (name := self.column(table, "int")):
+                exprs[every := self.fresh()] = pl.col(name).cast(pl.Int64).implode().list.head(2)
+                whole = f"{over[:-1]} rows between unbounded preceding and unbounded following)"
+                query, kinds = (
+                    query.replace(" from ", f", (list({name}) {whole})[:2] as {every} from "),
+                    kinds | {every: "list"},
+                )
             return self.made(table.pipe.group_by(keys, sort_by=order).with_columns(**exprs), query, kinds, keys)
 
     def aggregator(self, table, order):
@@ -463,40 +492,49 @@ class Drawn:
             assert bag(result.trap(name).drop_columns(["trap_stage", "trap_error"])) == bag(self.traps[name]), name
 
 
-def compare(seed, folder, drawn_runs=2, unoptimised=True, **settings):
-    """Runs one drawn flow unoptimised, and then with drawn techniques and settings. Gives what the runs did."""
+@contextmanager
+def scaled_down(hold=None, is_large=False):
+    """So that a few rows are spilled and split again and again, or are sampled, filtered and fused, as many would be."""
+    with ExitStack() as patches:
+        if hold:
+            patches.enter_context(mock.patch.object(Budget, "hold", lambda *_: hold))
+            patches.enter_context(mock.patch.object(Budget, "batch_bytes", hold // 2))
+        for module, name in LEAST_SIZES if is_large else ():
+            patches.enter_context(mock.patch(f"cascade_dagster.{module}.{name}", 1))
+        yield
+
+
+def compare(seed, folder, runs=1, **settings):
+    """Runs one drawn flow with drawn techniques and settings. Gives what the runs did."""
     drawn, draw, seen = Drawn(seed, folder), random.Random(seed), Counter()
-    for optimize in [False] * unoptimised + [True] * drawn_runs:
-        options = {"optimize": optimize, "disable": [each for each in TECHNIQUES if draw.random() < 0.15]}
-        chosen = {
-            "partitions": draw.choice([None, None, 1, 2, 5, 9]),
-            "spill_threshold": draw.choice([None, None, 4, 9]),
-            "workers": draw.choice([0, 0, 0, 2]),
-            "storage": Path(folder) / "storage",
-        } | settings
+    for _ in range(runs):
+        options = {"optimize": draw.random() < 0.9, "disable": [each for each in TECHNIQUES if draw.random() < 0.12]}
+        chosen = {"partitions": draw.choice([None, 1, 2, 5, 9]), "spill_threshold": draw.choice([None, 4, 9])}
+        if draw.random() < 0.3:
+            options, chosen = {}, {}
+        chosen |= {"workers": draw.choice([0, 0, 0, 2]), "storage": Path(folder) / "storage"} | settings
+        scale = {"hold": draw.choice([None, None, 2000, 6000]), "is_large": draw.random() < 0.6}
         try:
-            result = cd.Engine(key_sets=drawn.key_sets, **chosen).run(drawn.flow(**options))
+            with scaled_down(**scale):
+                result = cd.Engine(key_sets=drawn.key_sets, **chosen).run(drawn.flow(**options))
             drawn.check(result)
         except Exception as error:
-            error.add_note("\n".join([f"seed {seed}, {options}, {chosen}", *drawn.steps]))
+            if scale["hold"] and "in memory at once" in str(error):  # a window or a median of a group that cannot fit
+                seen["refused"] += 1
+                continue
+            error.add_note("\n".join([f"seed {seed}, {options}, {chosen}, {scale}", *drawn.steps]))
             raise
         metrics = result.metrics
         seen.update(
-            shuffled=bool(metrics.shuffles), spilled=bool(metrics.spill_rows), trapped=bool(metrics.trapped_rows)
+            shuffled=bool(metrics.shuffles), trapped=bool(metrics.trapped_rows), spilled=bool(metrics.spill_rows)
         )
         seen.update(split=any(key.treatment.startswith("split") for key in metrics.hot_keys))
+        seen.update(split_again=any(meter.spill_rows > 2 * meter.rows_in for meter in metrics.stages.values()))
+        seen.update(
+            fused=any(tag.role == "one query" for tag in metrics.stages), bloom=bool(metrics.bloom_removed_rows)
+        )
+        seen.update(by_bucket=any(choice.chosen == "no shuffle" for choice in metrics.choices))
     return seen
-
-
-def compare_as_one_query(seed, folder):
-    """As if the tables were large enough for their aggregates to be tried as one query."""
-    drawn = Drawn(seed, folder)
-    with mock.patch("cascade_dagster.physical.fusion.WORTH_IT_FROM", 0):
-        engine = cd.Engine(Path(folder) / "storage", key_sets=drawn.key_sets, workers=0)
-        if "one query" not in str(engine.plan(drawn.flow())):
-            return Counter()
-        drawn.check(result := engine.run(drawn.flow()))
-    return Counter(one_query=any(choice.chosen.startswith("one query") for choice in result.metrics.choices))
 
 
 if __name__ == "__main__":
@@ -507,8 +545,7 @@ if __name__ == "__main__":
         faulthandler.dump_traceback_later(600, exit=True)  # a hang is a finding too
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                seen.update(compare(each_seed, scratch, drawn_runs=1))
-                seen.update(compare_as_one_query(each_seed, Path(tempfile.mkdtemp(dir=scratch))))
+                seen.update(compare(each_seed, scratch))
             except Exception:
                 failed.append(each_seed)
                 traceback.print_exc(limit=-6)

@@ -169,3 +169,15 @@ def test_a_flows_own_past_keeps_the_columns_that_it_gains(materialize, folder, t
             materialize(cd.flow_assets(cd.Flow("f", {"users": users}), partitions_def=DAYS), partition_key=day)
         )
     assert pl.read_parquet(metadata["users"]["path"]).sort("id")["email"].to_list() == [None, "e1", "e2"]
+
+
+def test_a_column_without_a_name_gets_one(run, tmp_path):
+    first = pl.DataFrame({"row": [7], "x": [1]}).rename({"row": ""})
+    first.write_parquet(tmp_path / "in/a.parquet", mkdir=True)
+    first.with_columns(y=2).write_parquet(tmp_path / "in/b.parquet")
+    assert (
+        run(cd.merge(cd.read_parquet(tmp_path / "in"), cd.from_table(first), missing="null"))
+        .table("out")["column_1"]
+        .to_pylist()
+        == [7] * 3
+    )

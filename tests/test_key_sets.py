@@ -133,3 +133,23 @@ def test_keys_that_hold_separators_and_quotes(run, tmp_path, name, content, keys
     (tmp_path / name).write_text(content)
     kept = run(table(k=[*keys, "other"]).keep("k", among=BLOCKED), key_sets={"blocked": tmp_path / name})
     assert bag(kept) == bag([(key,) for key in keys])
+
+
+def test_no_key_is_lost_to_a_list_a_mark_or_a_renamed_column(run, tmp_path):
+    def kept(name, content, keys):
+        if content:
+            (tmp_path / name).write_text(content)
+        return sorted(
+            run(table(user=keys).keep("user", among=cd.KeySet("k")), key_sets={"k": tmp_path / name})
+            .table("out")["user"]
+            .to_pylist()
+        )
+
+    assert kept("joined.txt", 'a\n\ufeffb\n" c "\n', ["a", "b", "c", "d"]) == ["a", "b", "c"]
+    assert kept("ended.csv", "key\na,\nb,\n", ["a", "b", "c"]) == ["a", "b"]
+    with pytest.raises(cd.CascadeError, match="line 1"):
+        kept("listed.txt", "101,102,103\n", [101])
+    for name in ("user", "id"):
+        pl.DataFrame({name: [1]}).write_parquet(tmp_path / "parts" / f"{name}.parquet", mkdir=True)
+    with pytest.raises(cd.CascadeError, match="lacks its column 'user'"):
+        kept("parts", None, [1])

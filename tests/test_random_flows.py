@@ -1,29 +1,38 @@
-import tempfile
 from collections import Counter
 
-from hypothesis import given, settings, strategies as st
-from random_flows import compare, compare_as_one_query
+import polars as pl
+import pytest
+from oracle import bag, table
+from random_flows import compare
+
+import cascade_dagster as cd
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
-@given(seed=st.integers(0, 2**32))
-def test_random_flows_give_duckdbs_rows(seed):
-    with tempfile.TemporaryDirectory() as folder:
-        compare(seed, folder)
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_random_flows_give_duckdbs_rows_by_every_means(tmp_path_factory, first):
+    seen = sum((compare(seed, tmp_path_factory.mktemp("flow")) for seed in range(first, first + 100)), Counter())
+    assert all(seen[what] for what in ("shuffled", "split", "spilled", "split_again", "trapped", "fused")), seen
 
 
-def test_random_flows_really_split_and_spill(tmp_path_factory):
-    seen = Counter()
-    for seed in range(40):
-        seen += compare(seed, tmp_path_factory.mktemp("flow"), partitions=5, spill_threshold=4)
-    assert min(seen[what] for what in ("shuffled", "split", "spilled", "trapped")) >= 5
+@pytest.fixture(params=[{"workers": 2}, {"workers": 2, "partitions": 2, "spill_threshold": 4}])
+def settings(request):
+    return request.param
 
 
-def test_flows_that_once_failed(tmp_path_factory):
-    for seed in (977, 1252, 5034):
-        compare(seed, tmp_path_factory.mktemp("flow"))
+def test_a_join_that_is_crossed_with_a_filter_of_itself(run, settings):
+    rows = table(k=[1, 2, 2, None])
+    counted = rows.join(rows.group_by("k").aggregate(n=cd.count()), on="k", how="left")
+    crossed = counted.filter(pl.col("n") == 1).join(counted.select(other="k"), how="cross")
+    assert bag(run(crossed, **settings)) == bag([(1, 1, other) for other in (1, 2, 2, None)])
 
 
-def test_random_flows_as_one_query(tmp_path_factory):
-    seen = sum((compare_as_one_query(seed, tmp_path_factory.mktemp("flow")) for seed in range(200)), Counter())
-    assert seen["one_query"] >= 5
+def test_a_join_on_floats_that_is_joined_to_itself(run, settings):
+    floats = [0.0, -0.0, float("nan")] * 3
+    pairs = table(k=floats).join(table(r=floats), left_on="k", right_on="r")
+    groups = pairs.join(pairs.select("k", s="r"), on="k").group_by("s").aggregate(n=cd.count())
+    assert bag(run(groups.select("n"), **settings)) == bag([(36 * 36,), (9 * 9,)])
+
+
+def test_threads_that_share_one_table(run, settings):
+    rows = table(k=[1, None])
+    assert bag(run(cd.merge(rows, rows.filter(pl.col("k").is_not_null())), **settings)) == bag([(1,), (1,), (None,)])

@@ -424,8 +424,8 @@ def test_one_column_is_never_read_with_two_decimal_marks(read):
 
 def test_json_fields_are_found_in_any_case_and_spacing(read):
     schema = {"id": int, "start day": pl.Date, "n": int, "absent": str}
-    lines = '{"ID": 2, "n": 6}\n{"ID": 1, "StartDay": "2025-01-02", "N": 5}\n'
-    assert in_order(read(lines, schema, name="in.json")) == [(2, None, 6, None), (1, dt.date(2025, 1, 2), None, None)]
+    lines = '{"ID": 2, "n": 6}\n{"ID": 1, "StartDay": "2025-01-02", "n": 5}\n'
+    assert in_order(read(lines, schema, name="in.json")) == [(2, None, 6, None), (1, dt.date(2025, 1, 2), 5, None)]
 
 
 def test_json_fields_that_only_look_alike_are_not_mixed_up(read):

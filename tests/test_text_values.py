@@ -150,7 +150,7 @@ def test_a_source_has_one_decimal_mark_and_one_order_of_dates(run, source):
     schema, row = {"n": float, "d": pl.Date}, (1250, dt.date(2025, 4, 3))
     open_file = "n;d\n1.250;03/04/2025\n"
     assert in_order(run(source(cd.read_csv, open_file, "n;d\n1.250,50;13/04/2025\n", schema=schema)))[0] == row
-    beside = source(cd.read_csv, "n;d;tax;due\n1.250;03/04/2025;0,19;13/04/2025\n", schema=schema)
+    beside = source(cd.read_csv, "n;d;tax;due\n1.250;03/04/2025;0,19;13/04/2025\n", schema=schema | {"tax": float})
     assert in_order(run(beside.select("n", "d"))) == [row]
     lines = '{"n": "1.250", "d": "03/04/2025"}', '{"n": 0.5, "u": [{"tax": "2,5"}], "d": "13/04/2025"}'
     nested = source(cd.read_ndjson, *lines, schema=schema | {"u": pl.List(pl.Struct({"tax": pl.Float64}))})
@@ -307,3 +307,51 @@ def test_a_bad_line_deep_in_a_split_json_file_has_its_number(run, source):
     content = '{"v": 1, "note": "some more text"}\n' * 150_000
     result = run(source(cd.read_ndjson, f"{content}oops\n{content}", trap="bad"), memory="128MB")
     assert (result.table("out").num_rows, result.trap("bad")["line_number"].to_pylist()) == (300_000, [150_001])
+
+
+@pytest.mark.parametrize(
+    ("reader", "contents", "options", "cause"),
+    [
+        (cd.read_ndjson, ['{"v":99999999}\n'], {"schema": {"v": pl.Decimal(9, 2)}}, "out of range"),
+        (cd.read_ndjson, ['{"v":[12345678901234]}\n'], {"schema": {"v": pl.List(pl.Decimal(18, 6))}}, "out of range"),
+        (cd.read_ndjson, ['{"v":20250403101500}\n'], {"schema": {"v": pl.Datetime("us")}}, "without separators"),
+        (cd.read_ndjson, ['{"userId":1}\n{"user_id":2}\n'], {"schema": {"user_id": int}}, "also spelled"),
+        (cd.read_ndjson, ['{"":1,"column_0":2}\n'], {}, "name that is empty"),
+        (cd.read_csv, ["v\tsizes\n1.250\t38,40\n"], {"schema": {"v": float}}, "decimal="),
+        (cd.read_csv, ["v;release\n1,234;1.2\n"], {"schema": {"v": float}}, "decimal="),
+        (cd.read_csv, ["k;v\na;2,5\n", "k,v\nb,1.234\n"], {"schema": {"v": float}}, "decimal="),
+        (cd.read_csv, ["v,other\n03.04.2025,04/25/2025\n"], {"schema": {"v": pl.Date}}, "date_format="),
+        (cd.read_csv, ["v\n20250403\n"], {"schema": {"v": pl.Datetime}, "epoch_unit": "s"}, "without separators"),
+        (cd.read_csv, ["v\n1.2E+15\n"], {"schema": {"v": int}}, "exponent"),
+        (cd.read_csv, ["v\n5.1E-8\n"], {"schema": {"v": pl.Decimal(18, 8)}}, "would drop"),
+    ],
+)
+def test_what_could_become_another_value_is_refused(run, source, reader, contents, options, cause):
+    with pytest.raises(cd.CascadeError, match=cause):
+        run(source(reader, *contents, **options))
+
+
+def test_small_decimals_as_python_writes_them(run, column):
+    assert in_order(run(column(["0E-8", "5.0E-7"], pl.Decimal(18, 8)))) == [(Decimal(0),), (Decimal("5e-7"),)]
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_a_separator_ends_the_rows_of_one_column_or_of_a_file_without_a_header(run, source, separator):
+    rows = f"a@b.c{separator}\nd@e.f{separator}\n"
+    for pipe in (source(cd.read_csv, f"v\n{rows}"), source(cd.read_csv, rows, schema={"v": str}, header=False)):
+        assert run(pipe).table("out").to_pydict() == {"v": ["a@b.c", "d@e.f"]}
+
+
+@pytest.mark.parametrize("writer", ["write_csv", "write_ndjson"])
+def test_an_offset_with_seconds_survives(run, writer):
+    frame = pl.DataFrame({"v": [dt.datetime(1971, 1, 1)]}).with_columns(
+        pl.col("v").dt.replace_time_zone("Africa/Monrovia")
+    )
+    assert pl.DataFrame(run(getattr(cd.from_table(frame), writer)()).table("out")).equals(frame)
+
+
+def test_folders_follow_the_date_format_and_a_tsv_path_gets_tabs(run, tmp_path):
+    (folder := tmp_path / "in/day=03-04-2025").mkdir(parents=True)
+    (folder / "a.csv").write_text("v\n1\n")
+    run(cd.read_csv(tmp_path / "in", {"day": pl.Date}, date_format="%d-%m-%Y").write_csv(tmp_path / "out.tsv"))
+    assert (tmp_path / "out.tsv").read_text() == "v\tday\n1\t2025-04-03\n"

@@ -54,7 +54,7 @@ class KeySource:
         text = pl.col(pl.String)
         if any(column.any() for column in batch.select(text.str.contains("\0", literal=True))):
             raise CascadeError(f"the key set {self.name!r} holds NULs, as UTF-16 text does; save it as UTF-8")
-        return batch.with_columns(text.str.strip_chars().replace("", None))
+        return batch.with_columns(text.str.strip_chars().str.strip_chars_start("\ufeff").replace("", None))
 
     def _lines(self, dataset: Dataset) -> Batches:
         for member in dataset.members:
@@ -66,7 +66,10 @@ class KeySource:
                         f"{member.file.shown}, line {line + tabbed[0]}: a tab parts this into columns; "
                         "name the file .tsv, with the key's name in its header"
                     )
-                keys, faults = convert(_unquoted(text), self.schema["line"], Spelling())
+                text = self._trimmed(_unquoted(text).to_frame())["line"]
+                if self.schema["line"].is_integer():  # `101,102` may be two keys
+                    text = text.set(text.str.contains(r"\d[^\d.]\d").fill_null(False), "several")
+                keys, faults = convert(text, self.schema["line"], Spelling())
                 if faults is not None:
                     number = line + faults.is_not_null().arg_true()[0]
                     raise CascadeError(f"{member.file.shown}, line {number}: this is no valid {keys.dtype} key")
@@ -103,7 +106,9 @@ def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None, 
     suffixes = {part for each in path for part in os.path.basename(each.shown).lower().split(".")[1:]}
     if suffixes & {"parquet", "pq"}:
         dataset = open_dataset(path, Parquet())
-        return KeySource(name, dataset, _chosen(name, dataset.schema, wanted))
+        for key in (schema := _chosen(name, dataset.schema, wanted)).keys() & dataset.partly_absent.keys():
+            raise CascadeError(f"the key set {name!r} lacks its column {key!r} in {dataset.partly_absent[key]}")
+        return KeySource(name, dataset, schema)
     if suffixes & {"json", "jsonl", "ndjson", "xlsx"}:
         raise CascadeError(
             f"the key set {name!r} must be Parquet, CSV or one key a line; for JSON, use a pipe as among"

@@ -30,6 +30,7 @@ from cascade_dagster.pipes.arguments import (
     keys_per_input,
     stage,
 )
+from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.running import KeySet
 from cascade_dagster.pipes.sinks import Sink
 from cascade_dagster.storage.formats.base import WritableFormat
@@ -321,13 +322,14 @@ class Pipe:
         mode: str = "replace",
         *,
         partition_by: Columns = (),
-        separator: str = ",",
+        separator: str | None = None,
         header: bool = True,
         evolve: bool = False,
     ) -> Sink:
-        """A sink for a folder of CSV files. See `write_parquet`."""
+        """A sink for a folder of CSV files, with commas unless the path ends in `.tsv`. See `write_parquet`."""
         with stage("write_csv"):
             sinks.check_character("separator", separator)
+        separator = separator or ("\t" if path and written_path(path).lower().endswith(".tsv") else ",")
         return self.write(Csv(separator=separator, header=header), path, mode, partition_by=partition_by, evolve=evolve)
 
     def write_ndjson(

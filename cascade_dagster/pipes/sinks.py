@@ -40,6 +40,8 @@ def sink(
         check_choice("mode", mode, MODES)
         if mode == "replace_partitions" and not partition_by:
             raise CascadeError("mode='replace_partitions' needs partition_by=, to say which folders it replaces")
+        if path and written_path(path).lower().endswith((".gz", ".zst", ".bz2", ".zip")):
+            raise CascadeError("outputs are not compressed as a whole; drop that suffix, or write Parquet")
         buckets = None
         if bucket_by is not None:
             if not (isinstance(bucket_by, tuple | list) and len(bucket_by) == 2 and isinstance(bucket_by[0], str)):

@@ -270,10 +270,10 @@ def _folder_values(
     for index, values in enumerate(texts):
         for name, text in values.items():
             by_column[name][index] = text
-    typed = {}
+    typed, spelling = {}, Spelling() if found[0].manifest else getattr(format, "spelling", Spelling())
     for name, column in by_column.items():
         dtype = known.get(name, folders.plain_type(column) if format.keeps_types else pl.String())
-        typed[name], faults = convert(pl.Series(name, column, pl.String), dtype, Spelling())
+        typed[name], faults = convert(pl.Series(name, column, pl.String), dtype, spelling)
         if faults is not None:
             file = found[faults.is_not_null().arg_true()[0]]
             raise CascadeError(f"{file.shown}: the folder's {name!r} is no {dtype}")

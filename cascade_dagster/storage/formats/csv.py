@@ -25,7 +25,7 @@ from cascade_dagster.storage.formats.base import Inspected, WritableFormat
 from cascade_dagster.storage.formats.csv_layout import Dialect, Layout, find_layout, stored_layout
 from cascade_dagster.storage.formats.csv_titles import plain_name
 from cascade_dagster.storage.formats.numbers import UNSHOWN
-from cascade_dagster.storage.formats.spellings import Spelling, convert, evidence_in, has_spellings
+from cascade_dagster.storage.formats.spellings import COMMAS, NO_COMMAS, Spelling, convert, evidence_in, has_spellings
 from cascade_dagster.storage.formats.text import (
     Parsed,
     Text,
@@ -35,6 +35,7 @@ from cascade_dagster.storage.formats.text import (
     matches,
     stored_types,
     unfit_names,
+    with_exact_offsets,
     with_one_spelling,
 )
 from cascade_dagster.storage.manifests import Manifest
@@ -95,14 +96,17 @@ class Csv(WritableFormat):
             quotes_everything=manifest is None and _quotes_everything(body, layout.dialect),
         )
         named = max((index for index, name in enumerate(layout.names, 1) if name.strip()), default=0)
-        padding = names[named:] if self.header else []
+        padding = names[named if self.header else len(wanted) or len(names) :]
         if not padding and (manifest or not any(map(has_spellings, table.schema.values()))):
             return table
         as_text = replace(table, schema=dict.fromkeys(names, pl.String()), columns=tuple(schema))
         sample = next(as_text.parse(body[: table.whole_records(body + text.newline)[0]]))[0]
         texts = pl.concat(column.to_frame("text").with_columns(name=pl.lit(column.name)) for column in sample)
-        schema = {name: t for name, t in table.schema.items() if name not in padding or sample[name].count()}
-        return replace(table, schema=schema, evidence=evidence_in(texts, self.types, layout.dialect.separator == ","))
+        schema = {
+            name: t for name, t in table.schema.items() if name not in padding or (self.header and sample[name].count())
+        }
+        dialect = COMMAS if layout.dialect.separator == "," else NO_COMMAS
+        return replace(table, schema=schema, evidence=evidence_in(texts, self.types) | {(dialect, True)})
 
     def settled(self, inspected: Sequence[Inspected]) -> Sequence[Inspected]:
         return with_one_spelling(inspected, self.spelling)
@@ -122,7 +126,8 @@ class Csv(WritableFormat):
     def _names(self, layout: Layout, wanted: list[str]) -> list[str]:
         """A name for each field of a row, spelled as it was declared."""
         if not self.header:
-            return wanted or [f"column_{number}" for number in range(1, len(layout.names) + 1)]
+            numbered = [f"column_{number}" for number in range(1, len(layout.names) + 1)]
+            return [*wanted, *numbered[-1:] * (layout.names[len(wanted) :] == [""])] if wanted else numbered
         found = [name.strip() or f"column_{number}" for number, name in enumerate(layout.names, 1)]
         respelled = {plain_name(name): name for name in self.declared if name not in found}
         names = [name if name in self.declared else respelled.get(plain_name(name), name) for name in found]
@@ -136,7 +141,7 @@ class Csv(WritableFormat):
                 raise CascadeError(f"CSV cannot hold column {name!r} of type {dtype}; convert it, or write Parquet")
 
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
-        frame.write_csv(destination, separator=self.separator or ",", include_header=self.header)
+        with_exact_offsets(frame).write_csv(destination, separator=self.separator or ",", include_header=self.header)
 
     def write_all(self, frames: Iterable[pl.DataFrame], destination: Any, tokens: dict[int, str]) -> None:
         for number, frame in enumerate(frames):

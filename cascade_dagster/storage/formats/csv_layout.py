@@ -108,7 +108,11 @@ def find_layout(head: bytes, given: Dialect, header: bool, declared: list[str]) 
     layouts = [layout for layout in map(with_separator, separator or _SEPARATORS) if layout]
 
     def merit(layout: Layout) -> tuple[int, bool, float, int]:
-        fits = count_named(layout.names, declared) if header else len(layout.names) == len(declared)
+        fits = (
+            count_named(layout.names, declared)
+            if header
+            else layout.names[len(declared) :] in ([], [""]) and len(layout.names) >= len(declared)
+        )
         return fits, len(layout.names) > 1, layout.agreement, -layout.offset
 
     if not layouts:

@@ -24,7 +24,7 @@ def evened(rows: list[list[str]]) -> list[list[str]]:
     """A separator may end only the header, or every row but the header. Either way the header gets the rows' width."""
     widths = [len(cells) for cells in rows if _filled(cells)]
     width = Counter(widths[len(widths) // 2 :]).most_common(1)[0][0] if widths else 0
-    pads = width > 2 and not any(len(cells) == width and cells[-1] for cells in rows)
+    pads = width > 1 and not any(len(cells) == width and cells[-1] for cells in rows)
     rows = [[*cells, ""] if pads and len(cells) == width - 1 else cells for cells in rows]
     return [cells[:-1] if len(cells) == width + 1 and not cells[-1].strip() else cells for cells in rows]
 

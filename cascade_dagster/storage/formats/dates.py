@@ -45,6 +45,7 @@ _DIRECTIVES = {
     "%z": r"(?<zone>[+-](?:[01]\d|2[0-3]):?[0-5]\d|(?-i:Z))",
     "%%": "%",
 }
+_COMPACT = r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 _PARTS = "text year month day a b ordinal hour minute second fraction half zone epoch".split()  # noqa: SIM905
 _AMBIGUOUS = "is an ambiguous date; say how it is written, as in date_format='%d/%m/%Y' or date_format='%m/%d/%y'"
 
@@ -124,10 +125,16 @@ def _number(part: pl.Expr | str) -> pl.Expr:
     return (pl.col(part) if isinstance(part, str) else part).str.strip_chars().cast(pl.Int64, strict=False)
 
 
+def _order(day_first: bool | None) -> pl.Expr:
+    """Those who write the month first seldom use dots, so a dotted date does not follow them."""
+    is_dotted = pl.col("text").str.contains(r"\d\.\d\d?\.\d{4}")
+    return pl.when(~is_dotted | bool(day_first)).then(pl.lit(day_first, pl.Boolean))
+
+
 def _local_time(day_first: bool | None) -> pl.Expr:
     """To the second. Parts that a format leaves out have the values that `strptime` gives them."""
     a, b, year, hour, half = _number("a"), _number("b"), _number("year"), _number("hour"), pl.col("half")
-    first = pl.when(a > 12).then(True).when((b > 12) | (a == b)).then(False) if day_first is None else pl.lit(day_first)
+    first = _order(day_first).fill_null(pl.when(a > 12).then(True).when((b > 12) | (a == b)).then(False))
     named = _number(pl.col("month").fill_null("1").replace(_MONTH_NUMBERS))
     month = pl.when(a.is_null()).then(named).when(first).then(b).when(~first).then(a)
     day = pl.when(a.is_null()).then(_number(pl.col("day").fill_null("1"))).when(first).then(a).otherwise(b)
@@ -143,9 +150,9 @@ def _local_time(day_first: bool | None) -> pl.Expr:
 
 
 def spelled_otherwise(
-    text: pl.Series, dtype: Any, patterns: Sequence[str], day_first: bool | None, epoch_unit: str
+    text: pl.Series, dtype: Any, patterns: Sequence[str], day_first: bool | None, epoch_unit: str, *, is_told: bool
 ) -> pl.DataFrame:
-    """Each `text` with its `value` or, where it is known, the `reason` why it has none."""
+    """Each `text` with its `value` or, where it is known, the `reason` why it has none. `is_told` is of the unit."""
     local, zone, has_zone = pl.col("local"), getattr(dtype, "time_zone", None), pl.col("zone").is_not_null()
     offset = _number(pl.col("zone").str.replace_all("[a-z:]", "").str.pad_end(5, "0"))
     offset = offset.sign() * (offset.abs() // 100 * 3600 + offset.abs() % 100 * 60)
@@ -163,7 +170,10 @@ def spelled_otherwise(
     a, b = _number("a"), _number("b")
     excess = "a time of day" if dtype == pl.Date else "too many digits after the second"
     reasons = {
-        _AMBIGUOUS: (a <= 12) & (b <= 12) & (a != b) & (day_first is None),
+        _AMBIGUOUS: (a <= 12) & (b <= 12) & (a != b) & _order(day_first).is_null(),
+        "could be a date without separators, or a count from 1970; say which with date_format= or epoch_unit=": (
+            pl.col("epoch").str.contains(_COMPACT + ("$" if is_told else r"(?:\d{4}|\d{6})$"))
+        ),
         "has a time zone; declare it as pl.Datetime(time_zone='UTC')": has_zone & (zone is None),
         f"is a local time that {zone} skips or repeats when its clocks change for daylight saving; "
         "it needs its offset": local.is_not_null() & seconds.is_null(),

@@ -73,9 +73,9 @@ def by_arrow(block: bytes, schema: Schema, others: str = "ignore") -> pl.DataFra
     def parsed(types: Schema) -> pl.DataFrame:
         fields = pa.schema([(field.name, plain(field.type)) for field in empty(types).to_arrow().schema])
         read = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-        return pl.DataFrame(
-            arrow_json.read_json(pa.BufferReader(block), read, arrow_json.ParseOptions(fields, None, others))
-        )
+        table = arrow_json.read_json(pa.BufferReader(block), read, arrow_json.ParseOptions(fields, None, others))
+        table.validate(full="decimal" in str(fields))  # the parser lets a decimal exceed its precision
+        return pl.DataFrame(table)
 
     with suppress(pa.ArrowException):
         if any(contains(dtype, lambda leaf: leaf.is_decimal()) for dtype in schema.values()):

@@ -112,8 +112,13 @@ class Shape:
         """For a declared field that is absent, the one field of that name in another case or spacing."""
         names, others = list(declared), [name for name in self.fields if name not in declared]
         for index, name in enumerate(declared):
-            alike = [each for each in others if name not in self.parts and plain_name(each) == plain_name(name)]
+            alike = [each for each in others if plain_name(each) == plain_name(name)]
             alike = [each for each in alike if each.startswith("_") == name.startswith("_")]  # `_id` is not `id`
+            if name in self.parts:
+                counts = [self.parts[each].votes.total() for each in (name, *alike)]
+                if counts[0] < sum(counts) <= self.votes["object"]:  # no line need have both
+                    raise CascadeError(f"{name!r} is also spelled {alike[0]!r}; declare both, and use pl.coalesce()")
+                continue
             if len(alike) > 1 or set(alike) & set(names):
                 raise CascadeError(f"{name!r} could be any of the fields {alike}; spell it as the file does")
             names[index] = alike[0] if alike else name

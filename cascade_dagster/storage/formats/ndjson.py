@@ -30,6 +30,7 @@ from cascade_dagster.storage.formats.text import (
     joined,
     stored_types,
     unfit_names,
+    with_exact_offsets,
     with_one_spelling,
 )
 from cascade_dagster.storage.manifests import Manifest
@@ -117,7 +118,7 @@ class Ndjson(WritableFormat):
         for column in frame:
             if _has_non_finite(column):
                 raise CascadeError(f"JSON has no NaN or infinity, and column {column.name!r} does; use fill_nan(None)")
-        frame.write_ndjson(destination)
+        with_exact_offsets(frame).write_ndjson(destination)
 
 
 def _has_non_finite(values: pl.Series) -> bool:
@@ -141,7 +142,7 @@ def _evidence(head: bytes, schema: Schema) -> Evidence:
     is_name, text = pl.col("text").str.ends_with(":"), pl.col("text").str.extract('"(.*)"').str.replace_all(r"\\/", "/")
     name = pl.when(is_name).then(text.str.replace_all(r"[\s_-]+", "").str.to_lowercase()).forward_fill()
     texts = found.select(name=name, text=pl.when(~is_name).then(text))
-    return evidence_in(texts, _leaves("", pl.Struct(schema)), has_comma_lists=True)
+    return evidence_in(texts, _leaves("", pl.Struct(schema)))
 
 
 def _learned(shape: Shape, lines: Iterable[str], weight: int = 1) -> Shape:

@@ -41,7 +41,11 @@ def plain(text: pl.Series, dtype: Any, mark: str | None) -> pl.Series:
     if mark in (",", MIXED):
         values = values.set(text.str.contains(".", literal=True), None)
     if dtype.is_decimal():
-        return values.set(text.str.contains(rf"\.\d{{{dtype.scale}}}\d*[1-9]|[eE]"), None)
+        is_inexact = text.str.contains(rf"\.\d{{{dtype.scale}}}\d*[1-9]|[eE](?:[^-]|$)")
+        if text.str.contains("[eE]-").any():  # as Python writes a small decimal
+            places = text.str.extract(r"\.(\d*[1-9])").str.len_bytes().fill_null(0)
+            is_inexact |= (places + text.str.extract(r"[eE]-(\d+)").cast(pl.Float64) > dtype.scale).fill_null(False)
+        return values.set(is_inexact, None)
     return (
         values.set(values.is_infinite() & ~text.str.contains("(?i)inf"), None) if values.is_infinite().any() else values
     )
@@ -62,6 +66,10 @@ def spelled_otherwise(text: pl.Series, dtype: Any, mark: str | None) -> pl.DataF
         digits = pl.when(~is_open).then(point.fill_null(comma))
     reasons = {
         _AMBIGUOUS: is_open,
+        f"is no valid {dtype}: its exponent may stand for lost digits; read it as pl.Float64": digits.str.contains(
+            r"[eE]\+?\d"
+        )
+        & (not dtype.is_float()),
         f"is no valid {dtype}: it is out of range, or has digits that the type would drop": digits.is_not_null(),
         f"has a decimal mark that is not {mark!r}; a source has one, which decimal= sets": point.fill_null(
             comma

@@ -14,6 +14,9 @@ from cascade_dagster.storage.formats import dates, numbers
 Evidence = frozenset[tuple[str, bool]]
 """What values show (a decimal mark, "day" or "month" first), and whether their column's type is declared."""
 
+COMMAS, NO_COMMAS = "commas", "no commas"
+"""Evidence of what separates a file's fields."""
+
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _NUMBER_CAUSES = {
     r"\p{Sc}|%|^[A-Z]{3} ?-?\d|\d ?[A-Z]{3}$": "has a currency or percent sign; read it as text, and remove that",
@@ -36,20 +39,18 @@ class Spelling:
     is_bare: bool = False  # the text is a JSON number
 
     def settled(self, evidence: Iterable[Evidence]) -> Spelling:
-        """Undeclared columns have a say only where the declared ones show nothing."""
+        """An undeclared `38,40` may be a list, so it only casts doubt on the mark. So does a mix of dialects."""
         seen = frozenset().union(*evidence)
         if self.date_format:
             dates.format_pattern(self.date_format)  # refuses it before any row is read
-
-        def shown(*choices: str) -> list[str]:
-            return [each for each in choices if (each, True) in seen] or [c for c in choices if (c, False) in seen]
-
-        marks, orders = shown(".", ","), shown("day", "month")
-        mark = numbers.MIXED if len(marks) > 1 else marks[0] if marks else numbers.UNSHOWN
+        marks, orders = ([each for each in choices if (each, True) in seen] for choices in (".,", ("day", "month")))
+        orders = orders or [each for each in ("day", "month") if (each, False) in seen]
+        is_doubted = {(COMMAS, True), (NO_COMMAS, True), (",", True)} <= seen or (not marks and (",", False) in seen)
+        mark = numbers.MIXED if len(marks) > 1 or is_doubted else marks[0] if marks else numbers.UNSHOWN
         return replace(self, decimal=self.decimal or mark, day_first=orders == ["day"] if len(orders) == 1 else None)
 
 
-def evidence_in(texts: pl.DataFrame, declared: Iterable[tuple[str, pl.DataType]], has_comma_lists: bool) -> Evidence:
+def evidence_in(texts: pl.DataFrame, declared: Iterable[tuple[str, pl.DataType]]) -> Evidence:
     """From `name` and `text`. An undeclared column counts if all its values are numbers, or all are dates."""
     text, types = pl.col("text"), dict(declared)
     point, comma, a, b = map(pl.col, ("point", "comma", "a", "b"))
@@ -67,8 +68,7 @@ def evidence_in(texts: pl.DataFrame, declared: Iterable[tuple[str, pl.DataType]]
         if (dtype := types.get(column["name"])) is not None:
             column |= {"number": dtype.is_numeric(), "date": dtype.is_temporal()}
         found |= {(s, dtype is not None) for s in signs if column[s] and column["number" if s in ".," else "date"]}
-    # There an undeclared `38,40` may be two numbers, so it can cast doubt on the mark but not decide it.
-    return frozenset(found | {(".", False)} if has_comma_lists and (",", False) in found else found)
+    return frozenset(found)
 
 
 def has_spellings(dtype: pl.DataType) -> bool:
@@ -122,6 +122,5 @@ def _spelled_otherwise(text: pl.Series, dtype: Any, spelling: Spelling) -> pl.Da
     length = 10 + dates.DIGITS[unit]
     usual = rf"0|-?\d{{{length - 2},{length}}}" if spelling.is_bare else rf"\d{{{length}}}"
     epoch = r"-?\d{1,19}(?:\.\d{1,9})?" if spelling.epoch_unit else rf"(?:{usual})(?:\.0+)?" * (dtype == pl.Datetime)
-    return dates.spelled_otherwise(
-        text, dtype, dates.spellings(dtype, spelling.date_format, epoch), spelling.day_first, unit
-    )
+    patterns = dates.spellings(dtype, spelling.date_format, epoch)
+    return dates.spelled_otherwise(text, dtype, patterns, spelling.day_first, unit, is_told=bool(spelling.epoch_unit))

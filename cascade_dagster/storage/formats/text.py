@@ -28,7 +28,7 @@ from cascade_dagster.storage.manifests import Manifest
 LONGEST_RECORD = 16 * MIB
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"PK\x03\x04", b"\xfd7zXZ")
-_UNFIT_NAME = re.compile(r"(?s)\A(?:\*|\^.*\$)\Z|[\0\ud800-\udfff]")
+_UNFIT_NAME = re.compile(r"(?s)\A(?:|\*|\^.*\$)\Z|[\0\ud800-\udfff]")
 _TYPICAL_COMPRESSION = 6
 _HEAD_BYTES = MIB // 4
 _COUNTED_BYTES = 4 * MIB
@@ -231,15 +231,20 @@ def with_one_spelling(tables: Sequence[Any], given: Spelling) -> list[Any]:
     return [replace(table, spelling=spelling) for table in tables]
 
 
+def with_exact_offsets(frame: pl.DataFrame) -> pl.DataFrame:
+    """An offset is written in minutes. Some had seconds too, as late as 1972, and those times are written in UTC."""
+    zoned = (column for column in frame if getattr(column.dtype, "time_zone", None))
+    odd = (column for column in zoned if (column.dt.base_utc_offset().dt.total_seconds() % 60 != 0).any())
+    return frame.with_columns(column.dt.convert_time_zone("UTC") for column in odd)
+
+
 def unfit_names(schema: Schema) -> dict[str, str]:
     """The columns with a name, at any depth, that Polars takes for a pattern or Arrow cannot hold."""
 
     def has_unfit(dtype: Any) -> bool:
         return isinstance(dtype, pl.Struct) and any(_UNFIT_NAME.search(each.name) for each in dtype.fields)
 
-    cause = (
-        "has a name that is a pattern to Polars (* or ^...$), or is not text (if the file is UTF-16, pass encoding=)"
-    )
+    cause = "has a name that is empty, a pattern to Polars (* or ^...$), or not text (for UTF-16, pass encoding=)"
     return {
         name: f"column {name!r} {cause}"
         for name, dtype in schema.items()
