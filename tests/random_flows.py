@@ -146,7 +146,11 @@ class Drawn:
         )
         pipe = cd.from_table(frame)
         folder, (key, kind) = self.folder / self.fresh("source"), next(iter(kinds.items()))
-        if kind in ("int", "text", "date") and frame[key].dtype != pl.UInt64 and self.chance(0.15):
+        if (
+            kind in ("int", "text", "date")
+            and frame[key].dtype not in (pl.UInt64, pl.Categorical)
+            and self.chance(0.15)
+        ):
             sink = pipe.write_parquet(folder, bucket_by=(key, self.random.choice([3, 3, 4])))
             cd.Engine(self.folder / "buckets", workers=0).run(cd.Flow("buckets", {"out": sink}))
             pipe = cd.read_parquet(folder)

@@ -8,7 +8,6 @@ import socket
 import sys
 import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -47,7 +46,7 @@ class Part(Protocol):
 
 
 @node
-class Operator(ABC):
+class Operator:
     tag: Tag
     schema: Schema
     inputs: tuple[Operator, ...] = ()
@@ -67,8 +66,8 @@ class Operator(ABC):
     def calls_python(self) -> bool:
         return False
 
-    @abstractmethod
-    def batches(self, task: Task) -> Batches: ...
+    def batches(self, task: Task) -> Batches:
+        raise NotImplementedError
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         """The operator as part of a Polars query."""

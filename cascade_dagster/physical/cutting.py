@@ -59,7 +59,7 @@ class StageGraph:
 
     def _reading_shuffle(self, reader: Operator) -> Operator | None:
         if not (exchanges := _exchanges_below(reader)):
-            return None
+            return None if any(isinstance(each, Exchange) for each in reader.tree()) else reader
         shuffle, finds_hot_keys = self._shuffle(reader, exchanges), "hot_keys" not in self.options.disabled
         writers = (
             WriteShuffle(

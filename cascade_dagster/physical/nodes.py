@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from cascade_dagster.frames import Batches
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.reading import Read, heaviest
-from cascade_dagster.operators.tasks import Operator, Task
+from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.shuffle.routing import ByRange
 
 
 @node
 class Planned(Operator):
-    def batches(self, task: Task) -> Batches:
-        raise AssertionError(f"{type(self).__name__} is never part of a task")
+    """Is never part of a task."""
 
 
 @node

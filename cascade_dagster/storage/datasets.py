@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
@@ -191,7 +191,9 @@ class Dataset(Snapshot):
     def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
         """The columns by Polars' own reader, if that gives the same rows."""
         splits = self.splits(columns, 1 << 60)[0]
-        return splits[0].scan(splits) if splits and all(split.can_scan for split in splits) else None
+        with suppress(*LIBRARY_ERRORS):
+            return splits[0].scan(splits) if splits and all(split.can_scan for split in splits) else None
+        return None
 
     def tokens(self) -> Iterable[tuple[str, Mapping[int, str]]]:
         return ((member.file.shown, member.inspected.tokens) for member in self.members)

@@ -72,8 +72,6 @@ def test_random_flows(nodes, bucket, tmp_path, seed):
     compare(
         seed,
         tmp_path,
-        drawn_runs=1,
-        unoptimised=False,
         storage=f"{bucket}/storage",
         ray_address=nodes.address,
         workers=None,

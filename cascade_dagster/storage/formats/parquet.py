@@ -6,13 +6,12 @@ pyarrow decides what a file means. Polars is faster, and stands in where it is k
 from __future__ import annotations
 
 import json
-import pickle
 import zlib
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from itertools import chain, groupby
 from typing import Any, cast
 
@@ -38,6 +37,8 @@ from cascade_dagster.storage.formats.parquet_columns import (
     columns_in,
     decoded,
     decoding,
+    is_commonly_encoded,
+    parsed,
     row_groups,
 )
 from cascade_dagster.storage.manifests import Manifest
@@ -59,12 +60,17 @@ class Parquet(WritableFormat):
 
     def inspect(self, file: Entry, manifest: Manifest | None) -> _Footer:
         with decoding(file.path):
-            metadata, columns = columns_in(file.path, is_ours=manifest is not None)
+            footer, metadata, columns = columns_in(file.path, is_ours=manifest is not None)
             recorded = json.loads((metadata.metadata or {}).get(_TOKENS.encode(), "{}"))
             tokens = {int(token): meaning for token, meaning in recorded.items()}
             rows = sum(group.num_rows for group in row_groups(metadata))
             return _Footer(
-                file.path, zlib.compress(pickle.dumps(metadata), 1), *_shared(tuple(columns.items())), rows, tokens
+                file.path,
+                zlib.compress(footer, 1),
+                *_shared(tuple(columns.items())),
+                rows,
+                tokens,
+                manifest is not None,
             )
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
@@ -129,13 +135,13 @@ def _is_clustered(sample: pl.Series) -> bool:
     return abs(float((sample > sample.shift()).sum()) - float((sample < sample.shift()).sum())) > len(sample) / 4
 
 
-def _scan(paths: Sequence[str], schema: Schema) -> pl.LazyFrame:
-    """Exactly these files, whatever their names look like. It fails if Polars finds other types in them.
-
-    It skips no row group, since statistics can mislead it: those of floats leave NaN out.
-    """
+def _scan(paths: Sequence[str], schema: Schema, *, use_statistics: bool = False) -> pl.LazyFrame:
+    """Exactly these files, whatever their names look like. With statistics, a join's keys thin its other scan."""
     options: dict[str, Any] = {"glob": False, "hive_partitioning": False, "extra_columns": "ignore"}
-    return pl.scan_parquet(list(paths), schema=schema, use_statistics=False, **options)
+    rows = pl.scan_parquet(list(paths), use_statistics=use_statistics, **options).select(list(schema))
+    if rows.collect_schema() != pl.Schema(schema):  # given the schema, Polars would have no estimate of the rows
+        raise pl.exceptions.SchemaError(f"Polars finds other types in {paths[0]}")
+    return rows
 
 
 @lru_cache(64)
@@ -154,6 +160,7 @@ class _Footer:
     schema: Schema
     rows: float
     tokens: dict[int, str]
+    is_ours: bool
 
     def suits_polars(self, names: Sequence[str]) -> bool:
         return bool(names) and not files.is_remote(self.path) and all(self.columns[name].suits_polars for name in names)
@@ -163,24 +170,28 @@ class _Footer:
         with decoding(self.path):
             check_readable(chosen)
         read = [leaf for column in chosen.values() for leaf in column.leaves]
-        groups = row_groups(pickle.loads(zlib.decompress(self.packed)))
-        wanted = may_match(self._bounds_frame(columns, groups)) if may_match and groups else [True] * len(groups)
+        groups = row_groups(parsed(zlib.decompress(self.packed)))
+        chunks = [[group.column(leaf) for leaf in read] for group in groups]
+        first_row, by_polars = 0, self.suits_polars(columns) and (self.is_ours or is_commonly_encoded(chain(*chunks)))
+        is_judged = may_match or (by_polars and self.rows > _SAMPLE_ROWS and not self.is_ours)
+        bounds = {name: self._bounds(column, groups) if is_judged else None for name, column in chosen.items()}
+        wanted = may_match(self._bounds_frame(bounds, len(groups))) if may_match and groups else [True] * len(groups)
+        # Polars may skip by statistics that we would trust too.
+        is_sound = not any(each.dtype.is_float() for each in chosen.values()) if self.is_ours else all(bounds.values())
+        whole = _RowGroups(self.path, self.rows, chosen, by_polars, is_sound)
         splits: list[_RowGroups] = []
-        first_row, by_polars = 0, self.suits_polars(columns)
         for index, (group, keep) in enumerate(zip(groups, wanted, strict=True)):
             made = 8 * group.num_rows * sum(not column.leaves for column in chosen.values())
-            size = Size(group.num_rows, made + sum(_decoded_bytes(group.column(leaf)) for leaf in read))
+            size = Size(group.num_rows, made + sum(map(_decoded_bytes, chunks[index])))
             last = splits[-1] if splits else None
             if keep and last and last.groups.stop == index and (last.size + size).bytes <= split_bytes:
                 splits[-1] = replace(last, groups=range(last.groups.start, index + 1), size=last.size + size)
             elif keep and group.num_rows:
-                splits.append(
-                    _RowGroups(self.path, self.rows, chosen, by_polars, range(index, index + 1), first_row, size)
-                )
+                splits.append(replace(whole, groups=range(index, index + 1), first_row=first_row, size=size))
             first_row += group.num_rows
         for number, following in enumerate(splits[1:]):
             if following.size.bytes <= 4 * split_bytes:
-                spans = tuple(_span(groups[index].column(leaf)) for index in following.groups for leaf in read)
+                spans = tuple(_span(chunk) for index in following.groups for chunk in chunks[index])
                 splits[number] = replace(splits[number], next_spans=spans)
         return splits
 
@@ -200,11 +211,11 @@ class _Footer:
             return pairs if all(low <= high for low, high in pairs) else None
         return None
 
-    def _bounds_frame(self, names: Sequence[str], groups: Sequence[Any]) -> pl.DataFrame:
-        bounds = {hidden("group"): pl.Series([None] * len(groups))}
-        for name in names:
+    def _bounds_frame(self, found: Mapping[str, list[tuple[Any, Any]] | None], groups: int) -> pl.DataFrame:
+        bounds = {hidden("group"): pl.Series([None] * groups)}
+        for name, pairs in found.items():
             dtype = self.columns[name].dtype
-            if pairs := self._bounds(self.columns[name], groups):
+            if pairs:
                 with suppress(TypeError, OverflowError, RuntimeError, *LIBRARY_ERRORS):  # a bound may not fit its type
                     ends = (
                         pl.Series(end, dtype=pl.Int64 if dtype.is_temporal() else dtype)
@@ -231,9 +242,10 @@ class _RowGroups(Scannable):
     file_rows: float
     columns: dict[str, StoredColumn]
     suits_polars: bool
-    groups: range
-    first_row: int
-    size: Size
+    has_sound_statistics: bool
+    groups: range = range(0)
+    first_row: int = 0
+    size: Size = field(default_factory=Size)
     next_spans: tuple[tuple[int, int], ...] = ()  # the bytes that the file's next split needs
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
@@ -267,12 +279,12 @@ class _RowGroups(Scannable):
             if runs and (runs[-1].path, runs[-1].first_row + runs[-1].size.rows) == (split.path, split.first_row):
                 split = replace(runs[-1], size=runs.pop().size + split.size)
             runs.append(split)
-        scans = []
+        scans, scan = [], partial(_scan, use_statistics=all(run.has_sound_statistics for run in runs))
         for is_whole, own in groupby(runs, lambda run: run.size.rows == run.file_rows):
             if is_whole:
-                scans.append(_scan([run.path for run in own], schema))
+                scans.append(scan([run.path for run in own], schema))
             else:
-                scans += (_scan([run.path], schema).slice(run.first_row, int(run.size.rows)) for run in own)
+                scans += (scan([run.path], schema).slice(run.first_row, int(run.size.rows)) for run in own)
         return pl.concat(scans)
 
     def _by_polars(self) -> pl.DataFrame | None:

@@ -6,7 +6,7 @@ import pickle
 import re
 import tempfile
 from base64 import b64decode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -98,15 +98,15 @@ def _check_footer(reader: Any, stream: pa.NativeFile) -> None:
         raise CascadeError(DAMAGED)
 
 
-def columns_in(path: str, *, is_ours: bool) -> tuple[Any, dict[str, StoredColumn]]:
-    """The footer and the columns. What the engine wrote came from Polars, which reads all of that back."""
+def columns_in(path: str, *, is_ours: bool) -> tuple[bytes, Any, dict[str, StoredColumn]]:
+    """The footer, also parsed, and the columns. What the engine wrote came from Polars, which reads it all back."""
     with files.open_input(path) as stream:
         reader = _opened(stream, pre_buffer=True)
         metadata, schema, notes = reader.metadata, reader.schema_arrow, reader.metadata.metadata or {}
-        by_polars = pl.read_parquet_schema(b"PAR1" + _footer(stream)) if _SET_ASIDE in notes else {}
+        footer = b"PAR1" + _footer(stream)
+        by_polars = pl.read_parquet_schema(footer) if _SET_ASIDE in notes else {}
         _check_footer(reader, stream)
-    groups = row_groups(metadata)
-    rows = sum(group.num_rows for group in groups)
+    rows = sum(group.num_rows for group in row_groups(metadata))
     written = pa.ipc.read_schema(pa.py_buffer(b64decode(notes[_ARROW]))) if _ARROW in notes else schema
     parts = list(reader.schema)
     kinds = [leaf.converted_type if leaf.converted_type == "INTERVAL" else leaf.physical_type for leaf in parts]
@@ -125,9 +125,9 @@ def columns_in(path: str, *, is_ours: bool) -> tuple[Any, dict[str, StoredColumn
             with files.open_input(path) as stream:
                 column = _with_int96_unit(stream, name, column)
         elif polars_opens and leaves and not column.unreadable and schema.field(at).name == name:
-            column = replace(column, suits_polars=is_ours or _is_common(column, written.field(at).type, parts, groups))
+            column = replace(column, suits_polars=is_ours or _is_common(column, written.field(at).type, parts))
         columns[name] = column
-    return metadata, columns
+    return footer, metadata, columns
 
 
 def _types_in(kind: pa.DataType) -> list[pa.DataType]:
@@ -142,12 +142,19 @@ def _polars_has_types(schema: pa.Schema) -> bool:
     return all(known) and len(set(schema.names)) == len(schema)
 
 
-def _is_common(column: StoredColumn, written: pa.DataType, leaves: Sequence[Any], groups: Sequence[Any]) -> bool:
+def _is_common(column: StoredColumn, written: pa.DataType, leaves: Sequence[Any]) -> bool:
     """Not times of day or seconds, which Polars turns to null or wraps when out of range; nor lists of older forms."""
     is_rare = contains(column.dtype, lambda inner: inner in (pl.Time, pl.Null, pl.Map, pl.Array))
     is_standard = all(leaves[at].max_repetition_level == leaves[at].path.count(".list.") for at in column.leaves)
-    encodings = {each for group in groups for at in column.leaves for each in group.column(at).encodings}
-    return is_standard and encodings <= _COMMON_ENCODINGS and not (is_rare or pa.duration("s") in _types_in(written))
+    return is_standard and not (is_rare or pa.duration("s") in _types_in(written))
+
+
+def is_commonly_encoded(chunks: Iterable[Any]) -> bool:
+    return all(_COMMON_ENCODINGS.issuperset(chunk.encodings) for chunk in chunks)
+
+
+def parsed(footer: bytes) -> Any:
+    return _opened(pa.BufferReader(footer)).metadata
 
 
 def _with_int96_unit(stream: pa.NativeFile, name: str, column: StoredColumn) -> StoredColumn:
