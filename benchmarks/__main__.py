@@ -13,13 +13,16 @@ from statistics import geometric_mean, mean
 import psutil
 
 from benchmarks import data
+from benchmarks.everyday import GROUPINGS
 from benchmarks.measure import job, measure
 from benchmarks.one_run import WORKLOADS
 from benchmarks.parts import measure_parts
+from benchmarks.shapes import MEMORY_MB, SHAPES
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
 from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS
+from cascade_dagster.driver.settings import parse_memory
 
 Rows = Iterator[Sequence[object]]
 _IDLE_ROWS = 60_000  # enough to start every worker
@@ -65,19 +68,30 @@ def text(options: argparse.Namespace) -> Rows:
     return _beside_peers(list(TEXT), options)
 
 
+def groupings(options: argparse.Namespace) -> Rows:
+    yield ["workload", f"cascade, {options.memory}", f"duckdb, {options.memory}", "our time over theirs"]
+    for name in _chosen(list(GROUPINGS), options):
+        jobs = [job(engine, name, options.rows, memory=options.memory) for engine in ("cascade", "duckdb")]
+        ours, theirs = measure(jobs, options.repeats)
+        yield [name, ours, theirs, f"{ours.seconds / theirs.seconds:.2f}"]
+
+
 def budget(options: argparse.Namespace) -> Rows:
-    yield ["workload", f"cascade, {options.memory}", "MB above idle", "MB shuffled", "MB spilled", "skew after"]
-    idle = measure([job("cascade", name, _IDLE_ROWS, memory=options.memory) for name in ("bigjoin", "buffer")], 1)
-    for name in _chosen([*RELATIONAL, *PYTHON, *SKEW, *STRESS], options):
-        (ours,) = measure([job("cascade", name, options.rows, memory=options.memory)], options.repeats)
+    """Fails if any workload is over its budget."""
+    yield ["workload", "memory", "cascade", "MB above idle", "MB shuffled", "MB spilled", "skew after"]
+    idle, over = (
+        measure([job("cascade", name, _IDLE_ROWS, memory=options.memory) for name in ("bigjoin", "buffer")], 1),
+        [],
+    )
+    for name in _chosen([*RELATIONAL, *PYTHON, *SKEW, *STRESS, *GROUPINGS, *SHAPES], options):
+        memory = f"{MEMORY_MB}MB" if name in SHAPES else options.memory
+        (ours,) = measure([job("cascade", name, options.rows, memory=memory)], options.repeats)
         sizes = (round(ours.figures[figure] / 1e6) for figure in ("shuffle_bytes", "spill_bytes"))
-        yield [
-            name,
-            ours,
-            round(ours.peak_mb - idle[name in PYTHON].peak_mb),
-            *sizes,
-            f"{ours.figures['skew_ratio_after']:.2f}",
-        ]
+        used = round(ours.peak_mb - idle[name in PYTHON].peak_mb)
+        over += [name] * (used * 1e6 > parse_memory(memory))
+        yield [name, memory, ours, used, *sizes, f"{ours.figures['skew_ratio_after']:.2f}"]
+    if over:
+        raise SystemExit(f"over the budget: {', '.join(over)}")
 
 
 def limited(options: argparse.Namespace) -> Rows:
@@ -119,7 +133,7 @@ def parts(options: argparse.Namespace) -> Rows:
 
 SUITES = {
     each.__name__: each
-    for each in (speed, tpch, text, python, gigabyte, limited, budget, techniques, parts, ray, scale)
+    for each in (speed, tpch, text, groupings, python, gigabyte, limited, budget, techniques, parts, ray, scale)
 }
 
 if __name__ == "__main__":

@@ -85,6 +85,16 @@ def text_file(name: str, rows: int) -> str:
     return str(path)
 
 
+def written(name: str, write: Callable[[Path], None]) -> str:
+    folder = FOLDER / "shapes" / name
+    if not folder.exists():
+        shutil.rmtree(unfinished := folder.with_suffix(".tmp"), ignore_errors=True)
+        unfinished.mkdir(parents=True)
+        write(unfinished)
+        unfinished.rename(folder)
+    return str(folder)
+
+
 def tpch(scale: float) -> Path:
     folder = FOLDER / f"tpch-{scale:g}"
     if not folder.exists():

@@ -21,6 +21,7 @@ import psutil
 
 from benchmarks import data
 from benchmarks.one_run import WORKLOADS, Job, connect_duckdb
+from benchmarks.shapes import WRITERS
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
 from benchmarks.workloads import gap_plus_age
@@ -45,6 +46,8 @@ def job(engine: str, workload: str, rows: int, **options: Any) -> Job:
     own = WORKLOADS[workload]
     if workload in TPCH:
         tables = {name: str(data.tpch(rows / data.ROWS) / f"{name}.parquet") for name in own.tables}
+    elif workload in WRITERS:
+        tables = {"rows": data.written(workload, WRITERS[workload])}
     else:
         make = data.text_file if workload in TEXT else data.table
         tables = {name: make(name, round(rows * own.row_share)) for name in own.tables}

@@ -13,6 +13,8 @@ from typing import Any
 
 import cascade_dagster as cd
 from benchmarks import offline_ray
+from benchmarks.everyday import GROUPINGS
+from benchmarks.shapes import SHAPES
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
@@ -25,6 +27,8 @@ WORKLOADS = {
     **STRESS,
     **TPCH,
     **TEXT,
+    **SHAPES,
+    **GROUPINGS,
     "thousand": THOUSAND,
     **{name: case.workload for name, case in TECHNIQUES.items()},
 }
@@ -46,7 +50,7 @@ def connect_duckdb(job: Job) -> Any:
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": f"{job.folder}/spill"}
     connection = duckdb.connect(config=config | ({"memory_limit": job.memory} if job.memory else {}))
     for name, path in job.tables.items():
-        source = WORKLOADS[job.workload].sql_reader.format(f"{path}/*.parquet" if os.path.isdir(path) else path)
+        source = WORKLOADS[job.workload].sql_reader.format(f"{path}/*.*" if os.path.isdir(path) else path)
         connection.execute(f'create view "{name}" as from {source}')
     return connection
 

@@ -8,26 +8,30 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate, takewhile
 from typing import cast
 
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS
-from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, hidden
+from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, hidden, typical_width
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.joins import CoGroup, Joining
 from cascade_dagster.operators.reading import Read
-from cascade_dagster.operators.reducers import Reduce, Reducing
+from cascade_dagster.operators.reducers import Combine, Reduce, Reducing
 from cascade_dagster.operators.rowwise import Evaluating, Filter, Pick
 from cascade_dagster.operators.tasks import Operator, Task, substituted
 
 LONG_TEXT = 256
 _ROW = hidden("row")
 _CHECKED_EVERY = 1 << 16
-_MOST_AT_ONCE = 128 * MIB
-_ROOM_PER_HOLD = 3
+_KEY_BYTES = 32  # Polars holds a key in its buffer, its table and its result
+_MOST_HELD = 48 * MIB
+_FILTERING_FACTOR, _AGGREGATING_FACTOR = 3, 12
+QUERY_SHARE, STATE_SHARE = 0.8, 0.15
+"""Of its room: for one query, and for the states of the earlier ones."""
 
 
 class _TooLargeError(Exception):
@@ -43,30 +47,50 @@ class Fused(Operator):
 
     room: float | None = None
 
+    @property
+    def _factor(self) -> int:
+        """The more rows a partial aggregate gets at once, the fewer it leaves."""
+        return _AGGREGATING_FACTOR if isinstance(self.inputs[0], Combine) else _FILTERING_FACTOR
+
     def reservations(self, budget: Budget) -> list[Reservation]:
         below = self.inputs[0].reservations(budget)
         if self.room:
             return below
-        factor = max(_ROOM_PER_HOLD + 1, sum(each.factor for each in below))  # it runs either the query or them
-        return [Reservation(factor, _MOST_AT_ONCE, sum(each.fixed for each in below))]
+        factor = max(self._factor, sum(each.factor for each in below))  # it runs either the query or them
+        return [Reservation(factor, _MOST_HELD, sum(each.fixed for each in below))]
+
+    def cost(self, size: Size) -> float:
+        """The most memory that a query of these source rows takes, if it repeats neither text nor rows."""
+        return 2 * size.bytes if self._factor == _FILTERING_FACTOR else size.bytes + size.rows * self._added_bytes
+
+    @cached_property
+    def _added_bytes(self) -> int:
+        keys = self.inputs[0].reducer.keys if isinstance(self.inputs[0], Combine) else ()
+        return sum(each.added_bytes for each in self.tree()) + _KEY_BYTES * len(keys)
+
+    def room_with(self, hold: float) -> float:
+        return self._factor * min(hold, _MOST_HELD)
 
     def batches(self, task: Task) -> Batches:
+        top = self.inputs[0]
         if self.room:
-            return self._run(task, self.inputs[0], self.room)
-        return self._split_by_split(task, next(each for each in self.tree() if isinstance(each, Read)))
+            return self._run(task, top, self.room)
+        results = self._split_by_split(task, next(each for each in self.tree() if isinstance(each, Read)))
+        return (
+            _merged(task, top, results, self.room_with(task.hold) * STATE_SHARE)
+            if isinstance(top, Combine)
+            else results
+        )
 
     def _split_by_split(self, task: Task, read: Read) -> Batches:
-        hold, added = min(task.hold, _MOST_AT_ONCE), sum(each.added_bytes for each in self.tree())
-        pending, limit = list(read.parts), 2.0 * hold
+        pending, room = list(read.parts), self.room_with(task.hold)
+        limit = room * QUERY_SHARE
         while pending:
-            count, total = 0, 0.0
-            while count < len(pending) and (total := total + _cost(pending[count].size, added)) <= limit:
-                count += 1
-            some = replace(read, parts=tuple(pending[: max(count, 1)]))
-            pipeline = substituted(self.inputs[0], {cast(Operator, read): cast(Operator, some)}.get)
-            del pending[: len(some.parts)]
-            given_up = task.meter(self).unfused
-            yield from self._run(task, pipeline, _ROOM_PER_HOLD * hold) if count else task.pull(pipeline)
+            count = sum(1 for _ in takewhile(limit.__ge__, accumulate(self.cost(part.size) for part in pending)))
+            some, given_up = replace(read, parts=tuple(pending[: count or 1])), task.meter(self).unfused
+            pipeline = substituted(self.inputs[0], dict[Operator, Operator]({read: some}).get)
+            del pending[: count or 1]
+            yield from self._run(task, pipeline, room) if count else task.pull(pipeline)
             limit /= 2 if task.meter(self).unfused > given_up else 1
 
     def _run(self, task: Task, top: Operator, room: float) -> Batches:
@@ -84,8 +108,18 @@ class Fused(Operator):
         yield rows
 
 
-def _cost(size: Size, added_bytes: int) -> float:
-    return size.bytes + size.rows * added_bytes
+def _merged(task: Task, combine: Combine, states: Batches, limit: float) -> Batches:
+    """Between two queries their memory is free, so the states are merged then, for as long as they stay few."""
+    kept, size, merged = list[pl.DataFrame](), 0.0, 0.0
+    for state in states:
+        kept.append(state)
+        if (size := size + Size.of(state).working) > 1.5 * merged:
+            kept = [combine.reducer.merge(pl.concat(kept), task)] if len(kept) > 1 else kept
+            size = merged = Size.of(kept[0]).working
+        if size > limit:
+            yield from kept
+            kept, size, merged = [], 0, 0
+    yield from kept
 
 
 class _Query:
@@ -106,7 +140,8 @@ class _Query:
     def _arrive(self, batch: pl.DataFrame) -> pl.DataFrame:
         self.arrivals.append(size := Size.of(batch))
         total = sum(self.arrivals, Size())
-        self._check(self.top, total.rows, size.bytes, total.bytes if self.top.added_bytes and not self.is_alone else 0)
+        held = total.bytes + 2 * max(0, total.bytes - total.rows * typical_width(batch.schema))  # long keys, likewise
+        self._check(self.top, total.rows, size.bytes, held if self.top.added_bytes and not self.is_alone else 0)
         return batch
 
     def build(self, operator: Operator | None = None) -> pl.LazyFrame:

@@ -220,22 +220,18 @@ class Reducing(Operator):
 
 @node
 class Combine(Reducing):
-    """The part before the shuffle: each chunk's rows become states. Chunks of states become fewer."""
+    """The part before the shuffle: each chunk's rows become states."""
 
     most_bytes: float
-    from_rows: bool = True
 
     is_row_wise: ClassVar[bool] = True
 
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(factor=4, most=self.most_bytes)
 
-    def merging(self, states: Operator) -> Combine:
-        return replace(self, inputs=(states,), from_rows=False, can_fuse=False)
-
     def batches(self, task: Task) -> Batches:
         for chunk, _ in self.chunks(task, self.most_bytes):
-            yield self.reducer.partial(chunk, task) if self.from_rows else self.reducer.merge(chunk, task)
+            yield self.reducer.partial(chunk, task)
 
 
 @node

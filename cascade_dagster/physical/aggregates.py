@@ -21,8 +21,8 @@ from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.reducers import Aggregating, Combine, InPython, KeepOne, Reduce, Reducer
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.whole_groups import AggregateWhole, Window
+from cascade_dagster.physical import fusion
 from cascade_dagster.physical.builder import SPREAD_ROWS, Build, Builder, Rows, built, total_size
-from cascade_dagster.physical.fusion import can_fuse
 
 _COMBINE_BYTES = 128 * MIB
 _LEAST_REDUCTION = 0.75
@@ -50,7 +50,7 @@ def _holding(kind: Callable[..., Operator], tag: Tag, node: n.Node, **settings: 
 
 
 def _settings(node: n.Node, reducer: Reducer) -> dict[str, Any]:
-    return {"reducer": reducer, "is_opaque": node.observes_rows, "can_fuse": can_fuse(node)}
+    return {"reducer": reducer, "is_opaque": node.observes_rows, "can_fuse": fusion.can_fuse(node)}
 
 
 def reduce(
@@ -60,18 +60,12 @@ def reduce(
     origin, budget, settings = node.origin, builder.budget, _settings(node, reducer)
     combines, has_keys = builder.partitioned_on(origin, rows, by) is None, set(reducer.keys) <= rows.schema.keys()
     groups, remains = (rows.size.rows, 1.0) if reducer.keys else (1.0, 0.0)
-    chunk_bytes = _COMBINE_BYTES if reducer.keys else budget.batch_bytes
     is_sampled = combines and reducer.keys and has_keys and rows.size.bytes >= SMALL
-    if is_sampled and (sample := builder.sample(origin, rows, reducer.keys)):
+    if sample := builder.sample(origin, rows, reducer.keys) if is_sampled else None:
         rows, groups = replace(rows, size=sample.size, is_sized=True), sample.distinct_among(sample.size.rows)
         fitting = min(_COMBINE_BYTES, budget.per_task(budget.slots) / 8) / max(rows.size.working, 1)
         chunk_rows = max(1, rows.size.rows * min(fitting, 1 / (rows.tasks or 1)))
         remains = sample.distinct_among(chunk_rows) / chunk_rows
-        combines = remains < _LEAST_REDUCTION
-        if groups < _FEW_GROUPS:  # small chunks stay in the processor's caches
-            chunk_bytes = budget.batch_bytes
-        chosen = "partly aggregated first" if combines else "not partly aggregated"
-        builder.note(origin, chosen, f"about {groups:,.0f} groups; {remains:.0%} of the rows would remain")
     size, tag = rows.size, builder.tag(origin, role or origin.kind)
     width = size.width + 16 * (len(schema) - len(reducer.keys))
     result, one_row = Size(groups, groups * width), isinstance(node, n.Aggregate) and not reducer.keys
@@ -80,20 +74,37 @@ def reduce(
         own: dict[str, Any] = settings | {"from_rows": from_rows, "always_one_row": one_row}
         return Reduce(tag=tag, schema=schema, inputs=inputs, expected=2 * min(result.working, sizes[0].working), **own)
 
-    if (
+    def partly_reduced(given: Rows) -> Rows:
+        left = max(size.rows * remains, groups)
+        chunk_bytes = budget.batch_bytes if groups < _FEW_GROUPS else _COMBINE_BYTES  # small ones stay in the caches
+        own: dict[str, Any] = settings | {"schema": reducer.state_schema(given.schema), "most_bytes": chunk_bytes}
+        own["can_fuse"] &= remains < 1  # a query gains nothing where it is not known to reduce
+        states = given.then(Combine, builder.tag(origin, "partial"), Size(left, left * width), **own)
+        return replace(states, is_sized=remains < 1)
+
+    needs_no_shuffle = (
         builder.partitions is None
         and not (reducer.calls_python or rows.calls_python)
         and builder.may_gather(size)
         and set(by) <= rows.schema.keys()  # in case it is shuffled after all
+    )
+    may_fuse = combines and needs_no_shuffle and groups < size.rows / 4 and "one_query" not in builder.disabled
+    if may_fuse and (operator := fusion.alone((states := partly_reduced(rows)).operator, result, budget)):
+        builder.note(origin, "aggregated as it is read", f"about {groups:,.0f} groups fit the budget")
+        rows = replace(states, operator=operator, size=result, tasks=1, is_sized=True, can_run_again=False)
+        return replace(built(partial(build, False), [rows], 1), size=result)
+    # For rows that fit, one hash table for them all is the fastest.
+    is_whole = (
+        needs_no_shuffle
         and remains > 0.1
         and builder.fits(replace(build(True, (rows.operator,), [size]), expected=size.working))
-    ):
-        combines = False  # nothing will be shuffled, and one hash table for all the rows is the fastest
+    )
+    combines = combines and not is_whole and not (sample and remains >= _LEAST_REDUCTION)
+    if sample:
+        chosen = "partly aggregated first" if combines else "not partly aggregated"
+        builder.note(origin, chosen, f"about {groups:,.0f} groups; {remains:.0%} of the rows would remain")
     if combines:
-        rows, left = builder.spread(origin, rows) if reducer.calls_python else rows, max(size.rows * remains, groups)
-        own: dict[str, Any] = settings | {"schema": reducer.state_schema(rows.schema), "most_bytes": chunk_bytes}
-        rows = rows.then(Combine, builder.tag(origin, "partial"), Size(left, left * width), **own)
-        rows = replace(rows, is_sized=remains < 1)
+        rows = partly_reduced(builder.spread(origin, rows) if reducer.calls_python else rows)
     return replace(_grouped(builder, node, [rows], [by], partial(build, not combines), by), size=result)
 
 

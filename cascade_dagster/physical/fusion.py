@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from cascade_dagster.frames import MIB, TEXT, Size, is_flat, typical_width
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.graph import Roots, inputs_first, use_counts
 from cascade_dagster.logical.keys import equal_means_identical
-from cascade_dagster.operators.budget import SMALL, Budget
-from cascade_dagster.operators.fused import LONG_TEXT, Fused
+from cascade_dagster.operators.budget import SMALL, Budget, Reservation
+from cascade_dagster.operators.fused import LONG_TEXT, QUERY_SHARE, STATE_SHARE, Fused
 from cascade_dagster.operators.joins import HashJoin
 from cascade_dagster.operators.reading import ReadFiles
 from cascade_dagster.operators.reducers import Combine
 from cascade_dagster.operators.rowwise import Filter
 from cascade_dagster.operators.tasks import Operator, substituted
+from cascade_dagster.operators.writing import WRITER
+from cascade_dagster.physical.nodes import Divided
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.statistics import Statistics
 
 WORTH_IT_FROM = SMALL
 """One by one, operators take no time for less than this either, and each reports its rows."""
 
+_FINISHING = (Reservation(factor=5), WRITER)  # what follows a partial aggregate in its task
 _HEADROOM = 3  # a hash table doubles as it grows, and its result is built beside it
 _POLARS_OWN = 256 * MIB
 
@@ -43,25 +48,33 @@ def can_fuse(node: n.Node) -> bool:
 
 
 def fused(pipeline: Operator) -> Operator:
-    """With each run above a large scan fused, if it filters or ends in a partial aggregate."""
+    return substituted(pipeline, _as_query)
 
-    def as_query(top: Operator) -> Operator | None:
-        if isinstance(top, Fused):
-            return top
-        run = [top]
-        while run[-1].can_fuse and len(run[-1].inputs) == 1 and (run[-1] is top or not isinstance(run[-1], Combine)):
-            run.append(run[-1].inputs[0])
-        if not (isinstance(scan := run[-1], ReadFiles) and scan.can_fuse and scan.size.bytes >= WORTH_IT_FROM):
-            return None
-        if not all(each.is_row_wise for each in run[:-1]):
-            return None
-        filters = any(isinstance(each, Filter) for each in run) and not any(isinstance(each, HashJoin) for each in run)
-        if not (filters or isinstance(top, Combine)):
-            return None
-        query = Fused(tag=top.tag.but("one query"), schema=top.schema, inputs=(top,))
-        return top.merging(query) if isinstance(top, Combine) else query
 
-    return substituted(pipeline, as_query)
+def _as_query(top: Operator) -> Fused | None:
+    """For a run above a large scan, if it filters or ends in a partial aggregate."""
+    if isinstance(top, Fused):
+        return top
+    run = [top]
+    while run[-1].can_fuse and run[-1].is_row_wise and (run[-1] is top or not isinstance(run[-1], Combine)):
+        run.append(run[-1].inputs[0])
+    if not (isinstance(scan := run[-1], ReadFiles) and scan.can_fuse and scan.size.bytes >= WORTH_IT_FROM):
+        return None
+    filters = any(isinstance(each, Filter) for each in run) and not any(isinstance(each, HashJoin) for each in run)
+    if not (filters or isinstance(top, Combine)):
+        return None
+    return Fused(tag=top.tag.but("one query"), schema=top.schema, inputs=(top,))
+
+
+def alone(combine: Operator, states: Size, budget: Budget) -> Operator | None:
+    """The partial aggregate as one task, if it can keep all its states. Polars then has all the cores and memory."""
+    if not (budget.is_one_machine and (query := _as_query(combine))):
+        return None
+    own = query.room_with(budget.hold([*query.reservations(budget), *_FINISHING], 1))
+    scan = next(each for each in combine.tree() if isinstance(each, ReadFiles))
+    if states.working > own * STATE_SHARE or max(query.cost(part.size) for part in scan.parts) > own * QUERY_SHARE:
+        return None
+    return substituted(combine, lambda e: replace(e, tasks=1, by_bucket=False) if isinstance(e, Divided) else None)
 
 
 def room(budget: Budget) -> float:

@@ -38,8 +38,6 @@ class Exchange(Planned):
 class Union(Planned):
     """The tasks of each input in turn."""
 
-    is_row_wise = True
-
     def reservations(self, budget: Budget) -> list[Reservation]:
         return heaviest(self.inputs, budget)
 
