@@ -29,6 +29,7 @@ from cascade_dagster.pipes.running import running
 from cascade_dagster.runners import code
 from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
 
+_RELEASE_FROM_BATCHES = 48  # about three quarters of a small budget
 _MEMORY_SAMPLE_SECONDS = 0.05
 
 
@@ -227,7 +228,8 @@ class Task:
             raise StoppedError
         if now > self._next_sample:
             self._next_sample = now + _MEMORY_SAMPLE_SECONDS
-            self.memory_growth()
+            if self.memory_growth() > _RELEASE_FROM_BATCHES * self.batch_bytes:
+                pa.default_memory_pool().release_unused()
 
     def memory_growth(self) -> int:
         """How much the process has grown in this run. The report keeps the most."""

@@ -117,10 +117,10 @@ class WriteOutput(Writing):
         written, pending = list[Any](), deque[Future[Sequence[Any]]]()
         with ThreadPoolExecutor(self.threads) as pool:
             for chunk in self._chunks(task, min(task.hold, _FILE_BYTES) / self.threads):
+                if len(pending) == self.threads:
+                    written += pending.popleft().result()
                 pending.append(pool.submit(write, [chunk]))
                 del chunk
-                if len(pending) > self.threads:
-                    written += pending.popleft().result()
         task.report.records = [*written, *(record for future in pending for record in future.result())]
         yield from ()
 

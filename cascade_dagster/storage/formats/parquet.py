@@ -88,18 +88,22 @@ class Parquet(WritableFormat):
         if any(contains(dtype, lambda inner: inner == pl.Map or _is_passing(inner)) for dtype in frame.dtypes):
             self.write_all([frame], destination, tokens)
             return
-        if not is_flat(frame.schema) or frame.height < _SAMPLE_ROWS:
+        if not is_flat(frame.schema) or frame.height < min(_SAMPLE_ROWS, rows):
             frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
             return
         # Polars hashes all text in search of a dictionary. pyarrow can be told which columns are worth one.
-        sample = frame.gather_every(1 + frame.height // _SAMPLE_ROWS)
+        sample = frame.gather_every(1 + frame.height // min(_SAMPLE_ROWS, 1 + rows // 4))
         repeating = [column.name for column in sample if column.n_unique() < _REPEATING * len(column)]
         # The bounds of scattered text cost a tenth of the time, and would never let a reader skip anything.
         bounded = [c.name for c in sample if c.dtype not in TEXT or c.name in repeating or _is_clustered(c)]
-        options = {"use_dictionary": repeating, "write_statistics": bounded, "write_batch_size": 8192}
+        options = {
+            "use_dictionary": repeating,
+            "write_statistics": bounded,
+            "write_batch_size": min(8192, 1 + rows // 8),
+        }
         # Views of text are written without a copy, but readers are told of the plain type, which they all know.
-        plain, views = sample.to_arrow().schema, pl.CompatLevel.newest()
-        schema = sample.to_arrow(compat_level=views).schema
+        plain, views = sample.clear().to_arrow().schema, pl.CompatLevel.newest()
+        schema = sample.clear().to_arrow(compat_level=views).schema
         with pq.ParquetWriter(destination, schema, compression="snappy", store_schema=False, **options) as writer:
             writer.add_key_value_metadata({"ARROW:schema": b64encode(plain.serialize().to_pybytes())})
             for group in frame.iter_slices(rows):
