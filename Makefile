@@ -8,7 +8,7 @@ ON_LOOPBACK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$
 export DAGSTER_DISABLE_TELEMETRY := 1
 export DAGSTER_HOME ?= $(CURDIR)/.dagster_home
 
-.PHONY: install demo ui lint test test-ui test-cluster test-package test-floors bench clean
+.PHONY: install demo ui lint test test-slow test-ui test-cluster test-package test-floors bench clean
 
 install: $(INSTALLED)
 
@@ -38,6 +38,9 @@ lint: install
 
 test: install
 	$(BIN)/pytest --numprocesses auto $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest --numprocesses auto -m slow $(ARGS)
 
 test-ui: install
 	$(BIN)/pytest -m ui $(ARGS)

@@ -136,6 +136,7 @@ def test_a_three_day_backfill_equals_duckdb_and_a_day_can_run_again(home, exampl
     ],
     ids=lambda words: " ".join(words[:2]),
 )
+@pytest.mark.slow
 def test_each_command_runs_the_demo_and_exits_non_zero_on_failure(tmp_path, words):
     (tmp_path / "out/word_scores").mkdir(parents=True)
     (tmp_path / "out/word_scores/mine.txt").touch()

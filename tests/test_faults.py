@@ -15,6 +15,7 @@ import cascade_dagster as cd
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("first", range(0, 36, 12))
+@pytest.mark.slow
 def test_a_random_fault_gives_the_right_rows_or_a_clear_error_and_the_next_run_succeeds(tmp_path_factory, first):
     outcomes = {survive(seed, tmp_path_factory.mktemp("fault")) for seed in range(first, first + 12)}
     assert {"kill the driver: killed", "fail a write: clear error"} <= outcomes
@@ -106,5 +107,6 @@ def test_workers_end_with_their_driver_and_a_later_run_clears_up(run, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(1, 4))
+@pytest.mark.slow
 def test_a_random_history_agrees_with_a_plain_model(seed):
     assert live(seed, 14).total() == 14

@@ -122,3 +122,18 @@ def test_an_aggregate_that_is_joined_to_filtered_rows(run, files, how, nulls_equ
         {how} join (select k, v from '{files}/facts.parquet' group by all having count(*) > 144) t
         on n.k {"is not distinct from" if nulls_equal else "="} t.k group by 1""")
     assert bag(result) == bag(expected) and "one query, no shuffle" in chosen(result)
+
+
+@pytest.mark.parametrize("memory", ["256MB", "400MB"])
+def test_rows_that_do_not_fit_are_aggregated_as_they_are_read(run, files, memory):
+    facts, names = (cd.read_parquet(files / f"{name}.parquet") for name in ("facts", "names"))
+    joined = facts.filter(pl.col("v") > 2).join(names, on="k", how="left")
+    result = run(joined.group_by("name", "v").aggregate(n=cd.count(), total=cd.sum("price")), memory=memory)
+    expected = sql(f"""select name, v, count(*), sum(price) from '{files}/facts.parquet'
+        left join '{files}/names.parquet' using (k) where v > 2 group by all""")
+    assert bag(result) == bag(expected) and "aggregated as it is read" in chosen(result)
+    with pytest.raises(cd.CascadeError, match=r"Stage 'narrow'.*conversion"):
+        run(
+            facts.with_columns(pl.col("k").cast(pl.Int8)).named("narrow").aggregate(a=cd.max("k"), b=cd.sum("price")),
+            memory=memory,
+        )

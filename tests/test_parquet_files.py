@@ -312,7 +312,7 @@ def test_dotted_and_empty_names(rows, source):
     table = pa.table({"a.b": [[1]], "a": [{"b": 2}], "": [3]})
     for name in ("a.b", "a"):
         assert rows(source(written(table)).select(name)) == table.select([name]).to_pylist()
-    assert rows(source(written(table))) == table.to_pylist()
+    assert rows(source(written(table))) == table.rename_columns({"": "column_3"}).to_pylist()
 
 
 INDEXES = {
@@ -490,3 +490,10 @@ def test_one_file_holds_every_type_that_a_folder_does(engine, run, tmp_path):
         found = run(cd.read_parquet(path), workers=0).table("out")
         assert pl.DataFrame(found).schema == frame.schema
         assert found.to_pylist() == frame.to_arrow().to_pylist()
+
+
+def test_a_wide_row_group_is_read_in_bands_of_columns(run, tmp_path):
+    number = pl.int_range(60_000)
+    columns = {f"c{n}": (number * 7919 + n).cast(pl.String if n % 3 else pl.Int64) for n in range(40)}
+    pq.write_table((frame := pl.select(**columns, lists=pl.int_ranges(number % 3))).to_arrow(), tmp_path / "in.parquet")
+    assert pl.DataFrame(run(cd.read_parquet(tmp_path / "in.parquet"), memory="128MB").table("out")).equals(frame)

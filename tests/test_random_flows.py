@@ -8,7 +8,7 @@ from random_flows import compare
 import cascade_dagster as cd
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (100, 200, 300))])
 def test_random_flows_give_duckdbs_rows_by_every_means(tmp_path_factory, first):
     seen = sum((compare(seed, tmp_path_factory.mktemp("flow")) for seed in range(first, first + 100)), Counter())
     assert all(seen[what] for what in ("shuffled", "split", "spilled", "split_again", "trapped", "fused")), seen

@@ -22,7 +22,7 @@ def test_sources_key_sets_shuffles_and_commits(s3):
     assert bag(engine.run(cd.Flow("g", {"out": cd.read_parquet("s3://data/sizes")}))) == bag([(1, 2), (2, 1)] * 2)
     engine.vacuum()
     keys = [found["Key"] for found in s3.list_objects_v2(Bucket="data")["Contents"]]
-    assert sum(key.endswith("manifest.json") for key in keys) == 2 and not any("/run-" in key for key in keys)
+    assert sum(key.endswith(".manifest") for key in keys) == 2 and not any("/run-" in key for key in keys)
     with pytest.raises(cd.CascadeError, match="the bucket does not exist"):
         engine.run(cd.Flow("f", {"out": table(k=[1]).write_parquet("s3://absent/out")}))
 
@@ -61,7 +61,7 @@ def test_vacuum_leaves_each_current_file_once(s3, run, engine):
     for value in range(3):
         write(run, [value])
     engine().vacuum()
-    assert [key.rpartition(".")[2] for key in mock_s3.keys(s3)] == ["json", "parquet"]
+    assert [key.rpartition(".")[2] for key in mock_s3.keys(s3)] == ["manifest", "parquet"]
 
 
 def test_a_run_finishes_on_the_version_that_it_began_with(s3, run):

@@ -206,3 +206,11 @@ def test_results_that_suddenly_grow_are_passed_on_before_many_pile_up(run, dtype
     rows = table(n=range(20_300)).each(grow, ["n"], {"text": dtype}).each_batch(watch, {"n": int})
     assert in_order(run(rows.aggregate(rows=cd.count()), workers=0)) == [(20_300,)]
     assert 0 < max(waiting) <= 64
+
+
+def test_a_batch_query_whose_partition_is_split_again(run):
+    number = pl.int_range(600_000)
+    links = cd.from_table(pl.select(a=number % 100_000, b=number * 7 % 100_000))
+    found = links.batch_query(table(id=range(100_000)), on=pl.concat_list("a", "b"))
+    result = run(found, memory="128MB", partitions=1, workers=2)
+    assert result.table("out").num_rows == 600_000 and result.metrics.spill_rows

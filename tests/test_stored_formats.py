@@ -82,6 +82,7 @@ def killed_append(path, storage, moment, can_swap, environment):
 
 
 @pytest.mark.parametrize("system", ["disk", "disk that cannot swap", "s3"])
+@pytest.mark.slow
 def test_a_migration_survives_a_kill_at_any_point(request, tmp_path, system):
     client = request.getfixturevalue("s3") if system == "s3" else None
     environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}

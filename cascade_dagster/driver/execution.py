@@ -129,6 +129,7 @@ class _Execution:
 
     def _context(self) -> RunContext:
         settings = self.settings
+        calls_python = self.functions or any(each.calls_python for node in self.bound.nodes for each in node.formulas)
         return RunContext(
             id=uuid.uuid4().hex,
             driver=process_name(),
@@ -136,7 +137,7 @@ class _Execution:
             is_scratch_local=self.budget.is_one_machine and not files.is_remote(self.scratch),
             batch_bytes=self.budget.batch_bytes,
             params=self.request.params,
-            key_sets={name: self._for_functions(name) for name in settings.key_sets} if self.functions else {},
+            key_sets={name: self._for_functions(name) for name in settings.key_sets} if calls_python else {},
             trap_schemas=self.bound.traps,
             token_meanings=settings.tokens.meanings,
             canonical_tokens=frozenset(token for token, codec in settings.tokens.codecs.items() if codec.canonical),

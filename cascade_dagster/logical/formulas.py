@@ -171,7 +171,8 @@ class Formula:
         if self._is_random:
             raise CascadeError(f"{self} is random, so a retry would change the rows; give it a seed, or use sample()")
         frame = query(empty(schema).lazy())
-        return dict(frame.collect_schema() if self.calls_python or self.params else frame.collect().schema)
+        needs_rows = self.calls_python or self.params or "Random" in self._tags
+        return dict(frame.collect_schema() if needs_rows else frame.collect().schema)
 
     @property
     def _is_random(self) -> bool:

@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -41,7 +41,18 @@ _ORDER_FREE = frozenset(
 )
 """Those that are not row-wise, and give the same whatever the rows' order, but for ties and the order within a list."""
 
-_ELEMENTWISE = ("Alias", "BinaryExpr", "Cast", "Eval", "KeepName", "RenameAlias", "StructEval", "Ternary")
+_ELEMENTWISE: tuple[str, ...] = (
+    "Alias",
+    "BinaryExpr",
+    "Cast",
+    "Eval",
+    "KeepName",
+    "RenameAlias",
+    "StructEval",
+    "Ternary",
+)
+_ELEMENTWISE += ("ArrayExpr", "AsStruct", "ListExpr", "Strptime", "StructExpr")  # Polars can tell only from types
+_ROW_BY_ROW = 0b1100_0000  # the flags of a Python function that is declared elementwise
 _OPERANDS = ("input", "expr", "left", "right", "by", "predicate", "truthy", "falsy", "function", "partition_by", "idx")
 
 
@@ -167,10 +178,12 @@ def _is_order_free(kind: str, body: Tree) -> bool:
         return body["function"][kind]["options"]["method"] not in ("Ordinal", "Random")
     if kind == "FillNullWithStrategy":
         return isinstance(body["function"][kind], str)  # a mean or a bound, and not the value before or after
+    if kind == "AnonymousFunction":
+        return bool(body["options"]["flags"] & _ROW_BY_ROW == _ROW_BY_ROW)
     inputs = [each if is_constant(each) and "Literal" in each else {"Column": "x"} for each in body["input"]]
-    alone = expression({kind if kind == "AnonymousFunction" else "Function": body | {"input": inputs}})
-    with warnings.catch_warnings(action="ignore"):
-        return kind == "Strptime" or alone.meta.is_row_separable()
+    with warnings.catch_warnings(action="ignore"), suppress(pl.exceptions.PolarsError):
+        return expression({"Function": body | {"input": inputs}}).meta.is_row_separable()
+    return False
 
 
 def _is_sorted(tree: Tree) -> bool:
