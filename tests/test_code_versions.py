@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 MAIN = """
-import functools, json, polars as pl, cascade_dagster as cd, helpers
+from os import environ
+from typing import NamedTuple
+import enum, functools, json, time, polars as pl, cascade_dagster as cd, helpers
 from helpers import tax
 # a remark
 class Rates:
@@ -16,6 +18,13 @@ class Rates:
     def low(): return 3
 @functools.cache
 def model(): return 4
+class Pair(NamedTuple):
+    a: int
+    def more(self): return 11
+class Kind(enum.Enum):
+    A = 1
+Kind.GOOD, pair, look_up = frozenset({Kind.A}), Pair(1), {1: 12}.get
+start = time.time()
 def late(x):
     import lazy
     return lazy.rate
@@ -23,6 +32,7 @@ def chained(n, f): return f if not n else chained(n - 1, lambda x: f(x))
 functions = {
     "module": lambda x: helpers.tax(x), "imported": lambda x: tax(x), "late": late, "cached": lambda x: model(),
     "members": lambda x: Rates().high, "deep": chained(30, lambda x: 5),
+    "tuple": lambda x: pair.more(), "method": lambda x: look_up(x), "still": lambda x: (Kind.GOOD, environ, x.start),
 }
 rows = cd.from_table({"x": [1]})
 sinks = {name: rows.each(function, "x", {"y": int}) for name, function in functions.items()}
@@ -67,7 +77,12 @@ def test_versions_follow_the_code(tmp_path):
         "cached",
         "members",
     }
-    assert changed(("x: 5", "x: 9"), ("return 3", "return 9")) == {"deep", "members"}
+    assert changed(("x: 5", "x: 9"), ("return 3", "return 9"), ("return 11", "return 9"), ("1: 12", "1: 9")) == {
+        "deep",
+        "members",
+        "tuple",
+        "method",
+    }
 
 
 def test_cached_helpers_of_a_script_run_in_workers(tmp_path):

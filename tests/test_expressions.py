@@ -20,6 +20,7 @@ GROUPS = table(k=[1, 1, 1], v=[3.0, 1.0, 2.0], w=[1, 2, 3]).group_by("k")
         *(v.ewm_mean(alpha=0.5), v.interpolate(), pl.int_range(pl.len()), v.rank("ordinal"), v.reverse(), v.arg_max()),
         *(v.cum_count(), v.forward_fill(), v.is_first_distinct(), v.head(1).sum(), v.get(0), v.rle_id()),
         *(v.shift() + v.sort().first(), v.first().abs().name.suffix("s"), v.cast(str).str.join(), v.shuffle(seed=1)),
+        *(v.top_k(2).first(), v.sort().unique().first(), (v.sort() * w).sum(), v.implode().list.first()),
         v.map_batches(lambda values: values, pl.Float64),
     ],
     ids=str,
@@ -38,6 +39,7 @@ def test_what_may_depend_on_order_needs_sort_by(expression):
         (v.sort_by(w).diff().last(), 1),
         (v.sort().cum_sum().cast(int).last(), 6),
         (v.rank().max(), 3),
+        (v.get(w.arg_max()) + v.is_in(w.cast(float).implode()).sum() + v.append(v).n_unique(), 8),
         (v.unique().implode().list.len(), 3),
         (pl.when(v.is_duplicated()).then(1).otherwise(v.quantile(0.5)).std(), 0),
         (v.fill_null(strategy="mean").top_k(2).sum(), 5),
@@ -49,6 +51,11 @@ def test_what_may_depend_on_order_needs_sort_by(expression):
 )
 def test_what_is_known_not_to_needs_none(run, expression, expected):
     assert in_order(run(GROUPS.aggregate(x=expression))) == [(1, expected)]
+
+
+def test_a_window_cannot_hand_sorted_values_to_unsorted_rows():
+    with pytest.raises(cd.CascadeError, match="sort_by"):
+        GROUPS.with_columns(x=v.sort().cum_sum())
 
 
 def test_a_seeded_sample_of_each_group(run):

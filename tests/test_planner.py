@@ -307,3 +307,11 @@ def test_a_filter_is_not_copied_to_rows_on_which_it_could_fail_or_exhaust_memory
     rows = table(k=[1, 9], s=["a", "zz"], n=[3, 2**60]).join(table(k=[1]), on="k")
     for condition in (pl.col("s") <= pl.lit("a", pl.Enum(["a"])), pl.int_ranges(0, "n").list.contains(2)):
         assert in_order(both(rows.filter(condition))) == [(1, "a", 3)]
+
+
+def test_a_hundred_joins_call_their_function_once(run):
+    pipe = numbers(3).filter(lambda k: not cd.counter("calls").add(), args=["k"])
+    for number in range(100):
+        pipe = pipe.join(table(k=[0, 1, 1]).group_by("k").aggregate(**{f"n{number}": cd.count()}), on="k", how="left")
+    result = run(pipe.select(total=pl.sum_horizontal(pl.exclude("k", "x"))), workers=0)
+    assert bag(result) == bag([(100,), (200,), (0,)]) and result.metrics.counters["calls"] == 3

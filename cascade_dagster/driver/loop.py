@@ -15,6 +15,8 @@ from cascade_dagster.physical.planner import Target, plan
 from cascade_dagster.physical.stages import Kind, PhysicalPlan, Stage
 from cascade_dagster.physical.statistics import Statistics
 
+_MANY_STAGES = 12  # from here on, planning again after each tiny stage would take longer than running it
+
 
 def only_samples_sources(stage: Stage) -> bool:
     return stage.kind is Kind.SAMPLE and not stage.inputs
@@ -41,7 +43,7 @@ class Loop:
             for number, stage in enumerate(current.stages, 1):
                 if stage.digest not in finished and (only is None or only(stage)):
                     self._run(stage, f"stage {number} of {len(current.stages)}, {stage.label}")
-                    if self.store.is_news(stage):
+                    if self.store.is_news(stage, ignores_trifles=len(current.stages) > _MANY_STAGES):
                         break
             else:
                 self.next_tag = current.next_tag

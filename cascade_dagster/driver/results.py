@@ -11,12 +11,13 @@ import numpy as np
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Size, concat
+from cascade_dagster.frames import MIB, Size, concat
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.operators import bloom
 from cascade_dagster.operators.meters import Report
 from cascade_dagster.operators.sampling import TakeSample
 from cascade_dagster.operators.writing import WriteShuffle
+from cascade_dagster.physical.builder import SPREAD_ROWS
 from cascade_dagster.physical.stages import Kind, Shuffle, Stage
 from cascade_dagster.physical.statistics import Measured, Sample
 from cascade_dagster.reporting.metrics import ShuffleMetrics
@@ -27,8 +28,8 @@ _HOT_FROM_SHARE = 0.5  # of an even partition
 
 
 @dataclass(frozen=True)
-class HotKey:
-    """`sides` has the blocks that the maps set apart for it, for each input."""
+class SetApart:
+    """A key that the maps found heavy. `sides` has the blocks that hold only it, for each input."""
 
     digest: int
     value: pl.DataFrame
@@ -51,7 +52,7 @@ class Shuffled:
     shuffle: Shuffle
     sides: Sequence[Blocks]
     keys: Sequence[Keys]
-    hot_keys: Sequence[HotKey]
+    hot_keys: Sequence[SetApart]
     metrics: ShuffleMetrics
 
 
@@ -92,9 +93,16 @@ class StageStore:
             measured = Measured(written, distinct_keys=bloom.distinct_keys(result.blocks))
         self.results[stage.digest], self.measured[stage.digest] = result, measured
 
-    def is_news(self, stage: Stage) -> bool:
-        """Whether the rest of the plan may depend on what the stage measured."""
+    def is_news(self, stage: Stage, *, ignores_trifles: bool) -> bool:
+        """Whether the rest of the plan may depend on what the stage measured.
+
+        A size that is ignored is also forgotten, or a later plan could undo the stages that ran without knowing it.
+        """
         measured = self.measured[stage.digest]
+        sizes = (stage.expects, measured.size)
+        if ignores_trifles and all(size and size.rows < SPREAD_ROWS and size.bytes < MIB for size in sizes):
+            del self.measured[stage.digest]
+            return False
         return {Kind.SHUFFLE: measured.has_hot_keys, Kind.WRITE: not measured.size.rows}.get(stage.kind, True)
 
     def _shuffled(self, stage: Stage, shuffle: Shuffle, reports: Sequence[Sequence[Report]]) -> Shuffled:
@@ -120,7 +128,7 @@ class StageStore:
 
         heavy = {digest: value for own in reports for report in own for digest, value in report.heavy.items()}
         keys = (
-            HotKey(digest, value, [blocks[blocks.index["hot_key"] == np.uint64(digest)] for blocks in sides])
+            SetApart(digest, value, [blocks[blocks.index["hot_key"] == np.uint64(digest)] for blocks in sides])
             for digest, value in heavy.items()
         )
         least, even = min(_HOT_FROM_ROWS, self.hot_from_rows or _HOT_FROM_ROWS), metrics.rows / max(len(rows), 4)

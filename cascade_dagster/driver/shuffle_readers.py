@@ -14,7 +14,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from cascade_dagster.driver.results import HotKey, Shuffled
+from cascade_dagster.driver.results import SetApart, Shuffled
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.joins import CoGroup
 from cascade_dagster.operators.reading import KeyFiltered, Read
@@ -81,18 +81,18 @@ class Readers:
             reads[leaf] = self._read(leaf, [KeyFiltered(own, keys, pl.concat(among), False) if among else own])
         return reads
 
-    def _reads(self, key: HotKey, is_replica: bool = False) -> dict[Operator, Operator]:
+    def _reads(self, key: SetApart, is_replica: bool = False) -> dict[Operator, Operator]:
         """All the key's rows: those set apart, and any from batches in which it was not heavy."""
         return {
             leaf: self._read(leaf, [key.sides[leaf.side], self._strays(leaf.side, key)], is_replica)
             for leaf in self._leaves
         }
 
-    def _strays(self, side: int, key: HotKey) -> Part:
+    def _strays(self, side: int, key: SetApart) -> Part:
         partition = self._ordinary[side][scaled(key.digest, self._count)]
         return KeyFiltered(partition, self._shuffled.keys[side], key.value, True)
 
-    def _shares(self, key: HotKey) -> tuple[Operator, Operator, list[Operator]]:
+    def _shares(self, key: SetApart) -> tuple[Operator, Operator, list[Operator]]:
         """The reader with partial steps; its highest operator that can be shared out; and any shares."""
         heavy = max(self._leaves, key=lambda leaf: key.sides[leaf.side].size.rows)
         by_pairs = min(key.pairs / self._metrics.rows, 2 * self._budget.slots)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import dis
 import functools
+import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -46,9 +49,9 @@ def code_versions(roots: Iterable[Node], known: Mapping[Node, str] | None = None
     return versions
 
 
-def describe(value: Any) -> str:
+def describe(value: Any, *, enters_sets: bool = True) -> str:
     """A digest of a setting. A function counts by its code and all that it refers to, and a module by its files."""
-    return digest(*(repr(part) if _is_plain(part) else label for part, label in _reached([value])))
+    return digest(*(repr(part) if _is_plain(part) else label for part, label in _reached([value], enters_sets)))
 
 
 def reachable(values: Iterable[Any], kind: type[T]) -> set[T]:
@@ -60,8 +63,8 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | bytes | int | float | pl.DataType)
 
 
-def _reached(pending: list[Any]) -> Iterator[tuple[Any, str]]:
-    """Each part, with a label of its kind and size; or if it was met before, of when."""
+def _reached(pending: list[Any], enters_sets: bool = True) -> Iterator[tuple[Any, str]]:
+    """Each part with a label: its type and size, or for a part that was met before, its number."""
     seen: dict[int, tuple[Any, int]] = {}
     while pending:
         if _is_plain(value := pending.pop()):
@@ -71,7 +74,7 @@ def _reached(pending: list[Any]) -> Iterator[tuple[Any, str]]:
         else:
             if not isinstance(value, tuple | frozenset | types.CodeType):  # Python shares those as it likes
                 seen[id(value)] = value, len(seen)
-            pending += (parts := list(_parts(value)))
+            pending += (parts := list(_parts(value)) if enters_sets or not isinstance(value, set | frozenset) else [])
             yield value, f"{type(value).__name__} of {len(parts)}"
 
 
@@ -81,16 +84,23 @@ def _parts(value: Any) -> Iterable[Any]:
             return [value.serialized, *_sources(value.user_modules())]
         case pl.Expr():
             return [Formula(value)]
-        case pl.DataFrame():
-            return [serialized(value.rechunk())]
-        case Mapping():
-            return [part for item in value.items() for part in item]
+        case pl.DataFrame() | pl.Series():
+            return [serialized(pl.DataFrame(value).rechunk())]
+        case re.Pattern():
+            return [value.pattern, value.flags]
+        case types.SimpleNamespace():
+            return [vars(value)]
+        case np.vectorize():
+            return [value.pyfunc]
+        case Mapping() if value is not os.environ:
+            items = (part for item in value.items() for part in item)
+            return [*_own_class(value), getattr(value, "default_factory", None), *items]
         case list():
-            return value
+            return [*_own_class(value), *value]
         case tuple():
-            return tuple.__iter__(value)  # Dagster's records are tuples that refuse to be iterated
+            return [*_own_class(value), *tuple.__iter__(value)]  # Dagster's records refuse to be iterated
         case set() | frozenset():
-            return sorted(map(describe, value))
+            return sorted(value, key=functools.partial(describe, enters_sets=False))  # a set can lead back to itself
         case types.FunctionType() if not is_installed(value.__code__.co_filename):
             used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
             cells = list(map(_filled, value.__closure__ or ()))
@@ -113,11 +123,15 @@ def _parts(value: Any) -> Iterable[Any]:
                 value.__qualname__,
                 *(item for item in members if callable(item[1]) or not item[0].startswith(("__", "_abc"))),
             ]
+        case types.BuiltinMethodType():
+            return [value.__name__, value.__self__]
+        case Mapping():
+            return []
         case types.ModuleType():
             return [value.__name__, *_sources([value.__name__])]
     if isinstance(value, classmethod) or (callable(value) and "__wrapped__" in dir(value)):  # a library's decorator
         return [value.__wrapped__, list(getattr(value, "registry", {}).values())]
-    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+    if isinstance(value, type | types.FunctionType):
         return [value.__name__]
     if not _is_from_library(type(value)):
         slots = {
@@ -128,6 +142,10 @@ def _parts(value: Any) -> Iterable[Any]:
             return [type(value), {name: part for name, part in own.items() if not name.startswith("__")}]
     text = value.tobytes() if isinstance(value, np.ndarray) and value.dtype != object else repr(value)
     return [] if isinstance(text, str) and " at 0x" in text else [text]
+
+
+def _own_class(value: Any) -> list[type]:
+    return [] if _is_from_library(type(value)) else [type(value)]
 
 
 def _sources(modules: Iterable[str]) -> list[str]:
@@ -158,4 +176,5 @@ def _filled(cell: types.CellType) -> Any:
 
 def _names(code: types.CodeType) -> list[str]:
     inner = (name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names(constant))
-    return [*code.co_names, *inner]
+    loads = (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return [*loads, *inner]

@@ -102,8 +102,13 @@ class Formula:
         ]
 
     @cached_property
-    def depends_on_order(self) -> bool:
-        return trees.depends_on_order(self._tree)
+    def _arrangement(self) -> trees.Arrangement:
+        return trees.arrangement(self._tree)
+
+    def depends_on_order(self, *, beside_rows: bool) -> bool:
+        """`beside_rows` is for a window, which hands the values out to the rows in turn."""
+        reordered = (trees.Arrangement.SORTED, trees.Arrangement.ANY_ORDER) if beside_rows else ()
+        return self._arrangement in (trees.Arrangement.ARBITRARY, *reordered)
 
     @cached_property
     def _is_long(self) -> bool:

@@ -11,6 +11,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from typing import Any
 
 import msgspec
@@ -23,35 +24,34 @@ Tree = Any
 _DEEPEST = 12_000  # levels of the tree: a few thousand operators
 _deepening = threading.RLock()
 
-BOUNDED = frozenset(
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+BOUNDED = _names(
     """Abs ArrayExpr AsStruct Atan2 BinaryExpr Bitwise Boolean Business Categorical Ceil Clip Coalesce ConcatExpr
     ConcatHorizontal Contains ContainsAny CountMatches EndsWith Erf Erfc Exp Extract ExtractAll ExtractGroups FillNull
     Find Floor Format Hash Head JsonDecode JsonPathMatch LenBytes LenChars ListExpr Log Log1p Lowercase MaxHorizontal
     MeanHorizontal MinHorizontal Negate Normalize Pow Reinterpret Replace ReplaceMany ReplaceStrict Reverse Round
     RoundSF Sign Slice Split SplitExact SplitN StartsWith StripChars StripCharsEnd StripCharsStart StripPrefix
     StripSuffix Strptime StructExpr SumHorizontal Tail TemporalExpr Titlecase ToDecimal ToInteger ToPhysical
-    Trigonometry Truncate Uppercase""".split()  # noqa: SIM905
+    Trigonometry Truncate Uppercase Base64Decode Base64Encode Cut EscapeRegex HexDecode HexEncode"""
 )
 """Functions, and families of them, whose values are about as large as their inputs."""
 
-_ORDER_FREE = frozenset(
-    """All Any ApproxNUnique ApproxQuantile Bitwise Correlation Count DropNans DropNulls Entropy Explode Filter HasNulls
-    Hist Implode IsDuplicated IsEmpty IsUnique Item Kurtosis Len Max MaxBy Mean Median Min MinBy Mode NUnique NullCount
-    Over Product QCut Quantile RollingExprBy Skew Std Sum TopK TopKBy Unique ValueCounts Var""".split()  # noqa: SIM905
+_TOTALS = _names(
+    """All Any ApproxNUnique ApproxQuantile Correlation Count Entropy HasNulls IsEmpty Item Kurtosis Max MaxBy Mean
+    Median Min MinBy NUnique NullCount Product Quantile Skew Std Sum Var"""
 )
-"""Those that are not row-wise, and give the same whatever the rows' order, but for ties and the order within a list."""
-
-_ELEMENTWISE: tuple[str, ...] = (
-    "Alias",
-    "BinaryExpr",
-    "Cast",
-    "Eval",
-    "KeepName",
-    "RenameAlias",
-    "StructEval",
-    "Ternary",
+_ROW_KEEPERS = _names(
+    """Alias ArrayExpr AsStruct BinaryExpr Cast DropNans DropNulls Eval EwmMeanBy Explode Filter FoldHorizontal
+    InterpolateBy IsDuplicated IsIn IsUnique KeepName ListExpr Over QCut ReduceHorizontal RenameAlias RollingExprBy
+    Strptime StructEval StructExpr Ternary"""
 )
-_ELEMENTWISE += ("ArrayExpr", "AsStruct", "ListExpr", "Strptime", "StructExpr")  # Polars can tell only from types
+_SETS = _names("Append Hist Mode TopK TopKBy Unique UniqueCounts ValueCounts")
+"""These three need no order: they give one value, a value for each row that they keep, or values in any order."""
+_OF_ANY_LIST = _names("Contains CountMatches Length Max Mean Median Min NUnique Sort Std Sum Var")
 _ROW_BY_ROW = 0b1100_0000  # the flags of a Python function that is declared elementwise
 _OPERANDS = ("input", "expr", "left", "right", "by", "predicate", "truthy", "falsy", "function", "partition_by", "idx")
 
@@ -143,19 +143,48 @@ def joined_by(operators: set[str], tree: Tree) -> list[Tree]:
     return terms
 
 
-def depends_on_order(tree: Tree) -> bool:
-    """Unless each step is known not to, or gets rows that the expression itself has sorted."""
-    pending = [tree]
-    while pending:
-        kind, body, operands = _step(pending.pop())
-        if kind in ("Column", "Selector", "Literal", "Field") or (kind == "Over" and body["order_by"]):
-            continue
-        if kind not in ("Sort", "SortBy", *_ELEMENTWISE, *_ORDER_FREE) and not _is_order_free(kind, body):
-            varying = [each for each in operands if not is_constant(each)]
-            if not (varying and all(map(_is_sorted, varying))):
-                return True
-        pending += operands
-    return False
+class Arrangement(Enum):
+    """Of an expression's values, for a group whose rows come in any order."""
+
+    ONE = auto()
+    ONE_LIST = auto()  # whose items come in any order
+    AS_THE_ROWS = auto()
+    SORTED = auto()
+    ANY_ORDER = auto()
+    ARBITRARY = auto()  # the values themselves depend on the order, for all that is known
+
+
+def arrangement(tree: Tree) -> Arrangement:
+    with _deep():
+        return _arrangement(tree)
+
+
+def _arrangement(tree: Tree) -> Arrangement:
+    kind, body, operands = _step(tree)
+    if kind in ("Literal", "Len") or (kind == "Gather" and _step(body["idx"])[0] in ("ArgMax", "ArgMin")):
+        is_plain = kind != "Gather" or _arrangement(body["expr"]) is Arrangement.AS_THE_ROWS
+        return Arrangement.ONE if is_plain else Arrangement.ARBITRARY
+    if kind in ("Column", "Selector", "Field") or (kind == "Over" and body["order_by"]):
+        return Arrangement.AS_THE_ROWS
+    found = {_arrangement(each) for each in operands} - {Arrangement.ONE}
+    if kind == "IsIn" or (kind == "ListExpr" and _variant(body["function"][kind])[0] in _OF_ANY_LIST):
+        found.discard(Arrangement.ONE_LIST)
+    if len(found) > 1 or (given := found.pop() if found else Arrangement.ONE) is Arrangement.ARBITRARY:
+        return Arrangement.ARBITRARY
+    settings: Any = body["function"].get(kind) if kind in ("Unique", "ValueCounts", "Bitwise") else None
+    if kind in ("Sort", "SortBy") or (kind == "ValueCounts" and settings["sort"]):
+        return Arrangement.SORTED
+    if kind == "Implode":
+        return Arrangement.ONE if given is Arrangement.SORTED else Arrangement.ONE_LIST
+    if kind in _TOTALS or settings in ("And", "Or", "Xor"):
+        return Arrangement.ONE
+    if kind in _SETS:
+        return given if settings is True and given is Arrangement.SORTED else Arrangement.ANY_ORDER
+    if kind in _ROW_KEEPERS or _is_order_free(kind, body):
+        return Arrangement.ARBITRARY if kind == "ListExpr" and given is Arrangement.ONE_LIST else given
+    if given is not Arrangement.SORTED:
+        return Arrangement.ARBITRARY
+    return Arrangement.ONE if kind.startswith(("First", "Last", "Arg", "Concat", "Gather")) else given
 
 
 def _step(tree: Tree) -> tuple[str, Tree, list[Tree]]:
@@ -184,9 +213,3 @@ def _is_order_free(kind: str, body: Tree) -> bool:
     with warnings.catch_warnings(action="ignore"), suppress(pl.exceptions.PolarsError):
         return expression({"Function": body | {"input": inputs}}).meta.is_row_separable()
     return False
-
-
-def _is_sorted(tree: Tree) -> bool:
-    kind, _, operands = _step(tree)
-    varying = [each for each in operands if not is_constant(each)]
-    return kind in ("Sort", "SortBy", "TopK", "TopKBy") or (bool(varying) and _is_sorted(varying[0]))

@@ -31,7 +31,7 @@ _KEY_BYTES = 32  # Polars holds a key in its buffer, its table and its result
 _MOST_HELD = 48 * MIB
 _FILTERING_FACTOR, _AGGREGATING_FACTOR = 3, 12
 QUERY_SHARE, STATE_SHARE = 0.8, 0.15
-"""Of its room: for one query, and for the states of the earlier ones."""
+"""The parts of an operator's memory that one query may take, and that the states of earlier queries may."""
 
 
 class _TooLargeError(Exception):
@@ -61,7 +61,7 @@ class Fused(Operator):
 
     def cost(self, size: Size) -> float:
         """The most memory that a query of these source rows takes, if it repeats neither text nor rows."""
-        return 2 * size.bytes if self._factor == _FILTERING_FACTOR else size.bytes + size.rows * self._added_bytes
+        return 2 * size.bytes if not isinstance(self.inputs[0], Combine) else size.bytes + size.rows * self._added_bytes
 
     @cached_property
     def _added_bytes(self) -> int:
@@ -87,11 +87,11 @@ class Fused(Operator):
         limit = room * QUERY_SHARE
         while pending:
             count = sum(1 for _ in takewhile(limit.__ge__, accumulate(self.cost(part.size) for part in pending)))
-            some, given_up = replace(read, parts=tuple(pending[: count or 1])), task.meter(self).unfused
+            some, failures = replace(read, parts=tuple(pending[: count or 1])), task.meter(self).unfused
             pipeline = substituted(self.inputs[0], dict[Operator, Operator]({read: some}).get)
             del pending[: count or 1]
             yield from self._run(task, pipeline, room) if count else task.pull(pipeline)
-            limit /= 2 if task.meter(self).unfused > given_up else 1
+            limit /= 2 if task.meter(self).unfused > failures else 1
 
     def _run(self, task: Task, top: Operator, room: float) -> Batches:
         query, rows = _Query(task, top, room, is_alone=self.room is not None), None
@@ -128,6 +128,7 @@ class _Query:
     def __init__(self, task: Task, top: Operator, room: float, *, is_alone: bool) -> None:
         self.task, self.top, self.room, self.is_alone = task, top, room, is_alone
         self.arrivals, self.built = list[Size](), dict[Operator, pl.LazyFrame]()
+        # A sieve drops, before an aggregate, the rows whose groups the join above it would not want.
         self.sieves = {found[0]: (each, found[1]) for each in top.tree() if (found := _partly_wanted(each))}
 
     def _check(self, operator: Operator, rows: float, text_bytes: float, held: float = 0) -> None:
@@ -140,14 +141,14 @@ class _Query:
     def _arrive(self, batch: pl.DataFrame) -> pl.DataFrame:
         self.arrivals.append(size := Size.of(batch))
         total = sum(self.arrivals, Size())
-        held = total.bytes + 2 * max(0, total.bytes - total.rows * typical_width(batch.schema))  # long keys, likewise
+        # Text beyond the usual length may be in keys, which are held three times.
+        held = total.bytes + 2 * max(0, total.bytes - total.rows * typical_width(batch.schema))
         self._check(self.top, total.rows, size.bytes, held if self.top.added_bytes and not self.is_alone else 0)
         return batch
 
     def build(self, operator: Operator | None = None) -> pl.LazyFrame:
         operator = operator or self.top
-        inputs = []
-        for child in operator.inputs:  # in turn: a sieve on the right needs the left, and changes it
+        for child in operator.inputs:  # in turn, since a sieve on the right changes the left
             self.built[child] = self.build(child)
         inputs = [self.built[child] for child in operator.inputs]
         if operator in self.sieves:
@@ -189,7 +190,7 @@ def _partly_wanted(join: Operator) -> tuple[Operator, dict[str, str]] | None:
 
 
 def _needs_watching(operator: Operator, child: Operator) -> bool:
-    """A filter could drop a join's rows unseen for hours."""
+    """Where memory can grow. Also above a join whose rows a filter drops, so that it can be interrupted."""
     has_joins = any(isinstance(each, Joining) for each in child.tree())
     if isinstance(operator, CoGroup | Reducing):
         return has_joins or any(dtype in TEXT for dtype in child.schema.values())

@@ -35,8 +35,9 @@ class RowWise(Operator):
 class Evaluating(RowWise):
     """`is_opaque` means that an expression calls the user's Python, which must see each row once.
 
-    One that `works_on_text` may need memory in proportion to its length. For each row, the expressions make about
-    `row_bytes`, and what those of `growth` give; without these, any amount. If it `may_grow`, its result is weighed.
+    One that `works_on_text` may need memory in proportion to the text's length. The expressions make about `row_bytes`
+    of each row. `growth` gives the further bytes of ranges and paddings, and is None where nothing bounds them. If
+    the result `may_grow`, as text and lists do, it is weighed to size the next batch.
     """
 
     is_opaque: bool = False

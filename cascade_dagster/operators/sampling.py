@@ -25,7 +25,7 @@ class _FirstBatch(Operator):
 
 @node
 class TakeSample(Writing):
-    """One of so many `places`, at which it runs its input on the first batch of a split."""
+    """Runs its input on the first batch of one split. A sample has a task for each of its `places`."""
 
     keys: Keys
     places: int

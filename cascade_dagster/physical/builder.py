@@ -146,7 +146,7 @@ class Builder:
             return rows
         block_rows = tasks and max(1, int(rows.size.rows / (4 * tasks)))
         writer = rows.then(WriteBlocks, self.tag(origin, "store"), block_rows=block_rows)
-        stage = self.graph.add(Kind.STORE, writer.operator, order=rows.order)
+        stage = self.graph.add(Kind.STORE, writer.operator, order=rows.order, expects=rows.size)
         size = measured.size if (measured := self.measured(stage)) else rows.size
         count = tasks or self.task_count(size)
         read = ReadStage(tag=self.tag(origin, "read stored"), schema=rows.schema, source=stage.digest)
@@ -163,7 +163,7 @@ class Builder:
         if len(read.parts) == 1 and isinstance(read.parts[0], Blocks):
             return SideInput(stored.size, blocks=read.parts[0])
         writer = stored.then(WriteBlocks, self.tag(origin, "store"))
-        return SideInput(stored.size, self.graph.add(Kind.STORE, writer.operator).digest)
+        return SideInput(stored.size, self.graph.add(Kind.STORE, writer.operator, expects=stored.size).digest)
 
     def sample(
         self, origin: Origin, rows: Rows, keys: Keys = (), places: int = 3, *, keeps_keys: bool = False

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from cascade_dagster.frames import MIB
+from cascade_dagster.frames import MIB, Size
 from cascade_dagster.logical.fingerprints import digest
 from cascade_dagster.logical.keys import Order
 from cascade_dagster.operators.budget import Budget
@@ -45,7 +45,14 @@ class StageGraph:
     logic: str = ""
     stages: list[Stage] = field(default_factory=list)
 
-    def add(self, kind: Kind, *pipelines: Operator, shuffle: Shuffle | None = None, order: Order = ()) -> Stage:
+    def add(
+        self,
+        kind: Kind,
+        *pipelines: Operator,
+        shuffle: Shuffle | None = None,
+        order: Order = (),
+        expects: Size | None = None,
+    ) -> Stage:
         """Adds the stage, after the shuffles that it reads."""
         pipelines = tuple(substituted(each, self._reading_shuffle) for each in pipelines)
         if kind is not Kind.SAMPLE and "one_query" not in self.options.disabled:
@@ -54,7 +61,7 @@ class StageGraph:
         inputs = tuple(dict.fromkeys(source for operator in operators for source in _sources(operator)))
         shape = " ".join(f"{type(each).__name__} {each.tag.number}" for each in operators)
         key = digest(pl.__version__, self.logic, shape, repr(shuffle), *inputs)  # shuffles go by Polars' hash
-        self.stages.append(Stage(key, kind, pipelines, inputs, shuffle, order))
+        self.stages.append(Stage(key, kind, pipelines, inputs, shuffle, order, expects))
         return self.stages[-1]
 
     def _reading_shuffle(self, reader: Operator) -> Operator | None:

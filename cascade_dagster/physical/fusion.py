@@ -22,7 +22,7 @@ from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.statistics import Statistics
 
 WORTH_IT_FROM = SMALL
-"""One by one, operators take no time for less than this either, and each reports its rows."""
+"""Smaller sources are fast enough batch by batch, where each operator can report its own rows."""
 
 _FINISHING = (Reservation(factor=5), WRITER)  # what follows a partial aggregate in its task
 _HEADROOM = 3  # a hash table doubles as it grows, and its result is built beside it
@@ -95,7 +95,7 @@ def whole_queries(roots: Roots, statistics: Statistics, options: Options) -> dic
     uses, found, joined = use_counts(roots), dict[n.Node, Size](), set[n.Node]()
     aggregates = [node for node in inputs_first(roots.values()) if isinstance(node, n.Aggregate)]
     sizes: dict[n.Node, Size] = {}
-    added: dict[n.Node, float] = {}  # by the nodes whose rows are known, as no join is below them
+    added: dict[n.Node, float] = {}  # bytes beyond the sources; above a join they are unknown, and watched instead
     for node in inputs_first(aggregates):
         if all(child in sizes and uses[child] == 1 for child in node.inputs) and _suits_one_task(node, statistics):
             own = Size() if node.inputs else statistics.sources[node].size
@@ -126,7 +126,4 @@ def _added_bytes(node: n.Node) -> int:
     """The most that the node adds to memory for each row that reaches it. Any row may be a group of its own."""
     if isinstance(node, n.Aggregate) and node.keys:
         return STATE_BYTES * (1 + sum(len(steps.partial) for steps in node.steps.values()))
-    made = {
-        name: dtype for name, dtype in node.schema.items() if isinstance(node, n.Compute) and name not in node.passes
-    }
-    return typical_width(made)
+    return typical_width(node.made) if isinstance(node, n.Compute) else 0

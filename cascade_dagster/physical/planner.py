@@ -235,9 +235,7 @@ def _evaluating(node: n.Filter | n.Compute) -> dict[str, Any]:
     schema, fuses = node.inputs[0].schema, fusion.can_fuse(node)
     reads_text = any(schema[name] in TEXT for each in node.formulas if not each.column for name in each.reads)
     only_compares = fuses and reads_text and isinstance(node, n.Filter) and node.condition.cannot_raise(schema)
-    made = {
-        name: dtype for name, dtype in node.schema.items() if isinstance(node, n.Compute) and name not in node.passes
-    }
+    made = node.made if isinstance(node, n.Compute) else {}
     growths = [each.growth for each in node.formulas]
     return {
         "is_opaque": node.observes_rows,

@@ -40,7 +40,8 @@ class Shuffle:
 class Stage:
     """Tasks that can run side by side, once the stages whose digests are its `inputs` have finished.
 
-    It has one pipeline, or as a shuffle, one for each input. The digest covers all that decides its rows.
+    It has one pipeline, or as a shuffle, one for each input. The digest covers all that decides its rows, but
+    tells Python functions and tables in memory apart only within one run. The plan `expects` it to store so much.
     """
 
     digest: str
@@ -49,6 +50,7 @@ class Stage:
     inputs: tuple[str, ...] = ()
     shuffle: Shuffle | None = None
     order: Order = ()
+    expects: Size | None = field(default=None, compare=False)
 
     @property
     def origin(self) -> Origin:

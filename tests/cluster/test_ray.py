@@ -53,11 +53,10 @@ def test_the_examples_give_the_local_rows_from_a_code_location(nodes, bucket, tm
         )
         assert done.returncode == 0, done.stderr[-3000:]
         assert os.environ["AWS_SECRET_ACCESS_KEY"] not in done.stdout + done.stderr
-    names = [path.name for path in (tmp_path / "out").iterdir() if path.is_symlink()]
+    names = [path.name for path in (tmp_path / "out").iterdir() if any(path.glob("*.parquet"))]
     assert {"fleets", "idle_gaps", "profiles", "friendships", "word_scores"} <= set(names)
     for name in names:
-        version = bucket.get(f"out/{name}/_cascade_current").decode()
-        stored = [key for key in bucket.listing() if key.startswith(f"out/{name}/_cascade.versions/{version}/data/")]
+        stored = [key for key in bucket.listing() if key.startswith(f"out/{name}/")]
         local, remote = (
             pl.read_parquet(tmp_path / "out" / name),
             pl.concat(pl.read_parquet(bucket.get(key)) for key in stored),

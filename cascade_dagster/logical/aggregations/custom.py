@@ -72,6 +72,6 @@ class WholeGroup(Aggregation):
         return self.formula.types(schema, lambda frame: frame.group_by(pl.lit(0)).agg(partial))[hidden("value")]
 
 
-def check_order(formula: Formula, order: Order) -> None:
-    if formula.depends_on_order and not order:
+def check_order(formula: Formula, order: Order, *, beside_rows: bool = False) -> None:
+    if not order and formula.depends_on_order(beside_rows=beside_rows):
         raise CascadeError(f"{formula} depends on the order of the rows: write group_by(keys, sort_by=...)")

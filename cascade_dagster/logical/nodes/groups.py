@@ -87,7 +87,7 @@ class Window(Grouping):
         return schema | joined_schema(*(self.made_by(part, schema) for v in self.values for part in v.resolved(schema)))
 
     def made_by(self, value: Formula, schema: Schema) -> Schema:
-        check_order(value, self.order)
+        check_order(value, self.order, beside_rows=True)
         return value.types(schema, lambda frame: frame.select(self.over_group(value)))
 
     def over_group(self, value: Formula) -> pl.Expr:

@@ -72,6 +72,11 @@ class Compute(Node):
         return {name: value for value in self.values for name in value.output(self.inputs[0].schema)}
 
     @cached_property
+    def made(self) -> Schema:
+        """The columns that it does not just pass on."""
+        return {name: dtype for name, dtype in self.schema.items() if name not in self.passes}
+
+    @cached_property
     def passes(self) -> dict[str, str]:
         """The input column behind each output column that is only passed on or renamed."""
         sources = {name: self.makers[name].column if name in self.makers else name for name in self.schema}
