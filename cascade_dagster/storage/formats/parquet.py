@@ -47,6 +47,7 @@ from cascade_dagster.tables import check_readable, with_ranges
 _TOKENS = "cascade.tokens"
 _ROW_GROUP_BYTES = 8 * MIB
 _ROW_GROUP_ROWS = 250_000
+_MANY_COLUMNS = 200
 _TINY_BYTES = 1 << 16
 _SAMPLE_ROWS, _REPEATING = 4096, 0.45
 _UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -88,7 +89,9 @@ class Parquet(WritableFormat):
         if any(contains(dtype, lambda inner: inner == pl.Map or _is_passing(inner)) for dtype in frame.dtypes):
             self.write_all([frame], destination, tokens)
             return
-        if not is_flat(frame.schema) or frame.height < min(_SAMPLE_ROWS, rows):
+        # For a few rows, Polars holds the whole file, and pyarrow much for each column.
+        is_few = frame.height < _SAMPLE_ROWS and (frame.height < rows or frame.width > _MANY_COLUMNS)
+        if is_few or not is_flat(frame.schema):
             frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
             return
         # Polars hashes all text in search of a dictionary. pyarrow can be told which columns are worth one.
