@@ -8,9 +8,9 @@ from random_flows import compare
 import cascade_dagster as cd
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (100, 200, 300))])
-def test_random_flows_give_duckdbs_rows_by_every_means(tmp_path_factory, first):
-    seen = sum((compare(seed, tmp_path_factory.mktemp("flow")) for seed in range(first, first + 100)), Counter())
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 400), marks=pytest.mark.slow)], ids=str)
+def test_random_flows_give_duckdbs_rows_by_every_means(tmp_path_factory, seeds):
+    seen = sum((compare(seed, tmp_path_factory.mktemp("flow")) for seed in seeds), Counter())
     assert all(seen[what] for what in ("shuffled", "split", "spilled", "split_again", "trapped", "fused")), seen
 
 
