@@ -310,8 +310,7 @@ class Engine:
 def _commit_all(staged: Mapping[tuple[str, str], Staged]) -> dict[tuple[str, str], Version]:
     """Each commit is atomic by itself, so all are checked before the first is made."""
     for each in list(staged.values())[1:]:
-        with each.origin.blame():
-            each.transaction.check()
+        each.check()
     committed: dict[tuple[str, str], Version] = {}
     for key, each in staged.items():
         try:

@@ -54,6 +54,10 @@ class Staged:
     rows: Version
     partition_key: str | None
 
+    def check(self) -> None:
+        with self.origin.blame():
+            self.transaction.check()
+
     def commit(self) -> Version:
         """The new version; under a partition key, that key's rows."""
         with self.origin.blame():

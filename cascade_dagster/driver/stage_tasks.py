@@ -15,7 +15,7 @@ from cascade_dagster.driver.shuffle_readers import Readers
 from cascade_dagster.frames import Size
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.pieces import NAMED_FROM_ROWS, key_text
-from cascade_dagster.operators.reading import Gather, Read
+from cascade_dagster.operators.reading import Gather, Read, first_read, with_parts
 from cascade_dagster.operators.rowwise import NumberRows
 from cascade_dagster.operators.sampling import TakeSample
 from cascade_dagster.operators.tasks import Operator, Part, Sideloading, substituted
@@ -110,18 +110,14 @@ def _dealt(parts: Sequence[Part], count: int) -> list[list[Any]]:
 
 def _at_places(tasks: Sequence[Operator], count: int) -> list[Operator]:
     """Each with one part to read, from evenly spaced places."""
-    reads = ((task, next(each for each in task.tree() if isinstance(each, Read))) for task in tasks)
     places = [
-        (task, read, part)
-        for task, read in reads
-        for whole in read.parts
+        (task, part)
+        for task in tasks
+        for whole in first_read(task).parts
         for part in (whole.divided(count) if isinstance(whole, Blocks) else [whole])
     ]
     chosen = sorted({int((place + 0.5) * len(places) / count) for place in range(count)}) if places else ()
-    return [
-        substituted(task, dict[Operator, Operator]({read: replace(read, parts=(part,))}).get)
-        for task, read, part in map(places.__getitem__, chosen)
-    ]
+    return [with_parts(task, [part]) for task, part in map(places.__getitem__, chosen)]
 
 
 def _sorters(sort: Operator, shuffled: Shuffled) -> list[Operator]:

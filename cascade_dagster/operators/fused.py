@@ -5,9 +5,9 @@ So an error is always raised by its own operator, with its pipe stage, and whate
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, takewhile
 from typing import cast
@@ -19,10 +19,10 @@ from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, hidden, typ
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.joins import CoGroup, Joining
-from cascade_dagster.operators.reading import Read
+from cascade_dagster.operators.reading import Read, first_read, with_parts
 from cascade_dagster.operators.reducers import Combine, Reduce, Reducing
 from cascade_dagster.operators.rowwise import Evaluating, Filter, Pick
-from cascade_dagster.operators.tasks import Operator, Task, substituted
+from cascade_dagster.operators.tasks import Operator, Task
 
 LONG_TEXT = 256
 _ROW = hidden("row")
@@ -75,20 +75,19 @@ class Fused(Operator):
         top = self.inputs[0]
         if self.room:
             return self._run(task, top, self.room)
-        results = self._split_by_split(task, next(each for each in self.tree() if isinstance(each, Read)))
+        results = self._split_by_split(task)
         return (
             _merged(task, top, results, self.room_with(task.hold) * STATE_SHARE)
             if isinstance(top, Combine)
             else results
         )
 
-    def _split_by_split(self, task: Task, read: Read) -> Batches:
-        pending, room = list(read.parts), self.room_with(task.hold)
+    def _split_by_split(self, task: Task) -> Batches:
+        pending, room = list(first_read(self).parts), self.room_with(task.hold)
         limit = room * QUERY_SHARE
         while pending:
             count = sum(1 for _ in takewhile(limit.__ge__, accumulate(self.cost(part.size) for part in pending)))
-            some, failures = replace(read, parts=tuple(pending[: count or 1])), task.meter(self).unfused
-            pipeline = substituted(self.inputs[0], dict[Operator, Operator]({read: some}).get)
+            pipeline, failures = with_parts(self.inputs[0], pending[: count or 1]), task.meter(self).unfused
             del pending[: count or 1]
             yield from self._run(task, pipeline, room) if count else task.pull(pipeline)
             limit /= 2 if task.meter(self).unfused > failures else 1
@@ -127,7 +126,8 @@ class _Query:
 
     def __init__(self, task: Task, top: Operator, room: float, *, is_alone: bool) -> None:
         self.task, self.top, self.room, self.is_alone = task, top, room, is_alone
-        self.arrivals, self.built = list[Size](), dict[Operator, pl.LazyFrame]()
+        self.arrived, self.built = Size(), dict[Operator, pl.LazyFrame]()
+        self.counting = threading.Lock()  # batches arrive on Polars' threads
         # A sieve drops, before an aggregate, the rows whose groups the join above it would not want.
         self.sieves = {found[0]: (each, found[1]) for each in top.tree() if (found := _partly_wanted(each))}
 
@@ -139,8 +139,9 @@ class _Query:
             raise _TooLargeError
 
     def _arrive(self, batch: pl.DataFrame) -> pl.DataFrame:
-        self.arrivals.append(size := Size.of(batch))
-        total = sum(self.arrivals, Size())
+        size = Size.of(batch)
+        with self.counting:
+            total = self.arrived = self.arrived + size
         # Text beyond the usual length may be in keys, which are held three times.
         held = total.bytes + 2 * max(0, total.bytes - total.rows * typical_width(batch.schema))
         self._check(self.top, total.rows, size.bytes, held if self.top.added_bytes and not self.is_alone else 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import polars as pl
@@ -17,7 +17,7 @@ from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.objects.tokens import census
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.spill import load, spool
-from cascade_dagster.operators.tasks import Operator, Part, StoppedError, Task
+from cascade_dagster.operators.tasks import Operator, Part, StoppedError, Task, substituted
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.storage.base import Split
 
@@ -72,6 +72,16 @@ class Read(Operator):
         if self.shuffle is not None:
             task.report.shuffle_rows_read[self.shuffle] += rows
             task.report.shuffle_rows_copied[self.shuffle] += rows * self.is_replica
+
+
+def first_read(pipeline: Operator) -> Read:
+    return next(each for each in pipeline.tree() if isinstance(each, Read))
+
+
+def with_parts(pipeline: Operator, parts: Sequence[Part]) -> Operator:
+    """The pipeline, with these in place of what its first `Read` reads."""
+    read = first_read(pipeline)
+    return substituted(pipeline, lambda each: replace(read, parts=tuple(parts)) if each is read else None)
 
 
 @node

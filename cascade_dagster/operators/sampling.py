@@ -10,7 +10,7 @@ from cascade_dagster.frames import Batches, Size, compacted, concat, serialized
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.meters import Sampled
-from cascade_dagster.operators.reading import Read
+from cascade_dagster.operators.reading import first_read
 from cascade_dagster.operators.tasks import Operator, Task, substituted
 from cascade_dagster.operators.writing import Writing
 
@@ -32,7 +32,7 @@ class TakeSample(Writing):
     keeps_keys: bool
 
     def batches(self, task: Task) -> Batches:
-        read = next(each for each in self.tree() if isinstance(each, Read))
+        read = first_read(self)
         head = _FirstBatch(tag=self.tag.but("first batch"), schema=read.schema, inputs=(read,))
         pipeline = substituted(self.inputs[0], lambda each: head if each is read else None)
         made, frames = Size(), list[pl.DataFrame]()

@@ -82,14 +82,13 @@ def _load(engine: Engine, versions: list[Version], wanted: Any, columns: list[st
     if any(has_objects(dataset.schema[name]) for name in columns):
         for file, meanings in dataset.tokens():
             engine.settings.tokens.check_stored(meanings, file)
-    lazy = dataset.lazy(columns)
-    if wanted is pl.LazyFrame and lazy is not None:
+    if wanted is pl.LazyFrame and (lazy := dataset.lazy(columns)) is not None:
         return lazy.select(columns)
     if getattr(wanted, "__name__", "") == "Dataset":
         import pyarrow.dataset
 
         paths = [member.file.entry.path for member in dataset.members]
-        is_plain = lazy is not None and columns == list(dataset.schema)
+        is_plain = columns == list(dataset.schema) and dataset.lazy(columns) is not None
         return pyarrow.dataset.dataset(paths if is_plain else read_whole(dataset, columns).to_arrow())
     frame = read_whole(dataset, columns)
     if wanted in (pl.DataFrame, pl.LazyFrame):

@@ -138,8 +138,7 @@ class _Partition:
             notes = {key: self.snapshots.found[key] for key in self.snapshots.asked if self._is_shared(key)}
             self.notes.leave(notes, read=list(notes))
             for staged in (*run.traps.values(), *run.outputs.values()):
-                with staged.origin.blame():
-                    staged.transaction.check()
+                staged.check()
         running.measure(run)
         # Traps go first: an output is never newer than the record of the rows that it lacks.
         for name, staged in run.traps.items():

@@ -12,7 +12,7 @@ from cascade_dagster.logical.keys import equal_means_identical
 from cascade_dagster.operators.budget import SMALL, Budget, Reservation
 from cascade_dagster.operators.fused import LONG_TEXT, QUERY_SHARE, STATE_SHARE, Fused
 from cascade_dagster.operators.joins import HashJoin
-from cascade_dagster.operators.reading import ReadFiles
+from cascade_dagster.operators.reading import ReadFiles, first_read
 from cascade_dagster.operators.reducers import Combine
 from cascade_dagster.operators.rowwise import Filter
 from cascade_dagster.operators.tasks import Operator, substituted
@@ -71,7 +71,7 @@ def alone(combine: Operator, states: Size, budget: Budget) -> Operator | None:
     if not (budget.is_one_machine and (query := _as_query(combine))):
         return None
     own = query.room_with(budget.hold([*query.reservations(budget), *_FINISHING], 1))
-    scan = next(each for each in combine.tree() if isinstance(each, ReadFiles))
+    scan = first_read(combine)
     if states.working > own * STATE_SHARE or max(query.cost(part.size) for part in scan.parts) > own * QUERY_SHARE:
         return None
     return substituted(combine, lambda e: replace(e, tasks=1, by_bucket=False) if isinstance(e, Divided) else None)

@@ -212,8 +212,8 @@ class History:
         return Version(self.path, manifest, entries)
 
 
-def is_output(path: str, is_folder: Callable[[str], bool] = files.is_visible_folder) -> bool:
-    history = History.find(path, is_folder)
+def is_output(path: str) -> bool:
+    history = History.find(path)
     with files.unless_denied():
         return bool(history.state().version if history else format_1.current(real(path)))
     return False
