@@ -13,7 +13,7 @@ from statistics import geometric_mean, mean
 import psutil
 
 from benchmarks import data
-from benchmarks.everyday import GROUPINGS
+from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.measure import job, measure
 from benchmarks.one_run import WORKLOADS
 from benchmarks.parts import measure_parts
@@ -21,7 +21,7 @@ from benchmarks.shapes import MEMORY_MB, SHAPES
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
-from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS
+from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, SPARSE, STRESS
 from cascade_dagster.driver.settings import parse_memory
 
 Rows = Iterator[Sequence[object]]
@@ -32,13 +32,13 @@ def _chosen(names: Sequence[str], options: argparse.Namespace) -> list[str]:
     return [name for name in names if not options.only or name in options.only]
 
 
-def _beside_peers(names: Sequence[str], options: argparse.Namespace, memory: str | None = None) -> Rows:
+def _beside_peers(names: Sequence[str], options: argparse.Namespace) -> Rows:
     peers = options.peers
-    yield ["workload", f"cascade{f', {memory}' if memory else ''}", *peers, "time over the faster peer's"]
+    yield ["workload", "cascade", *peers, "time over the faster peer's"]
     ratios = []
     for name in _chosen(names, options):
-        theirs = [job(peer, name, options.rows) for peer in peers if peer in WORKLOADS[name].peers]
-        ours, *found = measure([job("cascade", name, options.rows, memory=memory), *theirs], options.repeats)
+        theirs = [job(peer, name, options.rows, options.seed) for peer in peers if peer in WORKLOADS[name].peers]
+        ours, *found = measure([job("cascade", name, options.rows, options.seed), *theirs], options.repeats)
         by_peer = dict(zip((each.engine for each in theirs), found, strict=True))
         ratios += [ours.seconds / min(each.seconds for each in found)] if found else []
         yield [name, ours, *(by_peer.get(peer, "") for peer in peers), f"{ratios[-1]:.2f}" if found else ""]
@@ -49,11 +49,6 @@ def _beside_peers(names: Sequence[str], options: argparse.Namespace, memory: str
 
 def speed(options: argparse.Namespace) -> Rows:
     return _beside_peers(list(RELATIONAL), options)
-
-
-def gigabyte(options: argparse.Namespace) -> Rows:
-    """Only we are limited."""
-    return _beside_peers(["multigroup", "bigjoin"], options, "1GB")
 
 
 def python(options: argparse.Namespace) -> Rows:
@@ -68,24 +63,58 @@ def text(options: argparse.Namespace) -> Rows:
     return _beside_peers(list(TEXT), options)
 
 
-def groupings(options: argparse.Namespace) -> Rows:
-    yield ["workload", f"cascade, {options.memory}", f"duckdb, {options.memory}", "our time over theirs"]
-    for name in _chosen(list(GROUPINGS), options):
-        jobs = [job(engine, name, options.rows, memory=options.memory) for engine in ("cascade", "duckdb")]
+def sparse(options: argparse.Namespace) -> Rows:
+    return _beside_peers(list(SPARSE), options)
+
+
+def everyday(options: argparse.Namespace) -> Rows:
+    return _beside_peers(list(EVERYDAY), options)
+
+
+def joins(options: argparse.Namespace) -> Rows:
+    return _beside_peers(list(JOINS), options)
+
+
+def _both_limited(names: Sequence[str], options: argparse.Namespace, memory: str, rows: int) -> Rows:
+    """Fails if we are over the budget."""
+    yield ["workload", f"cascade, {memory}", f"duckdb, {memory}", "our time over theirs"]
+    (idle,), ratios, over = measure([job("cascade", "bigjoin", _IDLE_ROWS, options.seed, memory=memory)], 1), [], []
+    for name in _chosen(names, options):
+        jobs = [job(engine, name, rows, options.seed, memory=memory) for engine in ("cascade", "duckdb")]
         ours, theirs = measure(jobs, options.repeats)
-        yield [name, ours, theirs, f"{ours.seconds / theirs.seconds:.2f}"]
+        ratios.append(ours.seconds / theirs.seconds)
+        over += [name] * ((ours.peak_mb - idle.peak_mb) * 1e6 > parse_memory(memory))
+        yield [name, ours, theirs, f"{ratios[-1]:.2f}"]
+    yield ["geometric mean", "", "", f"{geometric_mean(ratios or [1]):.2f}"]
+    if over:
+        raise SystemExit(f"over the budget: {', '.join(over)}")
+
+
+def everyday_limited(options: argparse.Namespace) -> Rows:
+    return _both_limited(list(EVERYDAY), options, options.memory, options.rows)
+
+
+def joins_limited(options: argparse.Namespace) -> Rows:
+    return _both_limited([*JOINS, "bigjoin"], options, options.memory, options.rows)
+
+
+def tpch_limited(options: argparse.Namespace) -> Rows:
+    """At scale factor 5."""
+    return _both_limited(list(TPCH), options, "1GB", 5 * options.rows)
 
 
 def budget(options: argparse.Namespace) -> Rows:
     """Fails if any workload is over its budget."""
     yield ["workload", "memory", "cascade", "MB above idle", "MB shuffled", "MB spilled", "skew after"]
     idle, over = (
-        measure([job("cascade", name, _IDLE_ROWS, memory=options.memory) for name in ("bigjoin", "buffer")], 1),
+        measure(
+            [job("cascade", name, _IDLE_ROWS, options.seed, memory=options.memory) for name in ("bigjoin", "buffer")], 1
+        ),
         [],
     )
-    for name in _chosen([*RELATIONAL, *PYTHON, *SKEW, *STRESS, *GROUPINGS, *SHAPES], options):
+    for name in _chosen([*RELATIONAL, *PYTHON, *SKEW, *STRESS, *EVERYDAY, *SHAPES], options):
         memory = f"{MEMORY_MB}MB" if name in SHAPES else options.memory
-        (ours,) = measure([job("cascade", name, options.rows, memory=memory)], options.repeats)
+        (ours,) = measure([job("cascade", name, options.rows, options.seed, memory=memory)], options.repeats)
         sizes = (round(ours.figures[figure] / 1e6) for figure in ("shuffle_bytes", "spill_bytes"))
         used = round(ours.peak_mb - idle[name in PYTHON].peak_mb)
         over += [name] * (used * 1e6 > parse_memory(memory))
@@ -94,24 +123,21 @@ def budget(options: argparse.Namespace) -> Rows:
         raise SystemExit(f"over the budget: {', '.join(over)}")
 
 
-def limited(options: argparse.Namespace) -> Rows:
-    yield [f"bigjoin, both told {options.memory}", "duckdb", "their time over ours"]
-    jobs = [job(engine, "bigjoin", options.rows, memory=options.memory) for engine in ("cascade", "duckdb")]
-    ours, theirs = measure(jobs, options.repeats)
-    yield [ours, theirs, f"{theirs.seconds / ours.seconds:.2f}"]
-
-
 def scale(options: argparse.Namespace) -> Rows:
     yield ["bigjoin, a third of the rows", "ten times those", "time grows"]
     sizes = (options.rows // 3, options.rows // 3 * 10)
-    small, large = measure([job("cascade", "bigjoin", rows, memory=options.memory) for rows in sizes], options.repeats)
+    small, large = measure(
+        [job("cascade", "bigjoin", rows, options.seed, memory=options.memory) for rows in sizes], options.repeats
+    )
     yield [small, large, f"{large.seconds / small.seconds:.1f}"]
 
 
 def ray(options: argparse.Namespace) -> Rows:
     yield ["workload", "local", "on Ray", "time over local", "driver's processor seconds", "driver's MB above idle"]
     for name in _chosen(["bigjoin", "thousand"], options):
-        local, on_ray = measure([job(engine, name, options.rows) for engine in ("cascade", "ray")], options.repeats)
+        local, on_ray = measure(
+            [job(engine, name, options.rows, options.seed) for engine in ("cascade", "ray")], options.repeats
+        )
         driver = (f"{on_ray.figures[figure]:.1f}" for figure in ("driver_seconds", "driver_mb"))
         yield [name, local, on_ray, f"{on_ray.seconds / local.seconds:.2f}", *driver]
 
@@ -121,7 +147,9 @@ def techniques(options: argparse.Namespace) -> Rows:
     for name in _chosen(list(TECHNIQUES), options):
         case = TECHNIQUES[name]
         choices = (case.always_off + case.switches, case.always_off)
-        jobs = [job("cascade", name, options.rows, memory=case.memory, disable=disable) for disable in choices]
+        jobs = [
+            job("cascade", name, options.rows, options.seed, memory=case.memory, disable=disable) for disable in choices
+        ]
         off, on = measure(jobs, options.repeats)
         yield [name, off, on, f"{off.seconds / on.seconds:.2f}"]
 
@@ -133,7 +161,10 @@ def parts(options: argparse.Namespace) -> Rows:
 
 SUITES = {
     each.__name__: each
-    for each in (speed, tpch, text, groupings, python, gigabyte, limited, budget, techniques, parts, ray, scale)
+    for each in (
+        *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
+        *(text, python, budget, techniques, parts, ray, scale),
+    )
 }
 
 if __name__ == "__main__":
@@ -147,6 +178,7 @@ if __name__ == "__main__":
         "--peers", nargs="+", default=["duckdb", "polars", *(["spark"] if find_spec("pyspark") else [])]
     )
     parser.add_argument("--rows", type=int, default=data.ROWS)
+    parser.add_argument("--seed", type=int, default=0, help="of the rows, and of their writer and layout")
     parser.add_argument("--memory", default="512MB")
     given = parser.parse_args()
     if unknown := set(given.suites) - SUITES.keys():

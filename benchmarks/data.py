@@ -1,7 +1,8 @@
-"""Seeded input files, made once and kept under data/."""
+"""Seeded input files, made once and kept under data/. The seed also draws each table's writer and layout."""
 
 from __future__ import annotations
 
+import math
 import shutil
 import subprocess
 import sys
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow.parquet as pq
 
 FOLDER = Path(__file__).resolve().parents[1] / "data" / "bench"
 ROWS = 30_000_000
-_FILE_ROWS = 10_000_000
+_ROW_GROUPS = (65_536, 122_880, 250_000, 500_000, 1 << 20)
+_FILE_COUNTS = (1, 3, 8, 24)
 
 
 def _text(numbers: pl.Expr, width: int) -> pl.Expr:
@@ -23,6 +26,18 @@ def _text(numbers: pl.Expr, width: int) -> pl.Expr:
 
 def _key(numbers: pl.Expr) -> pl.Expr:
     return pl.format("user-{}", numbers.cast(pl.String).str.zfill(9))
+
+
+def _label(numbers: pl.Expr, width: int) -> pl.Expr:
+    return "id" + numbers.cast(pl.String).str.zfill(width)
+
+
+def _sparse(frame: pl.LazyFrame) -> pl.LazyFrame:
+    """With keys that are far apart, as hashed ids are."""
+    types = frame.collect_schema()
+    if types.get("key") == pl.String:
+        return frame.with_columns(key=_key(pl.col("key").str.slice(5).cast(pl.Int64) * 31))
+    return frame.with_columns(pl.col(name) * 7919 for name in ("id", "key") if name in types)
 
 
 def _tables(rows: int) -> dict[str, Callable[[np.random.Generator], pl.LazyFrame]]:
@@ -43,11 +58,33 @@ def _tables(rows: int) -> dict[str, Callable[[np.random.Generator], pl.LazyFrame
         """Shaped as in db-benchmark."""
         sizes = {"id1": 100, "id2": 100, "id3": 200_000, "id4": 100, "id5": 100, "id6": 200_000, "v1": 5, "v2": 15}
         frame = pl.LazyFrame({name: rng.integers(size, size=rows) + 1 for name, size in sizes.items()})
-        texts = {n: "id" + pl.col(n).cast(pl.String).str.zfill(w) for n, w in (("id1", 3), ("id2", 3), ("id3", 10))}
+        texts = {name: _label(pl.col(name), width) for name, width in (("id1", 3), ("id2", 3), ("id3", 10))}
         return frame.with_columns(**texts, v3=(rng.random(rows) * 100).round(6), ts=rng.permutation(rows))
 
+    def levels(rng: np.random.Generator, count: int, value: str, *sizes: int) -> pl.LazyFrame:
+        """For db-benchmark's joins. The last key is unique if it has a value for each row. Nine in ten keys match."""
+
+        def keys(size: int) -> np.ndarray:
+            numbers = rng.permutation(size) if size == count else rng.integers(size, size=count)
+            return numbers + (value != "v1") * (size // 10)
+
+        frame = pl.LazyFrame({f"id{place}": keys(size) for place, size in enumerate(sizes, 1)})
+        texts = {f"id{place + 3}": _label(pl.col(f"id{place}"), 1) for place in range(1, len(sizes) + 1)}
+        return frame.with_columns(**texts, **{value: (rng.random(count) * 100).round(6)})
+
+    small, medium = max(10, rows // 10**6), max(10, rows // 1000)
     return {
         "measures": measures,
+        "labels": lambda rng: pl.LazyFrame({"n": rng.permutation(200_000) + 1}).select(
+            id3=_label(number, 10), label=_text(number, 12)
+        ),
+        "x": lambda rng: levels(rng, rows, "v1", small, medium, rows),
+        "small": lambda rng: levels(rng, small, "v2", small),
+        "medium": lambda rng: levels(rng, medium, "v2", small, medium),
+        "big": lambda rng: levels(rng, rows, "v2", small, medium, rows),
+        "rare": lambda rng: pl.LazyFrame({"key": rng.permutation(rows // 5) * 100 + 3}).with_columns(
+            b=_text(-pl.col("key"), 37)
+        ),
         "pairs": lambda rng: drawn(rng, people, value=10**6).select(key=_key(number), value="value"),
         "blocked": lambda rng: listed(rng, people // 100).select(key=_key(number)),
         "wanted": lambda rng: listed(rng, people // 10).select(key=_key(number), payload=_text(number, 20)),
@@ -62,31 +99,50 @@ def _tables(rows: int) -> dict[str, Callable[[np.random.Generator], pl.LazyFrame
     }
 
 
-def table(name: str, rows: int) -> str:
+def _by_duckdb(frame: pl.DataFrame, path: Path, rows: int) -> None:
+    import duckdb
+
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+        connection.from_arrow(frame.to_arrow()).write_parquet(str(path), compression="snappy", row_group_size=rows)
+
+
+_WRITERS: list[Callable[[pl.DataFrame, Path, int], None]] = [
+    lambda frame, path, rows: frame.write_parquet(path, compression="snappy", row_group_size=rows),
+    lambda frame, path, rows: pq.write_table(frame.to_arrow(), path, row_group_size=rows),
+    _by_duckdb,
+]
+
+
+def table(name: str, rows: int, seed: int) -> str:
     """The folder of a table's Parquet files. `rows` is the size of the large tables."""
-    folder = FOLDER / str(rows) / name
-    if not folder.exists():
-        frame, unfinished = _tables(rows)[name](np.random.default_rng(list(name.encode()))), folder.with_suffix(".tmp")
-        unfinished.mkdir(parents=True, exist_ok=True)
-        for start in range(0, frame.select(pl.len()).collect().item(), _FILE_ROWS):
-            part = frame.slice(start, _FILE_ROWS).collect()
-            part.write_parquet(unfinished / f"{start:012}.parquet", compression="snappy", row_group_size=122_880)
-        unfinished.rename(folder)
-    return str(folder)
+
+    def write(folder: Path) -> None:
+        plain = name.removeprefix("sparse_")
+        made = _tables(rows)[plain](np.random.default_rng([seed, *plain.encode()]))
+        frame, draw = (
+            (made if plain == name else _sparse(made)).collect(),
+            np.random.default_rng([seed, *name.encode()]),
+        )
+        writer, group_rows = _WRITERS[draw.integers(len(_WRITERS))], int(draw.choice(_ROW_GROUPS))
+        file_rows = max(math.ceil(frame.height / draw.choice(_FILE_COUNTS)), group_rows)
+        for number, part in enumerate(frame.iter_slices(file_rows)):
+            writer(part, folder / f"{number:03}.parquet", group_rows)
+
+    return written(f"{rows}-{seed}/{name}", write)
 
 
-def text_file(name: str, rows: int) -> str:
+def text_file(name: str, rows: int, seed: int) -> str:
     """A table as one file, in the format that the name's suffix gives."""
-    path = FOLDER / str(rows) / name
+    path = FOLDER / f"{rows}-{seed}" / name
     if not path.exists():
-        frame, unfinished = pl.scan_parquet(table(path.stem, rows)), path.with_name(f"{name}.tmp")
+        frame, unfinished = pl.scan_parquet(table(path.stem, rows, seed)), path.with_name(f"{name}.tmp")
         frame.sink_csv(unfinished) if path.suffix == ".csv" else frame.sink_ndjson(unfinished)
         unfinished.rename(path)
     return str(path)
 
 
 def written(name: str, write: Callable[[Path], None]) -> str:
-    folder = FOLDER / "shapes" / name
+    folder = FOLDER / name
     if not folder.exists():
         shutil.rmtree(unfinished := folder.with_suffix(".tmp"), ignore_errors=True)
         unfinished.mkdir(parents=True)
@@ -96,11 +152,8 @@ def written(name: str, write: Callable[[Path], None]) -> str:
 
 
 def tpch(scale: float) -> Path:
-    folder = FOLDER / f"tpch-{scale:g}"
-    if not folder.exists():
+    def write(folder: Path) -> None:
         generator = shutil.which("tpchgen-cli", path=Path(sys.executable).parent) or "tpchgen-cli"
-        unfinished = folder.with_name("tpch.tmp")
-        shutil.rmtree(unfinished, ignore_errors=True)
-        subprocess.run([generator, "parquet", "-s", f"{scale:g}", "--output-dir", unfinished], check=True)
-        unfinished.rename(folder)
-    return folder
+        subprocess.run([generator, "parquet", "-s", f"{scale:g}", "--output-dir", folder], check=True)
+
+    return Path(written(f"tpch-{scale:g}", write))

@@ -41,16 +41,16 @@ class Measured:
         return f"{self.seconds:.2f} s, {self.peak_mb:,.0f} MB"
 
 
-def job(engine: str, workload: str, rows: int, **options: Any) -> Job:
+def job(engine: str, workload: str, rows: int, seed: int, **options: Any) -> Job:
     """For TPC-H, 30 million `rows` stand for scale factor 1."""
     own = WORKLOADS[workload]
     if workload in TPCH:
         tables = {name: str(data.tpch(rows / data.ROWS) / f"{name}.parquet") for name in own.tables}
     elif workload in WRITERS:
-        tables = {"rows": data.written(workload, WRITERS[workload])}
+        tables = {"rows": data.written(f"shapes/{workload}", WRITERS[workload])}
     else:
         make = data.text_file if workload in TEXT else data.table
-        tables = {name: make(name, round(rows * own.row_share)) for name in own.tables}
+        tables = {name: make(own.prefix + name, round(rows * own.row_share), seed) for name in own.tables}
     return Job(engine, workload, tables, "", **options)
 
 

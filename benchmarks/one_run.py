@@ -13,12 +13,12 @@ from typing import Any
 
 import cascade_dagster as cd
 from benchmarks import offline_ray
-from benchmarks.everyday import GROUPINGS
+from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.shapes import SHAPES
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
-from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, STRESS, THOUSAND, Workload, gap_plus_age
+from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, SPARSE, STRESS, THOUSAND, Workload, gap_plus_age
 
 WORKLOADS = {
     **RELATIONAL,
@@ -28,7 +28,9 @@ WORKLOADS = {
     **TPCH,
     **TEXT,
     **SHAPES,
-    **GROUPINGS,
+    **EVERYDAY,
+    **JOINS,
+    **SPARSE,
     "thousand": THOUSAND,
     **{name: case.workload for name, case in TECHNIQUES.items()},
 }
@@ -49,6 +51,7 @@ def connect_duckdb(job: Job) -> Any:
 
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": f"{job.folder}/spill"}
     connection = duckdb.connect(config=config | ({"memory_limit": job.memory} if job.memory else {}))
+    connection.execute("set enable_progress_bar = false")
     for name, path in job.tables.items():
         source = WORKLOADS[job.workload].sql_reader.format(f"{path}/*.*" if os.path.isdir(path) else path)
         connection.execute(f'create view "{name}" as from {source}')

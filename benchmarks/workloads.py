@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +27,8 @@ class Workload:
     read: Callable[[str], cd.Pipe] = cd.read_parquet
     scan: Callable[[str], pl.LazyFrame] = pl.scan_parquet
     sql_reader: str = "read_parquet('{}')"
+    prefix: str = ""
+    """Of the tables' names on disk."""
 
 
 def longest_gap(ordered: Iterable[int]) -> int:
@@ -130,6 +132,8 @@ RELATIONAL = {
         sorted_by=("id", "ts"),
     ),
 }
+
+SPARSE = {f"sparse_{name}": replace(each, prefix="sparse_") for name, each in RELATIONAL.items()}
 
 _BUFFER_SQL = """select id, gap_plus_age(ids, age) as score from people
     left join (select id, list(friend_id order by friend_id) as ids from friends group by id) using (id)"""
