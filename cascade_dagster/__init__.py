@@ -10,8 +10,9 @@ from cascade_dagster.frames import Object as Object
 from cascade_dagster.logical.aggregations.counts import count as count, n_unique as n_unique
 from cascade_dagster.logical.aggregations.custom import Aggregator as Aggregator
 from cascade_dagster.logical.aggregations.extremes import max as max, min as min, top_k as top_k
+from cascade_dagster.logical.aggregations.moments import std as std
 from cascade_dagster.logical.aggregations.ordered import collect as collect, first as first, last as last
-from cascade_dagster.logical.aggregations.sums import mean as mean, std as std, sum as sum
+from cascade_dagster.logical.aggregations.sums import mean as mean, sum as sum
 from cascade_dagster.logical.nodes import Trap as Trap
 from cascade_dagster.objects.tokens import Codec as Codec, TokenRegistry as TokenRegistry
 from cascade_dagster.operators.buffer_groups import Group as Group

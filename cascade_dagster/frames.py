@@ -61,6 +61,17 @@ class Size:
         return f"{self.rows:,.0f} rows, {self.bytes / MIB:,.1f} MiB"
 
 
+def weigher(schema: Schema) -> Callable[[pl.DataFrame], Size]:
+    """`Size.of`, faster, for many frames of these plain columns."""
+    texts = [name for name, dtype in schema.items() if dtype in TEXT]
+    width = typical_width({name: dtype for name, dtype in schema.items() if name not in texts}) + _VIEW_BYTES * len(
+        texts
+    )
+    return lambda rows: Size(
+        rows.height, rows.height * width + sum(rows.get_column(each).estimated_size() for each in texts)
+    )
+
+
 def typical_width(schema: Mapping[str, pl.DataType]) -> int:
     """A guess at a row's bytes from its types alone."""
     return sum(

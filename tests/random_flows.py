@@ -28,6 +28,7 @@ from cascade_dagster.operators.budget import Budget
 TECHNIQUES = (
     *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns", "categories_as_text"),
     *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query"),
+    *("pass_keys", "stored_order"),
 )
 KINDS = {
     "int": ([0, 1, 2, 3, 4, 5, 7, 100], [pl.Int8, pl.Int32, pl.Int64, pl.UInt16, pl.UInt64]),
@@ -47,7 +48,7 @@ KINDS = {
 FLAT = ("int", "float", "text", "bool", "date", "time", "bytes", "decimal")
 MOST_ROWS = 2000
 LEAST_SIZES = [
-    *((f"physical.{module}", "SMALL") for module in ("builder", "aggregates")),
+    *((f"physical.{module}", "SMALL") for module in ("builder", "aggregates", "joins")),
     *(("physical.joins", name) for name in ("_NULL_ROWS", "_SIFTS_FROM")),
     *(
         ("physical.fusion", "WORTH_IT_FROM"),
@@ -55,6 +56,7 @@ LEAST_SIZES = [
         ("driver.results", "_HOT_FROM_ROWS"),
     ),
     ("physical.builder", "_ONE_TASK_BYTES"),
+    ("operators.joins", "_MOST_LISTED"),
 ]
 DUCKDB = connect()  # each flow gets a cursor, with temporary tables of its own
 
@@ -156,6 +158,9 @@ class Drawn:
             pipe = cd.read_parquet(folder)
         elif self.chance(0.6):
             folder.mkdir()
+            if kind in FLAT and self.chance(0.4):  # so that its row groups hold ranges of the key
+                frame = frame.drop_nulls(key).sort(key, descending=self.chance(0.2))
+                rows = frame.height
             cut = self.random.randint(0, rows)
             for number, part in enumerate([frame[:cut], frame[cut:]]):
                 part.write_parquet(folder / f"{number}.parquet", row_group_size=self.random.choice([3, 100]))
@@ -317,6 +322,7 @@ class Drawn:
                 (cd.top_k(name, 2), f"(list({name} order by {name} desc) {given})[:2]", "other"),
                 (Total(name), f"coalesce(sum({name}), 0)::bigint", "int"),
                 (pl.col(name).cast(pl.Int64).median(), f"median({name})", "other"),
+                *self.polars_aggregators(name, self.column(table, "int")),
             ]
         if order:
             choices += [
@@ -325,6 +331,22 @@ class Drawn:
                 (cd.collect(name), f"coalesce(list({name} order by {order}) {given}, [])", "other"),
             ]
         return self.random.choice(choices)
+
+    def polars_aggregators(self, name, other):
+        x, y = pl.col(name).cast(pl.Int64), pl.col(other).cast(pl.Int64)
+        return [
+            (x.max() - y.min() + pl.len(), f"max({name}) - min({other}) + count(*)", "int"),
+            (x.filter(y > 1).sum(), f"coalesce(sum({name}) filter (where {other} > 1), 0)::bigint", "int"),
+            (pl.col(name).n_unique(), f"count(distinct coalesce({name}, -1))", "int"),
+            (
+                (x > 2).any() | (y.null_count() > 0),
+                f"coalesce(bool_or({name} > 2), false) or count({other}) < count(*)",
+                "bool",
+            ),
+            (x.mean() + y.var(), f"avg({name}) + var_samp({other})", "other"),
+            (pl.cov(x, y) + 0.123, f"covar_samp({name}, {other}) + 0.123", "other"),
+            (pl.corr(x, y).fill_nan(None) + 2, f"nullif(corr({name}, {other}), 'nan') + 2", "other"),
+        ]
 
     def stage_aggregate(self, table):
         keys, (order, text) = self.keys(table) if self.chance(0.85) else [], self.total_order(table)
@@ -505,6 +527,9 @@ def scaled_down(hold=None, is_large=False):
             patches.enter_context(mock.patch.object(Budget, "batch_bytes", hold // 2))
         for module, name in LEAST_SIZES if is_large else ():
             patches.enter_context(mock.patch(f"cascade_dagster.{module}.{name}", 1))
+        if is_large and hold:  # so that a scan is one query, but not the whole flow
+            patches.enter_context(mock.patch("cascade_dagster.physical.fusion.room", lambda _: 0))
+            patches.enter_context(mock.patch("cascade_dagster.physical.builder._MOST_GATHERED", hold // 8))
         yield
 
 
@@ -537,6 +562,8 @@ def compare(seed, folder, runs=1, **settings):
         seen.update(
             fused=any(tag.role == "one query" for tag in metrics.stages), bloom=bool(metrics.bloom_removed_rows)
         )
+        seen.update(sieved=any(tag.role == "keys passed down" for tag in metrics.stages))
+        seen.update(by_range=any("in order of" in choice.reason for choice in metrics.choices))
         seen.update(by_bucket=any(choice.chosen == "no shuffle" for choice in metrics.choices))
     return seen
 

@@ -49,7 +49,8 @@ def test_equal_inputs_give_equal_plans_and_other_logic_gives_other_digests():
 
 
 @pytest.mark.parametrize(
-    ("rows", "stages"), [([1e8, 100], ["store", "write"]), ([1e8, 1e8], ["shuffle", "write"]), ([4e5, 4e5], ["write"])]
+    ("rows", "stages"),
+    [([1e8, 100], ["store", "write"]), ([1e8, 1e8], ["shuffle", "write"]), ([1.2e6, 1.2e6], ["write"])],
 )
 def test_a_join_is_held_shuffled_or_done_in_memory_by_the_sizes(rows, stages):
     assert kinds(Planning(table(k=[1]).join(table(k=[1]), on="k"), rows, disabled=["bloom"])()) == stages

@@ -83,7 +83,7 @@ class StageStore:
         top, own = stage.pipelines[0], reports[0]
         result = Result([report.blocks for report in own], [record for report in own for record in report.records])
         written = Size(sum(report.meters[top.tag].rows_out for report in own), sum(b.size.bytes for b in result.parts))
-        measured = Measured(written, sum(len(blocks.index) for blocks in result.parts))
+        measured = Measured(written, sum(len(blocks.index) for blocks in result.parts), ranges=_ranges(own))
         if stage.shuffle:
             result = Result(shuffled=(shuffled := self._shuffled(stage, stage.shuffle, reports)))
             measured = Measured(written, has_hot_keys=bool(shuffled.hot_keys))
@@ -137,6 +137,13 @@ class StageStore:
         return Shuffled(
             shuffle, sides, [each.router.keys for each in writers], sorted(hot, key=lambda key: -key.rows), metrics
         )
+
+
+def _ranges(reports: Sequence[Report]) -> dict[str, tuple[int, int]]:
+    found: dict[str, tuple[int, int]] = {}
+    for name, ends in (item for report in reports for chunk in report.ranges for item in chunk.items()):
+        found[name] = (min(both := (*ends, *found.get(name, ()))), max(both))
+    return found
 
 
 def _sample(sampler: TakeSample, reports: Sequence[Report], source_rows: float) -> Sample:

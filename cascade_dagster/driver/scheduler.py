@@ -71,14 +71,16 @@ class Scheduler:
         finished: dict[int, tuple[Report, int]] = {}
         # Another machine can unpickle a task only once it has received the code.
         packer = None if runner.is_one_machine else code.Packer(workers_see_files=False)
+        has_python = any(each.calls_python for operator in operators for each in operator.tree())
         while waiting or running:
             while waiting and sum(each.slots for each in running.values()) + waiting[0].slots <= slots:
                 attempt = waiting.popleft()
                 operator = operators[attempt.number]
                 hold = self.budget.hold(operator.reservations(self.budget), total)
-                assignment = Assignment(self.context, self._stages, attempt.number, hold)
                 isolated = any(each.calls_python for each in operator.tree())
                 memory = int(self.budget.per_task(total) * attempt.slots)
+                shared = self.budget.usable if runner.is_one_machine and not has_python else memory
+                assignment = Assignment(self.context, self._stages, attempt.number, hold, shared)
                 work = (assignment, packer.dumps(operator)[0] if packer else operator)
                 running[runner.submit(run_task, work, isolated=isolated, memory=memory)] = attempt
             self._progress(name, len(finished), total)

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from cascade_dagster.driver.results import Result, Shuffled
 from cascade_dagster.driver.shuffle_readers import Readers
@@ -16,11 +17,11 @@ from cascade_dagster.frames import Size
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.pieces import NAMED_FROM_ROWS, key_text
 from cascade_dagster.operators.reading import Gather, Read, first_read, with_parts
-from cascade_dagster.operators.rowwise import NumberRows
+from cascade_dagster.operators.rowwise import Filter, NumberRows
 from cascade_dagster.operators.sampling import TakeSample
 from cascade_dagster.operators.tasks import Operator, Part, Sideloading, substituted
 from cascade_dagster.operators.writing import WriteBlocks
-from cascade_dagster.physical.nodes import Divided, ForEachPartition, ReadStage, Union
+from cascade_dagster.physical.nodes import Divided, ForEachPartition, ReadStage, Union, undivided
 from cascade_dagster.reporting.metrics import HotKey
 from cascade_dagster.shuffle.blocks import Blocks
 
@@ -48,6 +49,9 @@ class TaskMaker:
             return self._reads(operator)
         if isinstance(operator, ForEachPartition):
             return self._shuffle_readers(operator)
+        if isinstance(operator, TakeSample):
+            whole = self._expanded(undivided(operator.inputs[0]))
+            return [replace(operator, inputs=(task,)) for task in _at_places(whole, operator.places)]
         inputs = list(map(self._expanded, operator.inputs))
         match operator:
             case Union():
@@ -56,8 +60,6 @@ class TaskMaker:
                 return [replace(operator, inputs=tuple(inputs[0]), threads=min(operator.threads, len(inputs[0])))]
             case NumberRows():
                 return [replace(operator, inputs=(task,), pipeline=number) for number, task in enumerate(inputs[0])]
-            case TakeSample():
-                return [replace(operator, inputs=(task,)) for task in _at_places(inputs[0], operator.places)]
             case WriteBlocks():  # the partial results of hot keys can differ in their columns
                 return [replace(operator, inputs=(task,), schema=task.schema) for task in inputs[0]]
         return [replace(operator, inputs=tasks) for tasks in zip(*inputs, strict=True)] if inputs else [operator]
@@ -72,6 +74,10 @@ class TaskMaker:
         read = divided.inputs[0]
         assert isinstance(read, Read)
         parts = self._parts(read)
+        if divided.ranges:
+            return [
+                _in_range(replace(read, parts=tuple(parts[at] for at in own)), test) for own, test in divided.ranges
+            ]
         if divided.by_bucket:
             groups = [[part for part in parts if part.bucket == number] for number in range(divided.tasks)]
         elif len(parts) == 1 and isinstance(parts[0], Blocks):
@@ -100,6 +106,12 @@ class TaskMaker:
         return tasks
 
 
+def _in_range(read: Read, test: pl.Expr | None) -> Operator:
+    if test is None:
+        return read
+    return Filter(tag=read.tag.but("range of keys"), schema=read.schema, inputs=(read,), condition=test)
+
+
 def _dealt(parts: Sequence[Part], count: int) -> list[list[Any]]:
     """At most this many runs of parts, of about equal size."""
     sizes = np.array([part.size.bytes + 1 for part in parts])
@@ -109,7 +121,7 @@ def _dealt(parts: Sequence[Part], count: int) -> list[list[Any]]:
 
 
 def _at_places(tasks: Sequence[Operator], count: int) -> list[Operator]:
-    """Each with one part to read, from evenly spaced places."""
+    """Those that have any of so many evenly spaced places, to read a little at each."""
     places = [
         (task, part)
         for task in tasks
@@ -117,7 +129,8 @@ def _at_places(tasks: Sequence[Operator], count: int) -> list[Operator]:
         for part in (whole.divided(count) if isinstance(whole, Blocks) else [whole])
     ]
     chosen = sorted({int((place + 0.5) * len(places) / count) for place in range(count)}) if places else ()
-    return [with_parts(task, [part]) for task, part in map(places.__getitem__, chosen)]
+    by_task = groupby(map(places.__getitem__, chosen), key=lambda place: place[0])
+    return [with_parts(task, [part for _, part in own], only_heads=True) for task, own in by_task]
 
 
 def _sorters(sort: Operator, shuffled: Shuffled) -> list[Operator]:

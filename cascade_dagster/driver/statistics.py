@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import polars as pl
 
@@ -51,7 +51,8 @@ def _scan(node: n.Scan, budget: Budget) -> tuple[SourceStatistics, str]:
     # Footers do not show how long repeated text is, so only other columns count as sized.
     is_sized = all(dtype.is_numeric() or dtype.is_temporal() for dtype in node.schema.values())
     size, can_scan = sum((split.size for split in splits), Size()), all(split.can_scan for split in splits)
-    known = SourceStatistics(splits, size, is_sized, skipped, can_scan and not node.observes_rows)
+    bounds = cache(partial(node.snapshot.bounds, splits))
+    known = SourceStatistics(splits, size, is_sized, skipped, can_scan and not node.observes_rows, bounds)
     return known, digest(*(split.identity for split in splits))
 
 

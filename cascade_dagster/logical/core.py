@@ -9,7 +9,7 @@ import polars as pl
 
 from cascade_dagster.frames import Schema, hidden
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.aggregations.custom import WholeGroup
+from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.graph import narrowed
 from cascade_dagster.logical.keys import Keys, hashable, widened
@@ -36,8 +36,8 @@ def core_form(node: n.Node, params: Mapping[str, pl.Expr]) -> n.Node:
         case n.Compute() | n.Window():
             return replace(node, values=settled(node.values))
         case n.Aggregate():
-            whole = {name: each for name, each in node.aggregations.items() if isinstance(each, WholeGroup)}
-            filled = {name: WholeGroup(settled([each.formula])[0]) for name, each in whole.items()}
+            whole = {name: each for name, each in node.aggregations.items() if isinstance(each, Expression)}
+            filled = {name: Expression(settled([each.formula])[0]) for name, each in whole.items()}
             return replace(node, aggregations={**node.aggregations, **filled})
         case n.Unique() if not node.keys:
             return replace(node, keys=tuple(source.schema))

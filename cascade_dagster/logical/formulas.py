@@ -6,7 +6,9 @@ import pickle
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 import polars as pl
 
@@ -45,6 +47,15 @@ def readable(expr: object) -> str:
 def param_marker(name: str, default: pl.Expr, required: bool) -> pl.Expr:
     """A literal that `Formula.with_params` can find and fill."""
     return default.alias(f"{_PARAM}{required:d}{name}").alias(name)
+
+
+class Total(NamedTuple):
+    """An aggregation within a formula, such as a sum. `kind` and `settings` are as Polars serialises them."""
+
+    kind: str
+    settings: Tree
+    inputs: list[Formula]
+    expr: pl.Expr
 
 
 class Formula:
@@ -232,6 +243,36 @@ class Formula:
             and is_categorical(value["input"][0])
             for tag, value in walk(self._tree)
         )
+
+    def over_totals(self, schema: Schema, replaced: Callable[[Total], pl.Expr | None]) -> pl.Expr | None:
+        """The formula with its totals replaced, if they are of row-wise values and the rest of it is row-wise too."""
+        stand_ins: dict[str, pl.Expr] = {}
+
+        def is_row_wise(tree: Tree) -> bool:
+            with suppress(CascadeError):
+                parts = tree["Filter"].values() if "Filter" in tree else [tree]
+                return all(_formula(each).reads and _formula(each).output(schema) for each in parts)
+            return False
+
+        def as_column(tag: str, value: Tree) -> Tree | None:
+            tree = tag if tag == "Len" else {tag: value}
+            found = trees.total(tree) if tag in ("Len", "Agg", "Function") else None
+            if not found or not all(map(is_row_wise, found[2])) or (len(found[2]) > 1 and "Filter" in self._tags):
+                return None
+            if (new := replaced(Total(*found[:2], list(map(_formula, found[2])), trees.expression(tree)))) is None:
+                return None
+            stand_ins[name := f"\0{len(stand_ins)}"] = new
+            types[name] = pl.LazyFrame(schema=schema).select(trees.expression(tree)).collect_schema().dtypes()[0]
+            return {"Column": name}
+
+        if self.calls_python or self._is_long or self._tags & {"Eval", "StructEval", "Over", "Selector", "Rolling"}:
+            return None
+        types: Schema = {}
+        rest = _formula(rewrite(self._tree, as_column))
+        with suppress(CascadeError):
+            if rest.reads and rest.output(types):
+                return rest.substituted({name: Formula(each) for name, each in stand_ins.items()}).expr
+        return None
 
     def conjuncts(self) -> list[Formula]:
         """Conditions that all hold exactly when this one does."""

@@ -12,8 +12,12 @@ Roots = Mapping[str, Node]
 """What an op computes, by name."""
 
 
-def inputs_first(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
-    """Every node once, each after its inputs. The inputs of a `stop` node are not visited."""
+def inputs_first(
+    roots: Iterable[Node],
+    stop: Callable[[Node], bool] = lambda node: False,
+    before: Callable[[Node], Iterable[Node]] = lambda node: (),
+) -> list[Node]:
+    """Every node once, after its inputs and any that must come `before` it. Those of a `stop` node are not visited."""
     ordered: list[Node] = []
     seen: set[Node] = set()
     pending = [(root, False) for root in reversed(list(roots))]
@@ -24,7 +28,7 @@ def inputs_first(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda no
         elif node not in seen:
             seen.add(node)
             pending.append((node, True))
-            pending += ((child, False) for child in reversed(() if stop(node) else node.inputs))
+            pending += ((child, False) for child in reversed(() if stop(node) else (*node.inputs, *before(node))))
     return ordered
 
 

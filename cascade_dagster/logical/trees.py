@@ -36,7 +36,8 @@ BOUNDED = _names(
     MeanHorizontal MinHorizontal Negate Normalize Pow Reinterpret Replace ReplaceMany ReplaceStrict Reverse Round
     RoundSF Sign Slice Split SplitExact SplitN StartsWith StripChars StripCharsEnd StripCharsStart StripPrefix
     StripSuffix Strptime StructExpr SumHorizontal Tail TemporalExpr Titlecase ToDecimal ToInteger ToPhysical
-    Trigonometry Truncate Uppercase Base64Decode Base64Encode Cut EscapeRegex HexDecode HexEncode"""
+    Trigonometry Truncate Uppercase Base64Decode Base64Encode Cut EscapeRegex HexDecode HexEncode Correlation NullCount
+    Quantile"""
 )
 """Functions, and families of them, whose values are about as large as their inputs."""
 
@@ -95,6 +96,8 @@ def rewrite(tree: Tree, change: Callable[[str, Tree], Tree | None]) -> Tree:
     """The tree with each outermost node replaced for which `change` has a replacement."""
 
     def rewritten(item: Tree) -> Tree:
+        if item == "Len":  # the one node that is a bare word
+            return change(item, None) or item
         if isinstance(item, list):
             return [rewritten(each) for each in item]
         if not isinstance(item, dict):
@@ -185,6 +188,17 @@ def _arrangement(tree: Tree) -> Arrangement:
     if given is not Arrangement.SORTED:
         return Arrangement.ARBITRARY
     return Arrangement.ONE if kind.startswith(("First", "Last", "Arg", "Concat", "Gather")) else given
+
+
+def total(tree: Tree) -> tuple[str, Tree, list[Tree]] | None:
+    """For a node that gives one value for a group: what it does, its settings, and the expressions that it works on."""
+    kind, body, operands = _step(tree)
+    if kind not in (*_TOTALS, "Len"):
+        return None
+    if "Function" in tree:
+        family, body = _variant(body["function"])
+        body = body if family == kind else _variant(body)[1]
+    return kind, body, operands
 
 
 def _step(tree: Tree) -> tuple[str, Tree, list[Tree]]:

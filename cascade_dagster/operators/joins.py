@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import MIB, Batches, Schema, Size, copied_bytes, hidden, runs_of
+from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, copied_bytes, hidden, runs_of
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import node
@@ -19,12 +19,13 @@ from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.direct_index import DirectIndex
 from cascade_dagster.operators.meters import Meter
 from cascade_dagster.operators.pieces import large_groups, pieces
-from cascade_dagster.operators.reading import Read, collect
+from cascade_dagster.operators.reading import Read, collect, first_read
 from cascade_dagster.operators.spill import InMemory, chunks, load
 from cascade_dagster.operators.tasks import Operator, Part, Sideloading, Task
 
 _ROW = (hidden("left_row"), hidden("right_row"))
 _STREAMED_PER_HELD = 8
+_MOST_LISTED = 10_000  # keys in a filter, which makes its hash table anew for each row group
 Marks = np.ndarray[Any, np.dtype[np.bool_]]
 
 
@@ -63,7 +64,9 @@ class JoinSpec:
             return iter([pl.DataFrame(dict(zip((_ROW[1 - held], _ROW[held]), found, strict=True)))])
         left, right = (self._numbered_keys(side, rows) for side, rows in enumerate(sides))
         if self._on:
-            build: Any = ("force_left", "force_right")[held]
+            build: Any = ("force_left", "force_right")[
+                held if sides[held].height < 2 * sides[1 - held].height else 1 - held
+            ]
             query = left.join(right, self._on, nulls_equal=self.nulls_equal, build_side=build)
         else:
             query = left.join(right, how="cross")
@@ -180,6 +183,8 @@ class Joining(Operator):
         if spec.pairs:
             how = (("inner", "right"), ("left", "full"))[spec.unmatched[0]][spec.unmatched[1]]
             options = {"how": how, "coalesce": spec.keys[0] == spec.keys[1]}
+        if isinstance(self, HashJoin):  # or Polars would hold much of both sides, to find the smaller
+            options["build_side"] = ("force_left", "force_right")[self.held_side]
         left, right = inputs
         return left.join(right, left_on=spec.keys[0], right_on=spec.keys[1], nulls_equal=spec.nulls_equal, **options)
 
@@ -192,6 +197,9 @@ class HashJoin(Joining, Sideloading):
 
     is_row_wise: ClassVar[bool] = True
 
+    def source_of(self, column: str) -> str | None:
+        return column if column in self.inputs[0].schema and not self.spec.is_opaque else None
+
     def reservation(self, budget: Budget) -> Reservation:
         size = self.side_input.size
         return Reservation(factor=2, most=_STREAMED_PER_HELD * size.working, fixed=replica_cost(size))
@@ -199,19 +207,27 @@ class HashJoin(Joining, Sideloading):
     def _held(self, task: Task) -> InMemory:
         schema, blocks = self.spec.schemas[self.held_side], self.side_input.blocks
         key = repr([schema, blocks.paths])
-        frame, loaded = task.state.load(
-            key, lambda: load(task, task.nearby(blocks), schema).rechunk(), blocks.size.bytes
-        )
+
+        def read() -> pl.DataFrame:
+            return concat([batch.select(list(schema)) for batch in task.read(task.nearby(blocks))], schema).rechunk()
+
+        frame, loaded = task.state.load(key, read, self.side_input.size.bytes)
         task.meter(self).loads += loaded
         task.report.key_set_loads += loaded and not self.spec.pairs
         return InMemory(frame)
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return Joining.query(self, task, [self._held(task).frame.lazy(), *inputs][:: -1 if self.held_side else 1])
+        held, spec = self._held(task).frame, self.spec
+        if spec.pairs or len(spec.keys[0]) > 1 or held.height > _MOST_LISTED:
+            return Joining.query(self, task, [held.lazy(), *inputs][:: -1 if self.held_side else 1])
+        # As a filter, it reaches the scan, which then decodes the other columns only for the rows that pass.
+        keys = held[spec.keys[1][0]].implode()
+        is_held = pl.col(spec.keys[0][0]).is_in(keys, nulls_equal=spec.nulls_equal)
+        return inputs[0].filter(is_held if spec.matched else ~is_held.fill_null(False))
 
     def batches(self, task: Task) -> Batches:
         held, streamed, keys = self._held(task), task.input(self), self.spec.keys
-        if self.sifts:
+        if self.sifts and not first_read(self).only_heads:
             words = bloom.words_for(held.size.rows)
             build = partial(bloom.filter_of, task.read(held), keys[self.held_side], words)
             bits, _ = task.state.load(self.tag, build, 8 * words)

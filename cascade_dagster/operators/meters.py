@@ -19,6 +19,7 @@ class Role(StrEnum):
 
     FUNCTION = "function"
     KEY_SET_FILTER = "key set filter"
+    SIEVE = "keys passed down"
     BLOOM_FILTER = "Bloom filter"
     CO_GROUP = "cogroup"
 
@@ -103,6 +104,8 @@ class Report:
     records: list[Any] = field(default_factory=list)
     """What a sink's writer gave."""
     sampled: Sampled | None = None
+    ranges: list[dict[str, tuple[int, int]]] = field(default_factory=list)
+    """For each chunk that it stored, the least and greatest of each column of integers or times that has any."""
 
     def add(self, other: Report) -> None:
         for tag, meter in other.meters.items():

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, Size, concat, empty, has_objects
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.frames import MIB, Batches, Size, concat, empty, has_objects
 from cascade_dagster.logical.keys import Keys, with_keys
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.objects.tokens import census
@@ -20,6 +23,9 @@ from cascade_dagster.operators.spill import load, spool
 from cascade_dagster.operators.tasks import Operator, Part, StoppedError, Task, substituted
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.storage.base import Split
+
+_HEAD_BYTES = 4 * MIB
+_HEAD_ROWS = 16_384
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,16 +50,20 @@ class KeyFiltered:
 
 @node
 class Read(Operator):
-    """`first_row` places its rows in their table. `shuffle` is the one towards whose row count they go."""
+    """`first_row` places its rows in their table. `shuffle` is the one towards whose row count they go.
+
+    For a sample, it reads `only_heads` of its parts.
+    """
 
     parts: tuple[Part, ...] = ()
     first_row: int | None = None
     shuffle: int | None = None
     is_replica: bool = False
+    only_heads: bool = False
 
     keeps_rows = True
 
-    @property
+    @cached_property
     def size(self) -> Size:
         return sum((part.size for part in self.parts), Size())
 
@@ -61,9 +71,12 @@ class Read(Operator):
         task.reading.append((0, "the stage's input", self.first_row))
         self.count(task, 0)
         for part in self.parts:
-            for batch in task.read(part):
+            for batch in self._batches_of(task, part.read):
                 self.count(task, batch.height)
                 yield batch
+
+    def _batches_of(self, task: Task, read: Callable[[int], Batches]) -> Batches:
+        return islice(read(min(task.batch_bytes, _HEAD_BYTES)), 1) if self.only_heads else read(task.batch_bytes)
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return concat([load(task, part, self.schema) for part in self.parts], self.schema).lazy()
@@ -78,10 +91,10 @@ def first_read(pipeline: Operator) -> Read:
     return next(each for each in pipeline.tree() if isinstance(each, Read))
 
 
-def with_parts(pipeline: Operator, parts: Sequence[Part]) -> Operator:
+def with_parts(pipeline: Operator, parts: Sequence[Part], **changes: Any) -> Operator:
     """The pipeline, with these in place of what its first `Read` reads."""
     read = first_read(pipeline)
-    return substituted(pipeline, lambda each: replace(read, parts=tuple(parts)) if each is read else None)
+    return substituted(pipeline, lambda each: replace(read, parts=tuple(parts), **changes) if each is read else None)
 
 
 @node
@@ -100,13 +113,21 @@ class ReadFiles(Read):
         rows = 0
         for part in self.parts:
             task.reading.append((rows, part.name, part.first_row))
-            for batch in part.read(task.batch_bytes, reject):
+            for batch in self._head(task, part) or self._batches_of(task, partial(part.read, reject=reject)):
                 for name in objects:
                     tokens, unregistered = census(batch[name])
                     if unregistered is not None or not tokens <= part.tokens:
                         raise CascadeError(f"{part.name} holds objects without a recorded token in {name!r}")
                 rows += batch.height
                 yield batch
+
+    def _head(self, task: Task, part: Split) -> list[pl.DataFrame]:
+        """Polars can decode just the first rows, though it fetches all the split."""
+        if self.only_heads and part.can_scan and part.size.bytes <= 8 * task.batch_bytes:
+            with suppress(OSError, *LIBRARY_ERRORS):
+                rows = min(_HEAD_ROWS, 1 + int(task.batch_bytes / max(part.size.width, 1)))
+                return [part.scan([part]).head(rows).collect(engine="streaming")]
+        return []
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return self.parts[0].scan(self.parts) if self.parts else empty(self.schema).lazy()

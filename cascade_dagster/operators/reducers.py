@@ -7,8 +7,8 @@ import math
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -16,8 +16,8 @@ import cloudpickle
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, Schema, Size, empty
-from cascade_dagster.logical.aggregations.base import STATE_BYTES
+from cascade_dagster.frames import Batches, Schema, Size, empty, is_flat
+from cascade_dagster.logical.aggregations.base import STATE_BYTES, Shortcut
 from cascade_dagster.logical.keys import Keys, Order, canonical, sort
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
@@ -36,15 +36,28 @@ class Reducer(ABC):
     @abstractmethod
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame: ...
 
-    def merge(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
+    def merge(self, states: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         return self.partial(states, task)
 
     def finish(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
         return states
 
+    def at_once(self, rows: pl.DataFrame, task: Task, *, are_states: bool) -> pl.DataFrame:
+        """The results, where these are all the rows or states of their keys."""
+        return self.finish((self.merge if are_states else self.partial)(rows, task), task)
+
     def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
         """The states of the rows, or their results, for a reducer that calls no Python."""
         raise NotImplementedError
+
+    def with_shortcuts(self, ruled_out: Collection[str] = ()) -> tuple[Reducer, Sequence[Shortcut]]:
+        """A faster reducer, and what it assumes of its rows. It assumes nothing of the columns that are `ruled_out`."""
+        return self, ()
+
+    @property
+    def key_columns(self) -> Keys:
+        """The columns of its input that tell its groups apart."""
+        return self.keys
 
     @property
     def calls_python(self) -> bool:
@@ -65,10 +78,22 @@ class KeepOne(Reducer):
     keep: Any = "first"
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
-        return sort(rows, self.order).unique(self.keys, keep=self.keep if self.order else "any")
+        if not self.order:
+            return self.query(rows.lazy(), finishes=False).collect()
+        return sort(self._contenders(rows.lazy()).collect(), self.order).unique(self.keys, keep=self.keep)
+
+    def _contenders(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        """Only the rows at a key's extreme of the first sort column, or with a null there, are worth sorting."""
+        first = self.order[0]
+        value, dtype = pl.col(first.column), rows.collect_schema()[first.column]
+        greatest = value.nan_max() if dtype.is_float() else value.max()
+        best = greatest if first.descending == (self.keep == "first") else value.min()
+        return rows.filter((value == best.over(self.keys)).fill_null(True)) if is_flat({"": dtype}) else rows
 
     def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
-        return rows.unique(self.keys)
+        if not self.order:
+            return rows.unique(self.keys)
+        return sort(self._contenders(rows), self.order).unique(self.keys, keep=self.keep)
 
 
 @dataclass(frozen=True)
@@ -87,22 +112,20 @@ class InPython:
     aggregator: str
     state: str
     returns: pl.DataType
-    merges_first: bool = False  # its partial step gets states, not values
 
 
 @dataclass(frozen=True)
 class Aggregating(Reducer):
-    """`distinct` maps further key columns to the columns that they copy, to be counted by a second reducer.
-
-    Each gets rows of its own, in which the other such keys are null, so they add up instead of multiplying.
-    """
+    """`exact` names the results that fail only by overflowing. `whole` is a faster way for all of a key's rows."""
 
     partials: tuple[pl.Expr, ...]
     merges: tuple[pl.Expr, ...]
-    results: Mapping[str, pl.Expr] | None
+    results: Mapping[str, pl.Expr]
     order: Order = ()
     in_python: tuple[InPython, ...] = ()
-    distinct: Mapping[str, str] = field(default_factory=dict)
+    exact: frozenset[str] = frozenset()
+    whole: Aggregating | None = None
+    shortcuts: tuple[Shortcut, ...] = ()
 
     @property
     def calls_python(self) -> bool:
@@ -112,40 +135,46 @@ class Aggregating(Reducer):
     def state_bytes(self) -> int:
         return STATE_BYTES * len(self.partials) if self.keys else 0
 
-    def _partials(self, rows: pl.LazyFrame) -> list[pl.LazyFrame]:
-        rows = rows.with_columns(**{copy: pl.col(name) for copy, name in self.distinct.items()})
-        own = [key for key in self.keys if key not in self.distinct]
-        first, *others = [(*own, copy) for copy in self.distinct] or [self.keys]
-        return [_grouped(rows, first, self.partials), *(rows.select(keys).unique() for keys in others)]
+    def with_shortcuts(self, ruled_out: Collection[str] = ()) -> tuple[Aggregating, Sequence[Shortcut]]:
+        taken = [each for each in self.shortcuts if each.column not in ruled_out]
+        faster = {name: expr.alias(name) for each in taken for name, expr in each.partial.items()}
+        partials = tuple(faster.get(expr.meta.output_name(), expr) for expr in self.partials)
+        whole = self.whole and self.whole.with_shortcuts(ruled_out)[0]
+        return replace(self, partials=partials, whole=whole, shortcuts=()), taken
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
-        first, *others = (each.collect() for each in self._partials(sort(rows, self.order).lazy()))
-        return pl.concat([self._call(first, task, is_partial=True), *others], how="diagonal")
+        reducer, _ = self.with_shortcuts([each.column for each in self.shortcuts if each.load(rows) > 1])
+        states = reducer.query(sort(rows, self.order).lazy(), finishes=False).collect()
+        return self._call(states, task, is_partial=True)
 
-    def merge(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
+    def merge(self, states: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         merged = _grouped(states.lazy(), self.keys, self.merges).collect()
         return self._call(merged, task, is_partial=False).select(states.columns)
 
     def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
-        states = pl.concat(self._partials(rows), how="diagonal")
-        if self.results is None or not finishes:
+        if finishes and self.whole:
+            return self.whole.query(rows, finishes=True)
+        states = _grouped(rows, self.keys, self.partials)
+        if not finishes:
             return states
         schema = rows.collect_schema()
         return states.select(*(canonical(pl.col(key), schema[key]) for key in self.keys), **self.results)
+
+    def at_once(self, rows: pl.DataFrame, task: Task, *, are_states: bool) -> pl.DataFrame:
+        reducer = self if are_states else self.whole or self
+        return Reducer.at_once(reducer, rows, task, are_states=are_states)
 
     def _call(self, groups: pl.DataFrame, task: Task | None, is_partial: bool) -> pl.DataFrame:
         for each in self.in_python:
             states: list[bytes | None] = [None] * groups.height
             if task:
                 aggregator, lists = task.code.functions[each.aggregator], Values(task).of(groups[each.state])
-                step = aggregator.partial if is_partial and not each.merges_first else _merging(aggregator)
+                step = aggregator.partial if is_partial else _merging(aggregator)
                 states = _apply(aggregator, lambda values, step=step: _dumps(step(values)), lists)  # type: ignore[misc]
             groups = groups.with_columns(pl.Series(each.state, states, pl.Binary))
         return groups
 
     def finish(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
-        if self.results is None:
-            return states
         for each in self.in_python:
             aggregator, values = task.code.functions[each.aggregator], Values(task)
             finish, fit = aggregator.finish, values.fitter(each.returns)
@@ -156,6 +185,8 @@ class Aggregating(Reducer):
             try:
                 columns.append(states.select(result.alias(name)).to_series())
             except (pl.exceptions.InvalidOperationError, pl.exceptions.ComputeError):
+                if name not in self.exact:
+                    raise
                 raise CascadeError(
                     f"overflow: a total of {name!r} does not fit in 64 bits (38 digits for decimals)"
                 ) from None
@@ -204,14 +235,14 @@ class Reducing(Operator):
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return self.reducer.query(inputs[0], finishes=isinstance(self, Reduce))
 
-    def chunks(self, task: Task, most_bytes: float = math.inf) -> Iterator[tuple[pl.DataFrame, bool]]:
+    def chunks(self, task: Task, rows: Batches, most_bytes: float = math.inf) -> Iterator[tuple[pl.DataFrame, bool]]:
         """The input in chunks, each with whether it is the last. Python values take several times the room of columns.
 
         Any row may be a group, and many aggregators make its state far wider than the row.
         """
         limit = min(task.hold / 4, 2 * task.batch_bytes) if self.calls_python else task.hold
         most_rows = 1 + task.hold // max(1, self.reducer.state_bytes)
-        for chunk, is_last in chunks(task, task.input(self), min(limit, most_bytes)):
+        for chunk, is_last in chunks(task, rows, min(limit, most_bytes)):
             parts = deque(chunk.iter_slices(most_rows))
             del chunk
             while parts:
@@ -226,24 +257,31 @@ class Combine(Reducing):
 
     is_row_wise: ClassVar[bool] = True
 
+    def source_of(self, column: str) -> str | None:
+        return column if column in self.reducer.keys and column in self.inputs[0].schema else None
+
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(factor=4, most=self.most_bytes)
 
     def batches(self, task: Task) -> Batches:
-        for chunk, _ in self.chunks(task, self.most_bytes):
+        for chunk, _ in self.chunks(task, task.input(self), self.most_bytes):
             yield self.reducer.partial(chunk, task)
 
 
 @node
 class Reduce(Reducing):
-    """Finishes each key, from rows or else from states."""
+    """Finishes each key, from rows or else from states.
+
+    Above a query it has several `shares` of memory, since it works only while the query's own is free.
+    """
 
     from_rows: bool
     expected: float
     always_one_row: bool = False
+    shares: int = 1
 
     def reservation(self, budget: Budget) -> Reservation:
-        return Reservation(factor=5, expected=self.expected)
+        return Reservation(factor=5, expected=self.expected / self.shares)
 
     def after_combining(self, budget: Budget) -> Reduce:
         """The same work, with a first step that can be shared out."""
@@ -253,10 +291,13 @@ class Reduce(Reducing):
         return replace(self, inputs=(combine,), from_rows=False)
 
     def batches(self, task: Task) -> Batches:
-        reducer = self.reducer
+        reducer, rows, task = self.reducer, task.input(self), task.holding(task.hold * self.shares)
         step = reducer.partial if self.from_rows else reducer.merge
-        incoming, state = self.chunks(task), None
+        incoming, state = self.chunks(task, rows), None
         for chunk, is_last in incoming:
+            if is_last and state is None:
+                yield reducer.at_once(chunk, task, are_states=not self.from_rows)
+                return
             reduced = step(chunk, task)
             del chunk
             state = reduced if state is None else reducer.merge(pl.concat([state, reduced]), task)

@@ -6,6 +6,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import field
 from typing import ClassVar
 
 import polars as pl
@@ -75,6 +76,9 @@ class Filter(Evaluating):
     condition: pl.Expr
     lenient: bool = False
 
+    def source_of(self, column: str) -> str | None:
+        return None if self.is_opaque else column
+
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
         try:
             return batch.filter(self.condition.cast(pl.Boolean))
@@ -93,6 +97,9 @@ class Pick(RowWise):
 
     keeps_rows = True
 
+    def source_of(self, column: str) -> str | None:
+        return self.passes[column]
+
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
         return pl.DataFrame([batch.get_column(source).alias(name) for name, source in self.passes.items()])
 
@@ -103,8 +110,12 @@ class Pick(RowWise):
 @node
 class Compute(Evaluating):
     exprs: tuple[pl.Expr, ...]
+    passes: Mapping[str, str] = field(default_factory=dict)
 
     keeps_rows = True
+
+    def source_of(self, column: str) -> str | None:
+        return None if self.is_opaque else self.passes.get(column)
 
     @property
     def added_bytes(self) -> int:

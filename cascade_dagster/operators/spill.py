@@ -39,15 +39,18 @@ def _in_memory(data: bytes) -> InMemory:
     return InMemory(pl.read_ipc_stream(data))
 
 
+def unpinned(frame: pl.DataFrame, size: Size) -> pl.DataFrame:
+    """The batch in a form worth keeping. A few rows of text can keep alive all that they came from."""
+    texts = (column for column in frame if column.dtype in TEXT)
+    pinned = sum(column.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size() for column in texts)
+    is_wasteful = pinned > 2 * size.bytes + MIB / 16 or any(dtype.is_nested() for dtype in frame.dtypes)
+    return compacted(frame) if is_wasteful else frame
+
+
 def _retained(frame: pl.DataFrame, batch_bytes: int) -> tuple[pl.DataFrame, float]:
-    """The batch in a form worth keeping, and its working bytes. A few rows of text can pin all that they came from."""
+    """The batch to keep, and its working bytes."""
     size = Size.of(frame)
-    if size.bytes < batch_bytes / 4:
-        texts = (column for column in frame if column.dtype in TEXT)
-        pinned = sum(column.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size() for column in texts)
-        if pinned > 2 * size.bytes + MIB / 16 or any(dtype.is_nested() for dtype in frame.dtypes):
-            frame = compacted(frame)
-    return frame, size.working + _COLUMN_BYTES * frame.width
+    return unpinned(frame, size) if size.bytes < batch_bytes / 4 else frame, size.working + _COLUMN_BYTES * frame.width
 
 
 def chunks(task: Task, batches: Batches, limit: float) -> Iterator[tuple[pl.DataFrame, bool]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import pickle
 import socket
@@ -69,6 +70,10 @@ class Operator:
 
     def batches(self, task: Task) -> Batches:
         raise NotImplementedError
+
+    def source_of(self, column: str) -> str | None:
+        """The column of its one input, if it only passes that on."""
+        return None
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         """The operator as part of a Polars query."""
@@ -156,12 +161,16 @@ def process_name() -> str:
 
 @dataclass(frozen=True)
 class Assignment:
-    """Which attempt this is, and its memory. With the operator, it is all that travels to a worker."""
+    """Which attempt this is, and its memory. With the operator, it is all that travels to a worker.
+
+    `process_bytes` is how much its process may grow, with all the tasks that share it.
+    """
 
     run: RunContext
     stage: int
     number: int
     hold: int
+    process_bytes: float = 0
 
 
 class Task:
@@ -187,6 +196,11 @@ class Task:
         with self.cleanup:
             if not failed:
                 self.report.trapped += ((name, writer.finish()) for name, writer in self._traps.items())
+
+    def holding(self, hold: int) -> Task:
+        """The same attempt, for an operator with a share of memory of its own."""
+        (same := copy.copy(self)).hold = hold
+        return same
 
     def meter(self, operator: Operator) -> Meter:
         return self.report.meters[operator.tag]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
 from cascade_dagster.frames import Batches, copied_bytes, hidden, runs_of
+from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.keys import Keys, Order, sort
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
@@ -63,8 +65,11 @@ class Window(WholeGroups):
     lists: tuple[pl.Expr, ...]
 
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
-        groups = sort(groups, self.order)
-        rows = groups.with_columns(self.exprs)
+        # The streaming engine is the faster, but for a sort by several columns.
+        is_one_query = len(self.order) == 1 and not self.lists
+        groups = groups if is_one_query else sort(groups, self.order)
+        query = sort(groups.lazy(), self.order if is_one_query else ()).with_columns(self.exprs)
+        rows = query.collect(engine="in-memory" if self.is_opaque else "streaming")
         if not self.lists:
             yield rows
             return
@@ -84,6 +89,13 @@ class AggregateWhole(WholeGroups):
     @property
     def calls_python(self) -> bool:
         return self.reducer.calls_python
+
+    @property
+    def added_bytes(self) -> int:
+        return self.reducer.state_bytes + STATE_BYTES
+
+    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        return self.reducer.query(inputs[0], finishes=True)
 
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
         yield self.reducer.finish(self.reducer.partial(groups, task), task)

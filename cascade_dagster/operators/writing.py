@@ -51,11 +51,17 @@ class WriteBlocks(Writing):
     def batches(self, task: Task) -> Batches:
         writer = task.block_writer()
         for chunk, _ in chunks(task, task.input(self), task.batch_bytes):
+            task.report.ranges.append(_ranges(chunk))
             for block in chunk.iter_slices(self.block_rows or chunk.height):
                 writer.write(block)
         task.report.blocks = writer.finish()
         task.meter(self).rows_out += int(task.report.blocks.size.rows)
         yield from ()
+
+
+def _ranges(rows: pl.DataFrame) -> dict[str, Any]:
+    numbers = (each.to_physical() for each in rows if each.dtype.is_integer() or each.dtype.is_temporal())
+    return {each.name: (each.min(), each.max()) for each in numbers if each.null_count() < len(each)}
 
 
 @node

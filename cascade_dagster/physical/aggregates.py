@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import polars as pl
-
-from cascade_dagster.frames import MIB, Schema, Size, hidden
+from cascade_dagster.frames import MIB, Schema, Size
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.aggregations.base import Steps
-from cascade_dagster.logical.aggregations.counts import CountDistinct
 from cascade_dagster.logical.aggregations.custom import Aggregator
+from cascade_dagster.logical.aggregations.sums import Sum
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.buffers import Buffer
+from cascade_dagster.operators.distinct_counts import CountingValues
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.reducers import Aggregating, Combine, InPython, KeepOne, Reduce, Reducer
 from cascade_dagster.operators.tasks import Operator
@@ -25,7 +23,7 @@ from cascade_dagster.physical import fusion
 from cascade_dagster.physical.builder import SPREAD_ROWS, Build, Builder, Rows, built, total_size
 
 _COMBINE_BYTES = 128 * MIB
-_LEAST_REDUCTION = 0.75
+_MOST_LEFT, _MOST_LEFT_OF_LISTS = 0.5, 0.02  # of the rows, for a partial aggregate to pay
 _FEW_GROUPS = 20_000
 _DOMINANT_SHARE, _DOMINANT_ROWS, _SAMPLED_PLACES = 0.1, 10_000, 8
 
@@ -58,10 +56,10 @@ def reduce(
 ) -> Rows:
     """Runs a reducer with rows brought together `by` some of its keys, reducing before the shuffle where that pays."""
     origin, budget, settings = node.origin, builder.budget, _settings(node, reducer)
-    combines, has_keys = builder.partitioned_on(origin, rows, by) is None, set(reducer.keys) <= rows.schema.keys()
+    combines = builder.partitioned_on(origin, rows, by) is None
     groups, remains = (rows.size.rows, 1.0) if reducer.keys else (1.0, 0.0)
-    is_sampled = combines and reducer.keys and has_keys and rows.size.bytes >= SMALL
-    if sample := builder.sample(origin, rows, reducer.keys) if is_sampled else None:
+    is_sampled = combines and reducer.keys and rows.size.bytes >= SMALL
+    if sample := builder.sample(origin, rows, reducer.key_columns) if is_sampled else None:
         rows, groups = replace(rows, size=sample.size, is_sized=True), sample.distinct_among(sample.size.rows)
         fitting = min(_COMBINE_BYTES, budget.per_task(budget.slots) / 8) / max(rows.size.working, 1)
         chunk_rows = max(1, rows.size.rows * min(fitting, 1 / (rows.tasks or 1)))
@@ -69,25 +67,30 @@ def reduce(
     size, tag = rows.size, builder.tag(origin, role or origin.kind)
     width = size.width + 16 * (len(schema) - len(reducer.keys))
     result, one_row = Size(groups, groups * width), isinstance(node, n.Aggregate) and not reducer.keys
+    state_schema = reducer.state_schema(rows.schema)
+    has_lists = sample and any(dtype.is_nested() for dtype in state_schema.values())
+    barely_reduces = bool(sample) and remains >= (_MOST_LEFT_OF_LISTS if has_lists else _MOST_LEFT)
 
     def build(from_rows: bool, inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Reduce:
         own: dict[str, Any] = settings | {"from_rows": from_rows, "always_one_row": one_row}
-        return Reduce(tag=tag, schema=schema, inputs=inputs, expected=2 * min(result.working, sizes[0].working), **own)
+        # Rows that barely reduce are best taken all at once.
+        expected = sizes[0].working if from_rows and barely_reduces else 2 * min(result.working, sizes[0].working)
+        return Reduce(tag=tag, schema=schema, inputs=inputs, expected=expected, **own)
 
     def partly_reduced(given: Rows) -> Rows:
         left = max(size.rows * remains, groups)
         chunk_bytes = budget.batch_bytes if groups < _FEW_GROUPS else _COMBINE_BYTES  # small ones stay in the caches
-        own: dict[str, Any] = settings | {"schema": reducer.state_schema(given.schema), "most_bytes": chunk_bytes}
-        own["can_fuse"] &= remains < 1  # a query gains nothing where it is not known to reduce
+        own: dict[str, Any] = settings | {"schema": state_schema, "most_bytes": chunk_bytes}
+        # A query gains nothing where it is not known to reduce, or must sort.
+        own["can_fuse"] &= remains < 1 and not getattr(reducer, "order", ())
         states = given.then(Combine, builder.tag(origin, "partial"), Size(left, left * width), **own)
         return replace(states, is_sized=remains < 1)
 
-    needs_no_shuffle = (
-        builder.partitions is None
-        and not (reducer.calls_python or rows.calls_python)
-        and builder.may_gather(size)
-        and set(by) <= rows.schema.keys()  # in case it is shuffled after all
-    )
+    # The values of one counted column can be routed as they are. Those of several must first get rows of their own.
+    by_rows = reducer.key_columns if len(set(by) - rows.schema.keys()) == 1 else by
+    can_route_rows = set(by_rows) <= rows.schema.keys()
+    in_python = reducer.calls_python or rows.calls_python
+    needs_no_shuffle = builder.partitions is None and not in_python and builder.may_gather(size) and can_route_rows
     may_fuse = combines and needs_no_shuffle and groups < size.rows / 4 and "one_query" not in builder.disabled
     if may_fuse and (operator := fusion.alone((states := partly_reduced(rows)).operator, result, budget)):
         builder.note(origin, "aggregated as it is read", f"about {groups:,.0f} groups fit the budget")
@@ -97,15 +100,17 @@ def reduce(
     is_whole = (
         needs_no_shuffle
         and remains > 0.1
-        and builder.fits(replace(build(True, (rows.operator,), [size]), expected=size.working))
+        and builder.holds_in_one_task(replace(build(True, (rows.operator,), [size]), expected=size.working), size)
     )
-    combines = combines and not is_whole and not (sample and remains >= _LEAST_REDUCTION)
+    combines = combines and not is_whole and not (barely_reduces and can_route_rows)
     if sample:
         chosen = "partly aggregated first" if combines else "not partly aggregated"
         builder.note(origin, chosen, f"about {groups:,.0f} groups; {remains:.0%} of the rows would remain")
     if combines:
         rows = partly_reduced(builder.spread(origin, rows) if reducer.calls_python else rows)
-    return replace(_grouped(builder, node, [rows], [by], partial(build, not combines), by), size=result)
+    by = by if combines else by_rows
+    kept = [key for key in by if key in schema]
+    return replace(_grouped(builder, node, [rows], [by], partial(build, not combines), kept), size=result)
 
 
 def plan_unique(builder: Builder, node: n.Unique, rows: Rows) -> Rows:
@@ -133,32 +138,36 @@ def plan_buffer(builder: Builder, node: n.Buffer, inputs: Sequence[Rows]) -> Row
 
 
 def plan_aggregate(builder: Builder, node: n.Aggregate, rows: Rows) -> Rows:
-    if any(
-        node.steps[name].merge is None and not isinstance(each, CountDistinct)
-        for name, each in node.aggregations.items()
-    ):
-        own = {"keys": node.keys, "reducer": _reducer(builder, node, node.steps), "is_opaque": node.observes_rows}
-        build = _holding(AggregateWhole, builder.tag(node.origin, "aggregate whole groups"), node, **own)
-        return _grouped(builder, node, [rows], [node.keys], build, node.keys)
+    if node.needs_whole_groups:
+        return _grouped(builder, node, [rows], [node.keys], _whole_groups(builder, node), node.keys)
     first, *rest = _reducers(builder, node)
-    if not rest:
+    if not isinstance(first, CountingValues):
         return reduce(builder, node, rows, first, node.schema, node.keys)
     by = node.keys if node.keys and not _has_dominant_key(builder, node, rows) else first.keys
-    values = reduce(builder, node, rows, first, first.state_schema(rows.schema), by, role="distinct values")
-    if by != node.keys or values.partitioning is None:
+    values = reduce(builder, node, rows, first, first.result_schema(rows.schema), by, role="distinct values")
+    if by != node.keys:
         return reduce(builder, node, values, rest[0], node.schema, node.keys)
     return _in_place(builder, node, values, rest[0], node.schema, node.origin.kind)
 
 
-def aggregate_in_place(builder: Builder, node: n.Aggregate, rows: Rows) -> Rows:
-    """For rows that are in one task."""
-    *before, last = _reducers(builder, node)
-    for reducer in before:
-        rows = _in_place(builder, node, rows, reducer, reducer.state_schema(rows.schema), "distinct values")
-    return _in_place(builder, node, rows, last, node.schema, node.origin.kind)
+def _whole_groups(builder: Builder, node: n.Aggregate) -> Build:
+    own = {"keys": node.keys, "reducer": _reducer(builder, node, at_once=True), "is_opaque": node.observes_rows}
+    return _holding(AggregateWhole, builder.tag(node.origin, "aggregate whole groups"), node, **own)
 
 
-def _in_place(builder: Builder, node: n.Aggregate, rows: Rows, reducer: Reducer, schema: Schema, role: str) -> Rows:
+def in_one_task(builder: Builder, node: n.Aggregate | n.Unique, rows: Rows) -> Rows:
+    """For rows that are there already."""
+    if isinstance(node, n.Unique):
+        return _in_place(builder, node, rows, KeepOne(node.keys, node.order, node.keep), node.schema, node.origin.kind)
+    if node.needs_whole_groups:
+        return built(_whole_groups(builder, node), [rows], 1)
+    first, *rest = _reducers(builder, node)
+    if isinstance(first, CountingValues):
+        rows = _in_place(builder, node, rows, first, first.result_schema(rows.schema), "distinct values")
+    return _in_place(builder, node, rows, (first, *rest)[-1], node.schema, node.origin.kind)
+
+
+def _in_place(builder: Builder, node: n.Node, rows: Rows, reducer: Reducer, schema: Schema, role: str) -> Rows:
     own = {"schema": schema, "from_rows": True, "expected": 0, "always_one_row": not reducer.keys}
     return rows.then(
         Reduce, builder.tag(node.origin, role), rows.size, rows.partitioning, **own | _settings(node, reducer)
@@ -166,27 +175,18 @@ def _in_place(builder: Builder, node: n.Aggregate, rows: Rows, reducer: Reducer,
 
 
 def _reducers(builder: Builder, node: n.Aggregate) -> list[Reducer]:
-    """One, or for distinct counts two: grouping by the values too leaves a row for each, which the second counts."""
-    steps = node.steps
-    counted = {name: str(each.column) for name, each in node.aggregations.items() if isinstance(each, CountDistinct)}
-    if not counted:  # without steps, every aggregator was pruned
-        return [_reducer(builder, node, steps) if steps else KeepOne(node.keys)]
-    copies = {hidden(f"distinct_{column}"): column for column in counted.values()}
-    others = _reducer(builder, node, {name: each for name, each in steps.items() if name not in counted})
-    counts = {name: pl.col(hidden(f"distinct_{column}")).count().cast(pl.Int64) for name, column in counted.items()}
-    states = {name: hidden(f"count_{name}") for name in counted}
-    second = replace(
-        others,
-        partials=(*others.merges, *(count.alias(states[name]) for name, count in counts.items())),
-        merges=(*others.merges, *(pl.col(state).sum() for state in states.values())),
-        results={name: pl.col(states[name]) if name in counted else each.finish for name, each in steps.items()},
-        order=(),
-        in_python=tuple(replace(each, merges_first=True) for each in others.in_python),
-    )
-    return [replace(others, keys=(*node.keys, *copies), results=None, distinct=copies), second]
+    """One, or for distinct counts two."""
+    if not node.steps:  # every aggregator was pruned
+        return [KeepOne(node.keys)]
+    reducer = _reducer(builder, node, at_once=False)
+    if counted := {state: column for steps in node.steps.values() for state, column in steps.distinct.items()}:
+        return [first := CountingValues.of(reducer, counted), first.second_step()]
+    has_faster_way = any(steps.whole for steps in node.steps.values())
+    return [replace(reducer, whole=_reducer(builder, node, at_once=True)) if has_faster_way else reducer]
 
 
-def _reducer(builder: Builder, node: n.Aggregate, steps: Mapping[str, Steps]) -> Aggregating:
+def _reducer(builder: Builder, node: n.Aggregate, *, at_once: bool) -> Aggregating:
+    steps = {name: each.at_once if at_once else each for name, each in node.steps.items()}
     return Aggregating(
         keys=node.keys,
         partials=tuple(expr for each in steps.values() for expr in each.partial),
@@ -198,6 +198,8 @@ def _reducer(builder: Builder, node: n.Aggregate, steps: Mapping[str, Steps]) ->
             for name, each in steps.items()
             if isinstance(node.aggregations[name], Aggregator)
         ),
+        shortcuts=tuple(shortcut for each in steps.values() for shortcut in each.shortcuts),
+        exact=frozenset(name for name, each in node.aggregations.items() if isinstance(each, Sum)),
     )
 
 
@@ -207,6 +209,7 @@ def _has_dominant_key(builder: Builder, node: n.Aggregate, rows: Rows) -> bool:
         return False
     sample = builder.sample(node.origin, rows, node.keys, _SAMPLED_PLACES)
     share = sample.commonest_share if sample else 0
-    if dominates := bool(sample and share >= _DOMINANT_SHARE and share * sample.size.rows >= _DOMINANT_ROWS):
+    most = share * sample.size.rows if sample else 0
+    if dominates := most >= _DOMINANT_ROWS * (1 if share >= _DOMINANT_SHARE else 10):
         builder.note(node.origin, "distinct values split by value", f"one key has about {share:.0%} of the rows")
     return dominates

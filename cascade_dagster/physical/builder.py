@@ -8,7 +8,7 @@ from typing import Any
 
 from cascade_dagster.errors import Origin
 from cascade_dagster.frames import MIB, Schema, Size
-from cascade_dagster.logical.keys import Keys, Order
+from cascade_dagster.logical.keys import Keys, Order, SortKey
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.meters import Tag
@@ -16,12 +16,13 @@ from cascade_dagster.operators.reading import Gather, Read
 from cascade_dagster.operators.sampling import TakeSample
 from cascade_dagster.operators.tasks import Operator, SideInput, substituted
 from cascade_dagster.operators.writing import WRITER, WriteBlocks
-from cascade_dagster.physical.cutting import StageGraph
+from cascade_dagster.physical.cutting import StageGraph, partition_count
 from cascade_dagster.physical.distribution import Partitioning
 from cascade_dagster.physical.nodes import Divided, Exchange, ReadStage, Union
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.stages import Choice, Kind, Stage
 from cascade_dagster.physical.statistics import Measured, Sample, Statistics
+from cascade_dagster.physical.stored_order import Bounded
 from cascade_dagster.runners.code import function_key
 from cascade_dagster.shuffle.blocks import Blocks
 
@@ -32,6 +33,7 @@ SPREAD_ROWS = 2000
 """From here on, a Python stage is worth spreading over the workers."""
 
 _TASK_BYTES = 256 * MIB
+_MOST_GATHERED = 256 * MIB  # past this, partitions that stay in the processor's caches make up for their shuffle
 _ONE_TASK_BYTES = 4 * MIB
 
 
@@ -105,6 +107,7 @@ class Builder:
         self.statistics, self.options, self.next_tag = statistics, options, next_tag
         self.budget, self.partitions, self.disabled = options.budget, options.partitions, options.disabled
         self.graph, self.choices = StageGraph(options, statistics.stages), list[Choice]()
+        self._samples: dict[Operator, Sample | None] = {}
 
     def tag(self, origin: Origin, role: str) -> Tag:
         self.next_tag += 1
@@ -125,8 +128,8 @@ class Builder:
             return 1
         return self.budget.in_rounds(size.bytes / _TASK_BYTES, 1 if size.bytes < 16 * SMALL else 2)
 
-    def reading(self, read: Read, size: Size, tasks: int, *, by_bucket: bool = False) -> Rows:
-        divided = Divided(tag=read.tag, schema=read.schema, inputs=(read,), tasks=tasks, by_bucket=by_bucket)
+    def reading(self, read: Read, size: Size, tasks: int, **settings: Any) -> Rows:
+        divided = Divided(tag=read.tag, schema=read.schema, inputs=(read,), tasks=tasks, **settings)
         return Rows(divided, size, tasks, is_sized=True, can_run_again=read.is_repeatable)
 
     def union(self, origin: Origin, inputs: Sequence[Rows]) -> Rows:
@@ -173,11 +176,14 @@ class Builder:
             return None
         sampler = rows.then(TakeSample, self.tag(origin, "sample"), keys=keys, places=places, keeps_keys=keeps_keys)
         measured = self.measured(self.graph.add(Kind.SAMPLE, sampler.operator))
-        return measured.sample if measured else None
+        self._samples[rows.operator] = measured.sample if measured else None
+        return self._samples[rows.operator]
 
     def sized(self, origin: Origin, rows: Rows) -> Rows:
         """With a sample's estimate in place of a guess, where that could matter."""
-        sample = None if rows.is_sized or rows.size.bytes < SMALL else self.sample(origin, rows)
+        if rows.is_sized or rows.size.working < SMALL:
+            return rows
+        sample = self._samples[rows.operator] if rows.operator in self._samples else self.sample(origin, rows)
         return rows if sample is None else replace(rows, size=sample.size, is_sized=True)
 
     def spread(self, origin: Origin, rows: Rows) -> Rows:
@@ -190,6 +196,9 @@ class Builder:
         """Whether none of a task's operators is expected to spill, even with a writer after them."""
         reservations = [*operator.reservations(self.budget), WRITER]
         return max(each.expected for each in reservations) <= self.budget.hold(reservations, tasks)
+
+    def holds_in_one_task(self, operator: Operator, size: Size) -> bool:
+        return self.may_gather(size) and size.bytes < _MOST_GATHERED and self.fits(operator)
 
     def may_gather(self, size: Size) -> bool:
         """Whether one task may do all the work. On a cluster it would have one core of many."""
@@ -241,11 +250,14 @@ class Builder:
             self.note(origin, "MultiGroupBy", "an input is already on its way through a shuffle on this key")
         elif self.partitions is None and not must_spread:
             inputs = [self.sized(origin, rows) for rows in inputs]
-            if self._fit_in_memory(origin, inputs, build):
+            if any(rows.calls_python for rows in inputs) and self._fit_in_memory(origin, inputs, build):
                 inputs = [self.stored(origin, rows) if rows.calls_python else rows for rows in inputs]
             if self._fit_in_memory(origin, inputs, build):
                 self.note(origin, "in memory, no shuffle", f"about {total_size(inputs)} fit the budget")
                 return built(build, [self.in_one_task(origin, rows) for rows in inputs], 1), [None] * len(inputs)
+
+            if len(inputs) == 1 and (ranged := self._by_stored_range(origin, inputs[0], keys[0], build)):
+                return built(build, [ranged], ranged.tasks), [None]
 
         order, routed = tuple(range(len(keys[0]))) if order is None else order, []
         for rows, own, own_order in zip(inputs, keys, orders, strict=True):
@@ -254,6 +266,18 @@ class Builder:
             else:
                 routed.append(self.exchange(origin, self.sized(origin, rows), tuple(own[each] for each in order)))
         return built(build, routed, None), [rows.partitioning for rows in routed]
+
+    def _by_stored_range(self, origin: Origin, rows: Rows, keys: Keys, build: Build) -> Rows | None:
+        count = partition_count(self.budget, replace(built(build, [rows], None).operator, inputs=()), rows.size.bytes)
+        return next(filter(None, (self.in_stored_ranges(origin, rows, SortKey(key), count) for key in keys)), None)
+
+    def in_stored_ranges(self, origin: Origin, rows: Rows, key: SortKey, count: int) -> Rows | None:
+        """With a range of the key in each of about so many tasks, if the files are already in its order."""
+        bounded = None if "stored_order" in self.disabled else Bounded.of(rows.operator, key.column)
+        if not (found := bounded and bounded.in_ranges(count, descending=key.descending)):
+            return None
+        self.note(origin, "no shuffle", f"the files are in order of {key.column!r}, so each task reads a range of it")
+        return replace(rows, operator=found[0], tasks=found[1], can_run_again=False)
 
     def _by_bucket(self, inputs: Sequence[Rows], claims: Sequence[Partitioning | None], build: Build) -> Rows | None:
         counts = {claim and claim.buckets for claim in claims}
@@ -265,7 +289,7 @@ class Builder:
 
     def _fit_in_memory(self, origin: Origin, inputs: Sequence[Rows], build: Build) -> bool:
         gathered = built(build, [self.in_one_task(origin, rows) for rows in inputs], 1)
-        return self.may_gather(gathered.size) and self.fits(gathered.operator)
+        return self.holds_in_one_task(gathered.operator, gathered.size)
 
 
 def built(build: Build, inputs: Sequence[Rows], tasks: int | None) -> Rows:

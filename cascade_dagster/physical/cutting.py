@@ -56,7 +56,7 @@ class StageGraph:
         """Adds the stage, after the shuffles that it reads."""
         pipelines = tuple(substituted(each, self._reading_shuffle) for each in pipelines)
         if kind is not Kind.SAMPLE and "one_query" not in self.options.disabled:
-            pipelines = tuple(map(fused, pipelines))
+            pipelines = tuple(fused(each, self.options.budget) for each in pipelines)
         operators = [operator for pipeline in pipelines for operator in pipeline.tree()]
         inputs = tuple(dict.fromkeys(source for operator in operators for source in _sources(operator)))
         shape = " ".join(f"{type(each).__name__} {each.tag.number}" for each in operators)

@@ -10,14 +10,15 @@ from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.graph import Roots, inputs_first, use_counts
 from cascade_dagster.logical.keys import equal_means_identical
 from cascade_dagster.operators.budget import SMALL, Budget, Reservation
-from cascade_dagster.operators.fused import LONG_TEXT, QUERY_SHARE, STATE_SHARE, Fused
+from cascade_dagster.operators.fused import QUERY_SHARE, STATE_SHARE, Fused
 from cascade_dagster.operators.joins import HashJoin
+from cascade_dagster.operators.queries import LONG_TEXT
 from cascade_dagster.operators.reading import ReadFiles, first_read
-from cascade_dagster.operators.reducers import Combine
+from cascade_dagster.operators.reducers import Combine, Reduce
 from cascade_dagster.operators.rowwise import Filter
 from cascade_dagster.operators.tasks import Operator, substituted
 from cascade_dagster.operators.writing import WRITER
-from cascade_dagster.physical.nodes import Divided
+from cascade_dagster.physical.nodes import in_fewer_tasks, undivided
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.statistics import Statistics
 
@@ -25,6 +26,7 @@ WORTH_IT_FROM = SMALL
 """Smaller sources are fast enough batch by batch, where each operator can report its own rows."""
 
 _FINISHING = (Reservation(factor=5), WRITER)  # what follows a partial aggregate in its task
+_SHARES_ABOVE_A_QUERY = 3
 _HEADROOM = 3  # a hash table doubles as it grows, and its result is built beside it
 _POLARS_OWN = 256 * MIB
 
@@ -43,16 +45,26 @@ def can_fuse(node: n.Node) -> bool:
         case n.Aggregate():
             return not any(steps.ordered for steps in node.steps.values())
         case n.Unique():
-            return not node.order
+            return len(node.order) < 2
     return isinstance(node, n.Scan | n.TableSource | n.Filter | n.Pick | n.Merge)
 
 
-def fused(pipeline: Operator) -> Operator:
-    return substituted(pipeline, _as_query)
+def fused(pipeline: Operator, budget: Budget) -> Operator:
+    """Each query builds its hash tables anew. Polars shares one machine's cores out, so there few tasks are enough."""
+    may_be_few = budget.is_one_machine and not any(each.calls_python for each in pipeline.tree())
+
+    def as_query(top: Operator) -> Operator | None:
+        query = _as_query(top)
+        if isinstance(top, Reduce) and isinstance(top.inputs[0], Combine) and (below := as_query(top.inputs[0])):
+            return replace(top, inputs=(below,), shares=_SHARES_ABOVE_A_QUERY)
+        joins = query and may_be_few and any(isinstance(each, HashJoin) for each in top.tree())
+        return in_fewer_tasks(query, budget.slots) if query and joins else query
+
+    return substituted(pipeline, as_query)
 
 
 def _as_query(top: Operator) -> Fused | None:
-    """For a run above a large scan, if it filters or ends in a partial aggregate."""
+    """For a run above a large scan, if it filters, joins or ends in a partial aggregate."""
     if isinstance(top, Fused):
         return top
     run = [top]
@@ -60,8 +72,7 @@ def _as_query(top: Operator) -> Fused | None:
         run.append(run[-1].inputs[0])
     if not (isinstance(scan := run[-1], ReadFiles) and scan.can_fuse and scan.size.bytes >= WORTH_IT_FROM):
         return None
-    filters = any(isinstance(each, Filter) for each in run) and not any(isinstance(each, HashJoin) for each in run)
-    if not (filters or isinstance(top, Combine)):
+    if not any(isinstance(each, Filter | HashJoin | Combine) for each in run):
         return None
     return Fused(tag=top.tag.but("one query"), schema=top.schema, inputs=(top,))
 
@@ -74,7 +85,7 @@ def alone(combine: Operator, states: Size, budget: Budget) -> Operator | None:
     scan = first_read(combine)
     if states.working > own * STATE_SHARE or max(query.cost(part.size) for part in scan.parts) > own * QUERY_SHARE:
         return None
-    return substituted(combine, lambda e: replace(e, tasks=1, by_bucket=False) if isinstance(e, Divided) else None)
+    return undivided(combine)
 
 
 def room(budget: Budget) -> float:
@@ -93,7 +104,7 @@ def whole_queries(roots: Roots, statistics: Statistics, options: Options) -> dic
     if sum(each.size.bytes for each in statistics.sources.values()) < WORTH_IT_FROM:
         return {}
     uses, found, joined = use_counts(roots), dict[n.Node, Size](), set[n.Node]()
-    aggregates = [node for node in inputs_first(roots.values()) if isinstance(node, n.Aggregate)]
+    aggregates = [node for node in inputs_first(roots.values()) if isinstance(node, n.Aggregate | n.Unique)]
     sizes: dict[n.Node, Size] = {}
     added: dict[n.Node, float] = {}  # bytes beyond the sources; above a join they are unknown, and watched instead
     for node in inputs_first(aggregates):
@@ -119,11 +130,13 @@ def whole_queries(roots: Roots, statistics: Statistics, options: Options) -> dic
 def _suits_one_task(node: n.Node, statistics: Statistics) -> bool:
     if isinstance(node, n.Scan) and (node.snapshot.buckets or not statistics.sources[node].can_scan):
         return False
-    return can_fuse(node) and not isinstance(node, n.Unique) and getattr(node, "strategy", "auto") == "auto"
+    return can_fuse(node) and getattr(node, "strategy", "auto") == "auto"
 
 
 def _added_bytes(node: n.Node) -> int:
     """The most that the node adds to memory for each row that reaches it. Any row may be a group of its own."""
     if isinstance(node, n.Aggregate) and node.keys:
-        return STATE_BYTES * (1 + sum(len(steps.partial) for steps in node.steps.values()))
+        return STATE_BYTES * (1 + sum(len(steps.partial) + 4 * len(steps.distinct) for steps in node.steps.values()))
+    if isinstance(node, n.Unique):
+        return 2 * STATE_BYTES
     return typical_width(node.made) if isinstance(node, n.Compute) else 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from cascade_dagster.frames import Size
+from cascade_dagster.frames import TEXT, Size
 from cascade_dagster.logical.nodes import Join
 from cascade_dagster.operators import bloom
 from cascade_dagster.operators.budget import SMALL
@@ -22,12 +22,16 @@ from cascade_dagster.physical.builder import Builder, Rows, built
 from cascade_dagster.physical.distribution import Partitioning
 from cascade_dagster.physical.fusion import can_fuse
 from cascade_dagster.physical.nodes import ReadStage
+from cascade_dagster.physical.sieves import Sieve
 from cascade_dagster.physical.stages import Kind
+from cascade_dagster.physical.stored_order import Bounded
 
 _SIDES = ("left", "right")
 _BLOOM_PAYS_FROM = 5  # times as many rows on the large side
 _SIFTS_FROM = 20_000
 _WORTH_MEASURING = 4  # times too large, by a guess
+_MOST_REBUILT = 6 * SMALL
+_MOST_SIEVED = 0.5  # of the rows that pass
 _NULL_SHARE, _NULL_ROWS = 0.05, 1000
 
 
@@ -39,6 +43,33 @@ def join_in_place(builder: Builder, node: Join, sides: list[Rows]) -> Rows:
     """For sides that are in one task."""
     join = _Join(builder, node, sides)
     return replace(built(join.co_group, sides, 1), size=join.output_size())
+
+
+def sieved(builder: Builder, sieve: Sieve, inputs: Sequence[Rows], source: Rows) -> tuple[Rows | None, Rows]:
+    """The sieve's input, thinned, if that pays; and the source, which is stored if its keys may be needed."""
+    origin, keys, rows = sieve.semi_join.origin, sieve.semi_join.inputs[1].schema, inputs[sieve.side]
+    if rows.size.bytes < SMALL or (source.is_exchanged and builder.partitioned_on(origin, source, tuple(keys))):
+        return None, source
+
+    def joining(given: Rows) -> _Join:
+        width = given.size.width if any(dtype in TEXT or dtype.is_nested() for dtype in keys.values()) else 16
+        return _Join(
+            builder, sieve.semi_join, [rows, replace(given, size=Size(given.size.rows, given.size.rows * width))]
+        )
+
+    rows, source = builder.sized(origin, rows), builder.sized(origin, source)
+    if sieve.is_below_join and builder.sized(origin, inputs[1 - sieve.side]).size.rows <= source.size.rows:
+        return None, source  # that join is the cheaper, so it goes first
+    if not joining(source).worth_holding(1, 1 if source.is_sized else _WORTH_MEASURING):
+        return None, source
+    join = joining(source := builder.stored(origin, source))
+    if not join.worth_holding(1) or source.size.rows > rows.size.rows:
+        return None, source
+    thinned = builder.sized(origin, join.holding(1, Role.SIEVE))
+    if thinned.size.rows > _MOST_SIEVED * rows.size.rows if thinned.is_sized else not sieve.is_filtered:
+        return None, source
+    builder.note(origin, "keys passed down", f"the {source.size.rows:,.0f} of one side thin the other early")
+    return thinned, source
 
 
 class _Join:
@@ -98,11 +129,17 @@ class _Join:
         budget = self.builder.budget
         return budget.shared_limit - sum(each.fixed for each in probe.operator.reservations(budget))
 
-    def _worth_holding(self, side: int, slack: float = 1) -> bool:
+    def worth_holding(self, side: int, slack: float = 1) -> bool:
         """Each task builds its own hash table, which pays only for a side that is small, or much the smaller."""
         size, other = self.sides[side].size, self.sides[1 - side]
         much_smaller = size.rows * 2 * self.builder.budget.slots <= other.size.rows * slack
+        beats_a_shuffle = (
+            size.working <= _MOST_REBUILT * slack
+            and size.rows * self.builder.budget.slots <= 2 * (size.rows + other.size.rows) * slack
+            and not (self._is_on_key(1 - side) or self.builder.partitions)
+        )
         pays = not self.is_auto or size.working <= SMALL * slack or much_smaller or not self.node.keys[0]
+        pays |= beats_a_shuffle
         return pays and replica_cost(size) <= self._room(other) * slack
 
     def _hash_join(self) -> Rows | None:
@@ -122,34 +159,51 @@ class _Join:
             size, other = self.sides[side].size, self.sides[1 - side].size
             if self.is_auto and self._is_in_memory(side) and size.working > SMALL and size.rows * 2 > other.rows:
                 break
-            if self._worth_holding(side, 1.25 if self.sides[side].is_sized else _WORTH_MEASURING):
+            if self.worth_holding(side, 1.25 if self.sides[side].is_sized else _WORTH_MEASURING):
                 self.sides[side] = self.builder.stored(self.origin, self.sides[side])
-                if self._worth_holding(side):
-                    return self._holding(side)
+                if self.worth_holding(side):
+                    is_key_set = self.node.only_filters and self.node.where is None
+                    reason = f"the {_SIDES[side]} side fits: {self.sides[side].size}"
+                    self._note("key set, map only" if is_key_set else "HashJoin", reason)
+                    return self.holding(side, Role.KEY_SET_FILTER if is_key_set else "hash join")
         if not self.is_auto:
             why = f"its {_SIDES[sound[0]]} side ({self.sides[sound[0]].size}) does not fit a task" if sound else ""
             self._note("CoGroup, not a HashJoin", why or "a full join needs every task's matches", contradicted=True)
         return None
 
-    def _holding(self, side: int) -> Rows:
-        held, probe, node = self.sides[side], self.sides[1 - side], self.node
-        is_key_set = node.only_filters and node.where is None
-        self._note("key set, map only" if is_key_set else "HashJoin", f"the {_SIDES[side]} side fits: {held.size}")
+    def holding(self, side: int, role: str) -> Rows:
+        held, node = self.sides[side], self.node
+        side_input = self.builder.side_input(self.origin, held)
+        probe = self._within_held_ranges(side, side_input)
         # A hash table of this size misses the processor's caches, and a Bloom filter of its keys does not.
         sifts = _SIFTS_FROM < held.size.rows < probe.size.rows / (4 * _BLOOM_PAYS_FROM) and bool(node.keys[0])
         passes = {name: name for name in probe.schema if name in node.schema}
         return probe.then(
             HashJoin,
-            self._tag(Role.KEY_SET_FILTER if is_key_set else "hash join"),
+            self._tag(role),
             self.output_size(),
             probe.partitioning and probe.partitioning.through(passes),
             schema=node.schema,
             spec=self.spec,
             held_side=side,
-            side_input=self.builder.side_input(self.origin, held),
+            side_input=side_input,
             sifts=sifts and not self.spec.unmatched[1 - side] and "bloom" not in self.builder.disabled,
-            can_fuse=held.size.working <= SMALL and not is_key_set and can_fuse(node),
+            can_fuse=can_fuse(node),
         )
+
+    def _within_held_ranges(self, side: int, held: SideInput) -> Rows:
+        """The other side, without the splits whose keys are all below or above the held ones."""
+        probe, measured = self.sides[1 - side], self.builder.statistics.stages.get(held.source or "")
+        needs_all = self.spec.unmatched[1 - side] or self.node.nulls_equal or "pass_keys" in self.builder.disabled
+        if needs_all or not measured or probe.size.bytes < SMALL:
+            return probe
+        for own, theirs in zip(self.node.keys[side], self.node.keys[1 - side], strict=True):
+            if own in measured.ranges and (bounded := Bounded.of(probe.operator, theirs)):
+                operator, skipped = bounded.within(*measured.ranges[own])
+                if skipped.rows:
+                    self._note(f"skips {skipped.rows:,.0f} rows", "their row groups hold none of the other side's keys")
+                    probe = replace(probe, operator=operator)
+        return probe
 
     def _thin_large_side(self) -> None:
         """Rows can be dropped only from a side whose unmatched rows the join does not want."""

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import polars as pl
+
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.reading import Read, heaviest
-from cascade_dagster.operators.tasks import Operator
+from cascade_dagster.operators.tasks import Operator, substituted
 from cascade_dagster.shuffle.routing import ByRange
+from cascade_dagster.storage.formats.base import Bounds
 
 
 @node
@@ -42,16 +49,40 @@ class Union(Planned):
         return heaviest(self.inputs, budget)
 
 
+class KeyRange(NamedTuple):
+    """The places of the parts that hold a range's rows, and the test that leaves only those, if they hold others."""
+
+    parts: tuple[int, ...]
+    test: pl.Expr | None
+
+
 @node
 class Divided(Planned):
-    """Its input reads a whole source, which is dealt out to at most this many `tasks`, or to one for each bucket."""
+    """Its input reads a whole source, which is dealt out to at most this many `tasks`.
+
+    Or there is a task for each bucket, or for each of its `ranges`. `bounds` gives a column's for each of the parts.
+    """
 
     tasks: int
     by_bucket: bool = False
+    ranges: tuple[KeyRange, ...] = ()
+    bounds: Callable[[str], Sequence[Bounds | None]] | None = None
 
     is_row_wise = True
     keeps_rows = True
     can_fuse: bool = True
+
+
+def in_fewer_tasks(pipeline: Operator, most: int) -> Operator:
+    def fewer(each: Operator) -> Operator | None:
+        return replace(each, tasks=min(each.tasks, most)) if isinstance(each, Divided) and not each.by_bucket else None
+
+    return substituted(pipeline, fewer)
+
+
+def undivided(pipeline: Operator) -> Operator:
+    """With each source in one task."""
+    return substituted(pipeline, lambda e: replace(e, tasks=1, by_bucket=False) if isinstance(e, Divided) else None)
 
 
 @node

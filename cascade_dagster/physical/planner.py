@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from cascade_dagster.operators.reading import Read, ReadFiles
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.traps import ObjectsAsText
 from cascade_dagster.operators.writing import Drain, WriteOutput
-from cascade_dagster.physical import aggregates, fusion, joins, sorts
+from cascade_dagster.physical import aggregates, fusion, joins, sieves, sorts
 from cascade_dagster.physical.builder import SPREAD_ROWS, Builder, Rows
 from cascade_dagster.physical.distribution import Partitioning
 from cascade_dagster.physical.options import Options
@@ -47,18 +47,20 @@ def plan(
 ) -> PhysicalPlan:
     """A root without a target runs only for its traps."""
     builder, uses, planned = Builder(statistics, options, first_tag), use_counts(roots), dict[n.Node, Rows]()
-    whole = fusion.whole_queries(roots, statistics, options)
-    for node in inputs_first(roots.values(), stop=whole.__contains__):
+    whole, found = fusion.whole_queries(roots, statistics, options), sieves.find(roots, statistics, options)
+    sieved_for: set[n.Node] = set()
+    for node in _sources_first(roots.values(), found, stop=whole.__contains__):
         builder.graph.logic = statistics.digests[node]
         with node.origin.blame():
             if node in whole:
-                rows = _as_one_query(builder, node, whole[node])
+                rows = _as_one_query(builder, node, whole[node], found)
             else:
-                rows = _strategy(
-                    builder, node, _with_checked_keys(builder, node, [planned[each] for each in node.inputs])
-                )
+                inputs = _sieved_inputs(builder, node, planned, found.get(node, ()), sieved_for)
+                rows = _strategy(builder, node, _with_checked_keys(builder, node, inputs))
             is_shared = uses[node] > 1 and (node.inputs or node.trap)  # stored, so that it is computed once
-            planned[node] = builder.stored(node.origin, rows) if is_shared or rows.depth > _DEEPEST else rows
+            is_followed = node in whole and node not in roots.values()  # by operators that need the query's memory
+            is_stored = is_shared or is_followed or rows.depth > _DEEPEST
+            planned[node] = builder.stored(node.origin, rows) if is_stored else rows
     writes = {}
     for name, root in roots.items():
         builder.graph.logic = statistics.digests[root]
@@ -68,6 +70,30 @@ def plan(
             builder.graph.add(Kind.WRITE, planned[root].then(Drain, builder.tag(root.origin, "for its trap")).operator)
     sizes = {name: planned[root].size for name, root in roots.items()}
     return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, builder.next_tag)
+
+
+def _sources_first(
+    roots: Iterable[n.Node], found: sieves.Sieves, stop: Callable[[n.Node], bool] = lambda node: False
+) -> list[n.Node]:
+    """Each node after its inputs, and after the sources of their sieves."""
+    return inputs_first(roots, stop, before=lambda node: [sieve.source for sieve in found.get(node, ())])
+
+
+def _sieved_inputs(
+    builder: Builder, node: n.Node, planned: dict[n.Node, Rows], own: Sequence[sieves.Sieve], sieved_for: set[n.Node]
+) -> list[Rows]:
+    """`sieved_for` has the joins whose keys have been passed down already."""
+    thinned: dict[int, Rows] = {}
+
+    def inputs() -> list[Rows]:
+        return [thinned.get(side, planned[child]) for side, child in enumerate(node.inputs)]
+
+    for sieve in [each for each in own if each.join not in sieved_for]:
+        rows, planned[sieve.source] = joins.sieved(builder, sieve, inputs(), planned[sieve.source])
+        if rows:
+            thinned[sieve.side] = rows
+            sieved_for.add(sieve.join)
+    return inputs()
 
 
 def _write(builder: Builder, rows: Rows, target: Target) -> list[Stage]:
@@ -117,15 +143,22 @@ def _strategy(builder: Builder, node: n.Node, inputs: Sequence[Rows]) -> Rows:
     return _row_wise(builder, node, inputs[0])
 
 
-def _as_one_query(builder: Builder, root: n.Node, size: Size) -> Rows:
+def _as_one_query(builder: Builder, root: n.Node, size: Size, found: sieves.Sieves) -> Rows:
     """Everything below the root in one task, which has the machine to itself. No size is needed, so none is sampled."""
-    planned: dict[n.Node, Rows] = {}
-    for node in inputs_first([root]):
+    planned, inside = dict[n.Node, Rows](), set(inputs_first([root]))
+    found = {  # Polars passes keys to scans by itself, but not below an aggregate
+        node: [each for each in found.get(node, ()) if each.is_filtered and each.source in inside]
+        for node in inside
+        if isinstance(node, n.Aggregate)
+    }
+    for node in _sources_first([root], found):
         inputs = [planned[child] for child in node.inputs]
+        for sieve in found.get(node, ()):
+            inputs = [joins.join_in_place(builder, sieve.semi_join, [*inputs, planned[sieve.source]])]
         if isinstance(node, n.Join):
             rows = joins.join_in_place(builder, node, inputs)
-        elif isinstance(node, n.Aggregate):
-            rows = aggregates.aggregate_in_place(builder, node, inputs[0])
+        elif isinstance(node, n.Aggregate | n.Unique):
+            rows = aggregates.in_one_task(builder, node, inputs[0])
         elif isinstance(node, n.Filter) and node.lenient:  # Polars moves the filter that this is a copy of
             rows = inputs[0]
         else:
@@ -135,7 +168,7 @@ def _as_one_query(builder: Builder, root: n.Node, size: Size) -> Rows:
     query = planned[root].then(
         Fused, builder.tag(root.origin, "one query"), size * 0.1, room=fusion.room(builder.budget)
     )
-    return builder.stored(root.origin, query)
+    return query
 
 
 def _source(builder: Builder, node: n.Node, tasks: int | None = None) -> Rows:
@@ -165,7 +198,9 @@ def _source(builder: Builder, node: n.Node, tasks: int | None = None) -> Rows:
         rows = builder.reading(read, size, buckets.count, by_bucket=True)
         rows = replace(rows, partitioning=Partitioning.of_buckets(buckets, splits))
     else:
-        rows = builder.reading(read, size, tasks or min(builder.task_count(size), len(splits) or 1))
+        rows = builder.reading(
+            read, size, tasks or min(builder.task_count(size), len(splits) or 1), bounds=known.bounds
+        )
     return replace(rows, is_sized=known.is_sized)
 
 
@@ -210,7 +245,7 @@ def _operator(
         case n.Pick():
             return rowwise.Pick, {"passes": node.passes, "can_fuse": True}, node.passes
         case n.Compute():
-            own = {"exprs": tuple(value.expr for value in node.values)}
+            own = {"exprs": tuple(value.expr for value in node.values), "passes": node.passes}
             return rowwise.Compute, own | _evaluating(node), node.passes
         case n.Explode():
             own = {"columns": node.columns, "empty_as_null": node.empty_as_null, "keep_nulls": node.keep_nulls}

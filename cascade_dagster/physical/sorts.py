@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cascade_dagster.errors import Origin
-from cascade_dagster.frames import MIB, Size, empty
+from cascade_dagster.frames import Size, empty
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.keys import columns_of
 from cascade_dagster.operators.reducers import KeepBest
@@ -17,7 +17,6 @@ from cascade_dagster.physical.cutting import partition_count
 from cascade_dagster.shuffle.routing import ByRange
 
 _SAMPLED_PLACES = 12
-_ONE_SORT_BYTES = 256 * MIB  # past this, sorting by ranges is faster even where one sort would fit
 
 
 def plan_sort(builder: Builder, node: n.Sort, rows: Rows) -> Rows:
@@ -39,8 +38,7 @@ def _sorted(builder: Builder, node: n.Sort, rows: Rows) -> Rows:
         return replace(ordered, order=node.order)
 
     def fits_one_task(given: Rows) -> bool:
-        is_small = given.size.bytes < _ONE_SORT_BYTES and builder.may_gather(given.size)
-        return builder.partitions is None and is_small and builder.fits(sort(given).operator)
+        return builder.partitions is None and builder.holds_in_one_task(sort(given).operator, given.size)
 
     rows = builder.sized(origin, rows)
     if not fits_one_task(rows) and not rows.can_run_again:
@@ -48,10 +46,12 @@ def _sorted(builder: Builder, node: n.Sort, rows: Rows) -> Rows:
     if fits_one_task(rows):
         builder.note(origin, "in memory, no shuffle", f"about {rows.size} fit the budget")
         return sort(builder.gathered(origin, rows))
-    sample = builder.sample(origin, rows, keys, _SAMPLED_PLACES, keeps_keys=True)
     count = builder.partitions or partition_count(
         builder.budget, replace(sort(rows).operator, inputs=()), rows.size.bytes
     )
+    if not builder.partitions and (ranged := builder.in_stored_ranges(origin, rows, node.order[0], count)):
+        return sort(ranged)
+    sample = builder.sample(origin, rows, keys, _SAMPLED_PLACES, keeps_keys=True)
     ranges = ByRange.from_sample(node.order, sample.keys if sample else empty(node.schema), count)
     return sort(builder.exchange(origin, rows, keys, ranges=ranges, range_count=count))
 

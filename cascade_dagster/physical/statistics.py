@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -11,19 +11,25 @@ import polars as pl
 from cascade_dagster.frames import Size, compacted, hidden
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.tasks import Part
+from cascade_dagster.storage.formats.base import Bounds
 
 _KEPT_ROWS = 1 << 16
+_PARTS = 24
 
 
 @dataclass(frozen=True)
 class SourceStatistics:
-    """`parts` are splits, slices of a table or blocks, less those that the flow's filters rule out."""
+    """`parts` are splits, slices of a table or blocks, less those that the flow's filters rule out.
+
+    `bounds` gives a column's for each part.
+    """
 
     parts: Sequence[Part]
     size: Size
     is_sized: bool = True
     skipped_rows: int = 0
     can_scan: bool = False
+    bounds: Callable[[str], Sequence[Bounds | None]] | None = None
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,20 @@ class Sample:
             return cls(size, keys=keys)
         if keeps_keys:
             return cls(size, keys=compacted(keys.gather_every(1 + keys.height // _KEPT_ROWS)))
-        sightings = keys.group_by(keys.columns).len(hidden("rows"))[hidden("rows")].to_numpy()
+        part = (pl.int_range(pl.len()) * _PARTS // pl.len()).alias(hidden("part"))
+        figures = pl.len().alias(hidden("rows")), pl.col(hidden("part")).n_unique()
+        found = keys.lazy().with_columns(part).group_by(keys.columns).agg(figures).collect()
         nulls = keys.select(pl.any_horizontal(pl.all().is_null()).mean()).item()
-        once, twice = (int((sightings == times).sum()) for times in (1, 2))
-        return cls(size, keys.height, len(sightings), once, twice, sightings.max() / keys.height, nulls)
+        once, twice = (int((found[hidden("part")] == times).sum()) for times in (1, 2))
+        return cls(
+            size, keys.height, found.height, once, twice, found[hidden("rows")].to_numpy().max() / keys.height, nulls
+        )
 
     def distinct_among(self, rows: float) -> float:
-        """By Chao's estimator, from how many keys were seen once and twice."""
+        """By Chao's estimator, from how many keys were seen in one part of the sample, and how many in two.
+
+        Counting parts and not rows keeps sorted keys, which all repeat close by, from seeming few.
+        """
         unseen = self.seen_once * (self.seen_once - 1) / (2 * (self.seen_twice + 1))
         if rows <= self.rows or not unseen:
             return min(self.distinct, rows)
@@ -67,6 +80,8 @@ class Measured:
     sample: Sample | None = None
     distinct_keys: float = 0
     has_hot_keys: bool = False
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The least and greatest value of each column of integers or times."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from cascade_dagster.errors import CascadeError, Origin, check_choice, check_cou
 from cascade_dagster.frames import Schema, as_schema
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.base import Aggregation
-from cascade_dagster.logical.aggregations.custom import WholeGroup
+from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, Order
 from cascade_dagster.pipes import sinks
@@ -351,7 +351,7 @@ class GroupBy:
     order: Order
 
     def aggregate(self, *exprs: pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
-        """One row for each group: its keys, then each aggregator. A Polars expression sees the whole group."""
+        """One row for each group: its keys, then each aggregator. That may be a Polars aggregation."""
         with stage("aggregate") as origin:
             given: dict[str, Any] = {as_expr(expr).meta.output_name(): expr for expr in flatten(exprs)}
             if len(given | aggregators) < len(flatten(exprs)) + len(aggregators):
@@ -401,7 +401,7 @@ def _some(values: tuple[T, ...], what: str) -> tuple[T, ...]:
 def _as_aggregation(name: str, given: Any) -> Aggregation:
     if not isinstance(given, Aggregation | pl.Expr):
         raise CascadeError(f"{name!r} must be an aggregator, such as cd.sum('x'), or a Polars expression")
-    return WholeGroup(Formula(given)) if isinstance(given, pl.Expr) else given
+    return Expression(Formula(given)) if isinstance(given, pl.Expr) else given
 
 
 def declared(declares: Declares | None) -> Schema:

@@ -77,21 +77,31 @@ class ByHash:
             return Routes(np.zeros(frame.height, np.uint16), self.partitions)
         hashes = hash_keys(frame, self.keys, seed=0).to_numpy()
         routes = Routes(scaled(hashes, self.partitions), self.partitions)
-        for candidate in self._candidates(hashes) if self.finds_heavy else ():
-            rows = np.flatnonzero(hashes == candidate)
-            key = frame.select(self.keys)[rows].unique()
-            if key.height == 1 and candidate:  # two keys may share a hash, and 0 marks ordinary blocks
-                routes.numbers[rows] = self.partitions + len(routes.heavy)
-                routes.heavy[candidate] = compacted(key)
+        if not (candidates := self._candidates(hashes) if self.finds_heavy else {}):
+            return routes
+        # A table of the hashes' low bits finds each row's candidate. Of two that share those, the heavier stays.
+        places = np.zeros(1 << 16, np.uint8)
+        places[np.array(list(candidates), np.uint64).astype(np.uint16)[::-1]] = np.arange(len(candidates))[::-1]
+        own = places.take(hashes.astype(np.uint16))
+        rows = np.flatnonzero(np.array(list(candidates), np.uint64).take(own) == hashes)
+        keys, own = frame.select(self.keys), own[rows]
+        values = compacted(keys[list(candidates.values())])
+        pairs = zip(keys[rows], values[own], strict=True)  # two keys may share a hash
+        is_heavy = np.logical_and.reduce([found.eq_missing(value).to_numpy() for found, value in pairs])
+        routes.numbers[rows[is_heavy]] = own[is_heavy].astype(np.uint64) + self.partitions
+        routes.heavy = {candidate: values.slice(place, 1) for place, candidate in enumerate(candidates)}
         return routes
 
-    def _candidates(self, hashes: Numbers) -> list[int]:
-        drawn = np.random.default_rng(0).integers(len(hashes), size=_SAMPLE_ROWS)
-        sample = hashes if len(hashes) <= _SAMPLE_ROWS else hashes[drawn]
-        values, counts = np.unique(sample, return_counts=True)
+    def _candidates(self, hashes: Numbers) -> dict[int, int]:
+        """The hashes that seem heavy, each with one of its rows. 0 is left out, since it marks ordinary blocks."""
+        is_small = len(hashes) <= _SAMPLE_ROWS
+        drawn = (
+            np.arange(len(hashes)) if is_small else np.random.default_rng(0).integers(len(hashes), size=_SAMPLE_ROWS)
+        )
+        values, firsts, counts = np.unique(hashes[drawn], return_index=True, return_counts=True)
         heaviest = np.argsort(-counts, kind="stable")[:_MOST_HOT_KEYS]
-        least = max(_LEAST_SIGHTINGS, _HEAVY_SHARE * len(sample) / max(self.partitions, 4))
-        return [int(value) for value in values[heaviest[counts[heaviest] >= least]]]
+        least = max(_LEAST_SIGHTINGS, _HEAVY_SHARE * len(drawn) / max(self.partitions, 4))
+        return {int(values[at]): int(drawn[firsts[at]]) for at in heaviest if counts[at] >= least and values[at]}
 
 
 @dataclass(frozen=True)

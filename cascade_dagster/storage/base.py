@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self, TypeVar
 import polars as pl
 
 from cascade_dagster.frames import Batches, Schema, Size
-from cascade_dagster.storage.formats.base import Reject
+from cascade_dagster.storage.formats.base import Bounds, Reject
 from cascade_dagster.storage.manifests import Buckets, Version, Writer
 
 T = TypeVar("T")
@@ -86,6 +86,10 @@ class Snapshot(ABC):
         self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
     ) -> tuple[Sequence[Split], int]:
         """The splits, with just these columns, and how many rows `may_match` ruled out."""
+
+    def bounds(self, splits: Sequence[Any], column: str) -> Sequence[Bounds | None]:
+        """For each of its splits, where that is recorded. It reads no rows."""
+        return [None] * len(splits)
 
     def tokens(self) -> Iterable[tuple[str, Mapping[int, str]]]:
         """For each file with objects, what its tokens meant when it was written."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import repeat
+from itertools import groupby, repeat
 from typing import cast
 
 import polars as pl
@@ -16,7 +16,7 @@ from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.frames import MIB, Batches, Schema, Size, check_schema, concat
 from cascade_dagster.storage import files, folders, found as finding
 from cascade_dagster.storage.base import MayMatch, Reader, Snapshot, Source
-from cascade_dagster.storage.formats.base import Format, Inspected, Reject, Scannable, Split, WritableFormat
+from cascade_dagster.storage.formats.base import Bounds, Format, Inspected, Reject, Scannable, Split, WritableFormat
 from cascade_dagster.storage.formats.spellings import Spelling, convert
 from cascade_dagster.storage.found import Found, Listing
 from cascade_dagster.storage.manifests import Version
@@ -187,6 +187,16 @@ class Dataset(Snapshot):
         kept = [split for member in self.members for split in cut(member)]
         skipped = sum(m.inspected.rows for m in self.members) - sum((s.size for s in kept), Size()).rows
         return kept, max(0, round(skipped)) if may_match else 0
+
+    def bounds(self, splits: Sequence[FileSplit], column: str) -> list[Bounds | None]:
+        members, found = {member.file.shown: member for member in self.members}, list[Bounds | None]()
+        for name, own in groupby(splits, lambda split: split.name):
+            member, parts = members[name], [split.split for split in own]
+            is_as_stored = member.inspected.schema.get(column) == self.schema[column] and member.format.keeps_types
+            with _reading(member.file):
+                known = member.format.bounds(member.inspected, column, parts) if is_as_stored else None
+            found.extend(known or repeat(None, len(parts)))
+        return found
 
     def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
         """The columns by Polars' own reader, if that gives the same rows."""

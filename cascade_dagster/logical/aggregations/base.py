@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import polars as pl
 
@@ -20,16 +22,48 @@ StateName = Callable[[str], str]
 
 
 @dataclass(frozen=True)
+class Shortcut:
+    """Faster ways to some states, by name. They hold while `column` has no nulls and its total stays within `limit`."""
+
+    column: str
+    partial: Mapping[str, pl.Expr]
+    limit: float = math.inf
+
+    def load(self, rows: pl.DataFrame) -> float:
+        """The most of the limit that these rows can use up, as a share."""
+        values: Any = rows.get_column(self.column)
+        if values.has_nulls():
+            return math.inf
+        if self.limit == math.inf or values.is_empty():
+            return 0
+        return float(max(abs(values.min()), abs(values.max()))) * len(values) / self.limit
+
+
+@dataclass(frozen=True)
 class Steps:
     """Expressions over a group. `partial` and `merge` give the same state columns, and `merge` skips null states.
 
     An aggregator without `merge` needs each group whole. `ordered` ones get rows in the grouping's `sort_by` order.
+    `distinct` has further states, which the engine makes: each counts the distinct values of a column, nulls aside.
+    `whole` is a faster way to the result, for groups that are whole anyway.
     """
 
     partial: list[pl.Expr]
     merge: list[pl.Expr] | None
     finish: pl.Expr
     ordered: bool = False
+    distinct: Mapping[str, str] = field(default_factory=dict)
+    whole: Steps | None = None
+    shortcuts: Sequence[Shortcut] = ()
+
+    @property
+    def at_once(self) -> Steps:
+        return self.whole or self
+
+
+def distinct_count(values: pl.Expr) -> pl.Expr:
+    """Polars streams these two, but not a count after `drop_nulls`."""
+    return values.n_unique().cast(pl.Int64) - (values.null_count() > 0)
 
 
 class Aggregation(ABC):
@@ -67,6 +101,6 @@ class Aggregation(ABC):
 @lru_cache(1024)
 def _result_type(aggregation: Aggregation, order: Order, columns: tuple[tuple[str, pl.DataType], ...]) -> pl.DataType:
     """Only running the steps shows it for certain, and each rewrite of the plan asks again."""
-    steps = aggregation.steps(dict(columns), hidden, order)
+    steps = aggregation.steps(dict(columns), hidden, order).at_once
     rows = empty(dict(columns) or {"": pl.Null()})
     return rows.lazy().group_by(pl.lit(0)).agg(steps.partial).select(steps.finish).collect(engine="in-memory").dtypes[0]

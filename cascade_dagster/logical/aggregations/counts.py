@@ -3,7 +3,7 @@
 import polars as pl
 
 from cascade_dagster.frames import Schema
-from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps, distinct_count
 from cascade_dagster.logical.keys import Order
 
 
@@ -14,13 +14,10 @@ class Count(Aggregation):
 
 
 class CountDistinct(Aggregation):
-    """These steps serve where groups are whole anyway. Otherwise the engine groups by the value too, then counts."""
-
     def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
         total = state("count")
-        # Polars streams these two, but not a count after `drop_nulls`.
-        partial = [self.value.n_unique().alias(total), self.value.null_count().alias(nulls := state("nulls"))]
-        return Steps(partial, None, pl.col(total).cast(pl.Int64) - (pl.col(nulls) > 0))
+        whole = Steps([distinct_count(self.value).alias(total)], None, pl.col(total))
+        return Steps([], [], pl.col(total), distinct={total: str(self.column)}, whole=whole)
 
 
 def count(column: str | None = None) -> Aggregation:

@@ -1,11 +1,12 @@
-"""Sums, means and standard deviations."""
+"""Sums and means."""
 
+from dataclasses import replace
 from decimal import Decimal
 
 import polars as pl
 
 from cascade_dagster.frames import Schema
-from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, Shortcut, StateName, Steps
 from cascade_dagster.logical.keys import Order
 
 _WRAPPED = 2.0**127
@@ -30,7 +31,19 @@ class Sum(Aggregation):
             total = total.cast(pl.Int64).cast(dtype)
         elif not (dtype.is_float() or dtype.is_decimal()):
             total = total.cast(pl.UInt64 if dtype == pl.UInt64 else pl.Int64)
-        return self._steps(partial, total, state)
+        return self._steps(partial, total, state, self._shortcut(dtype, state))
+
+    def _shortcut(self, dtype: pl.DataType, state: StateName) -> Shortcut:
+        """Small values cannot overflow, so they need neither 128 bits nor a check."""
+        column, total = str(self.column), self.value.sum()
+        if isinstance(dtype, pl.Decimal) and _may_wrap(dtype):
+            exact = total.to_physical()
+            return Shortcut(
+                column, {state("sum"): exact, state("rough"): exact.cast(pl.Float64)}, 10.0 ** (37 - dtype.scale)
+            )
+        if dtype.is_integer() and not _may_wrap(dtype):
+            return Shortcut(column, {state("sum"): self.value.cast(pl.Int64).sum().cast(pl.Int128)}, 2.0**62)
+        return Shortcut(column, {})
 
     def _total(self, dtype: pl.DataType, state: StateName) -> tuple[list[pl.Expr], pl.Expr]:
         total, rough = state("sum"), state("rough")
@@ -43,10 +56,11 @@ class Sum(Aggregation):
         checked = pl.when(wrapped).then(pl.lit(2**127 - 1, pl.Int128)).otherwise(total)
         return [exact.sum().alias(total), exact.cast(pl.Float64).sum().alias(rough)], checked
 
-    def _steps(self, partial: list[pl.Expr], result: pl.Expr, state: StateName) -> Steps:
+    def _steps(self, partial: list[pl.Expr], result: pl.Expr, state: StateName, shortcut: Shortcut) -> Steps:
         partial = [*partial, self.value.count().cast(pl.Int64).alias(state("count"))]
         merge = [pl.col(part.meta.output_name()).sum() for part in partial]
-        return Steps(partial, merge, pl.when(pl.col(state("count")) > 0).then(result))
+        shortcut = replace(shortcut, partial={**shortcut.partial, state("count"): pl.len().cast(pl.Int64)})
+        return Steps(partial, merge, pl.when(pl.col(state("count")) > 0).then(result), shortcuts=[shortcut])
 
 
 class Mean(Sum):
@@ -59,35 +73,8 @@ class Mean(Sum):
         else:
             partial, total = self._total(dtype, state)
         mean = (total // count).cast(pl.Int64).cast(dtype) if dtype.is_temporal() else total.cast(pl.Float64) / count
-        return self._steps(partial, mean, state)
-
-
-class Std(Aggregation):
-    """Merges counts, means and squared deviations, which stays accurate where sums of squares cancel."""
-
-    def __init__(self, column: str, ddof: int) -> None:
-        super().__init__(column)
-        self.ddof = ddof
-
-    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
-        if not ((dtype := schema[str(self.column)]).is_numeric() or dtype == pl.Null):
-            raise self.refuse(dtype)
-        value = self.value.cast(pl.Float64)
-        count, mean, squares = (pl.col(state(part)) for part in ("count", "mean", "squares"))
-        merged_mean = (mean * count).sum() / count.sum()
-        return Steps(
-            partial=[
-                value.count().cast(pl.Int64).alias(state("count")),
-                value.mean().alias(state("mean")),
-                (value.var(ddof=0) * value.count()).alias(state("squares")),
-            ],
-            merge=[
-                count.sum(),
-                pl.when(count.sum() > 0).then(merged_mean).alias(state("mean")),
-                (squares + count * (mean - merged_mean) ** 2).sum(),
-            ],
-            finish=pl.when(count > self.ddof).then((squares / (count - self.ddof)).sqrt()),
-        )
+        shortcut = Shortcut(str(self.column), {}) if _may_wrap(dtype) else self._shortcut(dtype, state)
+        return self._steps(partial, mean, state, shortcut)
 
 
 def sum(column: str) -> Aggregation:
@@ -98,8 +85,3 @@ def sum(column: str) -> Aggregation:
 def mean(column: str) -> Aggregation:
     """The mean of the values that are not null."""
     return Mean(column)
-
-
-def std(column: str, ddof: int = 1) -> Aggregation:
-    """The standard deviation: of a sample, or of a population with `ddof=0`."""
-    return Std(column, ddof)

@@ -10,7 +10,8 @@ import polars as pl
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Schema, has_objects, hidden, joined_schema, require_columns
 from cascade_dagster.logical.aggregations.base import Aggregation, Steps
-from cascade_dagster.logical.aggregations.custom import Aggregator, WholeGroup, check_order
+from cascade_dagster.logical.aggregations.custom import Aggregator
+from cascade_dagster.logical.aggregations.expressions import Expression, check_order
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, Order, columns_of, key_schema
 from cascade_dagster.logical.nodes.base import Node, node
@@ -119,8 +120,12 @@ class Aggregate(Grouping):
         }
 
     @property
+    def needs_whole_groups(self) -> bool:
+        return any(steps.merge is None for steps in self.steps.values())
+
+    @property
     def formulas(self) -> tuple[Formula, ...]:
-        return tuple(each.formula for each in self.aggregations.values() if isinstance(each, WholeGroup))
+        return tuple(each.formula for each in self.aggregations.values() if isinstance(each, Expression))
 
     @property
     def observes_rows(self) -> bool:

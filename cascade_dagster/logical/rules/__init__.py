@@ -19,7 +19,18 @@ RULES: dict[str, Callable[[Roots], Roots]] = {
 }
 """Each is the function of its name, in the module of its name."""
 
-CHOICES = ("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query")
+CHOICES = (
+    "collapse",
+    "key_sets",
+    "hash_join",
+    "bloom",
+    "side_choice",
+    "hot_keys",
+    "buckets",
+    "one_query",
+    "pass_keys",
+    "stored_order",
+)
 """What the engine decides from sizes. Like the rules, each can be switched off."""
 
 TECHNIQUES = (*RULES, *CHOICES)

@@ -18,7 +18,7 @@ class _Moving(NamedTuple):
     """One condition on its way. A lenient copy is worth applying only once it has passed something costly."""
 
     condition: Formula
-    written_as: n.Filter
+    written_as: n.Node
     lenient: bool
     pays: bool = False
 
@@ -85,13 +85,20 @@ def _stays_whole(node: n.Filter, remaining: list[Formula] | None, stopped: list[
 
 def _filtered(node: n.Node, conditions: list[_Moving]) -> n.Node:
     """One filter for each that was written, earliest first."""
-    grouped: dict[tuple[n.Filter, bool], list[pl.Expr]] = defaultdict(list)
+    grouped: dict[tuple[n.Node, bool], list[pl.Expr]] = defaultdict(list)
     for each in reversed(conditions):
         grouped[each.written_as, each.lenient].append(each.condition.expr)
     for (written, lenient), parts in grouped.items():
         condition = Formula(parts[0].and_(*parts[1:]))
         node = n.Filter(origin=written.origin, inputs=(node,), condition=condition, lenient=lenient)
     return node
+
+
+def columns_below(node: n.Node, column: str) -> list[tuple[int, str]]:
+    """The inputs and their columns to which any filter on this column of the node can move as it is."""
+    moved = _through(node, _Moving(Formula(pl.col(column)), node, lenient=False))
+    found = [(side, each.condition.column) for side, each in moved]
+    return [(side, name) for side, name in found if name] if all(name for _, name in found) else []
 
 
 def _through(node: n.Node, moving: _Moving) -> list[tuple[int, _Moving]]:

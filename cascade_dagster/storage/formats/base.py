@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import polars as pl
 
@@ -22,6 +22,14 @@ Reject = Callable[[pl.DataFrame, pl.Series], None]
 
 MayMatch = Callable[[pl.DataFrame], pl.Series]
 """Takes a row for each part of a file, with a struct of `low` and `high` for each column that has bounds."""
+
+
+class Bounds(NamedTuple):
+    """No value of a column in a split lies outside these. Dates and times are given as their integers."""
+
+    low: Any
+    high: Any
+    has_nulls: bool
 
 
 class Split(Protocol):
@@ -78,6 +86,10 @@ class Format(ABC):
     def settled(self, inspected: Sequence[Inspected]) -> Sequence[Inspected]:
         """A source's files again, after deciding what must be the same for them all, such as the decimal mark."""
         return inspected
+
+    def bounds(self, inspected: Inspected, column: str, splits: Sequence[Any]) -> Sequence[Bounds] | None:
+        """For each of the file's splits, if the file records them."""
+        return None
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         """The file's columns that cannot be read, each with the cause. They stop only a flow that uses them."""

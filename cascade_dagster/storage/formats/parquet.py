@@ -6,6 +6,7 @@ pyarrow decides what a file means. Polars is faster, and stands in where it is k
 from __future__ import annotations
 
 import json
+import math
 import zlib
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import (
     PASSING_CATEGORIES,
+    Bounds,
     Inspected,
     MayMatch,
     Reject,
@@ -76,6 +78,17 @@ class Parquet(WritableFormat):
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         return {name: each.unreadable for name, each in cast(_Footer, inspected).columns.items() if each.unreadable}
+
+    def bounds(self, inspected: Inspected, column: str, splits: Sequence[_RowGroups]) -> list[Bounds] | None:
+        stored, groups = (footer := cast(_Footer, inspected)).columns[column], footer.groups()
+        if stored.dtype.is_decimal() or not (pairs := _bounds(stored, groups)):
+            return None
+        statistics = (group.column(stored.leaves[0]).statistics for group in groups)
+        nulls = [each.null_count != 0 for each in statistics]
+        return [
+            Bounds(min(pairs[at][0] for at in own), max(pairs[at][1] for at in own), any(nulls[at] for at in own))
+            for own in (split.groups for split in splits)
+        ]
 
     def check(self, schema: Schema) -> None:
         for name, dtype in schema.items():
@@ -172,16 +185,19 @@ class _Footer:
     def suits_polars(self, names: Sequence[str]) -> bool:
         return bool(names) and not files.is_remote(self.path) and all(self.columns[name].suits_polars for name in names)
 
+    def groups(self) -> list[Any]:
+        return row_groups(parsed(zlib.decompress(self.packed)))
+
     def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> list[_RowGroups]:
         chosen = {name: self.columns[name] for name in columns}
         with decoding(self.path):
             check_readable(chosen)
         read = [leaf for column in chosen.values() for leaf in column.leaves]
-        groups = row_groups(parsed(zlib.decompress(self.packed)))
+        groups = self.groups()
         chunks = [[group.column(leaf) for leaf in read] for group in groups]
         first_row, by_polars = 0, self.suits_polars(columns) and (self.is_ours or is_commonly_encoded(chain(*chunks)))
         is_judged = may_match or (by_polars and self.rows > _SAMPLE_ROWS and not self.is_ours)
-        bounds = {name: self._bounds(column, groups) if is_judged else None for name, column in chosen.items()}
+        bounds = {name: _bounds(column, groups) if is_judged else None for name, column in chosen.items()}
         wanted = may_match(self._bounds_frame(bounds, len(groups))) if may_match and groups else [True] * len(groups)
         # Polars may skip by statistics that we would trust too.
         is_sound = not any(each.dtype.is_float() for each in chosen.values()) if self.is_ours else all(bounds.values())
@@ -194,29 +210,15 @@ class _Footer:
             if keep and last and last.groups.stop == index and (last.size + size).bytes <= split_bytes:
                 splits[-1] = replace(last, groups=range(last.groups.start, index + 1), size=last.size + size)
             elif keep and group.num_rows:
-                splits.append(replace(whole, groups=range(index, index + 1), first_row=first_row, size=size))
+                fixed = sum(map(_fixed_bytes, chunks[index])) if size.bytes > split_bytes else 0
+                own = range(index, index + 1)
+                splits.append(replace(whole, groups=own, first_row=first_row, size=size, fixed_bytes=fixed))
             first_row += group.num_rows
         for number, following in enumerate(splits[1:]):
             if following.size.bytes <= 4 * split_bytes:
                 spans = tuple(_span(chunk) for index in following.groups for chunk in chunks[index])
                 splits[number] = replace(splits[number], next_spans=spans)
         return splits
-
-    def _bounds(self, column: StoredColumn, groups: Sequence[Any]) -> list[tuple[Any, Any]] | None:
-        """Each row group's least and greatest value. Floats have none, because their statistics leave NaN out."""
-        dtype = column.dtype
-        is_time = dtype == pl.Date or isinstance(dtype, pl.Datetime)
-        if not (column.leaves and (is_time or dtype.is_integer() or dtype.is_decimal() or dtype == pl.String)):
-            return None
-        stats = [group.column(column.leaves[0]).statistics for group in groups]
-        if column.int96_unit or not all(each is not None and each.has_min_max for each in stats):
-            return None
-        if stats and isinstance(dtype, pl.Datetime) and _UNITS[dtype.time_unit] not in str(stats[0].logical_type):
-            return None
-        with suppress(ValueError, *LIBRARY_ERRORS):  # a bound may be cut short within a character
-            pairs = [(each.min_raw, each.max_raw) if is_time else (each.min, each.max) for each in stats]
-            return pairs if all(low <= high for low, high in pairs) else None
-        return None
 
     def _bounds_frame(self, found: Mapping[str, list[tuple[Any, Any]] | None], groups: int) -> pl.DataFrame:
         bounds = {hidden("group"): pl.Series([None] * groups)}
@@ -232,8 +234,32 @@ class _Footer:
         return pl.DataFrame(bounds)
 
 
+def _bounds(column: StoredColumn, groups: Sequence[Any]) -> list[tuple[Any, Any]] | None:
+    """Each row group's least and greatest value. Floats have none, because their statistics leave NaN out."""
+    dtype = column.dtype
+    is_time = dtype == pl.Date or isinstance(dtype, pl.Datetime)
+    if not (column.leaves and (is_time or dtype.is_integer() or dtype.is_decimal() or dtype == pl.String)):
+        return None
+    stats = [group.column(column.leaves[0]).statistics for group in groups]
+    if column.int96_unit or not all(each is not None and each.has_min_max for each in stats):
+        return None
+    if stats and isinstance(dtype, pl.Datetime) and _UNITS[dtype.time_unit] not in str(stats[0].logical_type):
+        return None
+    with suppress(ValueError, *LIBRARY_ERRORS):  # a bound may be cut short within a character
+        pairs = [(each.min_raw, each.max_raw) if is_time else (each.min, each.max) for each in stats]
+        return pairs if all(low <= high for low, high in pairs) else None
+    return None
+
+
 def _span(chunk: Any) -> tuple[int, int]:
     return chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size
+
+
+def _fixed_bytes(chunk: Any) -> int:
+    nested = _decoded_bytes(chunk) * ("." in chunk.path_in_schema)
+    return int(
+        chunk.total_compressed_size + max(nested, chunk.total_uncompressed_size * (chunk.physical_type == "BYTE_ARRAY"))
+    )
 
 
 def _decoded_bytes(chunk: Any) -> int:
@@ -253,26 +279,32 @@ class _RowGroups(Scannable):
     groups: range = range(0)
     first_row: int = 0
     size: Size = field(default_factory=Size)
+    fixed_bytes: float = 0  # what Polars may need for any slice of a row group: its stored bytes, and all its text
     next_spans: tuple[tuple[int, int], ...] = ()  # the bytes that the file's next split needs
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
-        """Polars decodes whole row groups. pyarrow streams large ones, and takes tiny ones since it is stricter."""
+        """Polars holds all the stored bytes, even for a slice. pyarrow streams, and takes tiny ones, being stricter."""
         is_small, done = self.size.bytes <= 4 * batch_bytes, 0
         with decoding(self.path):
             files.will_read(self.path, self.next_spans)
             if (
                 self.suits_polars
-                and is_small
                 and self.size.bytes > _TINY_BYTES
-                and (whole := self._by_polars()) is not None
+                and (is_small or self.fixed_bytes <= 5 * batch_bytes)
             ):
-                yield whole
+                step = math.ceil(self.size.rows / (1 if is_small else math.ceil(self.size.bytes / (3 * batch_bytes))))
+                while done < self.size.rows and (part := self._by_polars(done, step)) is not None:
+                    done += part.height
+                    yield part
+                    del part
+            if (by_polars := done) == self.size.rows:
                 return
+            done = 0
             for frame in self._by_pyarrow(batch_bytes, is_small=is_small):
                 rows = range(self.first_row + done, self.first_row + done + frame.height)
                 if (done := done + frame.height) > self.size.rows:
                     break
-                yield with_ranges(frame, self.columns, rows)
+                yield with_ranges(frame, self.columns, rows).slice(max(0, by_polars + frame.height - done))
             if done != self.size.rows:
                 raise CascadeError(DAMAGED)
 
@@ -294,10 +326,13 @@ class _RowGroups(Scannable):
                 scans += (scan([run.path], schema).slice(run.first_row, int(run.size.rows)) for run in own)
         return pl.concat(scans)
 
-    def _by_polars(self) -> pl.DataFrame | None:
+    def _by_polars(self, start: int, most: int) -> pl.DataFrame | None:
         with suppress(OSError, *LIBRARY_ERRORS):
-            schema, rows = {name: column.dtype for name, column in self.columns.items()}, int(self.size.rows)
-            frame = _scan([self.path], schema).slice(self.first_row, rows).collect(engine="in-memory")
+            schema, rows = (
+                {name: column.dtype for name, column in self.columns.items()},
+                min(most, int(self.size.rows) - start),
+            )
+            frame = _scan([self.path], schema).slice(self.first_row + start, rows).collect(engine="in-memory")
             return frame if frame.height == rows else None
         return None
 

@@ -1,0 +1,66 @@
+"""Variances and covariances, from counts, means and deviations, which do not cancel as sums of squares do."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations_with_replacement
+
+import polars as pl
+
+from cascade_dagster.frames import Schema
+from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
+from cascade_dagster.logical.keys import Order
+
+_ROUNDING = 1e-14
+
+
+def covariance(given: Sequence[pl.Expr], state: StateName, ddof: int) -> Steps:
+    """Of two values, over the rows that have both. Of one, it is the variance."""
+    values = [each.cast(pl.Float64) for each in given]
+    if len(values) == 2:
+        values = [pl.when(other.is_not_null()).then(own) for own, other in (values, values[::-1])]
+    count, rows = pl.col(state("count")), values[0].count()
+    partial, merge, shifts = [rows.cast(pl.Int64).alias(state("count"))], [count.sum()], []
+    for place, value in enumerate(values):
+        mean = pl.col(name := state(f"mean{place}"))
+        merged = (mean * count).sum() / count.sum()
+        partial.append(value.mean().alias(name))
+        merge.append(pl.when(count.sum() > 0).then(merged).alias(name))
+        shifts.append(mean - merged)
+    for a, b in combinations_with_replacement(range(len(values)), 2):
+        spread = values[a].var(ddof=0) if a == b else pl.cov(values[a], values[b], ddof=0)
+        partial.append((spread * rows).alias(name := state(f"products{a}{b}")))
+        merge.append((pl.col(name) + count * shifts[a] * shifts[b]).sum())
+    products = pl.col(state(f"products0{len(values) - 1}"))
+    return Steps(partial, merge, pl.when(count > ddof).then(products / (count - ddof)))
+
+
+def deviation(given: Sequence[pl.Expr], state: StateName, ddof: int) -> Steps:
+    variance = covariance(given, state, ddof)
+    return replace(variance, finish=variance.finish.sqrt())
+
+
+def correlation(given: Sequence[pl.Expr], state: StateName) -> Steps:
+    """NaN where a value is constant, although its parts' means may differ by rounding."""
+    steps, count = covariance(given, state, 0), pl.col(state("count"))
+    first, second = (
+        pl.when(spread > pl.col(state(f"mean{place}")).abs() * _ROUNDING).then(spread).otherwise(float("nan"))
+        for place in (0, 1)
+        for spread in [(pl.col(state(f"products{place}{place}")) / count).sqrt()]
+    )
+    return replace(steps, finish=(steps.finish / first / second).clip(-1, 1))
+
+
+class Std(Aggregation):
+    def __init__(self, column: str, ddof: int) -> None:
+        super().__init__(column)
+        self.ddof = ddof
+
+    def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
+        if not ((dtype := schema[str(self.column)]).is_numeric() or dtype == pl.Null):
+            raise self.refuse(dtype)
+        return deviation([self.value], state, self.ddof)
+
+
+def std(column: str, ddof: int = 1) -> Aggregation:
+    """The standard deviation: of a sample, or of a population with `ddof=0`."""
+    return Std(column, ddof)
