@@ -15,7 +15,7 @@ import psutil
 from benchmarks import data
 from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.measure import job, measure
-from benchmarks.one_run import WORKLOADS
+from benchmarks.one_run import WORKLOADS, workload_named
 from benchmarks.parts import measure_parts
 from benchmarks.shapes import MEMORY_MB, SHAPES
 from benchmarks.techniques import TECHNIQUES
@@ -25,6 +25,7 @@ from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, SPARSE, STRESS
 from cascade_dagster.driver.settings import parse_memory
 
 Rows = Iterator[Sequence[object]]
+_WORST, _SUSPECT = 20, 2.5
 _IDLE_ROWS = 60_000  # enough to start every worker
 
 
@@ -103,6 +104,21 @@ def tpch_limited(options: argparse.Namespace) -> Rows:
     return _both_limited(list(TPCH), options, "1GB", 5 * options.rows)
 
 
+def random(options: argparse.Namespace) -> Rows:
+    """Beside DuckDB, once each. Only the worst are shown; `--only random_7` repeats one."""
+    yield ["flow", "cascade", "duckdb", "our time over theirs", "as SQL"]
+    found = []
+    for name in options.only or [f"random_{options.seed * 10_000 + number}" for number in range(options.flows)]:
+        jobs = [job(engine, name, options.rows, options.seed) for engine in ("cascade", "duckdb")]
+        ours, theirs = measure(jobs, 1)
+        if ours.seconds > _SUSPECT * theirs.seconds:
+            ours, theirs = measure(jobs, options.repeats)
+        found.append((ours.seconds / theirs.seconds, name, ours, theirs))
+    for ratio, name, ours, theirs in sorted(found, key=lambda each: -each[0])[:_WORST]:
+        yield [name, ours, theirs, f"{ratio:.2f}", workload_named(name).sql.replace("|", r"\|")]
+    yield [f"geometric mean of {len(found)}", "", "", f"{geometric_mean(each[0] for each in found):.2f}", ""]
+
+
 def budget(options: argparse.Namespace) -> Rows:
     """Fails if any workload is over its budget."""
     yield ["workload", "memory", "cascade", "MB above idle", "MB shuffled", "MB spilled", "skew after"]
@@ -163,14 +179,14 @@ SUITES = {
     each.__name__: each
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
-        *(text, python, budget, techniques, parts, ray, scale),
+        *(text, python, budget, techniques, parts, random, ray, scale),
     )
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; by default all but the last two"
+        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; by default all but the last three"
     )
     parser.add_argument("--only", nargs="+", metavar="WORKLOAD")
     parser.add_argument("--repeats", type=int, default=3)
@@ -179,6 +195,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--rows", type=int, default=data.ROWS)
     parser.add_argument("--seed", type=int, default=0, help="of the rows, and of their writer and layout")
+    parser.add_argument("--flows", type=int, default=300, help="how many the suite `random` draws")
     parser.add_argument("--memory", default="512MB")
     given = parser.parse_args()
     if unknown := set(given.suites) - SUITES.keys():
@@ -186,7 +203,7 @@ if __name__ == "__main__":
     packages = filter(find_spec, ("duckdb", "polars", "pyarrow", "pyspark", "ray"))
     machine = f"{os.cpu_count()} {platform.machine()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
     print(machine, f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages), sep=", ")
-    for suite in given.suites or list(SUITES)[:-2]:
+    for suite in given.suites or list(SUITES)[:-3]:
         print(f"\n{suite}\n")
         for number, row in enumerate(SUITES[suite](given)):
             print("|", " | ".join(map(str, row)), "|" + ("" if number else "\n" + "|---" * len(row) + "|"), flush=True)

@@ -20,7 +20,7 @@ import polars as pl
 import psutil
 
 from benchmarks import data
-from benchmarks.one_run import WORKLOADS, Job, connect_duckdb
+from benchmarks.one_run import Job, connect_duckdb, workload_named
 from benchmarks.shapes import WRITERS
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
@@ -43,7 +43,7 @@ class Measured:
 
 def job(engine: str, workload: str, rows: int, seed: int, **options: Any) -> Job:
     """For TPC-H, 30 million `rows` stand for scale factor 1."""
-    own = WORKLOADS[workload]
+    own = workload_named(workload)
     if workload in TPCH:
         tables = {name: str(data.tpch(rows / data.ROWS) / f"{name}.parquet") for name in own.tables}
     elif workload in WRITERS:
@@ -91,7 +91,7 @@ def _summary(connection: Any, query: str) -> list[Any]:
 
 def _expected(each: Job) -> list[Any]:
     """Kept beside the input, since it takes as long as a run."""
-    sql = WORKLOADS[each.workload].sql
+    sql = workload_named(each.workload).sql
     kept = Path(next(iter(each.tables.values()))).parent / f"{each.workload}.expected.json"
     if not kept.exists() or json.loads(kept.read_text())[0] != sql:
         with connect_duckdb(replace(each, memory=None)) as connection:
@@ -108,8 +108,8 @@ def _check(each: Job) -> None:
     with connect_duckdb(replace(each, memory=None)) as connection:
         found, expected = _summary(connection, f"from read_parquet('{pattern}')"), _expected(each)
     # Polars rounds each product of decimals to the scale of its factors, and DuckDB does not.
-    close = all(math.isclose(a, b, rel_tol=1e-5) for a, b in zip(found[2:], expected[2:], strict=True))
-    order = WORKLOADS[each.workload].sorted_by
+    close = all(math.isclose(a or 0, b or 0, rel_tol=1e-5) for a, b in zip(found[2:], expected[2:], strict=True))
+    order = workload_named(each.workload).sorted_by
     keys = pl.read_parquet(pattern, columns=list(order)) if order else pl.DataFrame()
     if found[:2] != expected[:2] or not close or (order and not keys.equals(keys.sort(order))):
         raise SystemExit(f"{each.engine} gave wrong rows for {each.workload}: {found}, not {expected}")

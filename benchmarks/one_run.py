@@ -14,6 +14,7 @@ from typing import Any
 import cascade_dagster as cd
 from benchmarks import offline_ray
 from benchmarks.everyday import EVERYDAY, JOINS
+from benchmarks.random_flows import drawn
 from benchmarks.shapes import SHAPES
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
@@ -36,6 +37,10 @@ WORKLOADS = {
 }
 
 
+def workload_named(name: str) -> Workload:
+    return drawn(int(name.removeprefix("random_"))) if name.startswith("random_") else WORKLOADS[name]
+
+
 @dataclass(frozen=True)
 class Job:
     engine: str
@@ -53,7 +58,7 @@ def connect_duckdb(job: Job) -> Any:
     connection = duckdb.connect(config=config | ({"memory_limit": job.memory} if job.memory else {}))
     connection.execute("set enable_progress_bar = false")
     for name, path in job.tables.items():
-        source = WORKLOADS[job.workload].sql_reader.format(f"{path}/*.*" if os.path.isdir(path) else path)
+        source = workload_named(job.workload).sql_reader.format(f"{path}/*.*" if os.path.isdir(path) else path)
         connection.execute(f'create view "{name}" as from {source}')
     return connection
 
@@ -142,7 +147,7 @@ if __name__ == "__main__":
         "polars": _polars,
         "spark": _spark,
     }
-    timed = engines[given.engine](given, WORKLOADS[given.workload])
+    timed = engines[given.engine](given, workload_named(given.workload))
     started, busy = time.perf_counter(), time.process_time()
     figures = timed() or {}
     print(json.dumps({"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - busy, **figures}))

@@ -49,11 +49,16 @@ def test_equal_inputs_give_equal_plans_and_other_logic_gives_other_digests():
 
 
 @pytest.mark.parametrize(
-    ("rows", "stages"),
-    [([1e8, 100], ["store", "write"]), ([1e8, 1e8], ["shuffle", "write"]), ([1.2e6, 1.2e6], ["write"])],
+    ("rows", "how", "stages"),
+    [
+        ([1e8, 100], "inner", ["store", "write"]),
+        ([4e5, 4e5], "inner", ["store", "write"]),
+        ([1e8, 1e8], "inner", ["shuffle", "write"]),
+        ([4e5, 4e5], "full", ["write"]),
+    ],
 )
-def test_a_join_is_held_shuffled_or_done_in_memory_by_the_sizes(rows, stages):
-    assert kinds(Planning(table(k=[1]).join(table(k=[1]), on="k"), rows, disabled=["bloom"])()) == stages
+def test_a_join_is_held_shuffled_or_done_in_memory_by_the_sizes(rows, how, stages):
+    assert kinds(Planning(table(k=[1]).join(table(k=[1]), on="k", how=how), rows, disabled=["bloom"])()) == stages
 
 
 def test_groupings_on_one_key_share_a_shuffle():

@@ -51,7 +51,10 @@ def words_for(keys: float) -> int:
 def filter_of(batches: Batches, keys: Keys, words: int) -> Words:
     bits = np.zeros(words, np.uint64)
     for batch in batches:
-        np.bitwise_or.at(bits, *_positions(batch, keys, words))
+        places, patterns = _positions(batch, keys, words)
+        bits[places] |= patterns  # of keys that share a word only the last gets in, but `at` is far slower
+        missed = bits.take(places) & patterns != patterns
+        np.bitwise_or.at(bits, places[missed], patterns[missed])
     return bits
 
 
@@ -76,7 +79,7 @@ class SketchKeys(Writing):
         for batch in task.input(self):
             hashes = hash_keys(batch, self.keys, _SEED).to_numpy()
             contenders = hashes if len(smallest) < _SKETCH_SIZE else hashes[hashes < smallest[-1]]
-            smallest = np.union1d(smallest, contenders)[:_SKETCH_SIZE]
+            smallest = pl.Series(np.append(smallest, contenders)).unique().sort().head(_SKETCH_SIZE).to_numpy()
         yield from _store(task, smallest)
 
 
@@ -143,7 +146,8 @@ def sifted(batches: Batches, keys: Keys, bits: Words, meter: Meter) -> Batches:
             yield batch
             continue
         places, patterns = _positions(batch, keys, len(bits))
-        kept = batch.filter(bits.take(places) & patterns == patterns)
+        is_set = bits.take(places) & patterns == patterns
+        kept = batch[np.flatnonzero(is_set)] if np.count_nonzero(is_set) * 16 < batch.height else batch.filter(is_set)
         tested, passed = tested + batch.height, passed + kept.height
         if tested >= _TRIAL_ROWS:
             resting = _RETRIAL_EVERY if passed > tested * (1 - _LEAST_REMOVED) else 0

@@ -14,7 +14,7 @@ import polars as pl
 from cascade_dagster.frames import MIB, Batches, Size
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.joins import CoGroup
+from cascade_dagster.operators.joins import CoGroup, HashJoin
 from cascade_dagster.operators.queries import Experience, Query
 from cascade_dagster.operators.reading import first_read, with_parts
 from cascade_dagster.operators.reducers import Combine
@@ -24,6 +24,7 @@ _KEY_BYTES = 32  # Polars holds a key in its buffer, its table and its result
 _MOST_HELD = 48 * MIB
 _FILTERING_FACTOR, _AGGREGATING_FACTOR = 3, 12
 _MOST_GROWTH = 32
+_ROWS_PER_HELD = 4
 _LONG_SCAN_BYTES = 256 * MIB  # a long scan reads far ahead
 QUERY_SHARE, STATE_SHARE = 0.8, 0.15
 """The parts of an operator's memory that one query may take, and that the states of earlier queries may."""
@@ -90,10 +91,17 @@ class Fused(Operator):
         pending, room, experience = list(first_read(self).parts), self.room_with(task.hold), Experience()
         safe = limit = room * QUERY_SHARE
         most = math.inf if task.assignment.process_bytes > _LONG_SCAN_BYTES else safe
+        held = (each.side_input.size.rows for each in self.tree() if isinstance(each, HashJoin))
+        held_rows, has_run = sum(held) * (not isinstance(self.inputs[0], Combine)), False
         while pending:
             costs = list(takewhile(float(limit).__ge__, accumulate(self.cost(part.size) for part in pending)))
             pipeline = with_parts(self.inputs[0], pending[: len(costs) or 1])
             query = Query(task, self, pipeline, room, experience, is_long=bool(costs) and costs[-1] > safe)
+            # Where the result is large, few rows fit a query, and it would spend its time on building hash tables.
+            if has_run and len(costs) < len(pending) and first_read(pipeline).size.rows < _ROWS_PER_HELD * held_rows:
+                yield from task.pull(with_parts(self.inputs[0], pending))
+                return
+            has_run = True
             if not costs:
                 yield from task.pull(pipeline)
             elif (rows := query.result()) is not None:

@@ -102,7 +102,16 @@ class KeepBest(Reducer):
     rows: int
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
-        return sort(rows.lazy(), self.order).head(self.rows).collect()
+        first = self.order[0]
+        if len(self.order) > 1 and rows.height > 2 * self.rows and is_flat({"": rows[first.column].dtype}):
+            # One column rules most rows out, and is far faster to rank than several.
+            values = rows[first.column]
+            if first.descending:
+                is_near = values >= values.top_k(self.rows).sort(nulls_last=True).head(1)
+            else:
+                is_near = values <= values.bottom_k(self.rows).sort(descending=True, nulls_last=True).head(1)
+            rows = rows.filter(is_near.fill_null(True))
+        return sort(rows.lazy(), self.order).head(self.rows).collect(engine="in-memory")
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,7 @@ class Aggregating(Reducer):
     exact: frozenset[str] = frozenset()
     whole: Aggregating | None = None
     shortcuts: tuple[Shortcut, ...] = ()
+    ordered_states: frozenset[str] = frozenset()
 
     @property
     def calls_python(self) -> bool:
@@ -140,11 +150,12 @@ class Aggregating(Reducer):
         faster = {name: expr.alias(name) for each in taken for name, expr in each.partial.items()}
         partials = tuple(faster.get(expr.meta.output_name(), expr) for expr in self.partials)
         whole = self.whole and self.whole.with_shortcuts(ruled_out)[0]
-        return replace(self, partials=partials, whole=whole, shortcuts=()), taken
+        order = self.order if self.ordered_states - faster.keys() else ()
+        return replace(self, partials=partials, whole=whole, shortcuts=(), order=order), taken
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         reducer, _ = self.with_shortcuts([each.column for each in self.shortcuts if each.load(rows) > 1])
-        states = reducer.query(sort(rows, self.order).lazy(), finishes=False).collect()
+        states = reducer.query(sort(rows, reducer.order).lazy(), finishes=False).collect()
         return self._call(states, task, is_partial=True)
 
     def merge(self, states: pl.DataFrame, task: Task | None) -> pl.DataFrame:

@@ -79,7 +79,8 @@ def reduce(
 
     def partly_reduced(given: Rows) -> Rows:
         left = max(size.rows * remains, groups)
-        chunk_bytes = budget.batch_bytes if groups < _FEW_GROUPS else _COMBINE_BYTES  # small ones stay in the caches
+        is_few = groups * getattr(reducer, "rows", 1) < _FEW_GROUPS
+        chunk_bytes = budget.batch_bytes if is_few else _COMBINE_BYTES  # small ones stay in the caches
         own: dict[str, Any] = settings | {"schema": state_schema, "most_bytes": chunk_bytes}
         # A query gains nothing where it is not known to reduce, or must sort.
         own["can_fuse"] &= remains < 1 and not getattr(reducer, "order", ())
@@ -199,6 +200,7 @@ def _reducer(builder: Builder, node: n.Aggregate, *, at_once: bool) -> Aggregati
             if isinstance(node.aggregations[name], Aggregator)
         ),
         shortcuts=tuple(shortcut for each in steps.values() for shortcut in each.shortcuts),
+        ordered_states=frozenset(e.meta.output_name() for each in steps.values() if each.ordered for e in each.partial),
         exact=frozenset(name for name, each in node.aggregations.items() if isinstance(each, Sum)),
     )
 

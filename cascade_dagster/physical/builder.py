@@ -33,7 +33,7 @@ SPREAD_ROWS = 2000
 """From here on, a Python stage is worth spreading over the workers."""
 
 _TASK_BYTES = 256 * MIB
-_MOST_GATHERED = 256 * MIB  # past this, partitions that stay in the processor's caches make up for their shuffle
+_MOST_GATHERED = 512 * MIB  # past this, partitions that stay in the processor's caches make up for their shuffle
 _ONE_TASK_BYTES = 4 * MIB
 
 

@@ -177,6 +177,9 @@ class _Join:
         probe = self._within_held_ranges(side, side_input)
         # A hash table of this size misses the processor's caches, and a Bloom filter of its keys does not.
         sifts = _SIFTS_FROM < held.size.rows < probe.size.rows / (4 * _BLOOM_PAYS_FROM) and bool(node.keys[0])
+        sifts = sifts and not self.spec.unmatched[1 - side] and "bloom" not in self.builder.disabled
+        # Each query would build a large table anew, and compare text where the filter compares only hashes.
+        is_faster_alone = held.size.working > _MOST_REBUILT or (sifts and held.schema[node.keys[side][0]] in TEXT)
         passes = {name: name for name in probe.schema if name in node.schema}
         return probe.then(
             HashJoin,
@@ -187,8 +190,8 @@ class _Join:
             spec=self.spec,
             held_side=side,
             side_input=side_input,
-            sifts=sifts and not self.spec.unmatched[1 - side] and "bloom" not in self.builder.disabled,
-            can_fuse=can_fuse(node),
+            sifts=sifts,
+            can_fuse=can_fuse(node) and not is_faster_alone,
         )
 
     def _within_held_ranges(self, side: int, held: SideInput) -> Rows:

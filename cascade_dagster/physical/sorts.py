@@ -17,6 +17,7 @@ from cascade_dagster.physical.cutting import partition_count
 from cascade_dagster.shuffle.routing import ByRange
 
 _SAMPLED_PLACES = 12
+_COPIES = 2  # a sort reaches all over its rows and their copy, so it outgrows the caches sooner
 
 
 def plan_sort(builder: Builder, node: n.Sort, rows: Rows) -> Rows:
@@ -38,7 +39,7 @@ def _sorted(builder: Builder, node: n.Sort, rows: Rows) -> Rows:
         return replace(ordered, order=node.order)
 
     def fits_one_task(given: Rows) -> bool:
-        return builder.partitions is None and builder.holds_in_one_task(sort(given).operator, given.size)
+        return builder.partitions is None and builder.holds_in_one_task(sort(given).operator, given.size * _COPIES)
 
     rows = builder.sized(origin, rows)
     if not fits_one_task(rows) and not rows.can_run_again:

@@ -1,10 +1,12 @@
 """Aggregators that follow the grouping's `sort_by`."""
 
+from collections.abc import Mapping
+
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema
-from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
+from cascade_dagster.frames import Schema, is_flat
+from cascade_dagster.logical.aggregations.base import Aggregation, Shortcut, StateName, Steps
 from cascade_dagster.logical.keys import Order
 
 
@@ -32,7 +34,19 @@ class First(Aggregation):
             )
 
         partial = [self.pick(part).alias(name) for name, part in parts.items()]
-        return Steps(partial, [best(name) for name in parts], pl.col(state("value")), ordered=True)
+        shortcuts = self._without_sorting(schema, order, parts)
+        return Steps(partial, [best(name) for name in parts], pl.col(state("value")), True, shortcuts=shortcuts)
+
+    def _without_sorting(self, schema: Schema, order: Order, parts: Mapping[str, pl.Expr]) -> list[Shortcut]:
+        """By one column that has neither nulls nor NaN, the row is the one at its extreme."""
+        key, dtype = pl.col(order[0].column), schema[order[0].column]
+        is_plain = (dtype.is_integer() or dtype.is_temporal()) and is_flat({"": schema[str(self.column)]})
+        if len(order) > 1 or not is_plain:
+            return []
+        (absent, _), *others = parts.items()
+        is_greatest = order[0].descending == (type(self) is First)
+        picked = {name: part.max_by(key) if is_greatest else part.min_by(key) for name, part in others}
+        return [Shortcut(order[0].column, {absent: pl.when(pl.len() > 0).then(False), **picked})]
 
 
 class Last(First):
