@@ -185,6 +185,12 @@ def runs_of(sizes: Any, limit: float) -> Iterator[slice]:
     return starmap(slice, pairwise([0, *cuts.tolist(), len(sizes)]))
 
 
+def shares_of(sizes: Any, count: int) -> Any:
+    """For each of the sizes, which of so many runs with about equal totals it falls in."""
+    sizes = np.asarray(sizes, float)
+    return (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
+
+
 def side_by_side(streams: Sequence[Batches]) -> Batches:
     """Of streams with the same number of rows, in batches of any size."""
     heads = [pl.DataFrame()] * len(streams)

@@ -10,6 +10,7 @@ import cascade_dagster as cd
 from cascade_dagster.driver.statistics import gather
 from cascade_dagster.frames import MIB, Size
 from cascade_dagster.logical.core import core_form
+from cascade_dagster.logical.fingerprints import code_versions
 from cascade_dagster.logical.graph import rebuild, with_inputs
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.physical.options import Options
@@ -24,7 +25,10 @@ class Planning:
 
     def __init__(self, pipe, rows, **options):
         self.roots = rebuild({"out": pipe.node}, lambda node, inputs: core_form(with_inputs(node, inputs), {}))
-        known, self.options = gather(self.roots, {}, BUDGET), Options("op", BUDGET, **options)
+        known, self.options = (
+            gather(self.roots, {}, BUDGET, code_versions(self.roots.values())),
+            Options("op", BUDGET, **options),
+        )
         sizes = (Size(count, 32 * count) for count in rows)
         self.known = replace(known, sources={node: replace(s, size=next(sizes)) for node, s in known.sources.items()})
 

@@ -54,6 +54,8 @@ class Request:
     assets: Callable[[n.AssetSource], Sequence[AssetPart]]
     sources: Mapping[str, Any] = field(default_factory=dict)
     hashes_rows: bool = False
+    resume: bool = False
+    refresh: bool = False
 
     @property
     def params(self) -> Mapping[str, Any]:

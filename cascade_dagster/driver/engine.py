@@ -15,12 +15,13 @@ import pyarrow as pa
 
 from cascade_dagster.driver.binding import Request
 from cascade_dagster.driver.destinations import Destinations, check_distinct
-from cascade_dagster.driver.execution import OpRun, Staged, explain_op, run_op
+from cascade_dagster.driver.execution import OpRun, Staged, explain_op, run_op, tidy
 from cascade_dagster.driver.given import Given
 from cascade_dagster.driver.settings import (
     Settings,
     default_memory,
     default_workers,
+    parse_bytes,
     parse_memory,
     parse_spill_threshold,
 )
@@ -94,6 +95,7 @@ class Engine:
     - `ray_address`: run the tasks on this Ray cluster. Every path must then be one that its nodes can reach.
     - `show_keys`: whether errors and metrics may name keys of 10,000 rows or more.
     - `retention_hours`: how long superseded versions and cached key sets stay.
+    - `reuse_limit`: for all that is kept to spare later runs work.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class Engine:
         ray_address: str | None = None,
         show_keys: bool = True,
         retention_hours: float = 6,
+        reuse_limit: int | str = "10GB",
     ) -> None:
         with Origin.here("Engine").blame():
             self.settings = Settings(
@@ -125,6 +128,7 @@ class Engine:
                 ray_address=ray_address or None,
                 show_keys=show_keys,
                 retention_hours=retention_hours,
+                reuse_limit=parse_bytes("reuse_limit", reuse_limit),
             )
         self.store = Store(self.settings.storage)
 
@@ -136,13 +140,17 @@ class Engine:
         partition_key: str | None = None,
         sources: Mapping[Any, Any] | None = None,
         sinks: Mapping[str, str | os.PathLike[str]] | None = None,
+        resume: bool = False,
+        refresh: bool = False,
         log: logging.Logger = LOG,
     ) -> Result:
         """Run the flow, and commit its outputs once every op has succeeded.
 
-        `sources` replaces sources, by name or asset key, with tables. `sinks` gives outputs other paths.
+        `sources` replaces sources, by name or asset key, with tables. `sinks` gives outputs other paths. With `resume`,
+        it goes on from the flow's last failed run. With `refresh`, it reuses nothing.
         """
-        return self.run_as(Writer(uuid.uuid4().hex), "", flow, Given(params, partition_key, sources, sinks), log)
+        given = Given(params, partition_key, sources, sinks, resume, refresh)
+        return self.run_as(Writer(uuid.uuid4().hex), "", flow, given, log)
 
     def run_as(self, writer: Writer, owner: str, flow: Flow, given: Given, log: logging.Logger) -> Result:
         """`run`, for an orchestrator that may repeat it. `owner` tells its sinks from the same flow's elsewhere."""
@@ -155,8 +163,7 @@ class Engine:
                 ("output", o.name): runs[op].outputs[o.name] for op in runs for o in op.outputs if not o.is_hand_off
             }
             committed = _commit_all(staged)
-        for each in staged.values():
-            each.tidy(self.settings.retention_seconds, log)
+            tidy(runs.values(), self.settings.retention_seconds, log)
         metrics = Metrics()
         for run in runs.values():
             metrics.add(run.metrics)
@@ -199,7 +206,7 @@ class Engine:
         return history
 
     def vacuum(self) -> None:
-        """Remove every superseded version, cached key set and dead run's file now. Runs that still read them fail."""
+        """Remove every superseded version, cached key set, kept result and dead run's file now."""
         with Origin.here("vacuum").blame():
             self.store.vacuum()
 
@@ -282,6 +289,8 @@ class Engine:
                     stored=stored,
                     assets=lambda node: self._stored_asset(node, snapshots),
                     sources=tables,
+                    resume=given.resume,
+                    refresh=given.refresh,
                 )
                 runs[op] = self.run_op(request, runner, log, progress)
         return runs

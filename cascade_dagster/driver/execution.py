@@ -6,30 +6,36 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import polars as pl
 
 from cascade_dagster.driver import probe, statistics
 from cascade_dagster.driver.binding import BoundOp, Request, bind
-from cascade_dagster.driver.loop import Loop, only_samples_sources
+from cascade_dagster.driver.keeping import Keeping
+from cascade_dagster.driver.loop import Finished, Loop, only_samples_sources
+from cascade_dagster.driver.recipes import Recipes
 from cascade_dagster.driver.results import StageStore
+from cascade_dagster.driver.reuse import MustRunError, Reuse
 from cascade_dagster.driver.scheduler import Scheduler
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError, Origin, explain
 from cascade_dagster.frames import MIB, Schema
 from cascade_dagster.key_sets.published import Published, publish
-from cascade_dagster.key_sets.sources import open_key_set
+from cascade_dagster.key_sets.sources import KeySource, open_key_set
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.graph import Roots
 from cascade_dagster.operators import cache, traps
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.tasks import RunContext, process_name
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.planner import Target
-from cascade_dagster.physical.stages import PhysicalPlan
+from cascade_dagster.physical.stages import PhysicalPlan, Stage
 from cascade_dagster.physical.statistics import Statistics
 from cascade_dagster.reporting.explain import OpPlan
 from cascade_dagster.reporting.metrics import Metrics
@@ -71,32 +77,61 @@ class Staged:
     def _own(self, version: Version) -> Version:
         return version.for_keys(None if self.partition_key is None else [self.partition_key])
 
-    def tidy(self, retention_seconds: float, log: logging.Logger) -> None:
-        with only_logged(log, f"old versions of {self.origin.label} could not be removed"):
-            self.transaction.tidy(retention_seconds)
-
 
 @dataclass(frozen=True)
 class OpRun:
+    """`keep` saves what the next run can reuse, given the lasting names of the files that the run has committed."""
+
     bound: BoundOp
     plan: OpPlan
     outputs: dict[str, Staged] = field(default_factory=dict)
     traps: dict[str, Staged] = field(default_factory=dict)
+    keep: Callable[[Mapping[str, str]], None] = lambda renamed: None
 
     @property
     def metrics(self) -> Metrics:
         return self.plan.metrics
 
+    @property
+    def staged(self) -> list[Staged]:
+        return [*self.traps.values(), *self.outputs.values()]
+
+
+def tidy(runs: Collection[OpRun], retention_seconds: float, log: logging.Logger) -> None:
+    """Once all their outputs are committed. A failure here does not fail the run."""
+    staged = [each for run in runs for each in run.staged]
+    renamed = {old: new for each in staged for old, new in each.transaction.renamed.items()}
+    for run in runs:
+        with only_logged(log, "results could not be kept for the next run"):
+            run.keep(renamed)
+    for each in staged:
+        with only_logged(log, f"old versions of {each.origin.label} could not be removed"):
+            each.transaction.tidy(retention_seconds)
+
 
 def run_op(
     request: Request, settings: Settings, budget: Budget, runner: Runner, log: logging.Logger, progress: Progress
 ) -> OpRun:
-    started = time.perf_counter()
+    started, keeping = time.perf_counter(), None
+    with request.flow.origin.blame():
+        scratch = request.transactions.enter_context(leases.working_folder(Store(settings.storage).scratch))
+        if "reuse" not in request.flow.disabled:
+            keeping = Keeping(request, settings, scratch)
+            request = replace(request, snapshots=replace(request.snapshots, memo=keeping))
     bound = bind(request, settings)
-    with request.flow.origin.blame(), ExitStack() as cleanup:
-        run = _Execution(request, settings, bound, budget, runner, log, progress, cleanup).run()
-    run.metrics.seconds = time.perf_counter() - started
-    return run
+    while True:
+        with request.flow.origin.blame(), ExitStack() as cleanup:
+            cleanup.callback(leases.empty, scratch)
+            execution = _Execution(request, settings, bound, budget, runner, log, progress, cleanup, scratch, keeping)
+            try:
+                run = execution.run()
+            except CascadeError:
+                if keeping and execution.reuse and keeping.forget_damaged(execution.reuse.used):
+                    log.warning("a result that an earlier run kept is damaged or gone, so it is made again")
+                    continue
+                raise
+        run.metrics.seconds = time.perf_counter() - started
+        return run
 
 
 def explain_op(request: Request, settings: Settings, budget: Budget) -> OpRun:
@@ -104,7 +139,8 @@ def explain_op(request: Request, settings: Settings, budget: Budget) -> OpRun:
     bound, log = bind(request, settings), logging.getLogger(__name__)
     settings = replace(settings, retention_hours=0)  # so that no key set stays in the cache
     with request.flow.origin.blame(), ExitStack() as cleanup, closing(InlineRunner()) as runner:
-        return _Execution(request, settings, bound, budget, runner, log, lambda *_: None, cleanup).explain()
+        scratch = cleanup.enter_context(leases.working_folder(Store(settings.storage).scratch))
+        return _Execution(request, settings, bound, budget, runner, log, lambda *_: None, cleanup, scratch).explain()
 
 
 class _Execution:
@@ -118,10 +154,12 @@ class _Execution:
         log: logging.Logger,
         progress: Progress,
         cleanup: ExitStack,
+        scratch: str,
+        keeping: Keeping | None = None,
     ) -> None:
         self.request, self.settings, self.bound, self.budget, self.runner = request, settings, bound, budget, runner
         self.log, self.store, self.functions = log, Store(settings.storage), code.functions_of(bound.nodes)
-        self.scratch = cleanup.enter_context(leases.working_folder(self.store.scratch))
+        self.scratch, self.keeping = scratch, keeping
         # Without retention, any run's clean-up would take a cached key set from under this one.
         self.cache_folder = self.store.cache if settings.retention_seconds else self.scratch
         self.context, self.stages = self._context(), StageStore(settings.spill_rows)
@@ -130,6 +168,16 @@ class _Execution:
         has_threshold, in_caller = bool(settings.spill_rows or settings.spill_bytes), settings.workers == 0
         options = Options(request.op.name, budget, settings.partitions, request.flow.disabled, has_threshold, in_caller)
         self.loop = Loop(options, self.stages, self.scheduler)
+        self.reuse: Reuse | None = None
+        self.physical = PhysicalPlan([], [], {}, {}, 0)
+        self.skipped_rows, self.scans = 0, list[n.Scan]()
+        published = {node: self._published(node, source) for node, source in bound.key_sets.items()}
+        self.stored: dict[n.Node, Sequence[Any]] = {node: [each.blocks] for node, each in published.items()}
+        self.recipes = Recipes.of(request, settings, bound, self.context.key_sets, published, lasting=bool(keeping))
+
+    def _published(self, node: n.Node, source: KeySource) -> Published:
+        with node.origin.blame():
+            return publish(source, self.cache_folder)
 
     def _context(self) -> RunContext:
         settings = self.settings
@@ -138,6 +186,7 @@ class _Execution:
             id=uuid.uuid4().hex,
             driver=process_name(),
             scratch=self.scratch,
+            results=self.keeping.shelf.own if self.keeping else self.scratch,
             is_scratch_local=self.budget.is_one_machine and not files.is_remote(self.scratch),
             batch_bytes=self.budget.batch_bytes,
             params=self.request.params,
@@ -162,16 +211,12 @@ class _Execution:
         except (CascadeError, OSError) as error:
             return explain(error)
 
-    def _statistics(self) -> Statistics:
-        key_sets = {}
-        for node, source in self.bound.key_sets.items():
-            with node.origin.blame():
-                key_sets[node] = [publish(source, self.cache_folder).blocks]
-        return statistics.gather(self.bound.roots, key_sets, self.budget)
+    def _statistics(self, roots: Roots) -> Statistics:
+        return statistics.gather(roots, self.stored, self.budget, self.recipes.with_rows(roots))
 
     def explain(self) -> OpRun:
-        known, targets = self._statistics(), {output.name: Target(output.origin) for output in self.bound.outputs}
-        physical = self.loop.run(self.bound.roots, targets, known, only=only_samples_sources)
+        roots, targets = self.bound.roots, {output.name: Target(output.origin) for output in self.bound.outputs}
+        physical = self.loop.run(roots, targets, self._statistics(roots), only=only_samples_sources)
         sizes = code.pickled_sizes(self.functions, self.budget.is_one_machine)
         return OpRun(self.bound, self._plan(physical, Metrics(choices=list(physical.choices), function_bytes=sizes)))
 
@@ -183,19 +228,80 @@ class _Execution:
             targets[name] = Target(
                 output.origin, transactions[name].task_writer, request.hashes_rows, output.is_hand_off
             )
-        known = self._statistics()
-        function_bytes = self._ship_code(known.digests, transactions.values())
-        physical = self.loop.run(bound.roots, targets, known)
-        outputs = {name: self._staged(physical, name, targets[name], each) for name, each in transactions.items()}
+        function_bytes = self._ship_code(transactions.values())
+        rest, records = self._reusing(targets, transactions)
+        if rest:
+            physical = self._run_plan(rest, targets, self._statistics(rest), always_runs=True)
+            records |= {name: self._records(stages) for name, stages in physical.writes.items()}
+        outputs = {name: self._staged(targets[name], each, records[name]) for name, each in transactions.items()}
         self._check()
-        trapped = {name: self._write_trap(name, schema) for name, schema in bound.traps.items()}
+        physical, trapped = self.physical, {name: self._write_trap(name, each) for name, each in bound.traps.items()}
         with only_logged(self.log, "old key sets could not be removed"):
             self.store.clear_key_sets(self.settings.retention_seconds)
-        metrics = Metrics.of(self.scheduler.report, self.scheduler.tasks, self.stages.shuffles, physical.choices)
+        metrics = self._metrics(physical)
         metrics.trapped = Counter({name: staged.rows.manifest.rows for name, staged in trapped.items()})
-        metrics.skipped_rows = sum(source.skipped_rows for source in known.sources.values())
         metrics.function_bytes = function_bytes
-        return OpRun(bound, self._plan(physical, metrics), outputs, trapped)
+        run = OpRun(bound, self._plan(physical, metrics), outputs, trapped)
+        if not (self.keeping and self.reuse):
+            return run
+        by_place = {place: transactions[name] for name, place in self.reuse.outputs.items()}
+        return replace(run, keep=partial(self.keeping.finish, self.reuse.results, by_place))
+
+    def _reusing(
+        self, targets: Mapping[str, Target], transactions: Mapping[str, Transaction]
+    ) -> tuple[Roots, dict[str, list[Any]]]:
+        """The roots that must run whole, and the records of the outputs that need not."""
+        if self.keeping is None:
+            return self.bound.roots, {}
+        old, most = self.keeping.old, self.settings.reuse_limit / 8
+        own = self.keeping.shelf, self.recipes, most, self.stored
+        rest = None
+        if any(unit.blocks is None for each in old for unit in each.units):
+            self.reuse = Reuse(old, *own, run=None)
+            with suppress(MustRunError):
+                rest = self.reuse.resolve(self.bound.roots, targets, transactions)
+        if rest != {} or self.reuse is None:
+            self.reuse = Reuse(old, *own, run=self._run_result)
+            rest = self.reuse.resolve(self.bound.roots, targets, transactions)
+        results = {name: self.reuse.results[place] for name, place in self.reuse.outputs.items()}
+        return rest, {name: [r for unit in each.units for r in unit.records] for name, each in results.items()}
+
+    def _run_plan(
+        self, roots: Roots, targets: Mapping[str, Target], known: Statistics, *, always_runs: bool, **options: Any
+    ) -> PhysicalPlan:
+        journal = self.keeping.journal(always_runs=always_runs) if self.keeping else None
+        physical = self.loop.run(roots, targets, known, journal, **options)
+        self.physical += physical
+        self.skipped_rows += sum(source.skipped_rows for source in known.sources.values())
+        self.scans += (node for node in known.sources if isinstance(node, n.Scan))
+        return physical
+
+    def _run_result(self, root: n.Node, target: Target, by_file: Collection[n.Node]) -> Finished:
+        known, before = self._statistics({"": root}), len(self.scheduler.reports)
+        owners = {
+            id(part): (node, getattr(part, "file_identity", None) or self.recipes.files(node)[0])
+            for node in by_file
+            for part in (known.sources[node].parts if node in known.sources else ())
+        }
+        sources = {node: replace(each, by_file=node in by_file) for node, each in known.sources.items()}
+        plan = self._run_plan(
+            {"": root}, {"": target}, replace(known, sources=sources), always_runs=False, owners=owners
+        )
+        last = [self.stages.results[stage.digest] for stage in plan.writes[""]]
+        reports = [report for each in last for report in each.reports]
+        return Finished(self.scheduler.reports[before:], reports, last[0].units if len(last) == 1 else None)
+
+    def _records(self, stages: Sequence[Stage]) -> list[Any]:
+        return [r for stage in stages for report in self.stages.results[stage.digest].reports for r in report.records]
+
+    def _metrics(self, physical: PhysicalPlan) -> Metrics:
+        scheduler = self.scheduler
+        metrics = Metrics.of(scheduler.report, scheduler.tasks, self.stages.shuffles, physical.choices)
+        metrics.skipped_rows, metrics.source_rows = self.skipped_rows, scheduler.source_rows
+        resumed = [report.seconds for report in scheduler.reports if report.is_reused]
+        metrics.resumed_tasks, metrics.resumed_seconds = len(resumed), sum(resumed)
+        metrics.reuse = self.reuse.notes if self.reuse else []
+        return metrics
 
     def _plan(self, physical: PhysicalPlan, metrics: Metrics) -> OpPlan:
         writes = [*(output.name for output in self.bound.outputs), *(f"trap {name}" for name in self.bound.traps)]
@@ -207,14 +313,13 @@ class _Execution:
                 self.store.remember(destination.path, destination.root)
             return sink.begin(schema, destination, self.request.transactions)
 
-    def _staged(self, physical: PhysicalPlan, name: str, target: Target, transaction: Transaction) -> Staged:
-        records = [record for stage in physical.writes[name] for record in self.stages.results[stage.digest].records]
+    def _staged(self, target: Target, transaction: Transaction, records: Sequence[Any]) -> Staged:
         return Staged(target.origin, transaction, transaction.stage(records), self.request.partition_key)
 
-    def _ship_code(self, digests: Mapping[n.Node, str], transactions: Iterable[Transaction]) -> dict[Origin, int]:
+    def _ship_code(self, transactions: Iterable[Transaction]) -> dict[Origin, int]:
         context, runner, nodes = self.context, self.runner, self.bound.nodes
         functions = {
-            code.function_key(digests[node], name): function
+            code.function_key(node, name): function
             for node in nodes
             for name, function in code.functions_in(node).items()
         }
@@ -232,10 +337,11 @@ class _Execution:
 
     def _check(self) -> None:
         self.scheduler.check_shuffles()
-        for node in self.bound.nodes:
-            if isinstance(node, n.Scan):
-                with node.origin.blame():
-                    node.snapshot.check_unchanged()
+        for node in self.scans:
+            with node.origin.blame():
+                node.snapshot.check_unchanged()
+        if self.reuse:
+            self.scheduler.report.add_earlier(self.reuse.replayed)
         limits = {node.origin: node.trap for node in self.bound.nodes if node.trap}
         firsts = {name: next(blocks.read(MIB)) for name, blocks in reversed(self.scheduler.report.trapped)}
         # Only the kind of error: the rest may quote a row.
@@ -252,8 +358,9 @@ class _Execution:
         schema = schema | dict.fromkeys(as_text, pl.String())
         transaction = self._begin(origin, FileSink(), schema, self.request.trap_destination(name))
         target = Target(origin, transaction.task_writer, self.request.hashes_rows, as_text=as_text)
-        physical = self.loop.run(roots, {name: target}, statistics.gather(roots, {source: blocks}, self.budget))
-        return self._staged(physical, name, target, transaction)
+        self.stored[source] = blocks
+        physical = self.loop.run(roots, {name: target}, self._statistics(roots))
+        return self._staged(target, transaction, self._records(physical.writes[name]))
 
 
 @contextmanager

@@ -23,6 +23,8 @@ class Given:
     partition_key: str | None = None
     sources: Mapping[Any, Any] | None = None
     sinks: Mapping[str, str | os.PathLike[str]] | None = None
+    resume: bool = False
+    refresh: bool = False
     asset_key: tuple[str, ...] | None = None
     """Under which the flow's one output is stored, in place of its name."""
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from cascade_dagster.driver.journal import Journal
 from cascade_dagster.driver.results import StageStore
 from cascade_dagster.driver.scheduler import Scheduler
-from cascade_dagster.driver.stage_tasks import TaskMaker
+from cascade_dagster.driver.stage_tasks import Owners, SourceFile, TaskMaker
 from cascade_dagster.logical.graph import Roots
+from cascade_dagster.operators.meters import Report
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.planner import Target, plan
 from cascade_dagster.physical.stages import Kind, PhysicalPlan, Stage
@@ -20,6 +22,15 @@ _MANY_STAGES = 12  # from here on, planning again after each tiny stage would ta
 
 def only_samples_sources(stage: Stage) -> bool:
     return stage.kind is Kind.SAMPLE and not stage.inputs
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The `reports` of a root's tasks, and of the `last` ones. If those went by file, `units` has each one's files."""
+
+    reports: Sequence[Report]
+    last: Sequence[Report]
+    units: Sequence[tuple[SourceFile, ...]] | None
 
 
 @dataclass
@@ -34,25 +45,40 @@ class Loop:
         roots: Roots,
         targets: Mapping[str, Target],
         statistics: Statistics,
+        journal: Journal | None = None,
+        *,
         only: Callable[[Stage], bool] | None = None,
+        owners: Owners | None = None,
     ) -> PhysicalPlan:
-        """Runs all the stages, or `only` some, and gives the plan as it stood in the end."""
-        statistics, finished = replace(statistics, stages=self.store.measured), self.store.results
+        """Runs all the stages, or `only` some, and gives the plan as it stood in the end.
+
+        A last stage that reads only parts with `owners` gets tasks of their own for their files.
+        """
+        statistics, finished, first_tag = (
+            replace(statistics, stages=self.store.measured),
+            self.store.results,
+            self.next_tag,
+        )
         while True:
-            current = plan(roots, targets, statistics, self.options, self.next_tag)
+            current = plan(roots, targets, statistics, self.options, first_tag)
+            self.next_tag, last = current.next_tag, [stage for own in current.writes.values() for stage in own]
             for number, stage in enumerate(current.stages, 1):
                 if stage.digest not in finished and (only is None or only(stage)):
-                    self._run(stage, f"stage {number} of {len(current.stages)}, {stage.label}")
-                    if self.store.is_news(stage, ignores_trifles=len(current.stages) > _MANY_STAGES):
+                    name = f"stage {number} of {len(current.stages)}, {stage.label}"
+                    self._run(stage, name, journal, owners if stage in last else None)
+                    is_news = self.store.is_news(stage, ignores_trifles=len(current.stages) > _MANY_STAGES)
+                    if is_news and not (stage in last and stage.kind is Kind.STORE):
                         break
             else:
-                self.next_tag = current.next_tag
                 return current
 
-    def _run(self, stage: Stage, name: str) -> None:
+    def _run(self, stage: Stage, name: str, journal: Journal | None, owners: Owners | None) -> None:
         maker = TaskMaker(self.store.results, self.options.budget, self.scheduler.context.show_keys)
         with stage.origin.blame():
-            tasks, is_sample = list(map(maker.tasks, stage.pipelines)), stage.kind is Kind.SAMPLE
-            reports = iter(self.scheduler.run(name, [task for own in tasks for task in own], counts=not is_sample))
+            by_file = maker.by_file(stage.pipelines[0], owners) if owners else None
+            tasks = [[task for task, _ in by_file]] if by_file else list(map(maker.tasks, stage.pipelines))
+            is_sample = stage.kind is Kind.SAMPLE
+            reports = iter(self.scheduler.run(name, stage, [task for own in tasks for task in own], journal))
             source_rows = maker.source_rows(stage.pipelines[0]) if is_sample else 0
-            self.store.record(stage, [list(islice(reports, len(own))) for own in tasks], source_rows)
+            units = [files for _, files in by_file or ()]
+            self.store.record(stage, [list(islice(reports, len(own))) for own in tasks], source_rows, units or None)

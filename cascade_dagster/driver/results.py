@@ -1,4 +1,4 @@
-"""The store of stages: what each finished stage wrote and measured, under its digest."""
+"""What each finished stage of a run wrote and measured, under its digest."""
 
 from __future__ import annotations
 
@@ -58,11 +58,15 @@ class Shuffled:
 
 @dataclass(frozen=True)
 class Result:
-    """`parts` has what each task stored, and `records` what they wrote for a sink."""
+    """`reports` are those of its first pipeline's tasks. If they went by file, `units` has each task's files."""
 
-    parts: Sequence[Blocks] = ()
-    records: Sequence[Any] = ()
+    reports: Sequence[Report] = ()
+    units: Sequence[Any] | None = None
     shuffled: Shuffled | None = None
+
+    @property
+    def parts(self) -> list[Blocks]:
+        return [report.blocks for report in self.reports]
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -78,10 +82,12 @@ class StageStore:
     measured: dict[str, Measured] = field(default_factory=dict)
     shuffles: list[ShuffleMetrics] = field(default_factory=list)
 
-    def record(self, stage: Stage, reports: Sequence[Sequence[Report]], source_rows: float) -> None:
+    def record(
+        self, stage: Stage, reports: Sequence[Sequence[Report]], source_rows: float, units: Sequence[Any] | None
+    ) -> None:
         """`reports` has those of each pipeline's tasks. A sample stands for `source_rows`."""
         top, own = stage.pipelines[0], reports[0]
-        result = Result([report.blocks for report in own], [record for report in own for record in report.records])
+        result = Result(own, units)
         written = Size(sum(report.meters[top.tag].rows_out for report in own), sum(b.size.bytes for b in result.parts))
         measured = Measured(written, sum(len(blocks.index) for blocks in result.parts), ranges=_ranges(own))
         if stage.shuffle:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from cascade_dagster.driver.journal import Journal
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB
 from cascade_dagster.operators import cache
@@ -15,6 +17,7 @@ from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.meters import Report
 from cascade_dagster.operators.reading import Read
 from cascade_dagster.operators.tasks import Assignment, Operator, RunContext, run_task
+from cascade_dagster.physical.stages import Kind, Stage
 from cascade_dagster.reporting.metrics import ShuffleMetrics, TaskMetrics
 from cascade_dagster.reporting.progress import Progress
 from cascade_dagster.runners import code
@@ -46,29 +49,55 @@ class Scheduler:
         self.context, self.budget, self.shuffles = context, budget, shuffles
         self._runner, self._log, self._progress, self._stages = runner, log, progress, 0
         self.report, self.tasks = Report(), list[TaskMetrics]()
+        self.reports, self.source_rows = list[Report](), 0
 
-    def run(self, name: str, operators: Sequence[Operator], *, counts: bool) -> list[Report]:
+    def run(self, name: str, stage: Stage, operators: Sequence[Operator], journal: Journal | None) -> list[Report]:
         """Runs one task for each operator, and gives their reports in the same order. A sample's do not count."""
         self._stages += 1
         running: dict[Any, _Attempt] = {}
+        names = journal.names(stage, operators) if journal else []
+        found = (journal.find(*pair) for pair in zip(names, operators, strict=True)) if journal else ()
+        done = {number: (report, 1) for number, report in enumerate(found) if report}
+
+        def record(number: int, report: Report, attempts: int) -> None:
+            done[number] = report, attempts
+            if journal:
+                journal.record(names[number], operators[number], report)
+
         try:
-            finished = self._run(name, operators, running)
+            self._run(name, operators, running, done.keys(), record)
         except BaseException:
-            cache.state_of(self.context.id).stopped = True
-            self._runner.cancel(list(running))
+            self._runner.cancel(self._stopped(running, record))
             raise
-        if counts:
+        finished = [done[number] for number in range(len(operators))]
+        if stage.kind is not Kind.SAMPLE:
             self._record(operators, finished)
         else:
             self.report.key_set_loads += sum(report.key_set_loads for report, _ in finished)
             self.report.cache_fetches += sum(report.cache_fetches for report, _ in finished)
         return [report for report, _ in finished]
 
-    def _run(self, name: str, operators: Sequence[Operator], running: dict[Any, _Attempt]) -> list[tuple[Report, int]]:
+    def _stopped(self, running: Mapping[Any, _Attempt], record: Callable[[int, Report, int], None]) -> list[Any]:
+        """The tasks that are still running, after recording any that have just finished."""
+        cache.state_of(self.context.id).stopped = True
+        ended = self._runner.wait(list(running), 0) if running else []
+        for handle in ended:
+            with suppress(BaseException):
+                record(running[handle].number, self._runner.result(handle), 1)
+        return [handle for handle in running if handle not in ended]
+
+    def _run(
+        self,
+        name: str,
+        operators: Sequence[Operator],
+        running: dict[Any, _Attempt],
+        finished: Collection[int],
+        record: Callable[[int, Report, int], None],
+    ) -> None:
         runner, slots, total = self._runner, self.budget.slots, len(operators)
         # The largest go first, so that no long task starts last. Tasks of about one size keep their order.
-        waiting = deque(_Attempt(number) for number in sorted(range(total), key=lambda n: -_magnitude(operators[n])))
-        finished: dict[int, tuple[Report, int]] = {}
+        in_order = sorted(range(total), key=lambda number: -_magnitude(operators[number]))
+        waiting = deque(_Attempt(number) for number in in_order if number not in finished)
         # Another machine can unpickle a task only once it has received the code.
         packer = None if runner.is_one_machine else code.Packer(workers_see_files=False)
         has_python = any(each.calls_python for operator in operators for each in operator.tree())
@@ -87,11 +116,10 @@ class Scheduler:
             for handle in runner.wait(list(running), _TICK_SECONDS):
                 attempt = running.pop(handle)
                 try:
-                    finished[attempt.number] = (runner.result(handle), attempt.count)
+                    record(attempt.number, runner.result(handle), attempt.count)
                 except WorkerLostError as lost:
                     waiting.appendleft(self._retry(operators[attempt.number], attempt, lost))
         self._progress(name, total, total)
-        return [finished[number] for number in range(total)]
 
     def _retry(self, operator: Operator, attempt: _Attempt, lost: WorkerLostError) -> _Attempt:
         if not lost.had_started:
@@ -111,7 +139,11 @@ class Scheduler:
             whole.add(report)
             leaves = {each.tag for each in operator.tree() if isinstance(each, Read)}
             rows_in = sum(meter.rows_out for tag, meter in report.meters.items() if tag in leaves)
-            self.tasks.append(TaskMetrics(operator.tag.label, number, rows_in, report.seconds, attempts))
+            self.reports.append(report)
+            if not report.is_reused:
+                self.tasks.append(TaskMetrics(operator.tag.label, number, rows_in, report.seconds, attempts))
+                sources = {each.tag for each in operator.tree() if isinstance(each, Read) and each.is_source}
+                self.source_rows += sum(meter.rows_out for tag, meter in report.meters.items() if tag in sources)
             for number_read, rows in report.shuffle_rows_read.items():
                 shuffle = self.shuffles[number_read - 1]
                 shuffle.task_rows.append(rows)

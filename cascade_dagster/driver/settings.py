@@ -28,6 +28,7 @@ class Settings:
     ray_address: str | None
     show_keys: bool
     retention_hours: float
+    reuse_limit: int
 
     def __post_init__(self) -> None:
         counts = (

@@ -37,7 +37,8 @@ class Readers:
             blocks[~np.isin(blocks.index["hot_key"], digests)].by_partition(self._count) for blocks in shuffled.sides
         ]
         sizes = [sum(side[number].size.bytes for side in self._ordinary) for number in range(self._count)]
-        self._runs = _coalesced(sizes, 1.2 * min(shuffled.shuffle.task_bytes, sum(sizes) / (2 * budget.slots)))
+        least = max(2 * budget.slots, shuffled.shuffle.least_tasks)
+        self._runs = _coalesced(sizes, 1.2 * min(shuffled.shuffle.task_bytes, sum(sizes) / least))
         self._even_bytes = max(sum(sizes) / len(self._runs), self._metrics.bytes / (4 * max(len(self._runs), 2)))
 
     def partial_tasks(self) -> list[Operator]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from cascade_dagster.pipes.params import fill
 from cascade_dagster.storage import files
+from cascade_dagster.storage.base import Memo
 from cascade_dagster.storage.manifests import Writer
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ class Snapshots:
     writer: Writer
     found: dict[str, Any] = field(default_factory=dict)
     asked: set[str] = field(default_factory=set)
+    memo: Memo | None = None
 
     def path(self, template: str) -> str:
         return files.absolute(fill(template, self.params))

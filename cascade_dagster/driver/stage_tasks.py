@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import polars as pl
 
 from cascade_dagster.driver.results import Result, Shuffled
 from cascade_dagster.driver.shuffle_readers import Readers
-from cascade_dagster.frames import Size
+from cascade_dagster.frames import MIB, Size, shares_of
+from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.budget import Budget
+from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.pieces import NAMED_FROM_ROWS, key_text
 from cascade_dagster.operators.reading import Gather, Read, first_read, with_parts
+from cascade_dagster.operators.reducers import Combine
 from cascade_dagster.operators.rowwise import Filter, NumberRows
 from cascade_dagster.operators.sampling import TakeSample
-from cascade_dagster.operators.tasks import Operator, Part, Sideloading, substituted
+from cascade_dagster.operators.tasks import Operator, Sideloading, substituted
 from cascade_dagster.operators.writing import WriteBlocks
 from cascade_dagster.physical.nodes import Divided, ForEachPartition, ReadStage, Union, undivided
 from cascade_dagster.reporting.metrics import HotKey
 from cascade_dagster.shuffle.blocks import Blocks
+
+T = TypeVar("T")
+SourceFile = tuple[Node, str]
+Owners = Mapping[int, SourceFile]
+"""For the `id` of each of some sources' parts, the source and the identity of its file."""
+
+# Each unit has tasks of its own, so it must be worth their cost. A few units cost little whatever their size.
+_FEW_UNITS, _UNIT_BYTES, _UNIT_BYTES_OF_STATES = 16, 8 * MIB, 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,38 @@ class TaskMaker:
     def tasks(self, pipeline: Operator) -> list[Operator]:
         """In the order of their rows."""
         return self._expanded(substituted(pipeline, self._with_side_input))
+
+    def by_file(self, pipeline: Operator, owners: Owners) -> list[tuple[Operator, tuple[SourceFile, ...]]] | None:
+        """Tasks that each read from one unit of files, with those files. None unless the rows can be made so."""
+        operators = list(pipeline.tree())[1:]
+        parts = [part for each in operators if isinstance(each, Read) for part in each.parts]
+        is_plain = all(
+            not (isinstance(each, ReadStage) or (isinstance(each, Divided) and (each.by_bucket or each.ranges)))
+            and (each.is_row_wise or isinstance(each, Read | Fused | Union))
+            for each in operators
+        )
+        if not (is_plain and parts and all(id(part) in owners for part in parts)):
+            return None
+        sizes = Counter[SourceFile]()
+        for part in parts:
+            sizes[owners[id(part)]] += int(part.size.bytes) + 1
+        combines = [each for each in operators if isinstance(each, Combine) and each.tag.role == "partial"]
+        count = max(_FEW_UNITS, sizes.total() // (_UNIT_BYTES_OF_STATES if combines else _UNIT_BYTES))
+        count = min([count, *(each.most_tasks for each in combines if each.most_tasks)])
+        units = [[file] for file in sizes] if len(sizes) <= count else in_runs(list(sizes), list(sizes.values()), count)
+        unit_of = {file: number for number, unit in enumerate(units) for file in unit}
+
+        def cut(divided: Operator) -> Operator | None:
+            if not (isinstance(divided, Divided) and isinstance(read := divided.inputs[0], Read)):
+                return None
+            own = (tuple(run) for _, run in groupby(read.parts, lambda part: unit_of[owners[id(part)]]))
+            reads = [replace(read, parts=run) for run in own]
+            shares = (math.ceil(divided.tasks * each.size.bytes / max(read.size.bytes, 1) - 0.5) for each in reads)
+            each = (replace(divided, inputs=(one,), tasks=max(1, n)) for one, n in zip(reads, shares, strict=True))
+            return Union(tag=divided.tag, schema=divided.schema, inputs=tuple(each))
+
+        tasks = self.tasks(substituted(pipeline, cut))
+        return [(task, tuple(units[unit_of[owners[id(first_read(task).parts[0])]]])) for task in tasks]
 
     def _with_side_input(self, operator: Operator) -> Operator | None:
         if not (isinstance(operator, Sideloading) and (source := operator.side_input.source)):
@@ -83,7 +126,7 @@ class TaskMaker:
         elif len(parts) == 1 and isinstance(parts[0], Blocks):
             groups = [[share] for share in parts[0].divided(divided.tasks)]
         else:
-            groups = _dealt(parts, divided.tasks)
+            groups = in_runs(parts, [part.size.bytes + 1 for part in parts], divided.tasks)
         read = Read(tag=read.tag, schema=read.schema) if isinstance(read, ReadStage) else read
         tasks, total = list[Operator](), Size()
         for group in groups or [[]]:
@@ -112,12 +155,10 @@ def _in_range(read: Read, test: pl.Expr | None) -> Operator:
     return Filter(tag=read.tag.but("range of keys"), schema=read.schema, inputs=(read,), condition=test)
 
 
-def _dealt(parts: Sequence[Part], count: int) -> list[list[Any]]:
-    """At most this many runs of parts, of about equal size."""
-    sizes = np.array([part.size.bytes + 1 for part in parts])
-    shares = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
-    runs = groupby(zip(shares.tolist(), parts, strict=True), key=lambda pair: pair[0])
-    return [[part for _, part in run] for _, run in runs]
+def in_runs(items: Sequence[T], sizes: Sequence[float], count: int) -> list[list[T]]:
+    """At most this many runs of the items, of about equal size."""
+    runs = groupby(zip(shares_of(sizes, count).tolist(), items, strict=True), key=lambda pair: pair[0])
+    return [[item for _, item in run] for _, run in runs]
 
 
 def _at_places(tasks: Sequence[Operator], count: int) -> list[Operator]:

@@ -11,7 +11,6 @@ import polars as pl
 from cascade_dagster.errors import LIBRARY_ERRORS
 from cascade_dagster.frames import Size, slices
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.fingerprints import code_versions, digest
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.graph import Roots, inputs_first
 from cascade_dagster.operators.budget import Budget
@@ -21,21 +20,20 @@ from cascade_dagster.physical.builder import SPREAD_ROWS
 from cascade_dagster.physical.statistics import SourceStatistics, Statistics
 
 
-def gather(roots: Roots, stored: Mapping[n.Node, Sequence[Part]], budget: Budget) -> Statistics:
-    """`stored` has the blocks of key sets and traps."""
-    nodes, sources, known = inputs_first(roots.values()), dict[n.Node, SourceStatistics](), dict[n.Node, str]()
-    for place, node in enumerate(nodes):
+def gather(
+    roots: Roots, stored: Mapping[n.Node, Sequence[Part]], budget: Budget, digests: Mapping[n.Node, str]
+) -> Statistics:
+    """`stored` has the blocks of key sets, traps and kept results."""
+    sources: dict[n.Node, SourceStatistics] = {}
+    for node in inputs_first(roots.values()):
         with node.origin.blame():
             if isinstance(node, n.Scan):
-                sources[node], known[node] = _scan(node, budget)
+                sources[node] = _scan(node, budget)
             elif isinstance(node, n.TableSource):
                 sources[node] = _table(node, budget)
             elif node in stored:
                 sources[node] = SourceStatistics(stored[node], sum((part.size for part in stored[node]), Size()))
-        # Python code and rows in memory are too costly to compare, so they are told apart only within a run.
-        if node.observes_rows or (not node.inputs and node not in known):
-            known[node] = digest(f"{place} {node.origin.serial} {node.origin.label}")
-    return Statistics(sources, code_versions(roots.values(), known))
+    return Statistics(sources, digests)
 
 
 def _table(node: n.TableSource, budget: Budget) -> SourceStatistics:
@@ -45,15 +43,14 @@ def _table(node: n.TableSource, budget: Budget) -> SourceStatistics:
     return SourceStatistics(parts, node.stands_for or size, is_sized=not node.stands_for)
 
 
-def _scan(node: n.Scan, budget: Budget) -> tuple[SourceStatistics, str]:
+def _scan(node: n.Scan, budget: Budget) -> SourceStatistics:
     may_match = partial(_may_match, node.hints) if node.hints else None
     splits, skipped = node.snapshot.splits(node.columns, budget.batch_bytes, may_match)
     # Footers do not show how long repeated text is, so only other columns count as sized.
     is_sized = all(dtype.is_numeric() or dtype.is_temporal() for dtype in node.schema.values())
     size, can_scan = sum((split.size for split in splits), Size()), all(split.can_scan for split in splits)
     bounds = cache(partial(node.snapshot.bounds, splits))
-    known = SourceStatistics(splits, size, is_sized, skipped, can_scan and not node.observes_rows, bounds)
-    return known, digest(*(split.identity for split in splits))
+    return SourceStatistics(splits, size, is_sized, skipped, can_scan and not node.observes_rows, bounds)
 
 
 def _may_match(hints: Sequence[Formula], known: pl.DataFrame, kind: str) -> pl.Series:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from cascade_dagster.driver.shelf import sweep
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical.fingerprints import digest
 from cascade_dagster.storage import commits, files, folders, leases, retention
@@ -22,6 +23,10 @@ class Store:
     @property
     def cache(self) -> str:
         return f"{self.root}/_cascade/key_sets"
+
+    @property
+    def shelves(self) -> str:
+        return f"{self.root}/_cascade/kept"
 
     @property
     def hand_offs(self) -> str:
@@ -81,4 +86,5 @@ class Store:
             retention.vacuum(history)
         leases.remove_abandoned(self.scratch)
         self.clear_key_sets(0)
+        sweep(self.shelves, self.scratch, -1)
         files.remove_tree(self.hand_offs)

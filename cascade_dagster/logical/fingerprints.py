@@ -27,7 +27,7 @@ from cascade_dagster.modules import is_installed, is_ours
 
 T = TypeVar("T")
 
-_NOT_LOGIC = ("origin", "inputs", "known_schema", "deps")
+_NOT_LOGIC = ("origin", "inputs", "known_schema", "deps", "is_on_trial")
 
 
 def digest(*parts: str | bytes) -> str:
@@ -43,10 +43,14 @@ def code_versions(roots: Iterable[Node], known: Mapping[Node, str] | None = None
     """For each node, a digest of its logic, unless that is `known`, and of all that is upstream of it."""
     versions: dict[Node, str] = {}
     for node in inputs_first(roots):
-        settings = (getattr(node, field.name) for field in dataclasses.fields(node) if field.name not in _NOT_LOGIC)
-        own = (known or {}).get(node) or describe(list(settings))
+        own = (known or {}).get(node) or describe(own_settings(node))
         versions[node] = digest(type(node).__name__, own, *(versions[n] for n in node.inputs))
     return versions
+
+
+def own_settings(node: Node) -> list[Any]:
+    settings = (getattr(node, field.name) for field in dataclasses.fields(node) if field.name not in _NOT_LOGIC)
+    return [own_settings(each) if isinstance(each, Node) else each for each in settings]
 
 
 def describe(value: Any, *, enters_sets: bool = True) -> str:

@@ -105,6 +105,11 @@ class Formula:
     def calls_python(self) -> bool:
         return any(tag.startswith("Anonymous") for tag in self._tags)
 
+    @property
+    def is_volatile(self) -> bool:
+        """Whether its values may depend on more than the row. Even with a seed, a draw goes by the row's place."""
+        return not self._tags.isdisjoint({"Random", "Sample", "FfiPlugin"})
+
     def user_modules(self) -> list[str]:
         """Polars pickles the functions in an expression by itself, so their modules are found by name in its bytes."""
         names = user_modules() if self.calls_python else ()

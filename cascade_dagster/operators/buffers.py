@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
@@ -20,9 +21,14 @@ from cascade_dagster.operators.pieces import Piece, describe_key, in_order, is_p
 from cascade_dagster.operators.reading import collect
 from cascade_dagster.operators.spill import InMemory, load, spool
 from cascade_dagster.operators.tasks import Operator, Part, Task
+from cascade_dagster.shuffle.blocks import BlockWriter
 
 Calls = tuple[pl.DataFrame, Any, list[Iterable[Group]]]
 """Some keys, their numbers of rows, and for each input their groups."""
+
+
+EVENT: Schema = {hidden("counter"): pl.String(), hidden("amount"): pl.Int64(), hidden("error"): pl.String()}
+"""After the keys, the columns of what a key added to a counter, or of its error."""
 
 
 @node
@@ -33,6 +39,7 @@ class Buffer(Operator):
     declares: Schema
     trap: Trap | None
     expected: float
+    logs_keys: bool = False
 
     @property
     def calls_python(self) -> bool:
@@ -52,16 +59,24 @@ class Buffer(Operator):
         for index in range(len(self.inputs)):
             parts.append(collect(task, self, index, room))
             room -= parts[-1].size.working if isinstance(parts[-1], InMemory) else 0
+        events = task.block_writer() if self.logs_keys else None
         with with_hooks(task, function):
             for piece in pieces(task, self, parts, self.keys):
                 calls = (
                     self._in_memory(task, caller, piece) if piece.key is None else self._one_key(task, caller, piece)
                 )
                 for keys, rows, groups in calls:
-                    yield from self._call(task, caller, keys, rows, groups)
+                    yield from self._call(task, caller, keys, rows, groups, events)
+        task.report.events += [events.finish()] if events else []
 
     def _call(
-        self, task: Task, caller: Caller, keys: pl.DataFrame, rows: Any, groups: list[Iterable[Group]]
+        self,
+        task: Task,
+        caller: Caller,
+        keys: pl.DataFrame,
+        rows: Any,
+        groups: list[Iterable[Group]],
+        events: BlockWriter | None,
     ) -> Batches:
         def position(index: int) -> str:
             return f"{describe_key(keys.slice(index, 1), rows[index], task.run.show_keys)} ({rows[index]:,} rows)"
@@ -71,8 +86,22 @@ class Buffer(Operator):
         values = columns[0] if len(columns) == 1 else zip(*columns, strict=True) if columns else [()]
         task.meter(self).groups += len(rows)
         trapped_as = keys if columns else pl.DataFrame({hidden("key"): [None]})
-        for results in caller.call(zip(values, *groups, strict=True), trapped_as, position):
+        calls, counts = zip(values, *groups, strict=True), list[tuple[int, str | None, int | None, str | None]]()
+
+        def logged() -> Iterator[Any]:
+            counted = task.counted = Counter[str]()
+            for index, arguments in enumerate(calls):
+                yield arguments
+                if counted:
+                    counts.extend((index, name, amount, None) for name, amount in counted.items())
+                    counted.clear()
+
+        for results in caller.call(logged() if events else calls, trapped_as, position):
             yield pl.DataFrame([*(column.gather(results[OWNER]) for column in keys), *results.drop(OWNER)])
+        if events and (counts or caller.failures):
+            counts += ((index, None, None, error) for index, error in caller.failures.items())
+            found = pl.DataFrame(counts, {OWNER: pl.UInt32(), **EVENT}, orient="row")
+            events.write(keys[found[OWNER]].hstack(found.drop(OWNER)))
 
     def _large(self, task: Task, caller: Caller, index: int, part: Part) -> Group:
         def read() -> Batches:

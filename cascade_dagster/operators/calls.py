@@ -141,7 +141,7 @@ class Caller:
         self, calls: Iterable[Sequence[Any]], inputs: pl.DataFrame, position: Callable[[int], str], call: Any = None
     ) -> Iterator[pl.DataFrame]:
         """The declared columns, with the `OWNER` row of `inputs` that each result came from."""
-        failures: dict[int, str] = {}
+        failures = self.failures = dict[int, str]()
         withheld: Spool | None = None
         withheld_for = -1
 

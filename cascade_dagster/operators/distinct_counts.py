@@ -10,20 +10,12 @@ import polars as pl
 from cascade_dagster.frames import Schema, empty, hidden, is_flat
 from cascade_dagster.logical.aggregations.base import STATE_BYTES, distinct_count
 from cascade_dagster.logical.keys import Frame, Keys
-from cascade_dagster.operators.reducers import Aggregating, Reducer
+from cascade_dagster.operators.reducers import Aggregating, Merging, Reducer
 from cascade_dagster.operators.tasks import Task
 
 
 def _values_of(column: str) -> str:
     return hidden(f"distinct_{column}")
-
-
-@dataclass(frozen=True)
-class AddingCounts(Aggregating):
-    """The second step. Its rows are states already."""
-
-    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
-        return self.merge(rows, task)
 
 
 @dataclass(frozen=True)
@@ -41,9 +33,10 @@ class CountingValues(Reducer):
         keys = (*others.keys, *dict.fromkeys(map(_values_of, counted.values())))
         return cls(keys, replace(others, whole=None), counted)
 
-    def second_step(self) -> AddingCounts:
+    def second_step(self) -> Merging:
         merges = (*self.others.merges, *(pl.col(state).sum() for state in self.counted))
-        return AddingCounts(**vars(replace(self.others, partials=merges, merges=merges, order=(), shortcuts=())))
+        second = replace(self.others, partials=merges, merges=merges, order=(), shortcuts=())
+        return Merging(second.keys, second)
 
     def result_schema(self, rows: Schema) -> Schema:
         return dict(self.finish(self.partial(empty(rows), None), None).schema)

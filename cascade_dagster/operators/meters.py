@@ -58,6 +58,9 @@ class Meter:
     switched_off: int = 0
     unfused: int = 0
 
+    def only_rows(self) -> Meter:
+        return Meter(rows_in=self.rows_in, rows_out=self.rows_out, failed_rows=self.failed_rows, groups=self.groups)
+
     def add(self, other: Meter) -> None:
         for figure in fields(self):
             setattr(self, figure.name, getattr(self, figure.name) + getattr(other, figure.name))
@@ -104,8 +107,17 @@ class Report:
     records: list[Any] = field(default_factory=list)
     """What a sink's writer gave."""
     sampled: Sampled | None = None
+    events: list[Blocks] = field(default_factory=list)
+    """What each of a buffer's keys added to counters and to its trap."""
+    is_reused: bool = False
     ranges: list[dict[str, tuple[int, int]]] = field(default_factory=list)
     """For each chunk that it stored, the least and greatest of each column of integers or times that has any."""
+
+    def add_earlier(self, earlier: Report) -> None:
+        """Another run's operators are matched to this one's by their pipe stage and role."""
+        tags = {(tag.origin, tag.role): tag for tag in self.meters}
+        meters = defaultdict(Meter, {tags.get((t.origin, t.role), t): meter for t, meter in earlier.meters.items()})
+        self.add(replace(earlier, meters=meters))
 
     def add(self, other: Report) -> None:
         for tag, meter in other.meters.items():

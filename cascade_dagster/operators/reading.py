@@ -60,6 +60,7 @@ class Read(Operator):
     shuffle: int | None = None
     is_replica: bool = False
     only_heads: bool = False
+    is_source: bool = False
 
     keeps_rows = True
 

@@ -73,6 +73,34 @@ class Reducer(ABC):
 
 
 @dataclass(frozen=True)
+class Merging(Reducer):
+    """For rows that are `inner`'s states already."""
+
+    inner: Reducer
+
+    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
+        return self.inner.merge(rows, task)
+
+    def finish(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
+        return self.inner.finish(states, task)
+
+    def at_once(self, rows: pl.DataFrame, task: Task, *, are_states: bool) -> pl.DataFrame:
+        return self.inner.at_once(rows, task, are_states=True)
+
+    def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
+        """Only for one whose first step is its merging step too."""
+        return self.inner.query(rows, finishes=finishes)
+
+    @property
+    def calls_python(self) -> bool:
+        return self.inner.calls_python
+
+    @property
+    def state_bytes(self) -> int:
+        return self.inner.state_bytes
+
+
+@dataclass(frozen=True)
 class KeepOne(Reducer):
     order: Order = ()
     keep: Any = "first"
@@ -262,9 +290,10 @@ class Reducing(Operator):
 
 @node
 class Combine(Reducing):
-    """The part before the shuffle: each chunk's rows become states."""
+    """The part before the shuffle: each chunk's rows become states. Past `most_tasks`, it would reduce too little."""
 
     most_bytes: float
+    most_tasks: int | None = None
 
     is_row_wise: ClassVar[bool] = True
 

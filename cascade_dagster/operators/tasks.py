@@ -9,7 +9,8 @@ import socket
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache as cache_result, cached_property
@@ -134,6 +135,7 @@ class RunContext:
     id: str
     driver: str
     scratch: str
+    results: str  # the folder for what tasks leave to later stages
     is_scratch_local: bool  # else spills and the cache go to each machine's own disk
     batch_bytes: int
     params: Mapping[str, Any]
@@ -157,6 +159,13 @@ class RunContext:
 
 def process_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def as_trapped(present: Collection[str], schema: Schema, stage: str, errors: pl.Expr | pl.Series) -> list[pl.Expr]:
+    """A trap's columns, for rows that have those that are `present`."""
+    given = {name: pl.col(name) for name in present}
+    given |= {"trap_stage": pl.lit(stage), "trap_error": pl.lit(errors) if isinstance(errors, pl.Series) else errors}
+    return [given.get(name, pl.lit(None)).cast(dtype).alias(name) for name, dtype in schema.items()]
 
 
 @dataclass(frozen=True)
@@ -184,6 +193,7 @@ class Task:
         self.cleanup = ExitStack()
         self.reading: list[tuple[int, str, int | None]] = []  # rows before each part, its name, its first row
         self.running: Any = None  # the tag of the operator whose code is running
+        self.counted: Counter[str] | None = None  # for an operator that needs to know which call counted what
         self._traps: dict[str, BlockWriter] = {}
         self._key_sets: dict[tuple[str, type], frozenset[Any]] = {}
         self._seconds_in_inputs = 0.0
@@ -254,7 +264,7 @@ class Task:
     def new_path(self, kind: str, folder: str | None = None) -> str:
         """A name that no other attempt has."""
         attempt = f"{self.assignment.stage}-{self.assignment.number}-{uuid.uuid4().hex[:12]}"
-        return f"{folder or self.run.scratch}/{attempt}.{kind}"
+        return f"{folder or self.run.results}/{attempt}.{kind}"
 
     def block_writer(self, folder: str | None = None) -> BlockWriter:
         return self.cleanup.enter_context(BlockWriter(self.new_path("arrows", folder), self.batch_bytes))
@@ -288,13 +298,15 @@ class Task:
         self.meter(operator).failed_rows += rows.height
         if trap.name not in self._traps:
             self._traps[trap.name] = self.block_writer()
-        rows = rows.with_columns(trap_stage=pl.lit(operator.tag.origin.label), trap_error=pl.Series(errors))
-        schema = self.run.trap_schemas[trap.name].items()
-        columns = ((pl.col(name) if name in rows else pl.lit(None)).cast(dtype).alias(name) for name, dtype in schema)
-        self._traps[trap.name].write(rows.select(columns))
+        columns = as_trapped(
+            rows.columns, self.run.trap_schemas[trap.name], operator.tag.origin.label, pl.Series(errors)
+        )
+        self._traps[trap.name].write(rows.with_columns(columns).select(list(self.run.trap_schemas[trap.name])))
 
     def count(self, name: str, amount: int) -> None:
         self.report.counters[name] += amount
+        if self.counted is not None:
+            self.counted[name] += amount
 
     def has_key(self, key_set: str, value: Any) -> bool:
         members = self._key_sets.get((key_set, type(value)))

@@ -13,7 +13,7 @@ from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration.checks import Thresholds, checks_by_op
 from cascade_dagster.orchestration.locations import dimensions
 from cascade_dagster.orchestration.specs import CascadeTranslator, FlowSpecs, stage_in_markdown
-from cascade_dagster.orchestration.steps import Step, output_name
+from cascade_dagster.orchestration.steps import REFRESH, Step, output_name
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, Param
 
@@ -164,7 +164,7 @@ def _dagster_op(
 
 def _config_schema(flow: Flow, defaults: Mapping[str, Any], from_partition: Sequence[str]) -> dict[str, dg.Field]:
     declared = {name: Param(name) for name in defaults} | flow.params
-    fields = {}
+    fields = {REFRESH: dg.Field(bool, default_value=False, description="Reuse nothing that earlier runs kept.")}
     for name, param in declared.items():
         if name in PARTITION_PARAMS:
             continue

@@ -54,6 +54,8 @@ def op_figures(metrics: Metrics) -> dict[str, Any]:
         "peak_memory_mib": round(metrics.peak_memory_bytes / MIB, 1),
         "trapped_rows": metrics.trapped_rows,
         "seconds": round(metrics.seconds, 2),
+        "source_rows": metrics.source_rows,
+        "reused_share": round(metrics.reused_share, 3),
     }
     if (filters := metrics.meters_of(Role.KEY_SET_FILTER).values()) or metrics.key_set_loads:
         figures |= {
@@ -71,6 +73,8 @@ def op_metadata(plan: Plan, metrics: Metrics) -> dict[str, Any]:
         entries["advice"] = dg.MetadataValue.text(
             "\n".join(map(str, advice[:_MOST_ADVICE]))
         )  # unlike a table, it wraps
+    if reuse := metrics.reuse_in_words():
+        entries["reuse"] = dg.MetadataValue.text(_listed(reuse))
     hot = sorted(
         ((key, shuffle) for shuffle in metrics.by_shuffle for key in shuffle.hot_keys), key=lambda pair: -pair[0].rows
     )

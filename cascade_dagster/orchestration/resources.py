@@ -17,7 +17,7 @@ from cascade_dagster.key_sets.sources import open_key_set
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.orchestration.internals import KeepsSettings
 from cascade_dagster.orchestration.locations import params_of_partition
-from cascade_dagster.orchestration.steps import writer_in
+from cascade_dagster.orchestration.steps import goes_on, writer_in
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS
 from cascade_dagster.storage.manifests import Writer
@@ -32,6 +32,7 @@ _SETTINGS = (
     "ray_address",
     "show_keys",
     "retention_hours",
+    "reuse_limit",
 )
 
 
@@ -88,13 +89,14 @@ class CascadeResource(KeepsSettings):
     ray_address: str | None = Field(None, description="A Ray cluster to run on, such as 'ray://head:10001'.")
     show_keys: bool = Field(True, description="Whether metadata and errors may name keys of 10,000 rows or more.")
     retention_hours: float = Field(6, description="How long superseded versions stay.")
+    reuse_limit: str = Field("10GB", description="For all that is kept to spare later runs work.")
     key_sets: dg.ResourceDependency[Any] = _UNSET
     tokens: dg.ResourceDependency[Any] = _UNSET
 
     _default_storage: str | None = PrivateAttr(None)
 
     def __init__(self, **settings: Any) -> None:
-        for name in ("storage", "memory", "spill_threshold"):  # Dagster's configuration has no unions
+        for name in ("storage", "memory", "spill_threshold", "reuse_limit"):  # Dagster's configuration has no unions
             if isinstance(settings.get(name), os.PathLike | int):
                 settings[name] = str(settings[name])
         super().__init__(**settings)
@@ -134,6 +136,7 @@ class CascadeResource(KeepsSettings):
             options["params"] = wanted | dict(options.get("params") or {})
         if (op := _running_op(context)) is None:
             return self.engine.run(flow, log=log, **options)
+        options.setdefault("resume", goes_on(op))
         caller = f"{op.op_handle}{op.get_mapping_key() or ''} "
         writer = writer_in(op, f"{caller}{getattr(flow, 'name', '')} {options.get('partition_key')}", caller)
         return self.engine.run_as(writer, caller, flow, Given(**options), log)

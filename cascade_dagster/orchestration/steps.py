@@ -13,7 +13,7 @@ import polars as pl
 from cascade_dagster.driver.binding import Request
 from cascade_dagster.driver.destinations import Destinations, check_distinct
 from cascade_dagster.driver.engine import Engine
-from cascade_dagster.driver.execution import OpRun, Staged, only_logged
+from cascade_dagster.driver.execution import OpRun, Staged, only_logged, tidy
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical import nodes as n
@@ -32,6 +32,9 @@ from cascade_dagster.runners.base import Runner
 from cascade_dagster.storage import leases
 from cascade_dagster.storage.manifests import Version, Writer
 
+REFRESH = "refresh"
+"""In the Launchpad, beside the flow's parameters, unless one of them has this name."""
+
 
 def output_name(kind: str, name: str) -> str:
     """Dagster's name for an op's output or input. The prefix keeps clear of its reserved words."""
@@ -42,6 +45,11 @@ def writer_in(context: dg.OpExecutionContext, step: str, caller: str = "") -> Wr
     """Retries and re-executions write in place of the run that they repeat."""
     attempt = f"{context.run_id} {context.op_handle} {context.retry_number}"
     return Writer(context.run.root_run_id or context.run_id, step, attempt, caller)
+
+
+def goes_on(context: dg.OpExecutionContext) -> bool:
+    """Whether this is a retry of the op, or a re-execution from failure."""
+    return context.retry_number > 0 or context.run.tags.get("dagster/is_resume_retry") == "true"
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,8 @@ class _Partition:
         self.running, self.dagster_key, self.is_alone = running, key, is_alone
         self.specs, self.flow, self.context, self.engine = running.specs, running.flow, running.context, running.engine
         self.key = None if key is None else str(key)
-        partitions, config = self.specs.partitions, self.context.op_config
+        partitions, config = self.specs.partitions, dict(self.context.op_config)
+        self.refresh = REFRESH not in self.flow.params and bool(config.pop(REFRESH, False))
         chosen = {name: config[name] for name in dimensions(partitions) if config.get(name) is not None}
         params = self.flow.param_values({**config, **params_of_partition(partitions, self.key), **chosen})
         writer = writer_in(self.context, digest(str(next(iter(self.specs.outputs.values())).key), self.key or ""))
@@ -137,7 +146,7 @@ class _Partition:
                 run = self.engine.run_op(self._request(transactions), runner, log, progress)
             notes = {key: self.snapshots.found[key] for key in self.snapshots.asked if self._is_shared(key)}
             self.notes.leave(notes, read=list(notes))
-            for staged in (*run.traps.values(), *run.outputs.values()):
+            for staged in run.staged:
                 staged.check()
         running.measure(run)
         # Traps go first: an output is never newer than the record of the rows that it lacks.
@@ -153,8 +162,7 @@ class _Partition:
                 notes[f"output {output.name}"] = yield from self._commit(staged, run, name, key, output)
         with self.flow.origin.blame():
             self.notes.leave(notes)
-        for staged in (*run.traps.values(), *run.outputs.values()):
-            staged.tidy(settings.retention_seconds, log)
+        tidy([run], settings.retention_seconds, log)
 
     def _is_shared(self, key: str) -> bool:
         """A table that an IO manager loaded is copied into the notes, so only if another op reads it too."""
@@ -181,6 +189,8 @@ class _Partition:
             stored=self._stored,
             assets=self.upstream.parts,
             hashes_rows=True,
+            resume=goes_on(self.context),
+            refresh=self.refresh,
         )
 
     def _stored(self, output: Output) -> Version:

@@ -16,14 +16,16 @@ from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.buffers import Buffer
 from cascade_dagster.operators.distinct_counts import CountingValues
 from cascade_dagster.operators.meters import Tag
-from cascade_dagster.operators.reducers import Aggregating, Combine, InPython, KeepOne, Reduce, Reducer
+from cascade_dagster.operators.reducers import Aggregating, Combine, InPython, KeepOne, Merging, Reduce, Reducer
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.whole_groups import AggregateWhole, Window
 from cascade_dagster.physical import fusion
 from cascade_dagster.physical.builder import SPREAD_ROWS, Build, Builder, Rows, built, total_size
+from cascade_dagster.runners.code import function_key
 
 _COMBINE_BYTES = 128 * MIB
 _MOST_LEFT, _MOST_LEFT_OF_LISTS = 0.5, 0.02  # of the rows, for a partial aggregate to pay
+_LEAST_KEPT_REDUCTION = 16
 _FEW_GROUPS = 20_000
 _DOMINANT_SHARE, _DOMINANT_ROWS, _SAMPLED_PLACES = 0.1, 10_000, 8
 
@@ -67,8 +69,8 @@ def reduce(
     size, tag = rows.size, builder.tag(origin, role or origin.kind)
     width = size.width + 16 * (len(schema) - len(reducer.keys))
     result, one_row = Size(groups, groups * width), isinstance(node, n.Aggregate) and not reducer.keys
-    state_schema = reducer.state_schema(rows.schema)
-    has_lists = sample and any(dtype.is_nested() for dtype in state_schema.values())
+    states_schema = reducer.state_schema(rows.schema)
+    has_lists = sample and any(dtype.is_nested() for dtype in states_schema.values())
     barely_reduces = bool(sample) and remains >= (_MOST_LEFT_OF_LISTS if has_lists else _MOST_LEFT)
 
     def build(from_rows: bool, inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Reduce:
@@ -81,7 +83,7 @@ def reduce(
         left = max(size.rows * remains, groups)
         is_few = groups * getattr(reducer, "rows", 1) < _FEW_GROUPS
         chunk_bytes = budget.batch_bytes if is_few else _COMBINE_BYTES  # small ones stay in the caches
-        own: dict[str, Any] = settings | {"schema": state_schema, "most_bytes": chunk_bytes}
+        own: dict[str, Any] = settings | {"schema": states_schema, "most_bytes": chunk_bytes}
         # A query gains nothing where it is not known to reduce, or must sort.
         own["can_fuse"] &= remains < 1 and not getattr(reducer, "order", ())
         states = given.then(Combine, builder.tag(origin, "partial"), Size(left, left * width), **own)
@@ -133,60 +135,113 @@ def plan_window(builder: Builder, node: n.Window, rows: Rows) -> Rows:
 
 
 def plan_buffer(builder: Builder, node: n.Buffer, inputs: Sequence[Rows]) -> Rows:
-    own = {"keys": node.keys, "orders": node.orders, "declares": node.declares, "trap": node.trap}
-    build = _holding(Buffer, builder.tag(node.origin, "buffer"), node, function=builder.function_key(node), **own)
+    own = {
+        "keys": node.keys,
+        "orders": node.orders,
+        "declares": node.declares,
+        "trap": node.trap,
+        "logs_keys": node.logs_keys,
+    }
+    build = _holding(Buffer, builder.tag(node.origin, "buffer"), node, function=function_key(node), **own)
     return _grouped(builder, node, inputs, node.keys, build, node.keys[0])
+
+
+class NotWorthKeepingError(Exception):
+    """A grouping's states would be nearly as many as its rows."""
+
+
+def state_schema(node: n.Aggregate | n.Unique) -> Schema:
+    return _reducers(node)[0].state_schema(node.inputs[0].schema)
+
+
+def plan_partial(builder: Builder, node: n.Partial, rows: Rows) -> Rows:
+    """Every task that reads some files anew makes states for each key, so there are only so many as still reduce."""
+    reducer, budget, groups = _reducers(node.grouping)[0], builder.budget, 1.0
+    if sample := builder.sample(node.origin, rows, reducer.key_columns) if reducer.keys and node.is_on_trial else None:
+        rows, groups = replace(rows, size=sample.size), sample.distinct_among(sample.size.rows)
+        if groups * (_LEAST_KEPT_REDUCTION if sample.size.bytes > SMALL else 2) > sample.size.rows:
+            raise NotWorthKeepingError
+    own: dict[str, Any] = _settings(node.grouping, reducer) | {"schema": node.schema}
+    own["can_fuse"] &= not getattr(reducer, "order", ())
+    own["most_bytes"] = budget.batch_bytes if groups < _FEW_GROUPS else _COMBINE_BYTES
+    own["most_tasks"] = (
+        max(1, int(rows.size.rows / (_LEAST_KEPT_REDUCTION * groups))) if rows.size.bytes > SMALL else None
+    )
+    return rows.then(Combine, builder.tag(node.origin, "partial"), Size(groups, groups * rows.size.width), **own)
+
+
+def plan_final(builder: Builder, node: n.Final, states: Rows) -> Rows:
+    first, *rest = _reducers(node.grouping)
+    return _in_steps(builder, node.grouping, states, Merging(first.keys, first), first, rest)
 
 
 def plan_aggregate(builder: Builder, node: n.Aggregate, rows: Rows) -> Rows:
     if node.needs_whole_groups:
         return _grouped(builder, node, [rows], [node.keys], _whole_groups(builder, node), node.keys)
-    first, *rest = _reducers(builder, node)
+    first, *rest = _reducers(node)
+    return _in_steps(builder, node, rows, first, first, rest)
+
+
+def _in_steps(
+    builder: Builder,
+    node: n.Aggregate | n.Unique,
+    rows: Rows,
+    reducer: Reducer,
+    first: Reducer,
+    rest: Sequence[Reducer],
+) -> Rows:
+    """`reducer` does the `first` step for these rows."""
     if not isinstance(first, CountingValues):
-        return reduce(builder, node, rows, first, node.schema, node.keys)
+        return reduce(builder, node, rows, reducer, node.schema, node.keys)
     by = node.keys if node.keys and not _has_dominant_key(builder, node, rows) else first.keys
-    values = reduce(builder, node, rows, first, first.result_schema(rows.schema), by, role="distinct values")
+    schema = first.result_schema(node.inputs[0].schema)
+    values = reduce(builder, node, rows, reducer, schema, by, role="distinct values")
     if by != node.keys:
         return reduce(builder, node, values, rest[0], node.schema, node.keys)
     return _in_place(builder, node, values, rest[0], node.schema, node.origin.kind)
 
 
 def _whole_groups(builder: Builder, node: n.Aggregate) -> Build:
-    own = {"keys": node.keys, "reducer": _reducer(builder, node, at_once=True), "is_opaque": node.observes_rows}
+    own = {"keys": node.keys, "reducer": _reducer(node, at_once=True), "is_opaque": node.observes_rows}
     return _holding(AggregateWhole, builder.tag(node.origin, "aggregate whole groups"), node, **own)
 
 
 def in_one_task(builder: Builder, node: n.Aggregate | n.Unique, rows: Rows) -> Rows:
     """For rows that are there already."""
-    if isinstance(node, n.Unique):
-        return _in_place(builder, node, rows, KeepOne(node.keys, node.order, node.keep), node.schema, node.origin.kind)
-    if node.needs_whole_groups:
+    if isinstance(node, n.Aggregate) and node.needs_whole_groups:
         return built(_whole_groups(builder, node), [rows], 1)
-    first, *rest = _reducers(builder, node)
+    first, *rest = _reducers(node)
     if isinstance(first, CountingValues):
         rows = _in_place(builder, node, rows, first, first.result_schema(rows.schema), "distinct values")
     return _in_place(builder, node, rows, (first, *rest)[-1], node.schema, node.origin.kind)
 
 
 def _in_place(builder: Builder, node: n.Node, rows: Rows, reducer: Reducer, schema: Schema, role: str) -> Rows:
-    own = {"schema": schema, "from_rows": True, "expected": 0, "always_one_row": not reducer.keys}
+    own = {
+        "schema": schema,
+        "from_rows": True,
+        "expected": 0,
+        "always_one_row": isinstance(node, n.Aggregate) and not reducer.keys,
+    }
     return rows.then(
         Reduce, builder.tag(node.origin, role), rows.size, rows.partitioning, **own | _settings(node, reducer)
     )
 
 
-def _reducers(builder: Builder, node: n.Aggregate) -> list[Reducer]:
+def _reducers(node: n.Aggregate | n.Unique) -> list[Reducer]:
     """One, or for distinct counts two."""
+    if isinstance(node, n.Unique):
+        return [KeepOne(node.keys, node.order, node.keep)]
     if not node.steps:  # every aggregator was pruned
         return [KeepOne(node.keys)]
-    reducer = _reducer(builder, node, at_once=False)
+    reducer = _reducer(node, at_once=False)
     if counted := {state: column for steps in node.steps.values() for state, column in steps.distinct.items()}:
         return [first := CountingValues.of(reducer, counted), first.second_step()]
     has_faster_way = any(steps.whole for steps in node.steps.values())
-    return [replace(reducer, whole=_reducer(builder, node, at_once=True)) if has_faster_way else reducer]
+    return [replace(reducer, whole=_reducer(node, at_once=True)) if has_faster_way else reducer]
 
 
-def _reducer(builder: Builder, node: n.Aggregate, *, at_once: bool) -> Aggregating:
+def _reducer(node: n.Aggregate, *, at_once: bool) -> Aggregating:
     steps = {name: each.at_once if at_once else each for name, each in node.steps.items()}
     return Aggregating(
         keys=node.keys,
@@ -195,7 +250,7 @@ def _reducer(builder: Builder, node: n.Aggregate, *, at_once: bool) -> Aggregati
         results={name: each.finish for name, each in steps.items()},
         order=node.order if any(each.ordered for each in steps.values()) else (),
         in_python=tuple(
-            InPython(builder.function_key(node, name), each.finish.meta.output_name(), node.schema[name])
+            InPython(function_key(node, name), each.finish.meta.output_name(), node.schema[name])
             for name, each in steps.items()
             if isinstance(node.aggregations[name], Aggregator)
         ),
@@ -205,7 +260,7 @@ def _reducer(builder: Builder, node: n.Aggregate, *, at_once: bool) -> Aggregati
     )
 
 
-def _has_dominant_key(builder: Builder, node: n.Aggregate, rows: Rows) -> bool:
+def _has_dominant_key(builder: Builder, node: n.Grouping, rows: Rows) -> bool:
     """One task would get all of such a key's values. Routed by value too they spread, for a second, tiny shuffle."""
     if "hot_keys" in builder.disabled or rows.size.rows < _DOMINANT_ROWS or rows.partitioning:
         return False

@@ -9,7 +9,6 @@ from typing import Any
 from cascade_dagster.errors import Origin
 from cascade_dagster.frames import MIB, Schema, Size
 from cascade_dagster.logical.keys import Keys, Order, SortKey
-from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.reading import Gather, Read
@@ -18,12 +17,11 @@ from cascade_dagster.operators.tasks import Operator, SideInput, substituted
 from cascade_dagster.operators.writing import WRITER, WriteBlocks
 from cascade_dagster.physical.cutting import StageGraph, partition_count
 from cascade_dagster.physical.distribution import Partitioning
-from cascade_dagster.physical.nodes import Divided, Exchange, ReadStage, Union
+from cascade_dagster.physical.nodes import Divided, Exchange, ReadStage, Union, in_more_tasks
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.stages import Choice, Kind, Stage
 from cascade_dagster.physical.statistics import Measured, Sample, Statistics
 from cascade_dagster.physical.stored_order import Bounded
-from cascade_dagster.runners.code import function_key
 from cascade_dagster.shuffle.blocks import Blocks
 
 Build = Callable[[tuple[Operator, ...], Sequence[Size]], Operator]
@@ -116,9 +114,6 @@ class Builder:
     def note(self, origin: Origin, chosen: str, reason: str, *, contradicts: str | None = None) -> None:
         self.choices.append(Choice(origin, chosen, reason, contradicts))
 
-    def function_key(self, node: Node, name: str = "") -> str:
-        return function_key(self.statistics.digests[node], name)
-
     def measured(self, stage: Stage) -> Measured | None:
         return self.statistics.stages.get(stage.digest)
 
@@ -188,9 +183,15 @@ class Builder:
 
     def spread(self, origin: Origin, rows: Rows) -> Rows:
         """A worker runs Python on one core, so rows in too few tasks are cut into more."""
-        if rows.tasks is None or rows.tasks >= self.budget.slots or rows.size.rows < SPREAD_ROWS:
+        least = max(self.budget.slots, self.options.python_tasks(rows.size) // 2)
+        if rows.tasks is None or rows.tasks >= least or rows.size.rows < SPREAD_ROWS:
             return rows
-        return self.stored(origin, rows, tasks=2 * self.budget.slots)
+        most = 2 * least
+        if any(each.by_file for each in self.statistics.sources.values()):  # storing would mix the files' rows
+            least = self.budget.slots
+        if (more := in_more_tasks(rows.operator, most)) and more[1] >= least:
+            return replace(rows, operator=more[0], tasks=more[1])
+        return self.stored(origin, rows, tasks=most)
 
     def fits(self, operator: Operator, tasks: int = 1) -> bool:
         """Whether none of a task's operators is expected to spill, even with a writer after them."""
@@ -221,7 +222,14 @@ class Builder:
     def exchange(self, origin: Origin, rows: Rows, keys: Keys, **ranges: Any) -> Rows:
         write, read = self.tag(origin, "shuffle"), self.tag(origin, "read shuffle")
         sent = rows.then(
-            Exchange, write, keys=keys, read_tag=read, bytes=rows.size.bytes, is_sized=rows.is_sized, **ranges
+            Exchange,
+            write,
+            keys=keys,
+            read_tag=read,
+            rows=rows.size.rows,
+            bytes=rows.size.bytes,
+            is_sized=rows.is_sized,
+            **ranges,
         )
         return replace(sent, tasks=None, partitioning=Partitioning.on(keys), calls_python=False)
 

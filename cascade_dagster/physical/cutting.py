@@ -101,7 +101,9 @@ class StageGraph:
             return Shuffle(first.keys, forced, serves)
         planned = partition_count(budget, reader, total := sum(each.bytes for each in exchanges))
         count = planned if all(each.is_sized for each in exchanges) else max(planned, _PARTITIONS_FOR_A_GUESS)
-        return Shuffle(first.keys, count, serves, max(total / planned, budget.batch_bytes))
+        rows = Size(sum(each.rows for each in exchanges))
+        least = self.options.python_tasks(rows) if any(each.calls_python for each in above.tree()) else 0
+        return Shuffle(first.keys, max(count, least), serves, max(total / planned, budget.batch_bytes), False, least)
 
 
 def _exchanges_below(operator: Operator, *, is_top: bool = True) -> list[Exchange]:

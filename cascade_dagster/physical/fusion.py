@@ -46,7 +46,7 @@ def can_fuse(node: n.Node) -> bool:
             return not any(steps.ordered for steps in node.steps.values())
         case n.Unique():
             return len(node.order) < 2
-    return isinstance(node, n.Scan | n.TableSource | n.Filter | n.Pick | n.Merge)
+    return isinstance(node, n.Scan | n.TableSource | n.StoredSource | n.Filter | n.Pick | n.Merge)
 
 
 def fused(pipeline: Operator, budget: Budget) -> Operator:

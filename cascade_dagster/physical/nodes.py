@@ -32,6 +32,7 @@ class Exchange(Planned):
 
     keys: Keys
     read_tag: Tag
+    rows: float
     bytes: float
     is_sized: bool
     ranges: ByRange | None = None
@@ -78,6 +79,17 @@ def in_fewer_tasks(pipeline: Operator, most: int) -> Operator:
         return replace(each, tasks=min(each.tasks, most)) if isinstance(each, Divided) and not each.by_bucket else None
 
     return substituted(pipeline, fewer)
+
+
+def in_more_tasks(pipeline: Operator, most: int) -> tuple[Operator, int] | None:
+    """With its one source in so many tasks, or in one for each split; and their number."""
+    *above, read = pipeline.tree()
+    if not (isinstance(read, Read) and all(each.is_row_wise for each in above)):
+        return None
+    if not isinstance(divided := above[-1], Divided) or divided.by_bucket:
+        return None
+    more = replace(divided, tasks=min(most, len(read.parts)))
+    return substituted(pipeline, lambda each: more if each is divided else None), more.tasks
 
 
 def undivided(pipeline: Operator) -> Operator:

@@ -14,32 +14,39 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import Roots, inputs_first, use_counts
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.operators import functions, rowwise
+from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.operators.reading import Read, ReadFiles
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.traps import ObjectsAsText
-from cascade_dagster.operators.writing import Drain, WriteOutput
+from cascade_dagster.operators.writing import Drain, WriteBlocks, WriteOutput
 from cascade_dagster.physical import aggregates, fusion, joins, sieves, sorts
 from cascade_dagster.physical.builder import SPREAD_ROWS, Builder, Rows
 from cascade_dagster.physical.distribution import Partitioning
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.stages import Kind, PhysicalPlan, Stage
 from cascade_dagster.physical.statistics import Statistics
+from cascade_dagster.runners.code import function_key
 from cascade_dagster.storage.base import TaskWriter
 
+_NARROW = 128
 _DEEPEST = 80  # operators nest as generators, and Python's stack is finite
 
 
 @dataclass(frozen=True)
 class Target:
-    """Where a root's rows go. A plan that will not run needs no `writer`. Objects in `as_text` become their `repr`."""
+    """Where a root's rows go. A plan that will not run needs no `writer`. Objects in `as_text` become their `repr`.
+
+    If it `is_kept`, they go to blocks.
+    """
 
     origin: Origin
     writer: TaskWriter | None = None
     hashes_rows: bool = False
     allows_pickles: bool = False
     as_text: Keys = ()
+    is_kept: bool = False
 
 
 def plan(
@@ -48,6 +55,10 @@ def plan(
     """A root without a target runs only for its traps."""
     builder, uses, planned = Builder(statistics, options, first_tag), use_counts(roots), dict[n.Node, Rows]()
     whole, found = fusion.whole_queries(roots, statistics, options), sieves.find(roots, statistics, options)
+    kept_roots = {root for name, root in roots.items() if name in targets and targets[name].is_kept}
+    before_shuffles = set(
+        inputs_first(c for node in inputs_first(roots.values()) if node.may_shuffle for c in node.inputs)
+    )
     sieved_for: set[n.Node] = set()
     for node in _sources_first(roots.values(), found, stop=whole.__contains__):
         builder.graph.logic = statistics.digests[node]
@@ -57,9 +68,11 @@ def plan(
             else:
                 inputs = _sieved_inputs(builder, node, planned, found.get(node, ()), sieved_for)
                 rows = _strategy(builder, node, _with_checked_keys(builder, node, inputs))
-            is_shared = uses[node] > 1 and (node.inputs or node.trap)  # stored, so that it is computed once
+            is_shared = uses[node] > 1 and bool(node.inputs or node.trap)  # stored, so that it is computed once
             is_followed = node in whole and node not in roots.values()  # by operators that need the query's memory
+            is_kept = node in kept_roots
             is_stored = is_shared or is_followed or rows.depth > _DEEPEST
+            is_stored |= options.keeps and not is_kept and _is_worth_saving(node, rows, node in before_shuffles)
             planned[node] = builder.stored(node.origin, rows) if is_stored else rows
     writes = {}
     for name, root in roots.items():
@@ -70,6 +83,14 @@ def plan(
             builder.graph.add(Kind.WRITE, planned[root].then(Drain, builder.tag(root.origin, "for its trap")).operator)
     sizes = {name: planned[root].size for name, root in roots.items()}
     return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, builder.next_tag)
+
+
+def _is_worth_saving(node: n.Node, rows: Rows, may_share_shuffle: bool) -> bool:
+    """A function's rows are stored where that costs little beside the calls, so that no later failure loses them."""
+    if not isinstance(node, n.PythonStage) or (rows.partitioning and may_share_shuffle):
+        return False
+    is_by_row = not getattr(node, "batch_format", None)
+    return rows.size.bytes < 2 * SMALL or (is_by_row and rows.size.width < _NARROW)
 
 
 def _sources_first(
@@ -98,6 +119,9 @@ def _sieved_inputs(
 
 def _write(builder: Builder, rows: Rows, target: Target) -> list[Stage]:
     origin, budget, is_serial = target.origin, builder.budget, bool(target.writer and target.writer.is_serial)
+    if target.is_kept:
+        stored = rows.then(WriteBlocks, builder.tag(origin, "keep")).operator
+        return [builder.graph.add(Kind.STORE, stored, order=rows.order)]
     if target.as_text:
         schema = rows.schema | dict.fromkeys(target.as_text, pl.String())
         rows = rows.then(ObjectsAsText, builder.tag(origin, "repr"), schema=schema, columns=target.as_text)
@@ -134,6 +158,10 @@ def _strategy(builder: Builder, node: n.Node, inputs: Sequence[Rows]) -> Rows:
             return aggregates.plan_aggregate(builder, node, inputs[0])
         case n.Unique():
             return aggregates.plan_unique(builder, node, inputs[0])
+        case n.Partial():
+            return aggregates.plan_partial(builder, node, inputs[0])
+        case n.Final():
+            return aggregates.plan_final(builder, node, inputs[0])
         case n.Window():
             return aggregates.plan_window(builder, node, inputs[0])
         case n.Sort():
@@ -177,7 +205,7 @@ def _source(builder: Builder, node: n.Node, tasks: int | None = None) -> Rows:
     if not isinstance(node, n.Scan):
         spreads = isinstance(node, n.TableSource) and size.rows >= SPREAD_ROWS
         tasks = tasks or max(builder.task_count(size), builder.budget.slots if spreads else 1)
-        read = Read(tag=tag, schema=node.schema, parts=tuple(known.parts))
+        read = Read(tag=tag, schema=node.schema, parts=tuple(known.parts), is_source=isinstance(node, n.TableSource))
         return replace(builder.reading(read, size, tasks), is_sized=known.is_sized)
     snapshot = node.snapshot
     if known.skipped_rows:
@@ -190,6 +218,7 @@ def _source(builder: Builder, node: n.Node, tasks: int | None = None) -> Rows:
         tag=tag,
         schema=node.schema,
         parts=splits,
+        is_source=node.origin.kind != "read",
         trap=node.trap,
         may_hold_pickles=snapshot.may_hold_pickles,
         can_fuse=known.can_scan and not builder.options.has_spill_threshold,
@@ -256,7 +285,7 @@ def _operator(
             return rowwise.NumberRows, {"column": node.column}, same
         case n.Each():
             declares = node.declared(rows)
-            own = {"function": builder.function_key(node), "args": node.args, "declares": declares}
+            own = {"function": function_key(node), "args": node.args, "declares": declares}
             same = {name: name for name in same if name not in declares}
             if not node.batch_format:
                 return functions.Each, own | {"trap": node.trap}, same

@@ -31,6 +31,7 @@ class Shuffle:
     serves: tuple[str, ...]
     task_bytes: float = 0
     by_range: bool = False
+    least_tasks: int = 0
 
     def __str__(self) -> str:
         return f"{'ranges of ' * self.by_range}{', '.join(self.keys)}"
@@ -40,8 +41,8 @@ class Shuffle:
 class Stage:
     """Tasks that can run side by side, once the stages whose digests are its `inputs` have finished.
 
-    It has one pipeline, or as a shuffle, one for each input. The digest covers all that decides its rows, but
-    tells Python functions and tables in memory apart only within one run. The plan `expects` it to store so much.
+    It has one pipeline, or as a shuffle, one for each input. The digest covers all that decides its rows. The
+    plan `expects` it to store so much.
     """
 
     digest: str
@@ -86,6 +87,11 @@ class PhysicalPlan:
     writes: Mapping[str, Sequence[Stage]]
     sizes: Mapping[str, Size]
     next_tag: int
+
+    def __add__(self, later: PhysicalPlan) -> PhysicalPlan:
+        stages = {stage.digest: stage for stage in (*self.stages, *later.stages)}
+        writes, sizes = {**self.writes, **later.writes}, {**self.sizes, **later.sizes}
+        return PhysicalPlan(list(stages.values()), [*self.choices, *later.choices], writes, sizes, later.next_tag)
 
     @property
     def shuffles(self) -> list[Stage]:

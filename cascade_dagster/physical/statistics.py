@@ -21,7 +21,7 @@ _PARTS = 24
 class SourceStatistics:
     """`parts` are splits, slices of a table or blocks, less those that the flow's filters rule out.
 
-    `bounds` gives a column's for each part.
+    `bounds` gives a column's for each part. It is `by_file` if the result of each of its files is to be kept apart.
     """
 
     parts: Sequence[Part]
@@ -30,6 +30,7 @@ class SourceStatistics:
     skipped_rows: int = 0
     can_scan: bool = False
     bounds: Callable[[str], Sequence[Bounds | None]] | None = None
+    by_file: bool = False
 
 
 @dataclass(frozen=True)

@@ -64,15 +64,22 @@ class Pipe:
         return Pipe(kind(origin=origin, inputs=(self.node,), **settings))
 
     def filter(
-        self, condition: Any, *more: pl.Expr, args: Columns | None = None, trap: n.Trap | str | None = None
+        self,
+        condition: Any,
+        *more: pl.Expr,
+        args: Columns | None = None,
+        trap: n.Trap | str | None = None,
+        reuse: bool | str = False,
     ) -> Pipe:
         """Keep the rows for which an expression is true, or for which a function of `args` returns true."""
         with stage("filter") as origin:
             if callable(condition) and not isinstance(condition, pl.Expr) and not more:
-                names = None if args is None else as_keys(args)
-                return self._then(n.Each, origin, function=condition, args=names, declares=None, trap=as_trap(trap))
-            if args is not None or trap is not None:
-                raise CascadeError("args and trap go with a function; to trap rows by an expression, use expect()")
+                settings = {"args": None if args is None else as_keys(args), "reuse": _as_reuse(reuse)}
+                return self._then(n.Each, origin, function=condition, declares=None, trap=as_trap(trap), **settings)
+            if args is not None or trap is not None or reuse:
+                raise CascadeError(
+                    "args, trap and reuse go with a function; to trap rows by an expression, use expect()"
+                )
             first, *rest = map(as_expr, flatten([condition, more]))
             return self._then(n.Filter, origin, condition=Formula(first.and_(*rest)))
 
@@ -135,16 +142,24 @@ class Pipe:
         *,
         output: str = "all",
         trap: n.Trap | str | None = None,
+        reuse: bool | str = False,
     ) -> Pipe:
         """Call `fn` with each row's `args` (by default, all columns). It returns one row, or yields any number.
 
         A row is a bare value if one column is declared, else a tuple or a dict. `output` says what goes on: "all" (the
         input, then the results), "results", "replace" (the results over the arguments) or "swap" (the input without
         the arguments, then the results).
+
+        `reuse` promises that equal input gives equal rows, until the code changes or, if it is a label, the label does.
+        Later runs then call `fn` only for new files.
         """
         with stage("each") as origin:
             check_choice("output", output, _OUTPUTS)
-            settings = {"args": None if args is None else as_keys(args), "declares": declared(declares)}
+            settings = {
+                "args": None if args is None else as_keys(args),
+                "declares": declared(declares),
+                "reuse": _as_reuse(reuse),
+            }
             return self._then(n.Each, origin, function=as_function(fn), output=output, trap=as_trap(trap), **settings)
 
     def each_batch(
@@ -155,16 +170,21 @@ class Pipe:
         format: str = "polars",
         args: Columns | None = None,
         output: str = "results",
+        reuse: bool | str = False,
     ) -> Pipe:
         """Call `fn` with each batch of `args`, as a "polars", "pandas" or "arrow" table.
 
         It returns or yields tables of the declared columns (by default, those it was given). Unless `output` is
-        "results", they must have a row for each row given.
+        "results", they must have a row for each row given. `reuse` is as in `each`.
         """
         with stage("each_batch") as origin:
             check_choice("output", output, _OUTPUTS)
             check_choice("format", format, ("polars", "pandas", "arrow"))
-            settings = {"args": None if args is None else as_keys(args), "declares": declares and declared(declares)}
+            settings = {
+                "args": None if args is None else as_keys(args),
+                "declares": declares and declared(declares),
+                "reuse": _as_reuse(reuse),
+            }
             return self._then(n.Each, origin, function=as_function(fn), output=output, batch_format=format, **settings)
 
     def expect(self, condition: pl.Expr, level: str = "valid", *, trap: n.Trap | str | None = None) -> Pipe:
@@ -364,9 +384,14 @@ class GroupBy:
         with stage("window") as origin:
             return Pipe(n.Window(origin=origin, values=as_formulas(exprs, named), **self._grouping))
 
-    def buffer(self, fn: Callable[..., Any], declares: Declares, *, trap: n.Trap | str | None = None) -> Pipe:
-        """Call `fn(key, group)` once for each group. The output is the keys, then the declared columns."""
-        return MultiGroupBy((self.node,), (self.keys,), (self.order,)).buffer(fn, declares, trap=trap)
+    def buffer(
+        self, fn: Callable[..., Any], declares: Declares, *, trap: n.Trap | str | None = None, reuse: bool | str = False
+    ) -> Pipe:
+        """Call `fn(key, group)` once for each group. The output is the keys, then the declared columns.
+
+        With `reuse`, which is as in `each`, later runs call it only for the keys whose rows have changed.
+        """
+        return MultiGroupBy((self.node,), (self.keys,), (self.order,)).buffer(fn, declares, trap=trap, reuse=reuse)
 
     @property
     def _grouping(self) -> dict[str, Any]:
@@ -381,13 +406,16 @@ class MultiGroupBy:
     keys: tuple[Keys, ...]
     orders: tuple[Order, ...]
 
-    def buffer(self, fn: Callable[..., Any], declares: Declares, *, trap: n.Trap | str | None = None) -> Pipe:
+    def buffer(
+        self, fn: Callable[..., Any], declares: Declares, *, trap: n.Trap | str | None = None, reuse: bool | str = False
+    ) -> Pipe:
         """Call `fn(key, *groups)` once for each key found in any input, with one `Group` for each input."""
         with stage("buffer") as origin:
             settings: dict[str, Any] = {
                 "function": as_function(fn),
                 "declares": declared(declares),
                 "trap": as_trap(trap),
+                "reuse": _as_reuse(reuse),
             }
             return Pipe(n.Buffer(origin=origin, inputs=self.nodes, keys=self.keys, orders=self.orders, **settings))
 
@@ -396,6 +424,12 @@ def _some(values: tuple[T, ...], what: str) -> tuple[T, ...]:
     if not values:
         raise CascadeError(f"give at least {what}")
     return values
+
+
+def _as_reuse(given: object) -> bool | str:
+    if not isinstance(given, bool | str) or given == "":
+        raise CascadeError(f"reuse must be True, or a label such as 'model 3', not {given!r}")
+    return given
 
 
 def _as_aggregation(name: str, given: Any) -> Aggregation:

@@ -148,6 +148,7 @@ def stage_detail(node: n.Node) -> list[str]:
 def _describe(run: OpPlan) -> Iterator[str]:
     yield f"writes: {', '.join(run.writes)}"
     yield f"rules fired: {', '.join(run.rules_fired) or 'none'}"
+    yield from run.metrics.reuse_in_words()
     numbers = {stage.digest: number for number, stage in enumerate(run.physical.stages, 1)}
     measured, shuffles = iter(run.metrics.by_shuffle), count(1)
     for stage in run.physical.stages:

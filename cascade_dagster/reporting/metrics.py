@@ -28,6 +28,20 @@ class HotKey:
 
 
 @dataclass(frozen=True)
+class Reused:
+    """Of one result: the `seconds` that its reused parts once took, and why any of it ran. None if nothing did."""
+
+    origin: Origin
+    seconds: float
+    why: str | None
+
+    def __str__(self) -> str:
+        if self.why is None:
+            return f"{self.origin}: reused"
+        return f"{self.origin}: {'partly reused; the rest ran' if self.seconds else 'ran'}, because {self.why}"
+
+
+@dataclass(frozen=True)
 class TaskMetrics:
     stage: str
     number: int
@@ -91,12 +105,16 @@ class Metrics(Mapping[str, Any]):
     skipped_rows: int = 0
     peak_memory_bytes: int = 0
     seconds: float = 0
+    source_rows: int = 0
+    reuse: list[Reused] = field(default_factory=list)
+    resumed_tasks: int = 0
+    resumed_seconds: float = 0
 
     TOTALS = (
         *("shuffles", "shuffle_rows", "shuffle_bytes", "skew_ratio", "skew_ratio_after", "straggler_ratio"),
         *("spill_rows", "spill_bytes", "spill_files", "peak_memory_bytes", "trapped_rows", "skipped_rows"),
         *("key_set_loads", "bloom_removed_rows", "bloom_false_positives", "retries", "seconds", "counters", "hot_keys"),
-        "cache_fetches",
+        *("cache_fetches", "source_rows", "reused_share", "resumed_tasks"),
     )
 
     @classmethod
@@ -149,6 +167,22 @@ class Metrics(Mapping[str, Any]):
         self.skipped_rows += op.skipped_rows
         self.peak_memory_bytes = max(self.peak_memory_bytes, op.peak_memory_bytes)
         self.seconds += op.seconds
+        self.source_rows += op.source_rows
+        self.reuse += op.reuse
+        self.resumed_tasks += op.resumed_tasks
+        self.resumed_seconds += op.resumed_seconds
+
+    @property
+    def reused_share(self) -> float:
+        """Of the work, by the time that its tasks took when they ran."""
+        saved = self.resumed_seconds + sum(each.seconds for each in self.reuse)
+        return saved / (saved + sum(task.seconds for task in self.tasks)) if saved else 0.0
+
+    def reuse_in_words(self) -> list[str]:
+        if not (self.reuse or self.resumed_tasks):
+            return []
+        resumed = [f"{self.resumed_tasks:,} tasks had finished in an earlier run"] * bool(self.resumed_tasks)
+        return [f"reused {self.reused_share:.0%} of the work", *resumed, *dict.fromkeys(map(str, self.reuse))]
 
     def _total(self, figure: str, role: Role | None = None) -> int:
         return sum(getattr(meter, figure) for meter in self.meters_of(role).values())

@@ -41,8 +41,8 @@ class Code:
     tokens: TokenRegistry
 
 
-def function_key(node_digest: str, aggregator: str) -> str:
-    return f"{node_digest} {aggregator}"
+def function_key(node: Node, aggregator: str = "") -> str:
+    return f"{node.origin.serial} {aggregator}"
 
 
 def functions_in(node: Node) -> dict[str, Any]:

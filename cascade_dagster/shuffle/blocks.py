@@ -16,7 +16,7 @@ import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Size, is_flat, serialized, slices
+from cascade_dagster.frames import MIB, Batches, Size, is_flat, serialized, shares_of, slices
 from cascade_dagster.storage import files
 
 _WRITE_BYTES = 2 * MIB  # the system caches, writes back and frees a file in pieces of the size that it was given
@@ -74,8 +74,7 @@ class Blocks:
 
     def divided(self, count: int) -> list[Blocks]:
         """At most `count` runs of blocks with about equal rows, none of them empty."""
-        rows = self.index["rows"].astype(np.int64)
-        shares = (np.cumsum(rows) - rows / 2) * count // max(rows.sum(), 1)
+        shares = shares_of(self.index["rows"], count)
         return [self[shares == share] for share in dict.fromkeys(shares.tolist())]
 
     def read(self, batch_bytes: int) -> Batches:

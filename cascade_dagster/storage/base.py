@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
@@ -21,6 +21,14 @@ MayMatch = Callable[[pl.DataFrame, str], pl.Series]
 the values of columns that are constant there; with "bounds", a struct of `low` and `high` for each column."""
 
 
+class Memo(Protocol):
+    """What earlier runs found out about files, and what this one leaves for the next. Values must be picklable."""
+
+    def recall(self, key: str) -> Any: ...
+
+    def note(self, key: str, value: Any, *, is_new: bool) -> None: ...
+
+
 class Reader(Protocol):
     """The run that takes a snapshot."""
 
@@ -33,6 +41,9 @@ class Reader(Protocol):
     def once(self, key: str, find: Callable[[], T]) -> T:
         """What `find` gave when any op of the run first asked for this key. It must be picklable."""
 
+    @property
+    def memo(self) -> Memo | None: ...
+
 
 class Split(Protocol):
     """Rows that one task reads by itself. It is picklable."""
@@ -40,6 +51,10 @@ class Split(Protocol):
     @property
     def name(self) -> str:
         """Where its rows are, for errors."""
+
+    @property
+    def file_identity(self) -> str:
+        """That of its file, among the snapshot's `files`."""
 
     @property
     def identity(self) -> str:
@@ -80,6 +95,22 @@ class Snapshot(ABC):
     """Columns that are null where they are not stored, each with where that is."""
     buckets: Buckets | None = None
     may_hold_pickles: bool = False
+    may_grow: bool = False
+    """Whether later versions are likely to have these files and more."""
+
+    @property
+    def files(self) -> Mapping[str, int] | None:
+        """Each file's identity, which no file with other rows has, and its bytes. Without any, nothing is reused."""
+        return None
+
+    @property
+    def reading(self) -> object:
+        """The settings that decide which rows a file gives."""
+        return None
+
+    def only(self, identities: Collection[str]) -> Snapshot:
+        """With just these of its `files`."""
+        raise NotImplementedError
 
     @abstractmethod
     def splits(
@@ -157,6 +188,16 @@ class TaskWriter(Protocol):
     def write(self, frames: Iterable[pl.DataFrame], summarize: Callable[[pl.DataFrame], Summary]) -> Sequence[Any]:
         """Gives picklable records of what it wrote. One frame without rows stands for an empty output."""
 
+    @property
+    def recipe(self) -> object:
+        """The settings that decide what it writes for given rows."""
+
+    def set_aside(self, records: Sequence[Any], folder: str, *, may_copy: bool) -> Sequence[Any] | None:
+        """Puts what it wrote in a folder that outlives the transaction, if it can, and gives records of that."""
+
+    def taken_back(self, records: Sequence[Any]) -> list[Any] | None:
+        """Records as if it had just written what an earlier run set aside. None if that is no longer whole."""
+
 
 class Transaction(ABC):
     """One run's write through a sink. If it is not committed, nothing changes."""
@@ -179,6 +220,19 @@ class Transaction(ABC):
     @abstractmethod
     def outcome(self) -> Version | None:
         """After an interrupted `commit`: the version, if it happened all the same."""
+
+    def receipts(self, records: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any] | None]:
+        """After the commit: for each list of records, picklable ones by which a later run can find their rows."""
+        return [None] * len(records)
+
+    def recalled(self, receipts: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any] | None]:
+        """For each list of receipts, records that stage those rows again, if the output still has them."""
+        return [None] * len(receipts)
+
+    @property
+    def renamed(self) -> Mapping[str, str]:
+        """After the commit: for the identity of each file that it staged, the one that the file has from now on."""
+        return {}
 
     def tidy(self, retention_seconds: float) -> None:  # noqa: B027
         """After the commit. A failure here does not fail the run."""

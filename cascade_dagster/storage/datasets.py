@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby, repeat
 from typing import cast
 
@@ -15,7 +15,7 @@ import polars as pl
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.frames import MIB, Batches, Schema, Size, check_schema, concat
 from cascade_dagster.storage import files, folders, found as finding
-from cascade_dagster.storage.base import MayMatch, Reader, Snapshot, Source
+from cascade_dagster.storage.base import MayMatch, Memo, Reader, Snapshot, Source
 from cascade_dagster.storage.formats.base import Bounds, Format, Inspected, Reject, Scannable, Split, WritableFormat
 from cascade_dagster.storage.formats.spellings import Spelling, convert
 from cascade_dagster.storage.found import Found, Listing
@@ -41,7 +41,8 @@ class Files(Source):
     def snapshot(self, reader: Reader) -> Dataset:
         listings = [list_once(reader, reader.path(template)) for template in self.paths]
         if found := [each for listing in listings for each in listing.files]:
-            return open_dataset(found, self.format, self.declared, self.file_column)
+            dataset = open_dataset(found, self.format, self.declared, self.file_column, reader.memo)
+            return replace(dataset, may_grow=len(found) > 1 or found[0].shown != reader.path(self.paths[0]))
         named: Schema = {self.file_column: pl.String()} if self.file_column else {}
         return open_versions([each.empty for each in listings if each.empty], self.declared | named)
 
@@ -87,6 +88,10 @@ class Member:
     inspected: Inspected
     constants: pl.DataFrame
 
+    @cached_property
+    def identity(self) -> str:
+        return f"{self.file.identity}\0{self.constants.rows()}" if self.constants.width else self.file.identity
+
     @property
     def schema(self) -> Schema:
         own = self.inspected.schema
@@ -99,6 +104,7 @@ class FileSplit:
     """Part of a file, as rows of the dataset. A constant fills its column where the file has no value for it."""
 
     file: Found
+    file_identity: str
     split: Split
     place: str
     schema: Schema
@@ -112,7 +118,7 @@ class FileSplit:
 
     @property
     def identity(self) -> str:
-        return f"{self.file.identity} {self.place} {self.schema} {self.constants.rows()}"
+        return f"{self.file_identity} {self.place}"
 
     @property
     def size(self) -> Size:
@@ -149,6 +155,19 @@ class FileSplit:
 class Dataset(Snapshot):
     members: tuple[Member, ...]
 
+    @cached_property
+    def files(self) -> Mapping[str, int] | None:
+        found = {member.identity: member.file.entry.size for member in self.members}
+        return found if len(found) == len(self.members) else None  # a file that is named twice is read twice
+
+    @property
+    def reading(self) -> object:
+        """How text is read may depend on the other files."""
+        return [(member.format, getattr(member.inspected, "spelling", None)) for member in self.members[:1]]
+
+    def only(self, identities: Collection[str]) -> Dataset:
+        return replace(self, members=tuple(member for member in self.members if member.identity in identities))
+
     def splits(
         self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
     ) -> tuple[list[FileSplit], int]:
@@ -174,13 +193,14 @@ class Dataset(Snapshot):
             describe = partial(
                 FileSplit,
                 file=member.file,
+                file_identity=member.identity,
                 schema=schema,
                 constants=pl.DataFrame([each for each in fills if each.name in schema]),
                 bucket=member.file.stored.bucket if self.buckets and member.file.stored else None,
                 tokens=frozenset(member.inspected.tokens),
             )
             return [
-                describe(split=split, place=f"{member.format} {split_bytes} {index} {split.first_row} {split.size}")
+                describe(split=split, place=f"{split_bytes} {index} {split.first_row} {split.size}")
                 for index, split in enumerate(splits)
             ]
 
@@ -218,10 +238,14 @@ class Dataset(Snapshot):
 
 
 def open_dataset(
-    found: Sequence[Found], format: Format, declared: Schema | None = None, file_column: str | None = None
+    found: Sequence[Found],
+    format: Format,
+    declared: Schema | None = None,
+    file_column: str | None = None,
+    memo: Memo | None = None,
 ) -> Dataset:
     declared = format.declared if declared is None else declared
-    members = _members(found, format, declared, file_column)
+    members = _members(found, format, declared, file_column, memo)
     stored = found[0].manifest.schema if found[0].manifest else {}
     tables = [(member.file.shown, member.schema, bool(member.inspected.rows)) for member in members]
     schema, unreadable = unite(tables, declared)
@@ -254,14 +278,25 @@ def open_dataset(
     )
 
 
-def _members(found: Sequence[Found], format: Format, declared: Schema, file_column: str | None) -> list[Member]:
+def _members(
+    found: Sequence[Found], format: Format, declared: Schema, file_column: str | None, memo: Memo | None = None
+) -> list[Member]:
     texts = [folders.values_in(each.relative) for each in found]
 
     def inspect(index: int) -> Inspected:
         with _reading(file := found[index]):
             return format.inspect(replace(file.entry, folder_columns=tuple(texts[index])), file.manifest)
 
-    inspected = format.settled(files.in_parallel(inspect, range(len(found))))
+    key, names = (
+        f"{format} {found[0].shown.removesuffix(found[0].relative)}",
+        [f"{each.identity} {each.entry.path}" for each in found],
+    )
+    earlier, settled = (memo and memo.recall(key)) or ({}, ())
+    new = [index for index, name in enumerate(names) if name not in earlier]
+    looks = earlier | dict(zip((names[index] for index in new), files.in_parallel(inspect, new), strict=True))
+    inspected = settled if list(earlier) == names else format.settled([looks[name] for name in names])
+    if memo:
+        memo.note(key, ({name: looks[name] for name in names}, inspected), is_new=inspected is not settled)
     known = (found[0].manifest.schema if found[0].manifest else {}) | declared
     if format.keeps_types:  # a column that the file holds needs nothing of its folder
         pairs = zip(texts, inspected, strict=True)
@@ -270,8 +305,12 @@ def _members(found: Sequence[Found], format: Format, declared: Schema, file_colu
     constants = _folder_values(found, texts, known, format)
     if file_column and any(file_column in (*each.schema, *own) for each, own in zip(inspected, texts, strict=True)):
         raise CascadeError(f"the files have a column {file_column!r} of their own; choose another file_column")
+    none = pl.DataFrame()
     named = ([pl.Series(file_column, [each.shown])] if file_column else [] for each in found)
-    rows = (pl.DataFrame([*values, *name]) for values, name in zip(constants, named, strict=True))
+    rows = (
+        pl.DataFrame([*values, *name]) if values or name else none
+        for values, name in zip(constants, named, strict=True)
+    )
     return list(map(Member, found, repeat(format), inspected, rows))
 
 
@@ -313,6 +352,7 @@ def open_versions(versions: Sequence[Version], declared: Schema | None = None) -
         unreadable=unreadable,
         partly_absent=where_absent(tables, schema, "partitions"),
         buckets=buckets if buckets and not layouts and key_type == schema[buckets.column] else None,
+        may_grow=True,
         members=tuple(member for own in files.in_parallel(members, range(len(versions))) for member in own),
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,7 +21,7 @@ from cascade_dagster.storage.formats.base import WritableFormat
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.history import History, State, is_output
 from cascade_dagster.storage.manifests import Buckets, Manifest, StoredFile, Version, Write, encode_schema
-from cascade_dagster.storage.staging import FileWriter, StagedFile, staged_version
+from cascade_dagster.storage.staging import FileWriter, StagedFile, seal_of, staged_version
 from cascade_dagster.widening import unite
 
 MODES = ("replace", "keep", "append", "replace_partitions")
@@ -92,7 +92,8 @@ class _Staging(Transaction):
         return self._writer
 
     def stage(self, records: Sequence[Any]) -> Version:
-        self._staged = list(records)
+        # A file without rows is there only so that readers of an empty output find its columns.
+        self._staged = [each for each in records if each.file.rows] or list(records[:1])
         return staged_version(self._writer.folder, self._writer.layout, self._staged)
 
     def check(self) -> None:
@@ -113,7 +114,8 @@ class _Commit(_Staging):
         self._sink, self._schema, self._to, self._id = sink, schema, destination, os.urandom(8).hex()
         self._layout, self._staged = sink.layout(schema, destination), []
         self._history = History.of(destination.path, destination.root)
-        state = commits.look(self._history)
+        self._found = state = commits.look(self._history)
+        self._lasting: dict[str, StoredFile] = {}
         if state.version is None:
             _check_not_nested(destination)
         stored = self._schema_with(state, self._staying(state), may_have_rows=True)
@@ -127,7 +129,58 @@ class _Commit(_Staging):
         self._schema_with(state := commits.look(self._history), self._staying(state))
 
     def commit(self) -> Version:
-        return replace(commits.commit(self._history, self._id, self._to.writer, self._change), path=self._to.path)
+        version = self._unchanged() or commits.commit(self._history, self._id, self._to.writer, self._change)
+        own = self._own_write(version.manifest)
+        if own and len(own.files) == len(self._staged) and version.manifest.schema == self._schema:
+            self._lasting = {each.file.path: file for each, file in zip(self._staged, own.files, strict=True)}
+        return replace(version, path=self._to.path)
+
+    def _own_write(self, manifest: Manifest) -> Write | None:
+        own = (self._to.sink, self._to.partition_key)
+        return next((write for write in reversed(manifest.writes) if (write.sink, write.partition_key) == own), None)
+
+    def _unchanged(self) -> Version | None:
+        """The current version, if the commit would only put its own files back."""
+        if not self._staged or not all(each.seal for each in self._staged) or self._sink.mode == "append":
+            return None
+        state = commits.look(self._history)
+        staying = self._staying(state)
+        if state.version is None or (own := self._own_write(state.version.manifest)) is None or state.version.lost:
+            return None
+        others = [write for write in state.version.manifest.writes if write is not own]
+        return state.version if others == staying and list(own.files) == [each.file for each in self._staged] else None
+
+    @property
+    def renamed(self) -> Mapping[str, str]:
+        return {path: file.path for path, file in self._lasting.items()}
+
+    def receipts(self, records: Sequence[Sequence[StagedFile]]) -> list[list[StagedFile] | None]:
+        shown = self._history.listing()
+
+        def receipt(each: StagedFile) -> StagedFile:
+            file = self._lasting[each.file.path]
+            return replace(each, file=file, seal=seal_of(shown.get("" if self._layout.is_single_file else file.path)))
+
+        kept = ([each for each in own if each.file.path in self._lasting] for own in records)
+        return [list(map(receipt, own)) if self._lasting else None for own in kept]
+
+    def recalled(self, receipts: Sequence[Sequence[StagedFile]]) -> list[list[StagedFile] | None]:
+        state, is_one = self._found, self._layout.is_single_file
+        entries = state.version.entries if state.version and state.version.manifest.schema == self._schema else {}
+
+        def is_there(each: StagedFile) -> bool:
+            return each.file.path in entries and seal_of(state.own.get("" if is_one else each.file.path)) == each.seal
+
+        def staged(each: StagedFile) -> StagedFile:
+            """An append adds the same rows under a new name."""
+            path = (
+                f"{each.file.folder}_{os.urandom(16).hex()}.staged" if self._sink.mode == "append" else each.file.path
+            )
+            return replace(
+                each, location=entries[each.file.path].path, file=msgspec.structs.replace(each.file, path=path)
+            )
+
+        return [list(map(staged, own)) if all(map(is_there, own)) else None for own in receipts]
 
     def outcome(self) -> Version | None:
         version = commits.outcome(self._history, self._id)
@@ -235,7 +288,10 @@ class _Commit(_Staging):
         ]:
             raise CascadeError(f"token {changed[0]} means {tokens[changed[0]]} in the rows that stay in {to.path}")
         tokens = tokens | new.manifest.tokens
-        # A file without rows is there only so that readers of an empty output find its columns.
+        present = state.version.entries if state.version else {}
+        for each in (each for each in self._staged if each.seal and each.file.path not in present):
+            if not (files.stat(each.location) or files.stat(self._history.kept(each.file))):
+                raise CascadeError(f"another run has replaced {to.path}, whose files this one meant to keep; run again")
         added = [file for file in new.manifest.files if file.rows or not any(write.files for write in staying)]
         staged = {file.path: new.entries[file.path].path for file in added}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,6 +14,8 @@ from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.history import History, real
 from cascade_dagster.storage.listing import Tree, find_files, fixed_part, refuse_tables
 from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, Writer
+
+_TICK_NS, _COARSE_TICK_NS = 20 * 10**6, 2 * 10**9  # Linux stamps files by a clock that is up to 10 ms behind
 
 
 class MissingError(CascadeError):
@@ -30,6 +34,8 @@ class Found:
     relative: str
     stored: StoredFile | None = None
     manifest: Manifest | None = None
+    doubt: str = ""
+    """Sets apart a file whose times may not show its next change."""
 
     @property
     def may_change(self) -> bool:
@@ -37,7 +43,7 @@ class Found:
 
     @property
     def identity(self) -> str:
-        return self.stored.path if self.stored else f"{self.shown} {self.entry.state} {self.entry.stamp}"
+        return self.stored.path if self.stored else f"{self.shown}\0{self.entry.state} {self.entry.stamp}{self.doubt}"
 
 
 @dataclass(frozen=True)
@@ -113,7 +119,22 @@ def _listing(path: str, found: list[Found], plain: list[tuple[Entry, str]]) -> L
     if not found:
         raise MissingError(f"{path} does not exist, or holds no data files")
     check_whole(found)
-    return Listing(tuple(found), plain)
+    return Listing(tuple(_settled(found)), plain)
+
+
+def _settled(found: list[Found]) -> list[Found]:
+    """A change within the clock's tick of the last would leave the same times. A short tick is waited out."""
+    changed = [int(each.entry.stamp.partition(":")[2] or 0) if _is_timed(each) else 0 for each in found]
+    now = time.time_ns()
+    time.sleep(max((at + _TICK_NS - now for at in changed if 0 <= now - at < _TICK_NS), default=0) / 1e9)
+    return [
+        replace(each, doubt=f" {uuid.uuid4().hex}") if now < at + _COARSE_TICK_NS * (at % 10**7 == 0) else each
+        for each, at in zip(found, changed, strict=True)
+    ]
+
+
+def _is_timed(file: Found) -> bool:
+    return not file.stored and not files.is_remote(file.entry.path)
 
 
 def _is_engines(entry: Entry) -> bool:

@@ -50,6 +50,12 @@ def working_folder(parent: str, may_remove: Callable[[], bool] = lambda: True) -
                 files.remove_tree(folder)
 
 
+def empty(folder: str) -> None:
+    """A working folder, which stays in use."""
+    with suppress(OSError, CascadeError):
+        files.remove(*(entry.path for entry in files.files_below(folder) if entry.path != f"{folder}/{_LEASE}"))
+
+
 def path_for(parent: str, name: str) -> str:
     return f"{parent}/{_PREFIX}{name}"
 

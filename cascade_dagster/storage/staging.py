@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
@@ -26,6 +28,15 @@ class StagedFile:
     location: str
     file: StoredFile
     tokens: dict[int, str]
+    seal: str = ""
+    """For one that an earlier run wrote: what shows that it has not been touched since."""
+
+
+def seal_of(entry: Entry | None) -> str:
+    """A file's change time would not do, since every new link to it changes that."""
+    if entry is None:
+        return "missing"
+    return f"{entry.size} {entry.stamp if files.is_remote(entry.path) else entry.modified_ns}"
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,22 @@ class FileWriter:
             for frame in frames
             for folder, bucket, rows in self._divided(frame)
         ]
+
+    @property
+    def recipe(self) -> object:
+        return self.format, repr(self.layout.but(arrow_schema=b"")), self.schema, self.omits_empty_file
+
+    def set_aside(self, records: Sequence[StagedFile], folder: str, *, may_copy: bool) -> list[StagedFile] | None:
+        if files.is_remote(folder) != files.is_remote(self.folder):
+            return None
+        can_link = not files.is_remote(folder) and os.stat(folder).st_dev == os.stat(self.folder).st_dev
+        return [_duplicated(each, folder) for each in records] if can_link or may_copy else None
+
+    def taken_back(self, records: Sequence[StagedFile]) -> list[StagedFile] | None:
+        with suppress(OSError, CascadeError):
+            if all(seal_of(files.stat(each.location)) == each.seal for each in records):
+                return [replace(_duplicated(each, self.folder), seal="") for each in records]
+        return None
 
     def _conformed(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Text gets categories of its own, which Polars forgets with the frame."""
@@ -107,6 +134,11 @@ class FileWriter:
             raise CascadeError(f"{location} was removed while it was being written")
         row_hash = None if None in hashes else sum(filter(None, hashes)) % 2**64
         return StagedFile(location, StoredFile(folder + name, sum(heights), entry.size, bucket, row_hash), tokens)
+
+
+def _duplicated(staged: StagedFile, folder: str) -> StagedFile:
+    files.duplicate(staged.location, copy := f"{folder}/{os.path.basename(staged.location)}", staged.file.size)
+    return replace(staged, location=copy, seal=seal_of(files.stat(copy)))
 
 
 def staged_version(path: str, layout: Manifest, staged: Sequence[StagedFile]) -> Version:

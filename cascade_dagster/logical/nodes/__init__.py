@@ -1,7 +1,7 @@
 """The stages of a flow, as immutable values."""
 
 from cascade_dagster.logical.nodes.base import Node, Trap, node
-from cascade_dagster.logical.nodes.groups import Aggregate, Buffer, Grouping, Sort, Unique, Window
+from cascade_dagster.logical.nodes.groups import Aggregate, Buffer, Final, Grouping, Partial, Sort, Unique, Window
 from cascade_dagster.logical.nodes.joins import CoGroup, Join, Joining, Membership
 from cascade_dagster.logical.nodes.rows import (
     Compute,
@@ -35,6 +35,7 @@ __all__ = [
     "Explode",
     "ExternalSource",
     "Filter",
+    "Final",
     "Grouping",
     "Join",
     "Joining",
@@ -44,6 +45,7 @@ __all__ = [
     "Merge",
     "Node",
     "NumberRows",
+    "Partial",
     "Pick",
     "PythonStage",
     "Rename",

@@ -29,6 +29,8 @@ class Buffer(PythonStage):
     keys: tuple[Keys, ...]
     orders: tuple[Order, ...]
     declares: Schema
+    logs_keys: bool = False
+    """Whether it records what each key adds to counters and to the trap."""
 
     may_shuffle = True
 
@@ -131,3 +133,34 @@ class Aggregate(Grouping):
     def observes_rows(self) -> bool:
         in_python = any(isinstance(each, Aggregator) for each in self.aggregations.values())
         return in_python or any(formula.calls_python for formula in self.formulas)
+
+
+@node
+class Partial(Node):
+    """The states of a `grouping` for some of its rows. A key may have several.
+
+    While it `is_on_trial`, the planner may find that they are too many to keep.
+    """
+
+    grouping: Aggregate | Unique
+    columns: Schema
+    is_on_trial: bool = True
+
+    def derive(self, *inputs: Schema) -> Schema:
+        return self.columns
+
+    @property
+    def keys_by_input(self) -> tuple[Keys, ...]:
+        return (self.grouping.keys,)
+
+
+@node
+class Final(Node):
+    """The `grouping`, from its states."""
+
+    grouping: Aggregate | Unique
+
+    may_shuffle = True
+
+    def derive(self, *inputs: Schema) -> Schema:
+        return self.grouping.schema

@@ -165,6 +165,7 @@ class Merge(Node):
 @node
 class PythonStage(Node):
     function: Callable[..., Any]
+    reuse: bool | str = False
 
     @property
     def observes_rows(self) -> bool:

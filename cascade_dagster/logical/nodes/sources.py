@@ -54,10 +54,11 @@ class Scan(Node):
 
 @node
 class StoredSource(Node):
-    """Rows that the engine has put in blocks: a key set, or a trap's. `role` says which."""
+    """Rows that the engine has put in blocks: a key set, a trap's, or a kept result's `units`. `role` says which."""
 
     role: str
     columns: Schema
+    units: tuple[str, ...] | None = None
 
     def derive(self, *inputs: Schema) -> Schema:
         return self.columns

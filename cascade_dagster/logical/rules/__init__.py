@@ -30,6 +30,7 @@ CHOICES = (
     "one_query",
     "pass_keys",
     "stored_order",
+    "reuse",
 )
 """What the engine decides from sizes. Like the rules, each can be switched off."""
 
