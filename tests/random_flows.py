@@ -28,7 +28,7 @@ from cascade_dagster.operators.budget import Budget
 TECHNIQUES = (
     *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns", "categories_as_text"),
     *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query"),
-    *("pass_keys", "stored_order"),
+    *("pass_keys", "stored_order", "reuse"),
 )
 KINDS = {
     "int": ([0, 1, 2, 3, 4, 5, 7, 100], [pl.Int8, pl.Int32, pl.Int64, pl.UInt16, pl.UInt64]),

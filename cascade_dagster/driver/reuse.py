@@ -14,11 +14,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cascade_dagster.driver import changed_keys
 from cascade_dagster.driver.kept import File, Kept, Ledger, Unit, UnitPart
 from cascade_dagster.driver.loop import Finished
 from cascade_dagster.driver.recipes import Recipes
 from cascade_dagster.driver.shelf import Shelf
-from cascade_dagster.frames import MIB
+from cascade_dagster.frames import MIB, Schema
 from cascade_dagster.logical import increments, nodes as n
 from cascade_dagster.logical.fingerprints import describe, digest
 from cascade_dagster.logical.graph import Roots, inputs_first, rebuild, use_counts, with_inputs
@@ -59,9 +60,12 @@ class Reuse:
     used: list[Unit] = field(default_factory=list)
     replayed: Report = field(default_factory=Report)
     notes: list[Reused] = field(default_factory=list)
+    _taken: set[int] = field(default_factory=set)
 
     def resolve(self, roots: Roots, targets: Mapping[str, Target], transactions: Mapping[str, Transaction]) -> Roots:
         """Makes the outputs that can be kept. Gives the other roots, with kept results in place of their nodes."""
+        if not any(isinstance(node, n.Scan) or getattr(node, "reuse", False) for node in inputs_first(roots.values())):
+            return roots
         uses, below_sieves, always = use_counts(roots), _below_filtered_joins(roots), set[n.Node]()
 
         def build(old: n.Node, inputs: list[n.Node]) -> n.Node:
@@ -73,22 +77,19 @@ class Reuse:
                 return node
             if isinstance(node, n.Aggregate | n.Unique) and old not in below_sieves:
                 node = self._from_states(node)
+            if changed_keys.applies(node):  # which reads the inputs twice
+                node = with_inputs(node, [each if _is_plain(each) else self._rows(each) for each in node.inputs])
             is_shared = uses[old] > 1 and bool(node.inputs or node.trap)
             return self._rows(node) if isinstance(node, n.PythonStage) or is_shared else node
 
         rest = {}
         for name, root in rebuild(roots, build).items():
-            if roots[name] in always or name not in targets or not self._reads_files(root):
+            if roots[name] in always or name not in targets or not _reads_files(root):
                 rest[name] = root
                 continue
             self._make(self._with_kept_sides(root), f"output {name}", targets[name], transactions[name])
             self.outputs[name] = len(self.results) - 1
         return rest
-
-    def _reads_files(self, root: n.Node) -> bool:
-        return any(
-            isinstance(each, n.Scan) or getattr(each, "units", None) is not None for each in inputs_first([root])
-        )
 
     def _from_states(self, node: n.Aggregate | n.Unique) -> n.Node:
         """Where files come and go, and only small tables are joined to them."""
@@ -122,8 +123,6 @@ class Reuse:
     def _rows(self, node: n.Node) -> n.Node:
         """A source of the node's rows."""
         is_marked = isinstance(node, n.PythonStage)
-        if not is_marked and not self._reads_files(node):
-            return node
         name = f"{node.origin.label} {type(node).__name__} {getattr(getattr(node, 'function', None), '__name__', '')}"
         made = self._make(self._with_kept_sides(node), name, Target(node.origin, is_kept=True), None)
         source = n.StoredSource(
@@ -150,30 +149,42 @@ class Reuse:
         is_serial = bool(target.writer and target.writer.is_serial)
         choices = [tuple(map(sources.index, path.sources)) for path in increments.sound_paths(root) if not is_serial]
         old = self._closest(now)
+        intact = self._intact(old.units, transaction) if old and old.recipe == now.recipe else []
         if old and old.recipe == now.recipe:
-            now = now.continuing(old, self._intact(old.units, transaction), choices)
+            if old.is_declined and not now.changed_from(old):
+                self.results.append(old)
+                raise NotWorthKeepingError
+            now = now.continuing(old, intact, choices)
         reused, lacking = list(now.units), now.lacking
+        self.used += reused
+        spent = sum(unit.ledger.seconds for unit in reused)
         if lacking or not reused or (transaction and not any(unit.records for unit in reused)):
             if self.run is None:
                 raise MustRunError
-            now = self._completed(now, root, target, choices, logic)
+            if isinstance(root, n.Buffer) and changed_keys.applies(root):
+                self.used += intact
+                now, spent = self._by_key(now, root, intact[0] if intact else None, logic)
+            else:
+                try:
+                    now = self._completed(now, root, target, choices, logic)
+                except NotWorthKeepingError:
+                    self.results.append(replace(now, is_declined=True))
+                    raise
         for unit in reused:
             self._replay(unit.ledger, nodes)
-        spent = sum(unit.ledger.seconds for unit in reused)
-        why = _why(now, old, sources, lacking) if len(now.units) > len(reused) else None
+        why = _why(now, old, sources) if len(now.units) > len(reused) else None
         self.notes.append(Reused(target.origin, spent, why))
-        self.used += reused
         self.results.append(now)
         return now
 
     def _closest(self, now: Kept) -> Kept | None:
         """Two results of one op may have one recipe, as two joins' sides may, so each old one serves only once."""
-        taken = {unit.id for each in self.results for unit in each.units}
-        free = [each for each in self.old if taken.isdisjoint(unit.id for unit in each.units)]
+        free = [each for each in self.old if id(each) not in self._taken]
         alike = [each for each in free if each.recipe == now.recipe]
         if len(alike) > 1:
             files = set(now.files(range(len(now.sources))))
             alike.sort(key=lambda each: -len(files.intersection(each.files(range(len(each.sources))))))
+        self._taken.update(map(id, alike[:1]))
         return next(iter(alike), None) or next((each for each in free if each.name == now.name), None)
 
     def _intact(self, units: Sequence[Unit], transaction: Transaction | None) -> list[Unit]:
@@ -192,7 +203,7 @@ class Reuse:
     ) -> Kept:
         """With units for the files that it lacks."""
         assert self.run is not None
-        sources, wanted = [node for node in inputs_first([root]) if not node.inputs], defaultdict(set)
+        nodes, sources, wanted = inputs_first([root]), _sources(root), defaultdict(set)
         for place, identity in now.lacking:
             wanted[place].add(identity)
         if isinstance(root, n.Partial) and now.units:
@@ -206,7 +217,8 @@ class Reuse:
             by_files[tuple((sources.index(source), identity) for source, identity in unit)].append(report)
         places = {place for files in by_files for place, _ in files}
         driving = next((each for each in choices if places <= set(each) and places), now.driving)
-        now, nodes = replace(now, driving=driving), inputs_first([root])
+        now = replace(now, driving=driving)
+        made: list[tuple[tuple[File, ...], Sequence[Report], Sequence[Report]]]
         if places and places <= set(driving):
             made = [(files, own, own) for files, own in by_files.items()]
             if idle := set(now.lacking).difference(*by_files):  # their rows were all skipped
@@ -226,6 +238,28 @@ class Reuse:
             for files, last, reports in made
         )
         return replace(now, units=[*now.units, *units])
+
+    def _by_key(self, now: Kept, buffer: n.Buffer, old: Unit | None, logic: str) -> tuple[Kept, float]:
+        """With its one unit; and the seconds that the unchanged keys had taken."""
+
+        def run(node: n.Node) -> Finished:
+            assert self.run is not None
+            return self.run(node, Target(buffer.origin, is_kept=True), ())
+
+        def source(blocks: Blocks, columns: Schema) -> n.Node:
+            made = n.StoredSource(origin=buffer.origin, role="read kept", columns=columns, units=blocks.paths)
+            self.blocks[made] = [blocks]
+            return made
+
+        trap_schema, nodes = self.recipes.traps[buffer.trap.name] if buffer.trap else None, inputs_first([buffer])
+        finished, beside, unchanged = changed_keys.Refresh(buffer, trap_schema, run, source).since(old)
+        self._replay(unchanged, nodes)
+        rows, ledger = (
+            Blocks.joined([each.blocks for each in finished.last]),
+            unchanged + _ledger(finished.reports, nodes),
+        )
+        unit = Unit(digest(logic, *(digest(*sorted(own)) for own in now.sources)), (), ledger, rows, beside=beside)
+        return replace(now, units=[unit]), unchanged.seconds
 
     def _only(self, source: n.Node, identities: Collection[str]) -> n.Node:
         if isinstance(source, n.Scan):
@@ -255,6 +289,16 @@ def _ledger(reports: Iterable[Report], nodes: Sequence[n.Node]) -> Ledger:
         if tag.origin in places and tag.role in (tag.origin.kind, "function")
     )
     return replace(ledger, counters=whole.counters, trapped=whole.trapped, meters=list(meters))
+
+
+def _reads_files(root: n.Node) -> bool:
+    return any(isinstance(each, n.Scan) or getattr(each, "units", None) is not None for each in inputs_first([root]))
+
+
+def _is_plain(root: n.Node) -> bool:
+    """Whether it is cheap to run twice, with the same rows and nothing to notice."""
+    kinds = n.Scan | n.TableSource | n.StoredSource | n.Filter | n.Pick | n.Compute | n.Merge
+    return all(isinstance(node, kinds) and not node.observes_rows for node in inputs_first([root]))
 
 
 def _sources(root: n.Node) -> list[n.Node]:
@@ -289,7 +333,7 @@ def _below_filtered_joins(roots: Roots) -> set[n.Node]:
     return below
 
 
-def _why(now: Kept, old: Kept | None, sources: Sequence[n.Node], lacking: Sequence[File]) -> str:
+def _why(now: Kept, old: Kept | None, sources: Sequence[n.Node]) -> str:
     if old is None:
         return "nothing of it was kept"
     if old.recipe != now.recipe:
@@ -307,5 +351,4 @@ def _why(now: Kept, old: Kept | None, sources: Sequence[n.Node], lacking: Sequen
         added, gone = ({each.partition("\0")[0] for each in own} for own in (after - before, before - after))
         counts = Counter({"new": len(added - gone), "changed": len(added & gone), "removed": len(gone - added)})
         reasons += (f"{count:,} {kind} file{'s' * (count > 1)}" for kind, count in counts.items() if count)
-    whole = ", and it cannot be made file by file" * (bool(reasons) and not now.driving and not lacking)
-    return ", ".join(reasons) + whole or "what was kept of it is gone"
+    return ", ".join(reasons) or "what was kept of it is gone"

@@ -102,11 +102,7 @@ class Shelf:
         for folder in (*(run for run in runs if run not in live), self.folder):
             with suppress(OSError):  # unless it is empty
                 os.rmdir(folder)
-        return (
-            sum(entry.size for entry in entries if entry.path in wanted and entry.path not in self.listing)
-            if wanted
-            else 0
-        )
+        return [entry for entry in entries if entry.path in wanted]
 
 
 def sweep(root: str, scratch: str, limit: float, added: float = float("inf")) -> None:
@@ -130,7 +126,7 @@ def sweep(root: str, scratch: str, limit: float, added: float = float("inf")) ->
 
     for shelf, size, days in sorted(found, key=lambda each: usefulness(*each)):
         if total > limit or days > _UNUSED_DAYS:
-            shelf.settle((), 0)
+            shelf.remove_all_but(())
             total -= size
     if limit > 0 and found:
         files.write_bytes(f"{root}/swept", b"")

@@ -38,7 +38,7 @@ class Reused:
     def __str__(self) -> str:
         if self.why is None:
             return f"{self.origin}: reused"
-        return f"{self.origin}: {'partly reused; the rest ran' if self.seconds else 'ran'}, because {self.why}"
+        return f"{self.origin}: {'partly reused, and partly ran' if self.seconds else 'ran whole'}: {self.why}"
 
 
 @dataclass(frozen=True)
