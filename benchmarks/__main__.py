@@ -17,6 +17,7 @@ from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.measure import job, measure
 from benchmarks.one_run import WORKLOADS, workload_named
 from benchmarks.parts import measure_parts
+from benchmarks.reruns import measure_reruns
 from benchmarks.shapes import MEMORY_MB, SHAPES
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
@@ -104,6 +105,10 @@ def tpch_limited(options: argparse.Namespace) -> Rows:
     return _both_limited(list(TPCH), options, "1GB", 5 * options.rows)
 
 
+def reruns(options: argparse.Namespace) -> Rows:
+    return measure_reruns(options.only, options.repeats, options.seed)
+
+
 def random(options: argparse.Namespace) -> Rows:
     """Beside DuckDB, once each. Only the worst are shown; `--only random_7` repeats one."""
     yield ["flow", "cascade", "duckdb", "our time over theirs", "as SQL"]
@@ -179,7 +184,7 @@ SUITES = {
     each.__name__: each
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
-        *(text, python, budget, techniques, parts, random, ray, scale),
+        *(reruns, text, python, budget, techniques, parts, random, ray, scale),
     )
 }
 

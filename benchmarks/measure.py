@@ -79,6 +79,10 @@ def _run(each: Job) -> tuple[dict[str, Any], int]:
     return json.loads(printed.splitlines()[-1]), peak
 
 
+def timed(each: Job) -> float:
+    return float(_run(each)[0]["seconds"])
+
+
 def _summary(connection: Any, query: str) -> list[Any]:
     """The row count, a sum of hashes of each row's exact columns, and the total of each other column."""
     relation = connection.sql(query)
@@ -102,7 +106,7 @@ def _expected(each: Job) -> list[Any]:
     return list(json.loads(kept.read_text())[1])
 
 
-def _check(each: Job) -> None:
+def check(each: Job) -> None:
     out = f"{each.folder}/out"
     pattern = f"{out}/*.parquet" if os.path.isdir(out) else out
     with connect_duckdb(replace(each, memory=None)) as connection:
@@ -123,7 +127,7 @@ def measure(jobs: Sequence[Job], repeats: int) -> list[Measured]:
             with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
                 own.append(_run(placed := replace(each, folder=folder)))
                 if repeat == 0:
-                    _check(placed)
+                    check(placed)
     return [
         Measured(statistics.median(f["seconds"] for f, _ in own), max(peak for _, peak in own) / 1e6, own[0][0])
         for own in runs

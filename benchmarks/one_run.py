@@ -19,7 +19,7 @@ from benchmarks.shapes import SHAPES
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
-from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, SPARSE, STRESS, THOUSAND, Workload, gap_plus_age
+from benchmarks.workloads import PYTHON, RELATIONAL, RERUNS, SKEW, SPARSE, STRESS, THOUSAND, Workload, gap_plus_age
 
 WORKLOADS = {
     **RELATIONAL,
@@ -32,6 +32,7 @@ WORKLOADS = {
     **EVERYDAY,
     **JOINS,
     **SPARSE,
+    **RERUNS,
     "thousand": THOUSAND,
     **{name: case.workload for name, case in TECHNIQUES.items()},
 }

@@ -133,6 +133,23 @@ RELATIONAL = {
     ),
 }
 
+_TOTALS = Workload(
+    ("events", "users"),
+    lambda events, _: events.group_by("user").aggregate(cents=cd.sum("cents"), latest=cd.max("at")),
+    'select "user", sum(cents)::bigint as cents, max("at") as latest from events group by all',
+    lambda events, _: events.group_by("user").agg(pl.sum("cents"), pl.max("at")),
+)
+RERUNS = {
+    "enrich": Workload(
+        ("events", "users"),
+        lambda events, users: events.join(users, on="user"),
+        'from events join users using ("user")',
+        lambda events, users: events.join(users, on="user"),
+    ),
+    "totals": _TOTALS,
+    "many_files": _TOTALS,
+}
+
 SPARSE = {f"sparse_{name}": replace(each, prefix="sparse_") for name, each in RELATIONAL.items()}
 
 _BUFFER_SQL = """select id, gap_plus_age(ids, age) as score from people

@@ -44,7 +44,7 @@ def strike(kind, storage, draw):
         os.kill(os.getpid(), signal.SIGKILL)
     if kind == "fail a write":
         raise OSError(errno.ENOSPC, "No space left on device")
-    for path in storage.glob("_cascade/scratch/*/*.arrows"):
+    for path in storage.glob("_cascade/**/*.arrows"):
         with suppress(FileNotFoundError), path.open("r+b") as file:  # the task may be removing its spills
             if (data := file.read()) and draw.random() < 0.5:
                 place = file.seek(draw.randrange(len(data)))
@@ -68,8 +68,10 @@ def flow_of(drawn):
     return drawn.flow()
 
 
-def run_and_check(drawn, flow, storage, workers):
-    result = cd.Engine(storage, key_sets=drawn.key_sets, partitions=3, spill_threshold=6, workers=workers).run(flow)
+def run_and_check(drawn, flow, storage, workers, **options):
+    result = cd.Engine(storage, key_sets=drawn.key_sets, partitions=3, spill_threshold=6, workers=workers).run(
+        flow, **options
+    )
     drawn.check(result)
     assert result.metrics.counters["rows"] == sum(table.num_rows for table in drawn.expected.values())
     return result
@@ -113,7 +115,7 @@ def survive(seed, folder):
     assert driver.returncode in (0, 3, -signal.SIGKILL), driver.stderr
     for name, expected in drawn.expected.items():
         assert bag(pl.read_parquet(storage / name).to_arrow()) in (bag(old.to_arrow()), bag(expected))
-    run_and_check(drawn, flow_of(drawn), storage, 0)
+    run_and_check(drawn, flow_of(drawn), storage, 0, resume=seed // len(KINDS) % 2 == 0)
     assert not list(storage.glob("_cascade/scratch/run-*")) and not list(storage.glob(".*.versions/run-*"))
     return (
         f"{KINDS[seed % len(KINDS)]}: {({0: driver.stdout.strip(), 3: 'clear error'}).get(driver.returncode, 'killed')}"

@@ -8,7 +8,6 @@ import gzip
 import logging
 import random
 import re
-import resource
 import signal
 import sys
 import tempfile
@@ -103,7 +102,8 @@ def main(first, count):
             except BaseException as error:
                 failed.append(seed)
                 print(f"seed {seed}: {error!r:.400}")
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            # `getrusage` would count the peak of the process that started this one.
+            peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
             assert peak - idle < MEGABYTES << 20, f"seed {seed} took too much memory"
     print(f"{len(failed)} of {count} failed")
     return bool(failed)

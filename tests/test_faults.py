@@ -103,7 +103,7 @@ def test_workers_end_with_their_driver_and_a_later_run_clears_up(run, tmp_path):
         time.sleep(0.05)
     assert list(tmp_path.rglob("run-*"))
     assert bag(run(cd.from_table(pl.DataFrame({"x": [2]})))) == bag([(2,)])
-    assert not list(tmp_path.rglob("*/run-*"))
+    assert not list(tmp_path.rglob("scratch/run-*")) and not list(tmp_path.rglob("*.versions/run-*"))
 
 
 @pytest.mark.parametrize("seed", range(1, 4))

@@ -48,6 +48,9 @@ def test_nothing_is_committed_until_every_op_has_succeeded(engine, tmp_path):
     sinks = {"log": first.write_parquet(tmp_path / "log", "append"), "late": first.filter(lambda id: 1 / 0)}
     with pytest.raises(cd.CascadeError, match="ZeroDivisionError"):
         engine(workers=0).run(cd.Flow("f", sinks))
+    left = (path for path in tmp_path.rglob("*") if path.suffix in (".parquet", ".staged", ".kept"))
+    assert all("/_cascade/kept/" in str(path) for path in left)  # for a run that goes on
+    engine().vacuum()
     assert not [path for path in tmp_path.rglob("*") if path.suffix in (".parquet", ".staged", ".kept")]
 
 

@@ -178,10 +178,11 @@ def test_r17_files_do_not_grow_as_maps_times_partitions(run, tmp_path):
     seen = []
 
     def count_files(key, group):
-        seen.append(len(list((tmp_path / "storage/_cascade/scratch").glob("*/*.arrows"))))
+        seen.append(len(list((tmp_path / "storage").rglob("*.arrows"))))
 
     rows = cd.merge(*(table(k=range(part, 400, 20)) for part in range(20)))
-    run(rows.group_by("k").buffer(count_files, {"n": int}).drop("n").filter(k < 0), partitions=8192, workers=0)
+    nothing = rows.group_by("k").buffer(count_files, {"n": int}).drop("n").filter(k < 0)
+    run(nothing, partitions=8192, workers=0, flow={"disable": ["reuse"]})
     assert set(seen) == {20}
 
 
@@ -204,7 +205,7 @@ def test_results_that_suddenly_grow_are_passed_on_before_many_pile_up(run, dtype
         return batch.select("n")
 
     rows = table(n=range(20_300)).each(grow, ["n"], {"text": dtype}).each_batch(watch, {"n": int})
-    assert in_order(run(rows.aggregate(rows=cd.count()), workers=0)) == [(20_300,)]
+    assert in_order(run(rows.aggregate(rows=cd.count()), workers=0, flow={"disable": ["reuse"]})) == [(20_300,)]
     assert 0 < max(waiting) <= 64
 
 

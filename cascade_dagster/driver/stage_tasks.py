@@ -56,7 +56,7 @@ class TaskMaker:
             and (each.is_row_wise or isinstance(each, Read | Fused | Union))
             for each in operators
         )
-        if not (is_plain and parts and all(id(part) in owners for part in parts)):
+        if not (is_plain and parts and all(id(part) in owners and not isinstance(part, Blocks) for part in parts)):
             return None
         sizes = Counter[SourceFile]()
         for part in parts:

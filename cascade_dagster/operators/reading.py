@@ -127,7 +127,8 @@ class ReadFiles(Read):
         if self.only_heads and part.can_scan and part.size.bytes <= 8 * task.batch_bytes:
             with suppress(OSError, *LIBRARY_ERRORS):
                 rows = min(_HEAD_ROWS, 1 + int(task.batch_bytes / max(part.size.width, 1)))
-                return [part.scan([part]).head(rows).collect(engine="streaming")]
+                key, size = (self.tag, part.identity), rows * part.size.width  # later samples read it again
+                return [task.state.load(key, lambda: part.scan([part]).head(rows).collect(), size)[0].clone()]
         return []
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:

@@ -293,7 +293,10 @@ def _members(
     )
     earlier, settled = (memo and memo.recall(key)) or ({}, ())
     new = [index for index, name in enumerate(names) if name not in earlier]
-    looks = earlier | dict(zip((names[index] for index in new), files.in_parallel(inspect, new), strict=True))
+    # A footer on a disk takes less time to read than threads lose to each other over it.
+    waits = files.is_remote(found[0].entry.path) or not format.keeps_types
+    inspections = files.in_parallel(inspect, new) if waits else map(inspect, new)
+    looks = earlier | dict(zip((names[index] for index in new), inspections, strict=True))
     inspected = settled if list(earlier) == names else format.settled([looks[name] for name in names])
     if memo:
         memo.note(key, ({name: looks[name] for name in names}, inspected), is_new=inspected is not settled)
