@@ -6,6 +6,7 @@ import cascade_dagster as cd
 from assets import OUT
 from assets.daily import daily_assets, daily_files
 from assets.flights import flight_files, flights_assets
+from assets.reviews import review_assets, review_files
 from assets.social import BLOCKED, TOKENS, celebrities, social_assets, social_graph
 from assets.tfidf import tfidf_assets
 
@@ -26,6 +27,8 @@ defs = dg.Definitions(
         social_assets,
         celebrities,
         tfidf_assets,
+        review_files,
+        review_assets,
         daily_files,
         daily_assets,
     ],

@@ -107,4 +107,4 @@ class Keeping:
         if wanted:
             write_manifest(f"{folder}/{WORTH}", sum(unit.ledger.seconds for unit in units))
         with suppress(OSError, CascadeError):  # another run may be sweeping
-            sweep(self._store.shelves, self._store.scratch, self._limit, added)
+            sweep(self._store.shelves, self.shelf.run, self._limit, added)

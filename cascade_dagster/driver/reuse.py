@@ -96,7 +96,7 @@ class Reuse:
         if "partitions" in self.recipes.settings or getattr(node, "needs_whole_groups", False) or not node.inputs:
             return node
         paths = increments.paths(node.inputs[0])
-        if not any(_may_grow(p.sources) and all(_is_small(side) for _, side in p.side_inputs()) for p in paths):
+        if not any(_has_parts(p.sources) and all(_is_small(side) for _, side in p.side_inputs()) for p in paths):
             return node
         node = with_inputs(node, [self._with_kept_sides(node.inputs[0])])  # type: ignore[assignment]
         with suppress(NotWorthKeepingError):
@@ -307,6 +307,12 @@ def _sources(root: n.Node) -> list[n.Node]:
 
 def _may_grow(sources: Iterable[n.Node]) -> bool:
     return any(each.snapshot.may_grow if isinstance(each, n.Scan) else getattr(each, "units", None) for each in sources)
+
+
+def _has_parts(sources: Sequence[n.Node]) -> bool:
+    """One large file in a folder is more likely to be replaced than to be joined by others."""
+    files = sum(len(each.snapshot.files or ()) if isinstance(each, n.Scan) else 1 for each in sources)
+    return _may_grow(sources) and (files > 1 or _bytes(sources) <= _SMALL_SIDE)
 
 
 def _bytes(roots: Iterable[n.Node]) -> float:

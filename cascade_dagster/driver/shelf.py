@@ -105,10 +105,10 @@ class Shelf:
         return [entry for entry in entries if entry.path in wanted]
 
 
-def sweep(root: str, scratch: str, limit: float, added: float = float("inf")) -> None:
+def sweep(root: str, run: str, limit: float, added: float = float("inf")) -> None:
     """Keeps all the shelves within the limit. Those that save the least time for their bytes and age go first.
 
-    Looking at them all takes time, so it waits for an hour to pass or for much to be `added`.
+    Looking at them all takes time, so it waits for an hour to pass or for much to be `added` by the `run` that ends.
     """
     marker = files.stat(f"{root}/swept")
     if marker and added < limit / 1000 and time.time() - marker.modified_ns / 1e9 < _SWEEP_SECONDS:
@@ -117,7 +117,7 @@ def sweep(root: str, scratch: str, limit: float, added: float = float("inf")) ->
     for entry in (entry for entry in files.children(root) if entry.is_folder):
         held = list(files.files_below(entry.path))
         days = (time.time_ns() - max((each.modified_ns for each in held), default=0)) / 86_400e9
-        found.append((Shelf(entry.path, f"{scratch}/-"), sum(each.size for each in held), days))
+        found.append((Shelf(entry.path, run), sum(each.size for each in held), days))
     total = sum(size for _, size, _ in found)
 
     def usefulness(shelf: Shelf, size: int, days: float) -> float:

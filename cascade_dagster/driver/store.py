@@ -86,5 +86,5 @@ class Store:
             retention.vacuum(history)
         leases.remove_abandoned(self.scratch)
         self.clear_key_sets(0)
-        sweep(self.shelves, self.scratch, -1)
+        sweep(self.shelves, f"{self.scratch}/vacuum", -1)
         files.remove_tree(self.hand_offs)

@@ -88,9 +88,11 @@ class Fused(Operator):
         return task.pull(pipeline)
 
     def _split_by_split(self, task: Task) -> Batches:
-        pending, room, experience = list(first_read(self).parts), self.room_with(task.hold), Experience()
-        safe = limit = room * QUERY_SHARE
+        pending, room = list(first_read(self).parts), self.room_with(task.hold)
+        experience, _ = task.state.load((self.tag, task.assignment.stage), Experience, size=1)
+        safe = room * QUERY_SHARE
         most = math.inf if task.assignment.process_bytes > _LONG_SCAN_BYTES else safe
+        limit = min(most, max(safe, experience.limit))
         held = (each.side_input.size.rows for each in self.tree() if isinstance(each, HashJoin))
         held_rows, has_run = sum(held) * (not isinstance(self.inputs[0], Combine)), False
         while pending:
@@ -106,11 +108,11 @@ class Fused(Operator):
                 yield from task.pull(pipeline)
             elif (rows := query.result()) is not None:
                 growth = min(_MOST_GROWTH, safe / max(query.needed, 1))
-                limit = min(most, max(costs[-1] * growth, limit * min(growth, 1)))
+                limit = experience.limit = min(most, max(costs[-1] * growth, limit * min(growth, 1)))
                 yield rows
                 del rows
             elif query.is_too_large and len(costs) > 1:
-                most = limit = safe if query.is_long else costs[-1] / 2
+                most = limit = experience.limit = safe if query.is_long else costs[-1] / 2
                 continue
             else:
                 yield from self._unfused(task, pipeline)

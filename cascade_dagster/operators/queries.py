@@ -42,10 +42,14 @@ class _AbandonedError(Exception):
 
 @dataclass
 class Experience:
-    """What a task has learnt from its queries: the columns that allow no shortcut, and its last groups' hashes."""
+    """What a stage's queries in one process have shown.
+
+    These are the columns that allow no shortcut, the last one's groups by their hashes, and the input for the next.
+    """
 
     ruled_out: set[str] = field(default_factory=set)
     groups: np.ndarray[Any, Any] | None = None
+    limit: float = 0
 
 
 class Query:
@@ -78,6 +82,7 @@ class Query:
     def result(self) -> pl.DataFrame | None:
         """None if it failed. It starts again if it meets rows that rule out one of its shortcuts."""
         task, ruled_out, known = self._task, self._experience.ruled_out, -1
+        self._groups = self._experience.groups
         rows: pl.DataFrame | None = None
         while rows is None and known < (known := len(ruled_out)):
             with suppress(_AbandonedError, OSError, *LIBRARY_ERRORS):
@@ -136,7 +141,7 @@ class Query:
     def _arrive(self, batch: pl.DataFrame) -> pl.DataFrame:
         """Each batch that reaches the aggregate, or else the result. Polars waits meanwhile, so this must be quick."""
         size, loads = self._weigh(batch), [each.load(batch) for each in self._shortcuts]
-        known = self._experience.groups
+        known = self._groups
         with self._counting:
             self._arrived += size
             self._long_text += max(0, size.bytes - size.rows * self._usual_width)

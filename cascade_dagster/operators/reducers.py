@@ -153,11 +153,14 @@ class InPython:
 
 @dataclass(frozen=True)
 class Aggregating(Reducer):
-    """`exact` names the results that fail only by overflowing. `whole` is a faster way for all of a key's rows."""
+    """Without `results` it finishes with its states. `exact` names the results that fail only by overflowing.
+
+    `whole` is a faster way for all of a key's rows. `ordered_states` are those that need the rows in `order`.
+    """
 
     partials: tuple[pl.Expr, ...]
     merges: tuple[pl.Expr, ...]
-    results: Mapping[str, pl.Expr]
+    results: Mapping[str, pl.Expr] | None
     order: Order = ()
     in_python: tuple[InPython, ...] = ()
     exact: frozenset[str] = frozenset()
@@ -194,7 +197,7 @@ class Aggregating(Reducer):
         if finishes and self.whole:
             return self.whole.query(rows, finishes=True)
         states = _grouped(rows, self.keys, self.partials)
-        if not finishes:
+        if not finishes or self.results is None:
             return states
         schema = rows.collect_schema()
         return states.select(*(canonical(pl.col(key), schema[key]) for key in self.keys), **self.results)
@@ -214,6 +217,8 @@ class Aggregating(Reducer):
         return groups
 
     def finish(self, states: pl.DataFrame, task: Task) -> pl.DataFrame:
+        if self.results is None:
+            return states
         for each in self.in_python:
             aggregator, values = task.code.functions[each.aggregator], Values(task)
             finish, fit = aggregator.finish, values.fitter(each.returns)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cascade_dagster.frames import MIB, Schema, Size
+from cascade_dagster.frames import MIB, Schema, Size, typical_width
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.aggregations.sums import Sum
@@ -25,7 +25,7 @@ from cascade_dagster.runners.code import function_key
 
 _COMBINE_BYTES = 128 * MIB
 _MOST_LEFT, _MOST_LEFT_OF_LISTS = 0.5, 0.02  # of the rows, for a partial aggregate to pay
-_LEAST_KEPT_REDUCTION = 16
+_LEAST_KEPT_REDUCTION, _REDUCTION_OF_A_UNIT = 16, 32  # rows for each state
 _FEW_GROUPS = 20_000
 _DOMINANT_SHARE, _DOMINANT_ROWS, _SAMPLED_PLACES = 0.1, 10_000, 8
 
@@ -60,14 +60,14 @@ def reduce(
     origin, budget, settings = node.origin, builder.budget, _settings(node, reducer)
     combines = builder.partitioned_on(origin, rows, by) is None
     groups, remains = (rows.size.rows, 1.0) if reducer.keys else (1.0, 0.0)
-    is_sampled = combines and reducer.keys and rows.size.bytes >= SMALL
+    is_sampled = combines and reducer.keys and rows.size.bytes >= (4 * SMALL if isinstance(reducer, Merging) else SMALL)
     if sample := builder.sample(origin, rows, reducer.key_columns) if is_sampled else None:
         rows, groups = replace(rows, size=sample.size, is_sized=True), sample.distinct_among(sample.size.rows)
         fitting = min(_COMBINE_BYTES, budget.per_task(budget.slots) / 8) / max(rows.size.working, 1)
         chunk_rows = max(1, rows.size.rows * min(fitting, 1 / (rows.tasks or 1)))
         remains = sample.distinct_among(chunk_rows) / chunk_rows
     size, tag = rows.size, builder.tag(origin, role or origin.kind)
-    width = size.width + 16 * (len(schema) - len(reducer.keys))
+    width = size.width + 16 * max(0, len(node.schema) - len(reducer.keys))
     result, one_row = Size(groups, groups * width), isinstance(node, n.Aggregate) and not reducer.keys
     states_schema = reducer.state_schema(rows.schema)
     has_lists = sample and any(dtype.is_nested() for dtype in states_schema.values())
@@ -155,19 +155,27 @@ def state_schema(node: n.Aggregate | n.Unique) -> Schema:
 
 
 def plan_partial(builder: Builder, node: n.Partial, rows: Rows) -> Rows:
-    """Every task that reads some files anew makes states for each key, so there are only so many as still reduce."""
+    """Each unit of files gets states for every key. Where that would cost too much, all the files are one unit."""
     reducer, budget, groups = _reducers(node.grouping)[0], builder.budget, 1.0
-    if sample := builder.sample(node.origin, rows, reducer.key_columns) if reducer.keys and node.is_on_trial else None:
+    is_sampled = reducer.keys and (node.is_on_trial or rows.size.bytes > 4 * SMALL)
+    if sample := builder.sample(node.origin, rows, reducer.key_columns) if is_sampled else None:
         rows, groups = replace(rows, size=sample.size), sample.distinct_among(sample.size.rows)
-        if groups * (_LEAST_KEPT_REDUCTION if sample.size.bytes > SMALL else 2) > sample.size.rows:
-            raise NotWorthKeepingError
+    reduction, is_large = rows.size.rows / max(groups, 1), rows.size.bytes > SMALL
+    units, states = int(reduction / _REDUCTION_OF_A_UNIT), Size(groups, groups * typical_width(node.schema))
+    goes_by_unit = not is_large or (units >= 4 and states.working < budget.batch_bytes)
+    pays = reduction >= (_LEAST_KEPT_REDUCTION if is_large else 2) and (
+        goes_by_unit or not isinstance(reducer, CountingValues)
+    )
+    if sample and node.is_on_trial and not pays:
+        raise NotWorthKeepingError
+    if not goes_by_unit and not isinstance(reducer, CountingValues):
+        unfinished = replace(reducer, results=None, whole=None) if isinstance(reducer, Aggregating) else reducer
+        return reduce(builder, node.grouping, rows, unfinished, node.schema, reducer.keys)
     own: dict[str, Any] = _settings(node.grouping, reducer) | {"schema": node.schema}
     own["can_fuse"] &= not getattr(reducer, "order", ())
     own["most_bytes"] = budget.batch_bytes if groups < _FEW_GROUPS else _COMBINE_BYTES
-    own["most_tasks"] = (
-        max(1, int(rows.size.rows / (_LEAST_KEPT_REDUCTION * groups))) if rows.size.bytes > SMALL else None
-    )
-    return rows.then(Combine, builder.tag(node.origin, "partial"), Size(groups, groups * rows.size.width), **own)
+    own["most_tasks"] = max(units, 1) if is_large else None
+    return rows.then(Combine, builder.tag(node.origin, "partial"), states, **own)
 
 
 def plan_final(builder: Builder, node: n.Final, states: Rows) -> Rows:

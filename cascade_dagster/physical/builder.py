@@ -105,7 +105,7 @@ class Builder:
         self.statistics, self.options, self.next_tag = statistics, options, next_tag
         self.budget, self.partitions, self.disabled = options.budget, options.partitions, options.disabled
         self.graph, self.choices = StageGraph(options, statistics.stages), list[Choice]()
-        self._samples: dict[Operator, Sample | None] = {}
+        self._samples: dict[Operator, dict[object, Sample | None]] = {}
 
     def tag(self, origin: Origin, role: str) -> Tag:
         self.next_tag += 1
@@ -169,16 +169,19 @@ class Builder:
         """None if the rows cannot be made twice, and until the sample has been taken."""
         if not rows.can_run_again:
             return None
-        sampler = rows.then(TakeSample, self.tag(origin, "sample"), keys=keys, places=places, keeps_keys=keeps_keys)
-        measured = self.measured(self.graph.add(Kind.SAMPLE, sampler.operator))
-        self._samples[rows.operator] = measured.sample if measured else None
-        return self._samples[rows.operator]
+        taken, wanted = self._samples.setdefault(rows.operator, {}), (keys, places, keeps_keys)
+        if wanted not in taken:
+            sampler = rows.then(TakeSample, self.tag(origin, "sample"), keys=keys, places=places, keeps_keys=keeps_keys)
+            measured = self.measured(self.graph.add(Kind.SAMPLE, sampler.operator))
+            taken[wanted] = measured.sample if measured else None
+        return taken[wanted]
 
     def sized(self, origin: Origin, rows: Rows) -> Rows:
         """With a sample's estimate in place of a guess, where that could matter."""
         if rows.is_sized or rows.size.working < SMALL:
             return rows
-        sample = self._samples[rows.operator] if rows.operator in self._samples else self.sample(origin, rows)
+        taken = self._samples.get(rows.operator)
+        sample = next(iter(taken.values())) if taken else self.sample(origin, rows)
         return rows if sample is None else replace(rows, size=sample.size, is_sized=True)
 
     def spread(self, origin: Origin, rows: Rows) -> Rows:

@@ -98,7 +98,7 @@ def whole_queries(roots: Roots, statistics: Statistics, options: Options) -> dic
 
     Below them Polars can filter as it decodes, and pass a join's keys to the other side's scan.
     """
-    is_steered = options.partitions or options.has_spill_threshold or options.disabled
+    is_steered = options.partitions or options.has_spill_threshold or set(options.disabled) - {"reuse"}
     if is_steered or not options.budget.is_one_machine:
         return {}
     if sum(each.size.bytes for each in statistics.sources.values()) < WORTH_IT_FROM:

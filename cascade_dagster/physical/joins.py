@@ -48,7 +48,7 @@ def join_in_place(builder: Builder, node: Join, sides: list[Rows]) -> Rows:
 def sieved(builder: Builder, sieve: Sieve, inputs: Sequence[Rows], source: Rows) -> tuple[Rows | None, Rows]:
     """The sieve's input, thinned, if that pays; and the source, which is stored if its keys may be needed."""
     origin, keys, rows = sieve.semi_join.origin, sieve.semi_join.inputs[1].schema, inputs[sieve.side]
-    if rows.size.bytes < SMALL or (source.is_exchanged and builder.partitioned_on(origin, source, tuple(keys))):
+    if rows.size.working < SMALL or (source.is_exchanged and builder.partitioned_on(origin, source, tuple(keys))):
         return None, source
 
     def joining(given: Rows) -> _Join:
