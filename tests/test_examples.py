@@ -96,6 +96,18 @@ def test_tfidf(home, example):
     assert stored(home, "tfidf.assets/not_documents")["doc_id"].to_pylist() == ["note"]
 
 
+def test_reviews_scores_only_the_new_file(home, example):
+    reviews, cascade = example("assets.reviews"), cd.CascadeResource(storage=home / "out")
+    resources = {"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade)}
+    for _ in range(3):
+        result = dg.materialize([reviews.review_files, reviews.review_assets], resources=resources)
+    assert "1 new file" in result.get_asset_materialization_events()[-1].materialization.metadata["reuse"].value
+    weights = " ".join(f"when '{word}' then {weight}" for word, weight in reviews.WEIGHTS.items())
+    score = f"list_sum([case word {weights} end for word in string_split(text, ' ')])"
+    ratings = f"select product, count(*), avg({score}), min({score}) from '{reviews.FOLDER}/*.parquet' group by 1"
+    assert bag(stored(home, "ratings")) == bag(sql(ratings))
+
+
 def test_a_three_day_backfill_equals_duckdb_and_a_day_can_run_again(home, example):
     daily, days = example("assets.daily"), ["2025-01-01", "2025-01-02", "2025-01-03"]
     cascade = cd.CascadeResource(storage=home / "out")
