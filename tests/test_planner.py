@@ -138,6 +138,7 @@ def test_equal_sub_plans_are_shared_unless_they_call_python(both, tmp_path):
 def test_a_sorted_limit_is_a_top_n(both):
     ordered = numbers().sort(cd.desc("x")).with_columns(y=x + 1)
     assert both(ordered.limit(3), partitions=2).metrics.shuffles == 0
+    assert not in_order(both(numbers().with_columns(y=-x).sort(["x", "y"]).limit(0)))
     assert both(ordered.filter(x % 2 == 0).limit(3), partitions=2).metrics.shuffles == 1
 
 

@@ -261,9 +261,9 @@ def test_a_late_failure_loses_few_calls(engine, tmp_path, calls, kind, resume):
     scores = source.each(score, ["v"], {"s": int}) if kind == "each" else source.group_by("v").buffer(score, {"s": int})
     flow = cd.Flow("f", {"out": scores.aggregate(total=cd.sum("s"))})
     with pytest.raises(cd.CascadeError, match="service is down"):
-        engine().run(flow)
+        engine(memory="1GB").run(flow)
     calls.taken(), open(flag, "w").close()
-    assert bag(engine().run(flow, resume=resume)) == bag([(sum(range(12_000)),)])
+    assert bag(engine(memory="4GB").run(flow, resume=resume)) == bag([(sum(range(12_000)),)])
     assert calls.taken()["score"] < 3000 if resume else calls.taken() == {"score": 12_000}
 
 

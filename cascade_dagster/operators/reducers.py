@@ -131,7 +131,7 @@ class KeepBest(Reducer):
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         first = self.order[0]
-        if len(self.order) > 1 and rows.height > 2 * self.rows and is_flat({"": rows[first.column].dtype}):
+        if len(self.order) > 1 and rows.height > 2 * self.rows > 0 and is_flat({"": rows[first.column].dtype}):
             # One column rules most rows out, and is far faster to rank than several.
             values = rows[first.column]
             if first.descending:

@@ -29,7 +29,7 @@ class Shuffle:
     keys: Keys
     partitions: int
     serves: tuple[str, ...]
-    task_bytes: float = 0
+    task_bytes: float = field(default=0, repr=False)  # it decides no row, so it is no part of the digest
     by_range: bool = False
     least_tasks: int = 0
 

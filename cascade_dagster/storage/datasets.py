@@ -199,10 +199,8 @@ class Dataset(Snapshot):
                 bucket=member.file.stored.bucket if self.buckets and member.file.stored else None,
                 tokens=frozenset(member.inspected.tokens),
             )
-            return [
-                describe(split=split, place=f"{split_bytes} {index} {split.first_row} {split.size}")
-                for index, split in enumerate(splits)
-            ]
+            cuts = hash(tuple((each.first_row, each.size) for each in splits))  # of numbers, so equal in any process
+            return [describe(split=split, place=f"{index} of {cuts}") for index, split in enumerate(splits)]
 
         kept = [split for member in self.members for split in cut(member)]
         skipped = sum(m.inspected.rows for m in self.members) - sum((s.size for s in kept), Size()).rows
