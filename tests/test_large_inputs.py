@@ -102,6 +102,11 @@ def test_a_constant_has_no_correlation_however_it_is_divided(run):
     assert np.isnan(run(rows.aggregate(r=pl.corr("x", "y")), partitions=2).table("out")["r"][0].as_py())
 
 
+def test_large_values_with_a_small_spread_have_a_correlation(run):
+    rows = cd.from_table({"x": [1.7e18 + step for step in (0, 2048, 4096)], "y": [1, 2, 3]})
+    assert in_order(run(rows.aggregate(r=pl.corr("x", "y")), partitions=2)) == [(pytest.approx(1, abs=0.02),)]
+
+
 def test_distinct_counts_of_two_columns_under_one_dominant_key(run):
     n = pl.int_range(40_000)
     rows = cd.from_table(pl.select(k=pl.lit(0), a=n, b=n % 20_000))

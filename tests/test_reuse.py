@@ -1,12 +1,15 @@
 """Second runs, and runs after a failure. Functions log their calls to a file, since they run in other processes."""
 
 import os
+import subprocess
+import sys
 import threading
+import time
 
 import dagster as dg
 import polars as pl
 import pytest
-from oracle import bag, sql
+from oracle import bag, in_order, sql
 from reruns import History
 
 import cascade_dagster as cd
@@ -311,3 +314,72 @@ def test_on_s3(s3, rows, calls, tmp_path):
     result = engine.run(flow)
     assert result.metrics.source_rows == 6000 and bag(result.table("even")) == rows.sql("from rows where v % 2 = 0")
     assert bag(result.table("total")) == rows.sql("select sum(v) from rows")
+
+
+LOOKUPS = """
+import dataclasses, enum, logging, os, pathlib, string, sys, threading
+import numpy as np, pandas as pd, pyarrow as pa, pydantic
+import cascade_dagster as cd
+import settings
+sys.path.append("site-packages")
+from installed import released
+
+K = int(os.environ["K"])
+VALUES = [0] * 1500 + [K] + [0] * 1500
+frame, table, shaped = pd.DataFrame({"a": VALUES, "b": "x"}), pa.table({"a": VALUES}), np.arange(4).reshape(K, -1)
+template, ufunc = string.Template(f"{K}"), np.frompyfunc(lambda v, k=K: k, 1, 1)
+log, lock, here = logging.getLogger("mine"), threading.Lock(), pathlib.Path("in")
+Colour = enum.Enum("Colour", {"RED": K})
+
+class Model(pydantic.BaseModel):
+    k: int = K
+
+class Text(string.Template):
+    pass
+
+def attribute():
+    return attribute.k
+
+attribute.k, text, model = K, Text(str(K)), Model()
+functions = [
+    lambda: frame.a[1500], lambda: table["a"][1500].as_py(), lambda: len(shaped), lambda: template.substitute(),
+    lambda: ufunc(0), lambda: Model().k, lambda: model.k, attribute, lambda: settings.K, lambda: text.substitute(),
+    lambda: log and lock and here and Colour.RED.value, released,
+]
+for number, function in enumerate(functions):
+    pipe = cd.read_parquet("in").each(lambda function=function: int(function()), [], {"found": int}, reuse=True)
+    result = cd.Engine("storage", workers=0).run(cd.Flow(f"f{number}", {f"out{number}": pipe}))
+    print(result.table(f"out{number}")["found"][0], result.metrics.source_rows)
+"""
+
+
+@pytest.mark.slow
+def test_what_a_function_refers_to_counts_by_its_contents(tmp_path):
+    Folder(tmp_path / "in", files=1, rows=3)
+    (tmp_path / "settings.py").write_text("import os\nK = int(os.environ['K'])")
+    (tmp_path / "main.py").write_text(LOOKUPS)
+    for value, read in [(1, 3), (1, 0), (2, 3)]:
+        (tmp_path / "site-packages").mkdir(exist_ok=True)
+        (tmp_path / "site-packages/installed.py").write_text(f"def released(): return {value}")
+        options = {"cwd": tmp_path, "env": os.environ | {"K": str(value)}, "text": True}
+        assert subprocess.check_output([sys.executable, "main.py"], **options).splitlines() == [f"{value} {read}"] * 12
+
+
+def test_an_edit_to_another_flows_output_is_seen(run, tmp_path):
+    run(cd.from_table({"v": [11, 22]}).write_csv(tmp_path / "middle"))
+    assert bag(run(later := cd.read_csv(tmp_path / "middle", schema={"v": pl.Int64}))) == bag([(11,), (22,)])
+    time.sleep(0.02)
+    next((tmp_path / "middle").glob("*.csv")).write_text("v\n99\n22\n")
+    assert bag(run(later)) == bag([(99,), (22,)])
+
+
+def test_equal_stages_over_other_files_are_told_apart_when_rewired(run, tmp_path):
+    def marked(value):
+        pl.DataFrame({"k": [value]}).write_parquet(path := tmp_path / f"{value}.parquet")
+        return cd.read_parquet(path).filter(bool, reuse=True)
+
+    x, y = marked(1), marked(3)
+    for other, left in [(x, 3), (y, 1)]:
+        assert in_order(run(cd.merge(x, y).join(other, on="k", how="anti"))) == [(left,)]
+    for other, rows in [(x, [(1,)]), (y, []), (x, [(1,)])]:
+        assert in_order(run(x.join(other, on="k", how="semi"))) == rows

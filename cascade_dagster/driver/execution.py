@@ -300,7 +300,10 @@ class _Execution:
         metrics.skipped_rows, metrics.source_rows = self.skipped_rows, scheduler.source_rows
         resumed = [report.seconds for report in scheduler.reports if report.is_reused]
         metrics.resumed_tasks, metrics.resumed_seconds = len(resumed), sum(resumed)
-        metrics.reuse = self.reuse.notes if self.reuse else []
+        notes = self.reuse.notes if self.reuse else []
+        metrics.reuse = (
+            [replace(each, why="`refresh` was asked for") for each in notes] if self.request.refresh else notes
+        )
         return metrics
 
     def _plan(self, physical: PhysicalPlan, metrics: Metrics) -> OpPlan:

@@ -23,7 +23,7 @@ _MOST_HASHED = 32 * MIB  # of a table in memory, unless hashing it may spare cal
 
 def _described(value: object) -> str:
     with suppress(Exception):  # the user's objects may fail at any look
-        return describe(value)
+        return describe(value, is_exact=True)
     return uuid.uuid4().hex
 
 
@@ -97,7 +97,10 @@ class Recipes:
         return [self.contents.get(source) or self._known.get(("rows", source)) or uuid.uuid4().hex]
 
     def logic(self, root: n.Node) -> str:
-        return code_versions([root], {node: self.own(node) for node in inputs_first([root])})[root]
+        """Its sources count only by their columns here, so it must also say which one feeds what."""
+        places = {node: place for place, node in enumerate(inputs_first([root]))}
+        wiring = [[places[child] for child in node.inputs] for node in places]
+        return digest(code_versions([root], {node: self.own(node) for node in places})[root], repr(wiring))
 
     def with_rows(self, roots: Mapping[str, n.Node]) -> dict[n.Node, str]:
         """For each node, a digest of its logic and of its sources' rows."""
@@ -110,6 +113,8 @@ class Recipes:
         for node in inputs_first([root]):
             if isinstance(node, n.PythonStage):
                 found[f"the code of {function_label(node.function)}"] = self.own(node)
-            elif isinstance(node, n.Scan):
+            elif not node.inputs:
                 found[f"the columns of {node.origin}"] = describe(node.schema)
+            if isinstance(node, n.Scan):
+                found[f"the dialect of {node.origin}"] = describe(node.snapshot.reading)
         return found

@@ -6,11 +6,12 @@ import ast
 import dataclasses
 import dis
 import functools
+import gc
 import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ from cascade_dagster.frames import serialized
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.nodes import Node
-from cascade_dagster.modules import is_installed, is_ours
+from cascade_dagster.modules import is_installed, is_ours, is_users, release_of
 
 T = TypeVar("T")
 
@@ -53,9 +54,19 @@ def own_settings(node: Node) -> list[Any]:
     return [own_settings(each) if isinstance(each, Node) else each for each in settings]
 
 
-def describe(value: Any, *, enters_sets: bool = True) -> str:
-    """A digest of a setting. A function counts by its code and all that it refers to, and a module by its files."""
-    return digest(*(repr(part) if _is_plain(part) else label for part, label in _reached([value], enters_sets)))
+def describe(value: Any, *, is_exact: bool = False, enters_sets: bool = True) -> str:
+    """A digest of a setting. A function counts by its code and all that it refers to, and a module by its files.
+
+    Only if it `is_exact` does the whole state of libraries' objects count, and what modules computed at import.
+    Reuse needs that, where a code version would change with every client and cache.
+    """
+    return digest(
+        *(_text(part) if _is_plain(part) else label for part, label in _reached([value], is_exact, enters_sets))
+    )
+
+
+def _text(plain: Any) -> str:
+    return digest(plain) if isinstance(plain, bytes) else repr(plain)
 
 
 def reachable(values: Iterable[Any], kind: type[T]) -> set[T]:
@@ -67,7 +78,7 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | bytes | int | float | pl.DataType)
 
 
-def _reached(pending: list[Any], enters_sets: bool = True) -> Iterator[tuple[Any, str]]:
+def _reached(pending: list[Any], is_exact: bool = False, enters_sets: bool = True) -> Iterator[tuple[Any, str]]:
     """Each part with a label: its type and size, or for a part that was met before, its number."""
     seen: dict[int, tuple[Any, int]] = {}
     while pending:
@@ -78,11 +89,14 @@ def _reached(pending: list[Any], enters_sets: bool = True) -> Iterator[tuple[Any
         else:
             if not isinstance(value, tuple | frozenset | types.CodeType):  # Python shares those as it likes
                 seen[id(value)] = value, len(seen)
-            pending += (parts := list(_parts(value)) if enters_sets or not isinstance(value, set | frozenset) else [])
+            parts = list(_parts(value, is_exact)) if enters_sets or not isinstance(value, set | frozenset) else []
+            if is_exact and isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
+                parts.append(_release(getattr(value, "__module__", None) or value.__name__))
+            pending += parts
             yield value, f"{type(value).__name__} of {len(parts)}"
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def _parts(value: Any, is_exact: bool) -> Iterable[Any]:
     match value:
         case Formula():
             return [value.serialized, *_sources(value.user_modules())]
@@ -104,14 +118,22 @@ def _parts(value: Any) -> Iterable[Any]:
         case tuple():
             return [*_own_class(value), *tuple.__iter__(value)]  # Dagster's records refuse to be iterated
         case set() | frozenset():
-            return sorted(value, key=functools.partial(describe, enters_sets=False))  # a set can lead back to itself
+            key = functools.partial(describe, is_exact=is_exact, enters_sets=False)  # a set can lead back to itself
+            return sorted(value, key=key)
         case types.FunctionType() if not is_installed(value.__code__.co_filename):
             used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
             cells = list(map(_filled, value.__closure__ or ()))
-            imported = _sources(imports.named_in(value.__code__, value.__globals__.get("__package__")))
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, *imported]
+            named = imports.named_in(value.__code__, value.__globals__.get("__package__"))
+            imported = [
+                *_sources(named),
+                *sorted({_release(name.partition(".")[0], False) for name in named if is_exact}),
+            ]
+            attributes = _attributes([*used.values(), *cells], _all_names(value.__code__)) if is_exact else []
+            settings = value.__defaults__, value.__kwdefaults__, _undundered(vars(value))
+            return [value.__code__, *settings, cells, used, *imported, *attributes]
         case types.CodeType():
-            return [value.co_code, value.co_consts, value.co_names]
+            arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+            return [value.co_code, value.co_consts, value.co_names, arguments]
         case types.MethodType():
             return [value.__func__, value.__self__]
         case functools.partial() | functools.partialmethod():
@@ -125,6 +147,7 @@ def _parts(value: Any) -> Iterable[Any]:
             members = (item for base in bases for item in vars(base).items())
             return [
                 value.__qualname__,
+                vars(value).get("__pydantic_fields__"),
                 *(item for item in members if callable(item[1]) or not item[0].startswith(("__", "_abc"))),
             ]
         case types.BuiltinMethodType():
@@ -135,17 +158,58 @@ def _parts(value: Any) -> Iterable[Any]:
             return [value.__name__, *_sources([value.__name__])]
     if isinstance(value, classmethod) or (callable(value) and "__wrapped__" in dir(value)):  # a library's decorator
         return [value.__wrapped__, list(getattr(value, "registry", {}).values())]
-    if isinstance(value, type | types.FunctionType):
+    if isinstance(value, types.FunctionType):
+        held = [value.__code__, value.__defaults__, *map(_filled, value.__closure__ or ())] if is_exact else []
+        return [value.__name__, *held]
+    if isinstance(value, type):
         return [value.__name__]
     if not _is_from_library(type(value)):
-        slots = {
-            name: getattr(value, name, None) for base in type(value).__mro__ for name in getattr(base, "__slots__", ())
-        }
-        own = slots | getattr(value, "__dict__", {})
-        if own or hasattr(value, "__dict__"):
-            return [type(value), {name: part for name, part in own.items() if not name.startswith("__")}]
+        classes = type(value).__mro__
+        slots = {name: getattr(value, name, None) for base in classes for name in getattr(base, "__slots__", ())}
+        if slots or hasattr(value, "__dict__"):
+            may_hide_state = (
+                is_exact and any(map(_is_from_library, classes[:-1])) and not is_ours(_file_of(type(value)))
+            )
+            own = _undundered(slots | getattr(value, "__dict__", {}))
+            return [type(value), own, *(_state(value) if may_hide_state else ())]
+    if is_exact:
+        return [type(value), *_state(value)]
     text = value.tobytes() if isinstance(value, np.ndarray) and value.dtype != object else repr(value)
     return [] if isinstance(text, str) and " at 0x" in text else [text]
+
+
+def _state(value: Any) -> list[Any]:
+    """What a pickle of it would hold, or failing that, all that it refers to."""
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:
+        return [] if isinstance(value, types.FrameType | types.GeneratorType) else gc.get_referents(value)
+    return [reduced] if isinstance(reduced, str) else [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _attributes(values: Iterable[Any], names: Sequence[str]) -> list[Any]:
+    """What the names could mean in those of the values that are the user's modules, and in their submodules."""
+    found, entered = list(values), set[types.ModuleType]()
+    first = len(found)
+    for each in found:
+        if isinstance(each, types.ModuleType) and each not in entered and not _is_library(each):
+            entered.add(each)
+            found += (vars(each)[name] for name in names if name in vars(each))
+    return found[first:]
+
+
+def _is_library(module: types.ModuleType) -> bool:
+    """A namespace package has no file."""
+    return not any(map(is_users, [vars(module).get("__file__"), *vars(module).get("__path__", ())]))
+
+
+def _all_names(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _all_names(each))]
+
+
+def _undundered(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: part for name, part in attributes.items() if not name.startswith("__")}
 
 
 def _own_class(value: Any) -> list[type]:
@@ -162,6 +226,11 @@ def _syntax(source: bytes) -> str:
     with suppress(SyntaxError):
         return digest(ast.dump(ast.parse(source)))
     return digest(source)
+
+
+@functools.cache
+def _release(module: str, is_loaded: bool = True) -> str:
+    return digest(release_of(module, is_loaded=is_loaded))
 
 
 def _file_of(cls: type) -> str:

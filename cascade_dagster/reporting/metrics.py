@@ -35,10 +35,11 @@ class Reused:
     seconds: float
     why: str | None
 
-    def __str__(self) -> str:
+    def in_words(self, *, is_resumed: bool) -> str:
         if self.why is None:
             return f"{self.origin}: reused"
-        return f"{self.origin}: {'partly reused, and partly ran' if self.seconds else 'ran whole'}: {self.why}"
+        ran = "ran any tasks that had not finished" if is_resumed else "ran whole"
+        return f"{self.origin}: {'partly reused, and partly ran' if self.seconds else ran}: {self.why}"
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,8 @@ class Metrics(Mapping[str, Any]):
         if not (self.reuse or self.resumed_tasks):
             return []
         resumed = [f"{self.resumed_tasks:,} tasks had finished in an earlier run"] * bool(self.resumed_tasks)
-        return [f"reused {self.reused_share:.0%} of the work", *resumed, *dict.fromkeys(map(str, self.reuse))]
+        results = dict.fromkeys(each.in_words(is_resumed=bool(resumed)) for each in self.reuse)
+        return [f"reused {self.reused_share:.0%} of the work", *resumed, *results]
 
     def _total(self, figure: str, role: Role | None = None) -> int:
         return sum(getattr(meter, figure) for meter in self.meters_of(role).values())

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -17,11 +18,21 @@ from cascade_dagster.storage import buckets, commits, files, folders, names, ret
 from cascade_dagster.storage.base import Destination, Sink, Summary, Transaction
 from cascade_dagster.storage.commits import Change
 from cascade_dagster.storage.datasets import open_versions
+from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import WritableFormat
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.history import History, State, is_output
-from cascade_dagster.storage.manifests import Buckets, Manifest, StoredFile, Version, Write, encode_schema
-from cascade_dagster.storage.staging import FileWriter, StagedFile, seal_of, staged_version
+from cascade_dagster.storage.manifests import (
+    Buckets,
+    Manifest,
+    StoredFile,
+    Version,
+    Write,
+    encode_schema,
+    seal_of,
+    stored_identity,
+)
+from cascade_dagster.storage.staging import FileWriter, StagedFile, staged_version
 from cascade_dagster.widening import unite
 
 MODES = ("replace", "keep", "append", "replace_partitions")
@@ -152,17 +163,23 @@ class _Commit(_Staging):
 
     @property
     def renamed(self) -> Mapping[str, str]:
-        return {path: file.path for path, file in self._lasting.items()}
+        return {
+            stored_identity(each.file, each.seal): stored_identity((now := self._receipt(each)).file, now.seal)
+            for each in self._staged
+            if self._lasting
+        }
+
+    @cached_property
+    def _shown(self) -> Mapping[str, Entry]:
+        return self._history.listing()
+
+    def _receipt(self, each: StagedFile) -> StagedFile:
+        file = self._lasting[each.file.path]
+        return replace(each, file=file, seal=seal_of(self._shown.get("" if self._layout.is_single_file else file.path)))
 
     def receipts(self, records: Sequence[Sequence[StagedFile]]) -> list[list[StagedFile] | None]:
-        shown = self._history.listing()
-
-        def receipt(each: StagedFile) -> StagedFile:
-            file = self._lasting[each.file.path]
-            return replace(each, file=file, seal=seal_of(shown.get("" if self._layout.is_single_file else file.path)))
-
         kept = ([each for each in own if each.file.path in self._lasting] for own in records)
-        return [list(map(receipt, own)) if self._lasting else None for own in kept]
+        return [list(map(self._receipt, own)) if self._lasting else None for own in kept]
 
     def recalled(self, receipts: Sequence[Sequence[StagedFile]]) -> list[list[StagedFile] | None]:
         state, is_one = self._found, self._layout.is_single_file

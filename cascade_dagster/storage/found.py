@@ -13,7 +13,7 @@ from cascade_dagster.storage import files, format_1, names, retention
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.history import History, real
 from cascade_dagster.storage.listing import Tree, find_files, fixed_part, refuse_tables
-from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, Writer
+from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, Writer, stored_identity
 
 _TICK_NS, _COARSE_TICK_NS = 20 * 10**6, 2 * 10**9  # Linux stamps files by a clock that is up to 10 ms behind
 
@@ -34,6 +34,7 @@ class Found:
     relative: str
     stored: StoredFile | None = None
     manifest: Manifest | None = None
+    seal: str = ""
     doubt: str = ""
     """Sets apart a file whose times may not show its next change."""
 
@@ -43,7 +44,9 @@ class Found:
 
     @property
     def identity(self) -> str:
-        return self.stored.path if self.stored else f"{self.shown}\0{self.entry.state} {self.entry.stamp}{self.doubt}"
+        if self.stored:
+            return stored_identity(self.stored, self.seal)
+        return f"{self.shown}\0{self.entry.state} {self.entry.stamp}{self.doubt}"
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,9 @@ class Listing:
 
 def files_of(version: Version) -> list[Found]:
     layout = version.manifest.but(writes=())
-    lost = Entry("")
+    lost, seal = Entry(""), version.seals.get
     return [
-        Found(version.entries.get(file.path, lost), version.shown(file), file.path, file, layout)
+        Found(version.entries.get(file.path, lost), version.shown(file), file.path, file, layout, seal(file.path, ""))
         for file in version.manifest.files
     ]
 

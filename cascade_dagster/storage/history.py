@@ -12,7 +12,7 @@ from functools import cached_property
 
 from cascade_dagster.storage import files, format_1, leases, manifests, names, s3
 from cascade_dagster.storage.files import Entry
-from cascade_dagster.storage.manifests import Manifest, StoredFile, Version
+from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, seal_of
 
 _SUPERSEDED = re.compile(r"_(\d+)\.manifest")
 
@@ -209,7 +209,8 @@ class History:
                 entries[file.path] = Entry(own[name].path, size=file.size)
             elif is_shown or not is_checked:
                 entries[file.path] = Entry(self.kept(file), size=file.size)
-        return Version(self.path, manifest, entries)
+        seals = {file.path: seal_of(own.get(name)) for name, file in manifest.shown.items()}
+        return Version(self.path, manifest, entries, seals=seals)
 
 
 def is_output(path: str) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,7 +11,7 @@ import polars as pl
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Schema, empty, serialized
-from cascade_dagster.storage.files import Entry
+from cascade_dagster.storage.files import Entry, is_remote
 
 T = TypeVar("T")
 
@@ -120,6 +120,7 @@ class Version:
     path: str
     manifest: Manifest
     entries: dict[str, Entry]
+    seals: Mapping[str, str] = field(default_factory=dict, kw_only=True, compare=False)
 
     def shown(self, file: StoredFile) -> str:
         """The file's path as users and other programs see it."""
@@ -157,3 +158,14 @@ def decode(data: bytes, path: str, kind: type[T]) -> T:
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
         raise CascadeError(f"the manifest {path} is damaged: {error}") from None
+
+
+def seal_of(entry: Entry | None) -> str:
+    """Shows that an output's file is untouched. Its change time would not do, since each new link changes that."""
+    if entry is None:
+        return "missing"
+    return f"{entry.size} {entry.stamp if is_remote(entry.path) else entry.modified_ns}"
+
+
+def stored_identity(file: StoredFile, seal: str) -> str:
+    return f"{file.path}\0{seal}"

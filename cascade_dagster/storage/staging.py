@@ -17,7 +17,7 @@ from cascade_dagster.storage import buckets, files, folders
 from cascade_dagster.storage.base import Summary
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import PASSING_CATEGORIES, WritableFormat
-from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, Write, Writer
+from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, Write, Writer, seal_of
 from cascade_dagster.widening import in_schema
 
 
@@ -30,13 +30,6 @@ class StagedFile:
     tokens: dict[int, str]
     seal: str = ""
     """For one that an earlier run wrote: what shows that it has not been touched since."""
-
-
-def seal_of(entry: Entry | None) -> str:
-    """A file's change time would not do, since every new link to it changes that."""
-    if entry is None:
-        return "missing"
-    return f"{entry.size} {entry.stamp if files.is_remote(entry.path) else entry.modified_ns}"
 
 
 @dataclass(frozen=True)
@@ -146,4 +139,5 @@ def staged_version(path: str, layout: Manifest, staged: Sequence[StagedFile]) ->
     write = Write(sink="", writer=Writer(), partition_key=None, files=tuple(each.file for each in staged))
     tokens = {token: meaning for each in staged for token, meaning in each.tokens.items()}
     entries = {each.file.path: Entry(each.location, size=each.file.size) for each in staged}
-    return Version(path, layout.but(writes=(write,), tokens=tokens), entries)
+    seals = {each.file.path: each.seal for each in staged}
+    return Version(path, layout.but(writes=(write,), tokens=tokens), entries, seals=seals)

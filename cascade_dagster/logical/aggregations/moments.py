@@ -10,14 +10,15 @@ from cascade_dagster.frames import Schema
 from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
 from cascade_dagster.logical.keys import Order
 
-_ROUNDING = 1e-14
+
+def _paired(given: Sequence[pl.Expr]) -> list[pl.Expr]:
+    values = [each.cast(pl.Float64) for each in given]
+    return [pl.when(other.is_not_null()).then(own) for own, other in zip(values, values[::-1], strict=True)]
 
 
 def covariance(given: Sequence[pl.Expr], state: StateName, ddof: int) -> Steps:
     """Of two values, over the rows that have both. Of one, it is the variance."""
-    values = [each.cast(pl.Float64) for each in given]
-    if len(values) == 2:
-        values = [pl.when(other.is_not_null()).then(own) for own, other in (values, values[::-1])]
+    values = _paired(given) if len(given) == 2 else [given[0].cast(pl.Float64)]
     count, rows = pl.col(state("count")), values[0].count()
     partial, merge, shifts = [rows.cast(pl.Int64).alias(state("count"))], [count.sum()], []
     for place, value in enumerate(values):
@@ -41,13 +42,15 @@ def deviation(given: Sequence[pl.Expr], state: StateName, ddof: int) -> Steps:
 
 def correlation(given: Sequence[pl.Expr], state: StateName) -> Steps:
     """NaN where a value is constant, although its parts' means may differ by rounding."""
-    steps, count = covariance(given, state, 0), pl.col(state("count"))
-    first, second = (
-        pl.when(spread > pl.col(state(f"mean{place}")).abs() * _ROUNDING).then(spread).otherwise(float("nan"))
-        for place in (0, 1)
-        for spread in [(pl.col(state(f"products{place}{place}")) / count).sqrt()]
-    )
-    return replace(steps, finish=(steps.finish / first / second).clip(-1, 1))
+    steps = covariance(given, state, 0)
+    partial, merge, finish = list(steps.partial), list(steps.merge), steps.finish
+    for place, value in enumerate(_paired(given)):
+        least, most = state(f"least{place}"), state(f"most{place}")
+        partial += [value.min().alias(least), value.max().alias(most)]
+        merge += [pl.col(least).min(), pl.col(most).max()]
+        spread = (pl.col(state(f"products{place}{place}")) / pl.col(state("count"))).sqrt()
+        finish /= pl.when(pl.col(least) < pl.col(most)).then(spread).otherwise(float("nan"))
+    return Steps(partial, merge, finish.clip(-1, 1))
 
 
 class Std(Aggregation):
