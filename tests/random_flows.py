@@ -23,6 +23,7 @@ import polars as pl
 from oracle import bag, connect, in_order
 
 import cascade_dagster as cd
+from cascade_dagster.operators import pieces
 from cascade_dagster.operators.budget import Budget
 
 TECHNIQUES = (
@@ -525,6 +526,7 @@ def scaled_down(hold=None, is_large=False):
         if hold:
             patches.enter_context(mock.patch.object(Budget, "hold", lambda *_: hold))
             patches.enter_context(mock.patch.object(Budget, "batch_bytes", hold // 2))
+            patches.enter_context(mock.patch.object(pieces, "_ways", lambda *_: 2))
         for module, name in LEAST_SIZES if is_large else ():
             patches.enter_context(mock.patch(f"cascade_dagster.{module}.{name}", 1))
         if is_large and hold:  # so that a scan is one query, but not the whole flow
@@ -542,9 +544,9 @@ def compare(seed, folder, runs=1, **settings):
         if draw.random() < 0.3:
             options, chosen = {}, {}
         chosen |= {"workers": draw.choice([0, 0, 0, 2]), "storage": Path(folder) / "storage"} | settings
-        scale = {"hold": draw.choice([None, None, 2000, 6000]), "is_large": draw.random() < 0.6}
+        scale = {"hold": draw.choice([None, None, 600, 2000, 6000]), "is_large": draw.random() < 0.6}
         try:
-            with scaled_down(**scale):
+            with scaled_down(**scale), mock.patch.object(pieces, "AroundPivots", wraps=pieces.AroundPivots) as router:
                 result = cd.Engine(key_sets=drawn.key_sets, **chosen).run(drawn.flow(**options))
             drawn.check(result)
         except Exception as error:
@@ -558,7 +560,7 @@ def compare(seed, folder, runs=1, **settings):
             shuffled=bool(metrics.shuffles), trapped=bool(metrics.trapped_rows), spilled=bool(metrics.spill_rows)
         )
         seen.update(split=any(key.treatment.startswith("split") for key in metrics.hot_keys))
-        seen.update(split_again=any(meter.spill_rows > 2 * meter.rows_in for meter in metrics.stages.values()))
+        seen.update(split_again=any(call.args[-1] > 1 for call in router.call_args_list))
         seen.update(
             fused=any(tag.role == "one query" for tag in metrics.stages), bloom=bool(metrics.bloom_removed_rows)
         )

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 MAIN = """
 from os import environ
 from typing import NamedTuple
@@ -59,6 +61,7 @@ def output(folder, script, *edits):
     )
 
 
+@pytest.mark.slow
 def test_versions_follow_the_code(tmp_path):
     first = output(tmp_path, MAIN)
 

@@ -126,6 +126,7 @@ def failing_once_job():
     ).resolve_job_def("all")
 
 
+@pytest.mark.slow
 def test_re_execution_under_the_multiprocess_executor_resumes_and_appends_once(instance, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
@@ -177,6 +178,7 @@ def test_the_asset_page_explains_a_skewed_run_and_keeps_keys_as_text(materialize
     assert checks(result) == {"out:skew": False, "out:spill": False}
 
 
+@pytest.mark.slow
 def test_metadata_stays_small_at_10000_partitions(materialize):
     flow = cd.Flow("f", {"out": table(x=range(300)).unique()})
     assert len(str(made(materialize(cd.flow_assets(flow), settings={"partitions": 10_000})))) < 40_000

@@ -88,6 +88,7 @@ def meddling_job():
     ).resolve_job_def("all")
 
 
+@pytest.mark.slow
 def test_ops_in_separate_processes_read_one_version_of_each_source(instance, run, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))

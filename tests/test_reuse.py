@@ -297,6 +297,7 @@ def test_dagster_goes_on_in_a_retry_and_shows_what_was_reused(materialize, rows,
     assert events[0].tags["dagster/data_version"] == events[1].tags["dagster/data_version"]
 
 
+@pytest.mark.slow
 def test_on_s3(s3, rows, calls, tmp_path):
     def put(number):
         s3.put_object(Bucket="data", Key=f"in/{number}.parquet", Body=(rows.path / f"{number}.parquet").read_bytes())

@@ -27,6 +27,7 @@ def test_sources_key_sets_shuffles_and_commits(s3):
         engine.run(cd.Flow("f", {"out": table(k=[1]).write_parquet("s3://absent/out")}))
 
 
+@pytest.mark.slow
 def test_a_listing_longer_than_a_page(s3, run):
     for number in range(1003):
         s3.put_object(Bucket="data", Key=f"in/{number:04}.csv", Body=f"k\n{number}\n")

@@ -174,6 +174,7 @@ def test_what_cannot_fit_names_the_stage_and_the_key(run):
     assert "celebrity" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_r17_files_do_not_grow_as_maps_times_partitions(run, tmp_path):
     seen = []
 

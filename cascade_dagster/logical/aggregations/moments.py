@@ -43,7 +43,7 @@ def deviation(given: Sequence[pl.Expr], state: StateName, ddof: int) -> Steps:
 def correlation(given: Sequence[pl.Expr], state: StateName) -> Steps:
     """NaN where a value is constant, although its parts' means may differ by rounding."""
     steps = covariance(given, state, 0)
-    partial, merge, finish = list(steps.partial or ()), list(steps.merge), steps.finish
+    partial, merge, finish = list(steps.partial), list(steps.merge or ()), steps.finish
     for place, value in enumerate(_paired(given)):
         least, most = state(f"least{place}"), state(f"most{place}")
         partial += [value.min().alias(least), value.max().alias(most)]
