@@ -545,6 +545,8 @@ def compare(seed, folder, runs=1, **settings):
             options, chosen = {}, {}
         chosen |= {"workers": draw.choice([0, 0, 0, 2]), "storage": Path(folder) / "storage"} | settings
         scale = {"hold": draw.choice([None, None, 600, 2000, 6000]), "is_large": draw.random() < 0.6}
+        if scale["hold"] == 600:  # left to itself, the planner would make partitions that fit
+            chosen |= {"partitions": 1, "spill_threshold": None}
         try:
             with scaled_down(**scale), mock.patch.object(pieces, "AroundPivots", wraps=pieces.AroundPivots) as router:
                 result = cd.Engine(key_sets=drawn.key_sets, **chosen).run(drawn.flow(**options))
