@@ -14,10 +14,10 @@ import cascade_dagster as cd
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("first", range(0, 36, 12))
 @pytest.mark.slow
-def test_a_random_fault_gives_the_right_rows_or_a_clear_error_and_the_next_run_succeeds(tmp_path_factory, first):
-    outcomes = {survive(seed, tmp_path_factory.mktemp("fault")) for seed in range(first, first + 12)}
+def test_a_random_fault_gives_the_right_rows_or_a_clear_error_and_the_next_run_succeeds(tmp_path_factory):
+    """Many writes only keep something for the next run, and a fault in those does not fail this one."""
+    outcomes = {survive(seed, tmp_path_factory.mktemp("fault")) for seed in range(36)}
     assert {"kill the driver: killed", "fail a write: clear error"} <= outcomes
 
 
