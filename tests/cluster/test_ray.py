@@ -301,6 +301,25 @@ sys.stdin.read()
 """
 
 
+def test_a_run_reuses_and_resumes(nodes, bucket, on_ray):
+    engine, rows = cd.Engine(f"{bucket}/storage", ray_address=nodes.address), cd.read_parquet(f"{bucket}/rows")
+    totals = rows.filter(bool, reuse=True).aggregate(total=cd.sum("v"))
+    for count in (1, 2):
+        engine.run(cd.Flow("add", {"rows": table(v=[1, 2, 3]).write_parquet(f"{bucket}/rows", mode="append")}))
+        result = on_ray(totals)
+        assert bag(result) == bag([(6 * count,)]) and result.metrics.source_rows == 3
+
+    def stamped(last):
+        stamps = rows.each(time.time, [], {"at": float}).each(last, ["v"], {"w": int})
+        return cd.Flow("stamps", {"stamps": stamps.aggregate(at=cd.max("at"), w=cd.sum("w"))})
+
+    with pytest.raises(cd.CascadeError, match="ZeroDivisionError"):
+        engine.run(stamped(lambda v: v // 0))
+    failed = time.time()
+    (row,) = engine.run(stamped(lambda v: v), resume=True).table("stamps").to_pylist()
+    assert row["at"] < failed and row["w"] == 12
+
+
 def test_terminating_the_dagster_run_cancels_its_tasks(nodes, bucket, tmp_path):
     (tmp_path / "main.py").write_text(TERMINATED)
     command = [sys.executable, tmp_path / "main.py", tmp_path / "pid", str(bucket), nodes.address]
