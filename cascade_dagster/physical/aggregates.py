@@ -151,12 +151,12 @@ class NotWorthKeepingError(Exception):
 
 
 def state_schema(node: n.Aggregate | n.Unique) -> Schema:
-    return _reducers(node)[0].state_schema(node.inputs[0].schema)
+    return _first_step(node).state_schema(node.inputs[0].schema)
 
 
 def plan_partial(builder: Builder, node: n.Partial, rows: Rows) -> Rows:
     """Each unit of files gets states for every key. Where that would cost too much, all the files are one unit."""
-    reducer, budget, groups = _reducers(node.grouping)[0], builder.budget, 1.0
+    reducer, budget, groups = _first_step(node.grouping), builder.budget, 1.0
     is_sampled = reducer.keys and (node.is_on_trial or rows.size.bytes > 4 * SMALL)
     if sample := builder.sample(node.origin, rows, reducer.key_columns) if is_sampled else None:
         rows, groups = replace(rows, size=sample.size), sample.distinct_among(sample.size.rows)
@@ -179,25 +179,18 @@ def plan_partial(builder: Builder, node: n.Partial, rows: Rows) -> Rows:
 
 
 def plan_final(builder: Builder, node: n.Final, states: Rows) -> Rows:
-    first, *rest = _reducers(node.grouping)
-    return _in_steps(builder, node.grouping, states, Merging(first.keys, first), first, rest)
+    first = _first_step(node.grouping)
+    return _in_steps(builder, node.grouping, states, Merging(first.keys, first), first)
 
 
 def plan_aggregate(builder: Builder, node: n.Aggregate, rows: Rows) -> Rows:
     if node.needs_whole_groups:
         return _grouped(builder, node, [rows], [node.keys], _whole_groups(builder, node), node.keys)
-    first, *rest = _reducers(node)
-    return _in_steps(builder, node, rows, first, first, rest)
+    first = _first_step(node)
+    return _in_steps(builder, node, rows, first, first)
 
 
-def _in_steps(
-    builder: Builder,
-    node: n.Aggregate | n.Unique,
-    rows: Rows,
-    reducer: Reducer,
-    first: Reducer,
-    rest: Sequence[Reducer],
-) -> Rows:
+def _in_steps(builder: Builder, node: n.Aggregate | n.Unique, rows: Rows, reducer: Reducer, first: Reducer) -> Rows:
     """`reducer` does the `first` step for these rows."""
     if not isinstance(first, CountingValues):
         return reduce(builder, node, rows, reducer, node.schema, node.keys)
@@ -205,8 +198,8 @@ def _in_steps(
     schema = first.result_schema(node.inputs[0].schema)
     values = reduce(builder, node, rows, reducer, schema, by, role="distinct values")
     if by != node.keys:
-        return reduce(builder, node, values, rest[0], node.schema, node.keys)
-    return _in_place(builder, node, values, rest[0], node.schema, node.origin.kind)
+        return reduce(builder, node, values, first.second_step(), node.schema, node.keys)
+    return _in_place(builder, node, values, first.second_step(), node.schema, node.origin.kind)
 
 
 def _whole_groups(builder: Builder, node: n.Aggregate) -> Build:
@@ -218,10 +211,11 @@ def in_one_task(builder: Builder, node: n.Aggregate | n.Unique, rows: Rows) -> R
     """For rows that are there already."""
     if isinstance(node, n.Aggregate) and node.needs_whole_groups:
         return built(_whole_groups(builder, node), [rows], 1)
-    first, *rest = _reducers(node)
-    if isinstance(first, CountingValues):
-        rows = _in_place(builder, node, rows, first, first.result_schema(rows.schema), "distinct values")
-    return _in_place(builder, node, rows, (first, *rest)[-1], node.schema, node.origin.kind)
+    reducer = _first_step(node)
+    if isinstance(reducer, CountingValues):
+        rows = _in_place(builder, node, rows, reducer, reducer.result_schema(rows.schema), "distinct values")
+        reducer = reducer.second_step()
+    return _in_place(builder, node, rows, reducer, node.schema, node.origin.kind)
 
 
 def _in_place(builder: Builder, node: n.Node, rows: Rows, reducer: Reducer, schema: Schema, role: str) -> Rows:
@@ -236,17 +230,17 @@ def _in_place(builder: Builder, node: n.Node, rows: Rows, reducer: Reducer, sche
     )
 
 
-def _reducers(node: n.Aggregate | n.Unique) -> list[Reducer]:
-    """One, or for distinct counts two."""
+def _first_step(node: n.Aggregate | n.Unique) -> Reducer:
+    """Only distinct counts have a second."""
     if isinstance(node, n.Unique):
-        return [KeepOne(node.keys, node.order, node.keep)]
+        return KeepOne(node.keys, node.order, node.keep)
     if not node.steps:  # every aggregator was pruned
-        return [KeepOne(node.keys)]
+        return KeepOne(node.keys)
     reducer = _reducer(node, at_once=False)
     if counted := {state: column for steps in node.steps.values() for state, column in steps.distinct.items()}:
-        return [first := CountingValues.of(reducer, counted), first.second_step()]
+        return CountingValues.of(reducer, counted)
     has_faster_way = any(steps.whole for steps in node.steps.values())
-    return [replace(reducer, whole=_reducer(node, at_once=True)) if has_faster_way else reducer]
+    return replace(reducer, whole=_reducer(node, at_once=True)) if has_faster_way else reducer
 
 
 def _reducer(node: n.Aggregate, *, at_once: bool) -> Aggregating:

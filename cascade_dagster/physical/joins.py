@@ -80,7 +80,7 @@ class _Join:
             keys=node.keys,
             output=node.schema,
             pairs=not node.only_filters,
-            unmatched=(node.how in ("left", "full", "anti"), node.how in ("right", "full")),
+            unmatched=node.keeps_unmatched,
             matched=node.how == "semi",
             nulls_equal=node.nulls_equal,
             where=node.where.expr if node.where else None,

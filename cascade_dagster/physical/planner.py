@@ -193,10 +193,9 @@ def _as_one_query(builder: Builder, root: n.Node, size: Size, found: sieves.Siev
             rows = _strategy(builder, node, inputs) if inputs else _source(builder, node, tasks=1)
         planned[node] = builder.in_one_task(node.origin, rows, in_order=True)
     builder.note(root.origin, "one query, no shuffle", f"its sources ({size}) fit the budget several times")
-    query = planned[root].then(
+    return planned[root].then(
         Fused, builder.tag(root.origin, "one query"), size * 0.1, room=fusion.room(builder.budget)
     )
-    return query
 
 
 def _source(builder: Builder, node: n.Node, tasks: int | None = None) -> Rows:

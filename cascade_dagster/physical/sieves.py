@@ -85,7 +85,7 @@ def _guess(node: n.Node, inputs: Sequence[_Guess]) -> _Guess:
 
 def _sieves(join: n.Join, side: int, guess: _Guess, uses: Counter[n.Node]) -> Iterator[tuple[n.Node, Sieve]]:
     """From this side's keys. They go to the join's own other input only if this side cannot simply be held."""
-    keeps = (join.how in ("left", "full", "anti"), join.how in ("right", "full"))
+    keeps = join.keeps_unmatched
     if keeps[1 - side]:
         return
     source, can_be_held = join.inputs[side], not (keeps[side] or (side == 0 and join.only_filters))

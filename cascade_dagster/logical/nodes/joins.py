@@ -64,6 +64,11 @@ class Join(Joining):
         return left if self.only_filters else paired
 
     @property
+    def keeps_unmatched(self) -> tuple[bool, bool]:
+        """For each side, whether its rows without a match are in the result."""
+        return self.how in ("left", "full", "anti"), self.how in ("right", "full")
+
+    @property
     def only_filters(self) -> bool:
         return self.how in ("semi", "anti")
 
