@@ -106,7 +106,8 @@ class Query:
         self._seen_rows = 0.0
         if not isinstance(top := self._top, Reducing):
             return self._weighed(self._build(top))
-        reducer, self._shortcuts = top.reducer.with_shortcuts(self._experience.ruled_out)
+        reducer, taken = top.reducer.with_shortcuts(self._experience.ruled_out)
+        self._shortcuts = list({(each.column, each.limit): each for each in taken}.values())
         return _in_schema(replace(top, reducer=reducer), self._task, [self._weighed(self._build(top.inputs[0]))])
 
     def _build(self, operator: Operator) -> pl.LazyFrame:
@@ -146,7 +147,7 @@ class Query:
             self._arrived += size
             self._long_text += max(0, size.bytes - size.rows * self._usual_width)
             unseen = self._arrived.rows - self._seen_rows
-            if known is None or unseen > _DRAWN_EVERY:
+            if known is None or unseen > _DRAWN_EVERY * (4 if self.is_long and not self._strangers else 1):
                 new = None if known is None else _unknown_keys(batch[self._keys], known) - self._met
                 self._strangers += unseen * (1 if new is None else len(new) / _DRAWN_ROWS)
                 self._seen_rows = self._arrived.rows

@@ -52,7 +52,8 @@ class Sample:
             return cls(size, keys=keys)
         if keeps_keys:
             return cls(size, keys=compacted(keys.gather_every(1 + keys.height // _KEPT_ROWS)))
-        part = (pl.int_range(pl.len()) * _PARTS // pl.len()).alias(hidden("part"))
+        run = pl.struct(pl.all()).rle_id().cast(pl.Int64)  # so that no part ends within a run of one key
+        part = (run * _PARTS // (run.max() + 1)).alias(hidden("part"))
         figures = pl.len().alias(hidden("rows")), pl.col(hidden("part")).n_unique()
         found = keys.lazy().with_columns(part).group_by(keys.columns).agg(figures).collect()
         nulls = keys.select(pl.any_horizontal(pl.all().is_null()).mean()).item()

@@ -36,7 +36,8 @@ class Shortcut:
             return math.inf
         if self.limit == math.inf or values.is_empty():
             return 0
-        return float(max(abs(values.min()), abs(values.max()))) * len(values) / self.limit
+        numbers = values.to_numpy() if values.dtype.is_integer() else values  # NumPy's extremes are the faster
+        return max(abs(float(numbers.min())), abs(float(numbers.max()))) * len(values) / self.limit
 
 
 @dataclass(frozen=True)

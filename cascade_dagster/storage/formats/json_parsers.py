@@ -16,7 +16,7 @@ from pyarrow import json as arrow_json
 from cascade_dagster.frames import Schema, contains, empty, map_leaves
 from cascade_dagster.storage.formats.json_shapes import KINDS, REPEATED, Shape, load
 from cascade_dagster.storage.formats.spellings import has_spellings
-from cascade_dagster.storage.formats.text import matches
+from cascade_dagster.storage.formats.text import as_array, matches
 
 DEEPEST = 64
 AS_TEXT = "to read values of any type, declare it as pl.String in schema="
@@ -48,17 +48,22 @@ def follows(block: bytes, prefixes: dict[str, str], shape: Shape | None = None) 
         scalars = _SCALARS | ({"number": _INTEGER} if part and not part.has_fractions else {})
         return "|".join(["null", *(scalars[kind] for kind in scalars if not part or kind in part.votes)])
 
-    line = ",".join(rf"\Q{prefix}\E(?:{value(name)})" for name, prefix in prefixes.items())
-    return bool(prefixes) and matches(block, rf"\A(?:{line}\}}(?:\r?\n|\z))+\z")
+    line = ",".join(f"{pl.escape_regex(prefix)}(?:{value(name)})" for name, prefix in prefixes.items())
+    text = pl.Series(as_array(block, pa.large_string()))  # on this pattern Polars takes a fifth less time than RE2
+    return bool(prefixes) and bool(text.str.contains(rf"\A(?:{line}\}}(?:\r?\n|\z))+\z").item())
 
 
 def by_commas(block: bytes, prefixes: dict[str, str], names: Sequence[str]) -> pl.DataFrame:
     """The JSON text of some fields, in a block that `follows` the template. The others are only skipped over."""
     places = {name: index for index, name in enumerate(prefixes) if name in names}
-    cells = pl.read_csv(block, has_header=False, quote_char=None, columns=list(places.values()), infer_schema=False)
-    texts = {name: cell.str.strip_prefix(prefixes[name]) for name, cell in zip(places, cells, strict=True)}
-    texts |= {name: texts[name].str.strip_suffix("}") for name in places if places[name] == len(prefixes) - 1}
-    return pl.DataFrame({name: texts[name].set(texts[name] == "null", None) for name in names})
+    cells = pl.scan_csv(block, has_header=False, quote_char=None, schema=dict.fromkeys(map(str, prefixes), pl.String))
+
+    def text(name: str) -> pl.Expr:
+        value = pl.nth(places[name]).str.strip_prefix(prefixes[name])
+        value = value.str.strip_suffix("}") if places[name] == len(prefixes) - 1 else value
+        return pl.when(value != "null").then(value).alias(name)
+
+    return cells.select(map(text, names)).collect(engine="in-memory")
 
 
 def by_arrow(block: bytes, schema: Schema, others: str = "ignore") -> pl.DataFrame | None:

@@ -76,6 +76,8 @@ class Typing:
         is_quoted = text.str.starts_with('"')
         if not is_quoted.any():
             values, fault = self._of_number(text, dtype)
+        elif dtype == pl.String and is_quoted.all() and not self.has_escapes:
+            return text.str.strip_chars('"'), None
         else:
             quoted = text.set(~is_quoted, None)
             inner = quoted.str.json_decode(pl.String) if self.has_escapes else quoted.str.strip_chars('"')

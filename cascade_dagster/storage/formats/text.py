@@ -45,10 +45,14 @@ def check_encoding(encoding: str) -> None:
         raise CascadeError(f"{encoding!r} is not an encoding that Python knows") from None
 
 
+def as_array(data: bytes, kind: pa.DataType) -> pa.Array:
+    """One value of a large type. It copies nothing; pa.scalar would also import pandas."""
+    return pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(struct.pack("=2q", 0, len(data))), pa.py_buffer(data)])
+
+
 def matches(data: bytes, pattern: str) -> bool:
-    """By RE2, in linear time and without the GIL. The array copies nothing; pa.scalar would also import pandas."""
-    buffers = [None, pa.py_buffer(struct.pack("=2q", 0, len(data))), pa.py_buffer(data)]
-    return bool(pc.match_substring_regex(pa.Array.from_buffers(pa.large_binary(), 1, buffers), pattern).true_count)
+    """By RE2, in linear time and without the GIL."""
+    return bool(pc.match_substring_regex(as_array(data, pa.large_binary()), pattern).true_count)
 
 
 def joined(lines: pl.Series, end: str = "\n") -> bytes:
