@@ -40,6 +40,8 @@ def release_of(module: str, *, is_loaded: bool) -> bytes:
     if top in sys.stdlib_module_names or top in ("", "__main__", *_IN_EVERY_DIGEST):
         return b""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
+    if is_users(file):
+        return b""
     own = Path(file).read_bytes() if is_loaded and is_installed(file) and os.path.isfile(file) else b""
     return own + b"".join(sorted(re.findall(rb"\n%b[/.].*,sha.*" % re.escape(top).encode(), _records())))
 

@@ -79,6 +79,7 @@ class Built:
         self.sinks[name], self.sql[name] = pipe.write_parquet(path, **options), (sql, path, options)
 
     def read(self, table):
+        table = {"facts": "more", "more": "facts"}.get(table, table) if self.edits["rewired"] else table
         path, types = self.folder / table, dict.fromkeys(COLUMNS[table], pl.Int64)
         return cd.read_csv(path, schema=types) if is_text(self.folder, table) else cd.read_parquet(
             path
@@ -96,7 +97,8 @@ class Built:
         return pipe.with_columns(pl.col("v") + step), f"select k, v + {step} as v, t from ({sql})"
 
     def stage_merge(self, pipe, sql):
-        return cd.merge(pipe, self.read("more")[0]), f"from ({sql}) union all from more"
+        more, theirs = self.read("more")
+        return cd.merge(pipe, more), f"from ({sql}) union all {theirs}"
 
     def stage_join(self, pipe, sql):
         how, (names, theirs) = self.draw.choice(["inner", "left", "right", "full", "semi", "anti"]), self.read("names")
@@ -173,6 +175,7 @@ class History:
     def __init__(self, seed, parent):
         self.seed, self.folder, self.draw, self.numbers = seed, Path(parent) / str(seed), random.Random(-seed), count()
         self.edits = {"least": 2, "step": 1, "factor": 2, "label": "a", "blocked": (0, 1), "limit": "1GB", "workers": 0}
+        self.edits["rewired"] = False
         self.tables, self.appended, self.seen = {table: {} for table in COLUMNS}, {}, Counter()
         for table in COLUMNS:
             (self.folder / table).mkdir(parents=True)
@@ -215,7 +218,7 @@ class History:
 
     def edit(self):
         choices = {"least": [2, 15], "step": [1, 2], "factor": [1, 2], "label": "ab", "blocked": [(0, 1), (1, 2)]}
-        choices |= {"limit": ["1GB", "1GB", "20kB"], "workers": [0] * 9 + [2]}
+        choices |= {"limit": ["1GB", "1GB", "20kB"], "workers": [0] * 9 + [2], "rewired": [True, True, False]}
         name = self.draw.choice(list(choices))
         self.edits[name] = self.draw.choice(choices[name])
 

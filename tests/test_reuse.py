@@ -384,3 +384,32 @@ def test_equal_stages_over_other_files_are_told_apart_when_rewired(run, tmp_path
         assert in_order(run(cd.merge(x, y).join(other, on="k", how="anti"))) == [(left,)]
     for other, rows in [(x, [(1,)]), (y, []), (x, [(1,)])]:
         assert in_order(run(x.join(other, on="k", how="semi"))) == rows
+
+
+def test_a_run_is_planned_from_the_rows_that_the_last_one_counted(engine, tmp_path):
+    pl.DataFrame({"k": range(3_000_000), "v": 1, "w": 2}).write_parquet(tmp_path / "large.parquet")
+    large = cd.read_parquet(tmp_path / "large.parquet")
+    few = large.each_batch(lambda rows: rows.filter(pl.col("k") % 10_000 == 0))
+    flow = cd.Flow("f", {"out": large.join(few.select("k", x="v", y="w"), on="k")})
+    first, second = (engine(memory="128MB").run(flow) for _ in range(2))
+    assert (first.metrics.shuffles, second.metrics.shuffles) == (1, 0)
+    assert "planned for 300 rows" in str(second.plan)
+    assert bag(first) == bag(second) == bag([(k, 1, 2, 1, 2) for k in range(0, 3_000_000, 10_000)])
+
+
+def test_a_run_goes_on_with_more_memory_and_fewer_workers(engine, tmp_path):
+    pl.DataFrame({"k": range(2_000_000)}).write_parquet(tmp_path / "large.parquet", row_group_size=50_000)
+    mended = tmp_path / "mended"
+
+    def score(rows):
+        if rows["k"].max() == 1_999_999 and not mended.exists():
+            raise ValueError("the last rows")
+        return rows
+
+    flow = cd.Flow("f", {"out": cd.read_parquet(tmp_path / "large.parquet").each_batch(score).aggregate(n=cd.count())})
+    with pytest.raises(cd.CascadeError, match="the last rows"):
+        engine(memory="256MB", workers=2).run(flow)
+    mended.touch()
+    result = engine(memory="2GB", workers=1).run(flow, resume=True)
+    assert bag(result) == bag([(2_000_000,)])
+    assert result.metrics.source_rows < 500_000

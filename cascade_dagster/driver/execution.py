@@ -166,7 +166,10 @@ class _Execution:
         cleanup.callback(cache.forget if self.context.is_scratch_local else self._clear_machines, self.context.id)
         self.scheduler = Scheduler(self.context, budget, self.stages.shuffles, runner, log, progress)
         has_threshold, in_caller = bool(settings.spill_rows or settings.spill_bytes), settings.workers == 0
-        options = Options(request.op.name, budget, settings.partitions, request.flow.disabled, has_threshold, in_caller)
+        planned = keeping.budget_for_plans(budget) if keeping and self.functions else budget
+        options = Options(
+            request.op.name, planned, settings.partitions, request.flow.disabled, has_threshold, in_caller
+        )
         self.loop = Loop(options, self.stages, self.scheduler)
         self.reuse: Reuse | None = None
         self.physical = PhysicalPlan([], [], {}, {}, 0)
@@ -212,7 +215,7 @@ class _Execution:
             return explain(error)
 
     def _statistics(self, roots: Roots) -> Statistics:
-        return statistics.gather(roots, self.stored, self.budget, self.recipes.with_rows(roots))
+        return statistics.gather(roots, self.stored, self.loop.options.budget, self.recipes.with_rows(roots))
 
     def explain(self) -> OpRun:
         roots, targets = self.bound.roots, {output.name: Target(output.origin) for output in self.bound.outputs}
@@ -269,8 +272,13 @@ class _Execution:
     def _run_plan(
         self, roots: Roots, targets: Mapping[str, Target], known: Statistics, *, always_runs: bool, **options: Any
     ) -> PhysicalPlan:
-        journal = self.keeping.journal(always_runs=always_runs) if self.keeping else None
-        physical = self.loop.run(roots, targets, known, journal, **options)
+        if self.keeping:
+            logic, sizes = self.recipes.without_rows(roots), self.keeping.sizes
+            known = replace(known, expected_rows=sizes.expected(logic, known))
+            physical = self.loop.run(roots, targets, known, self.keeping.journal(always_runs=always_runs), **options)
+            sizes.count(logic, known, physical.guessed, self.scheduler.report.meters)
+        else:
+            physical = self.loop.run(roots, targets, known, **options)
         self.physical += physical
         self.skipped_rows += sum(source.skipped_rows for source in known.sources.values())
         self.scans += (node for node in known.sources if isinstance(node, n.Scan))

@@ -13,11 +13,13 @@ from typing import Any
 from cascade_dagster.driver.binding import Request
 from cascade_dagster.driver.journal import TASK, Journal
 from cascade_dagster.driver.kept import Kept, Unit
+from cascade_dagster.driver.past_sizes import PastSizes
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.shelf import WORTH, Shelf, are_whole, read_manifest, sweep, write_manifest
 from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical.fingerprints import digest
+from cascade_dagster.operators.budget import Budget
 from cascade_dagster.storage import files
 from cascade_dagster.storage.base import Transaction
 
@@ -56,6 +58,19 @@ class Keeping:
     @cached_property
     def _memo(self) -> dict[str, Any]:
         return self._read("sources") or {}
+
+    @cached_property
+    def sizes(self) -> PastSizes:
+        return PastSizes(self._read("sizes") or {})
+
+    def budget_for_plans(self, budget: Budget) -> Budget:
+        """That of the failed run, if this one has as much: another would cut other tasks, and so lose the finished."""
+        earlier: Budget | None = self._read("budget") if self._request.resume else None
+        if earlier and budget.covers(earlier):
+            return earlier
+        with suppress(OSError):  # another run may be tidying the shelf
+            write_manifest(f"{self.shelf.folder}/budget", budget)
+        return budget
 
     def recall(self, key: str) -> Any:
         return self._memo.get(key)
@@ -103,6 +118,9 @@ class Keeping:
         if self._noted and (self._is_news or self._noted.keys() != self._memo.keys()):
             write_manifest(f"{folder}/sources", self._noted)
         wanted |= {f"{folder}/sources"} if self._noted else set()
+        if self.sizes.counted:
+            write_manifest(f"{folder}/sizes", self.sizes.counted)
+        wanted |= {f"{folder}/sizes"} if self.sizes.counted or self.sizes.earlier else set()
         added = sum(entry.size for entry in self.shelf.remove_all_but(wanted) if entry.path not in self.shelf.listing)
         if wanted:
             write_manifest(f"{folder}/{WORTH}", sum(unit.ledger.seconds for unit in units))

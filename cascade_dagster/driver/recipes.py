@@ -102,6 +102,9 @@ class Recipes:
         wiring = [[places[child] for child in node.inputs] for node in places]
         return digest(code_versions([root], {node: self.own(node) for node in places})[root], repr(wiring))
 
+    def without_rows(self, roots: Mapping[str, n.Node]) -> dict[n.Node, str]:
+        return code_versions(roots.values(), {node: self.own(node) for node in inputs_first(roots.values())})
+
     def with_rows(self, roots: Mapping[str, n.Node]) -> dict[n.Node, str]:
         """For each node, a digest of its logic and of its sources' rows."""
         nodes = inputs_first(roots.values())

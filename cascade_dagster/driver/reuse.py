@@ -22,7 +22,7 @@ from cascade_dagster.driver.shelf import Shelf
 from cascade_dagster.frames import MIB, Schema
 from cascade_dagster.logical import increments, nodes as n
 from cascade_dagster.logical.fingerprints import describe, digest
-from cascade_dagster.logical.graph import Roots, inputs_first, rebuild, use_counts, with_inputs
+from cascade_dagster.logical.graph import Roots, inputs_first, is_shared, rebuild, use_counts, with_inputs
 from cascade_dagster.operators.meters import Report, Tag
 from cascade_dagster.physical.aggregates import NotWorthKeepingError, state_schema
 from cascade_dagster.physical.planner import Target
@@ -79,8 +79,7 @@ class Reuse:
                 node = self._from_states(node)
             if changed_keys.applies(node):  # which reads the inputs twice
                 node = with_inputs(node, [each if _is_plain(each) else self._rows(each) for each in node.inputs])
-            is_shared = uses[old] > 1 and bool(node.inputs or node.trap)
-            return self._rows(node) if isinstance(node, n.PythonStage) or is_shared else node
+            return self._rows(node) if isinstance(node, n.PythonStage) or is_shared(old, uses) else node
 
         rest = {}
         for name, root in rebuild(roots, build).items():

@@ -36,6 +36,11 @@ def use_counts(roots: Roots) -> Counter[Node]:
     return Counter([*roots.values(), *(child for node in inputs_first(roots.values()) for child in node.inputs)])
 
 
+def is_shared(node: Node, uses: Counter[Node]) -> bool:
+    """Whether its rows are stored, to be made only once. A plain source is simply read again."""
+    return uses[node] > 1 and bool(node.inputs or node.trap)
+
+
 def with_inputs(node: Node, inputs: Sequence[Node]) -> Node:
     return node if tuple(inputs) == node.inputs else replace(node, inputs=tuple(inputs))
 

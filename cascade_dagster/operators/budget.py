@@ -70,6 +70,11 @@ class Budget:
     def per_task(self, tasks: int) -> float:
         return self.usable / (min(tasks, self.slots) if self.is_one_machine else self.slots)
 
+    def covers(self, other: Budget) -> bool:
+        """Whether any plan for the other would keep to this one."""
+        has_as_much = self.memory >= other.memory and self.per_task(self.slots) >= other.per_task(other.slots)
+        return has_as_much and self.is_one_machine == other.is_one_machine
+
     def hold(self, reservations: Sequence[Reservation], tasks: int) -> int:
         """The most that each of a task's operators may hold, so that together they stay within the task's part."""
         available = self.per_task(tasks) - self.streaming.fixed

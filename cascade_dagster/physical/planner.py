@@ -11,12 +11,12 @@ import polars as pl
 from cascade_dagster.errors import Origin
 from cascade_dagster.frames import TEXT, Schema, Size, has_objects, typical_width
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.graph import Roots, inputs_first, use_counts
+from cascade_dagster.logical.graph import Roots, inputs_first, is_shared, use_counts
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.operators import functions, rowwise
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.fused import Fused
-from cascade_dagster.operators.meters import Role
+from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.reading import Read, ReadFiles
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.traps import ObjectsAsText
@@ -31,6 +31,7 @@ from cascade_dagster.runners.code import function_key
 from cascade_dagster.storage.base import TaskWriter
 
 _NARROW = 128
+_FAR_OFF = 3
 _DEEPEST = 80  # operators nest as generators, and Python's stack is finite
 
 
@@ -59,7 +60,7 @@ def plan(
     before_shuffles = set(
         inputs_first(c for node in inputs_first(roots.values()) if node.may_shuffle for c in node.inputs)
     )
-    sieved_for: set[n.Node] = set()
+    sieved_for, guessed = set[n.Node](), dict[n.Node, Tag]()
     for node in _sources_first(roots.values(), found, stop=whole.__contains__):
         builder.graph.logic = statistics.digests[node]
         with node.origin.blame():
@@ -68,10 +69,11 @@ def plan(
             else:
                 inputs = _sieved_inputs(builder, node, planned, found.get(node, ()), sieved_for)
                 rows = _strategy(builder, node, _with_checked_keys(builder, node, inputs))
-            is_shared = uses[node] > 1 and bool(node.inputs or node.trap)  # stored, so that it is computed once
+            if _is_guess(node, rows):
+                guessed[node], rows = rows.operator.tag, _as_in_earlier_runs(builder, node, rows)
             is_followed = node in whole and node not in roots.values()  # by operators that need the query's memory
             is_kept = node in kept_roots
-            is_stored = is_shared or is_followed or rows.depth > _DEEPEST
+            is_stored = is_shared(node, uses) or is_followed or rows.depth > _DEEPEST
             is_stored |= options.keeps and not is_kept and _is_worth_saving(node, rows, node in before_shuffles)
             planned[node] = builder.stored(node.origin, rows) if is_stored else rows
     writes = {}
@@ -82,7 +84,22 @@ def plan(
         else:
             builder.graph.add(Kind.WRITE, planned[root].then(Drain, builder.tag(root.origin, "for its trap")).operator)
     sizes = {name: planned[root].size for name, root in roots.items()}
-    return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, builder.next_tag)
+    return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, builder.next_tag, guessed)
+
+
+def _is_guess(node: n.Node, rows: Rows) -> bool:
+    keeps_rows = not node.inputs or isinstance(node, n.Merge) or rows.operator.keeps_rows
+    return not (keeps_rows or rows.is_sized or rows.can_run_again)
+
+
+def _as_in_earlier_runs(builder: Builder, node: n.Node, rows: Rows) -> Rows:
+    """Only a guess that was far off is replaced, so that a plan stays as it is while that works."""
+    guess = rows.size
+    expected = builder.statistics.expected_rows.get(node, guess.rows)
+    if max(expected, guess.rows) <= _FAR_OFF * min(expected, guess.rows) + SPREAD_ROWS:
+        return rows
+    builder.note(node.origin, f"planned for {expected:,.0f} rows", "the last run counted about as many")
+    return replace(rows, size=Size(expected, expected * guess.width))
 
 
 def _is_worth_saving(node: n.Node, rows: Rows, may_share_shuffle: bool) -> bool:

@@ -9,6 +9,8 @@ from enum import StrEnum
 from cascade_dagster.errors import Origin
 from cascade_dagster.frames import Size
 from cascade_dagster.logical.keys import Keys, Order
+from cascade_dagster.logical.nodes import Node
+from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.tasks import Operator
 
 
@@ -79,7 +81,8 @@ class Choice:
 class PhysicalPlan:
     """`stages` are in running order. Each root is written by the stages in `writes`, and is expected to have `sizes`.
 
-    Later stages may change with what earlier ones measure, but never the other way round.
+    Later stages may change with what earlier ones measure, but never the other way round. `guessed` has the
+    operator for each node whose rows no sample could count.
     """
 
     stages: Sequence[Stage]
@@ -87,6 +90,7 @@ class PhysicalPlan:
     writes: Mapping[str, Sequence[Stage]]
     sizes: Mapping[str, Size]
     next_tag: int
+    guessed: Mapping[Node, Tag] = field(default_factory=dict)
 
     def __add__(self, later: PhysicalPlan) -> PhysicalPlan:
         stages = {stage.digest: stage for stage in (*self.stages, *later.stages)}

@@ -88,8 +88,12 @@ class Measured:
 
 @dataclass(frozen=True)
 class Statistics:
-    """`digests` has, for each node, one of its logic and its sources' files. `stages` go by their own digests."""
+    """`digests` has, for each node, one of its logic and its sources' files. `stages` go by their own digests.
+
+    `expected_rows` are what earlier runs suggest for some nodes.
+    """
 
     sources: Mapping[Node, SourceStatistics]
     digests: Mapping[Node, str]
     stages: Mapping[str, Measured] = field(default_factory=dict)
+    expected_rows: Mapping[Node, float] = field(default_factory=dict)
