@@ -3,12 +3,13 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 FLOORS ?= .venv/floors
 MINIO ?= .venv/minio/bin/minio
+AZURITE ?= .venv/azurite/node_modules/.bin/azurite-blob
 ON_LOOPBACK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' --
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 export DAGSTER_HOME ?= $(CURDIR)/.dagster_home
 
-.PHONY: install demo ui lint test test-slow test-ui test-cluster test-package test-floors bench clean
+.PHONY: install demo ui lint test test-slow test-ui test-cluster test-servers test-package test-floors bench clean
 
 install: $(INSTALLED)
 
@@ -52,12 +53,18 @@ $(MINIO): | $(INSTALLED)
 test-cluster: install $(MINIO)
 	MINIO=$(abspath $(MINIO)) $(ON_LOOPBACK) $(BIN)/pytest -m cluster $(ARGS)
 
+$(AZURITE): | $(INSTALLED)
+	npm install --silent --no-audit --no-fund --prefix .venv/azurite azurite@3.35.0
+
+test-servers: install $(AZURITE)
+	AZURITE=$(abspath $(AZURITE)) $(BIN)/pytest --numprocesses auto -m servers $(ARGS)
+
 test-package:
 	tests/package/check $(PYTHON) $(ARGS)
 
 $(FLOORS)/installed: tests/floors.txt pyproject.toml
 	$(PYTHON) -m venv $(FLOORS)
-	$(FLOORS)/bin/pip install --quiet --requirement tests/floors.txt --editable '.[s3,dev]'
+	$(FLOORS)/bin/pip install --quiet --requirement tests/floors.txt --editable '.[s3,azure,delta,iceberg,postgres,sqlite,dev]'
 	touch $@
 
 test-floors: $(FLOORS)/installed

@@ -19,6 +19,7 @@ from benchmarks.one_run import WORKLOADS, workload_named
 from benchmarks.parts import measure_parts
 from benchmarks.reruns import measure_reruns
 from benchmarks.shapes import MEMORY_MB, SHAPES
+from benchmarks.tables import measure_tables
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
@@ -109,6 +110,11 @@ def reruns(options: argparse.Namespace) -> Rows:
     return measure_reruns(options.only, options.repeats, options.seed)
 
 
+def tables(options: argparse.Namespace) -> Rows:
+    """`--only` takes parquet, delta, iceberg and postgres."""
+    return measure_tables(options.rows, options.repeats, options.seed, options.only)
+
+
 def random(options: argparse.Namespace) -> Rows:
     """Beside DuckDB, once each. Only the worst are shown; `--only random_7` repeats one."""
     yield ["flow", "cascade", "duckdb", "our time over theirs", "as SQL"]
@@ -184,7 +190,7 @@ SUITES = {
     each.__name__: each
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
-        *(reruns, text, python, budget, techniques, parts, random, ray, scale),
+        *(reruns, tables, text, python, budget, techniques, parts, random, ray, scale),
     )
 }
 

@@ -64,8 +64,14 @@ def _private_bytes(processes: Sequence[psutil.Process]) -> int:
 
 
 def _run(each: Job) -> tuple[dict[str, Any], int]:
-    command = [sys.executable, "-m", "benchmarks.one_run", json.dumps(asdict(each))]
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1])
+    return in_own_process("benchmarks.one_run", json.dumps(asdict(each)))
+
+
+def in_own_process(module: str, *arguments: str) -> tuple[dict[str, Any], int]:
+    """The figures that it prints last, and its peak memory."""
+    child = subprocess.Popen(
+        [sys.executable, "-m", module, *arguments], stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]
+    )
     tree, peak, polls = [psutil.Process(child.pid)], 0, 0
     while child.poll() is None:
         if (polls := polls + 1) % 10 == 0:  # finding children costs far more than reading their memory
@@ -75,7 +81,7 @@ def _run(each: Job) -> tuple[dict[str, Any], int]:
         time.sleep(_POLL_SECONDS)
     printed = child.communicate()[0]
     if child.returncode:
-        raise SystemExit(f"{each.engine} failed on {each.workload}")
+        raise SystemExit(f"{module} failed on {' '.join(arguments)}")
     return json.loads(printed.splitlines()[-1]), peak
 
 

@@ -85,6 +85,15 @@ def explain(error: BaseException) -> str:
     return re.sub(r"(?s)(values?): \[.*\]", r"\1", complaint).strip()
 
 
+@contextlib.contextmanager
+def needing(extra: str, what: str) -> Iterator[None]:
+    """Around the import of an extra's packages."""
+    try:
+        yield
+    except ImportError as error:
+        raise CascadeError(f"{what} needs the {extra} extra: install cascade_dagster[{extra}] ({error})") from None
+
+
 def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise CascadeError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -43,6 +43,11 @@ def common_type(name: str, types: Sequence[pl.DataType]) -> pl.DataType:
     return common
 
 
+def may_hold(stored: pl.DataType, new: pl.DataType) -> bool:
+    """Whether values of the new type can go in a column of the stored one, if they are small enough."""
+    return _widen(stored, new) is not None or (stored.is_numeric() and new.is_numeric())
+
+
 def _widen(a: Any, b: Any) -> Any:
     if a is None or b is None:
         return None

@@ -27,11 +27,12 @@ from dagster_kit import DAY, DAYS, QUIET, YESTERDAY, backfill, resources
 from oracle import sql
 
 import cascade_dagster as cd
-from cascade_dagster.storage import s3, swaps
+from cascade_dagster.storage import swaps
+from cascade_dagster.storage.remote import s3
 
 # Every call by which the engine changes a name or an object.
 POINTS = [(os, name) for name in ("link", "replace", "unlink", "mkdir", "rmdir", "fsync")]
-POINTS += [(swaps, "exchange"), *((s3, name) for name in ("put", "put_if_unchanged", "copy", "remove"))]
+POINTS += [(swaps, "exchange"), *((s3, name) for name in ("_put", "put_if_unchanged", "copy", "remove"))]
 NO_LOGS = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
 INSTANCE = {"telemetry": {"enabled": False}, "compute_logs": NO_LOGS}
 SYSTEMS = ("disk", "disk", "disk that cannot swap", "s3")

@@ -2,8 +2,10 @@
 
 import importlib
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import dagster as dg
@@ -162,3 +164,15 @@ def test_each_command_runs_the_demo_and_exits_non_zero_on_failure(tmp_path, word
 def test_loading_definitions_reads_no_data(tmp_path):
     assert command(tmp_path, "dagster", "definitions", "validate", "-w", "workspace.yaml").returncode == 0
     assert not (tmp_path / "data").exists() and not (tmp_path / "out").exists()
+
+
+def test_the_customers_history_has_each_days_rows(example, home, instance):
+    definitions, days = example("definitions").defs, {}
+    shop = example("assets.customers")
+    for day in ("2025-01-01", "2025-01-02", "2025-01-03"):
+        dg.materialize([shop.shop_database, shop.customer_assets], resources=definitions.resources, instance=instance)
+        with closing(sqlite3.connect(shop.SHOP)) as database:
+            days[day] = bag(database.execute("select * from customers").fetchall())
+            valid = "select id, city from customer_history where valid_from <= ?1 and coalesce(valid_to > ?1, true)"
+            assert {each: bag(database.execute(valid, [each]).fetchall()) for each in days} == days
+    assert pl.read_csv(home / "out" / "customer_changes.csv").filter(valid_from="2025-01-03").height > 100

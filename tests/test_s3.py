@@ -134,7 +134,7 @@ def test_every_request_is_signed_by_an_assumed_role(s3, run, tmp_path, monkeypat
     assert all("HTTP_X_AMZ_SECURITY_TOKEN" in request for _, path, request in mock_s3.requests if path != "/")
 
 
-@pytest.mark.parametrize("path", ["gs://bucket/out", Path("gs://bucket/out"), Path("abfss://a@b/out")])
+@pytest.mark.parametrize("path", ["hdfs://host/out", Path("ftp://host/out")])
 def test_other_stores_are_refused(run, path):
     with pytest.raises(cd.CascadeError, match=r"cannot use \w+:// paths"):
         run(table(x=[1]).write_parquet(path))

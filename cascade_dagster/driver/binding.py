@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -23,14 +23,30 @@ from cascade_dagster.logical.rules import optimize
 from cascade_dagster.operators.rowwise import not_canonical
 from cascade_dagster.operators.traps import trap_schemas
 from cascade_dagster.pipes.flow import Flow
-from cascade_dagster.storage.base import Destination, Snapshot, Source
+from cascade_dagster.pipes.sinks import check
+from cascade_dagster.storage.base import Destination, PartitionKey, Sink, Snapshot, Source
 from cascade_dagster.storage.datasets import open_versions
 from cascade_dagster.storage.manifests import Version
 from cascade_dagster.tables import as_frame
 from cascade_dagster.widening import in_schema, unite, where_absent
 
-AssetPart = Version | pl.DataFrame | Output
-"""One partition of an asset: stored by the engine, loaded by its IO manager, or made by this very op."""
+
+class TablePart(NamedTuple):
+    sink: Sink
+    path: str
+    partition: PartitionKey | None
+
+
+def sources_of(parts: Iterable[TablePart]) -> list[Source]:
+    """One for each table."""
+    tables: dict[tuple[Sink, str], list[PartitionKey]] = {}
+    for sink, path, partition in parts:
+        tables.setdefault((sink, path), []).extend(filter(None, [partition]))
+    return [sink.source(path, partitions or None) for (sink, path), partitions in tables.items()]
+
+
+AssetPart = Version | TablePart | pl.DataFrame | Output
+"""One partition of an asset: in files, in a table, loaded by its IO manager, or made by this very op."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +158,7 @@ class _Binder:
         roots = {output.name: bound[output.node] for output in self.outputs}
         for output in self.outputs:
             with output.origin.blame():
-                output.target.check(roots[output.name].schema)
+                check(output.target, roots[output.name].schema)
         for number, node in enumerate(reversed(trapped)):
             if bound[node] not in inputs_first(roots.values()):
                 roots[f"trap {number}"] = bound[node]
@@ -181,10 +197,13 @@ class _Binder:
             require_columns(dict(frame.schema), declared)
             return _table(node.origin, [frame], declared)
         if isinstance(node, n.ExternalSource):
-            if node.source not in self.snapshots:
-                self.snapshots[node.source] = node.source.snapshot(self.request.snapshots)
-            return _scan(node.origin, self.snapshots[node.source], node.trap)
+            return _scan(node.origin, self._snapshot(node.source), node.trap)
         return self._asset(node) if isinstance(node, n.AssetSource) else node
+
+    def _snapshot(self, source: Source) -> Snapshot:
+        if source not in self.snapshots:
+            self.snapshots[source] = source.snapshot(self.request.snapshots)
+        return self.snapshots[source]
 
     def _asset(self, node: n.AssetSource) -> n.Node:
         found, declared = self.request.assets(node), node.declared or {}
@@ -199,6 +218,12 @@ class _Binder:
         parts += [_table(node.origin, frames, declared)] if frames or not found else []
         tables = [("a loaded table", dict(each.schema), bool(each.height)) for each in frames]
         self.partly_absent += where_absent(tables, parts[-1].schema if frames else (), "partitions").items()
+        for source in sources_of(each for each in found if isinstance(each, TablePart)):
+            stored.append(self._snapshot(source).schema)
+            parts += [
+                _scan(node.origin, self._snapshot(source)),
+                *([_table(node.origin, [], declared)] if declared else []),
+            ]
         for output in (each for each in found if isinstance(each, Output)):
             self._bind(inputs_first([output.node], stop=self.stored.__contains__))
             stored.append(self.bound[output.node].schema)

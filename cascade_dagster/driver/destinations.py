@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError
+from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, fixed_folder, names_in, varying_part
-from cascade_dagster.storage.base import Destination
-from cascade_dagster.storage.history import real
+from cascade_dagster.storage.base import Destination, PartitionKey, Sink
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,19 @@ class Destinations:
     run: Snapshots
     owner: str
 
-    def of(self, key: Sequence[str], template: str | None = None) -> Destination:
+    def of(self, key: Sequence[str], sink: Sink, template: str | None = None) -> Destination:
         """Without a path of its own, an output lies in the storage under its key."""
-        partition_key = self.run.params.get("partition_key")
+        partition, template = PartitionKey.of(self.run.params), template or sink.path
+        partition_key, window = partition or (None, None)
         if template is None:
             path, root = (self.store.output_path(tuple(key), each) for each in (partition_key, None))
         else:
-            path, folder = self.run.path(template), fixed_folder(template)
+            path, folder = sink.located(self.run.filled(template)), fixed_folder(template)
             root = path if folder is None else self.run.path(folder)
         is_own = template is not None and (partition_key is None or bool({*PARTITION_PARAMS} & {*names_in(template)}))
         pattern = ".+" if template is None else varying_part(template)
-        return Destination(path, root, self.sink_name(key), self.run.writer, partition_key, is_own, pattern)
+        name, scratch = self.sink_name(key), self.store.scratch
+        return Destination(path, root, name, self.run.writer, partition_key, is_own, pattern, scratch, window)
 
     def sink_name(self, key: Sequence[str]) -> str:
         return "/".join([self.owner, *key])
@@ -40,8 +42,8 @@ class Destinations:
         return Destination(path, path, self.owner, self.run.writer, None)
 
 
-def check_distinct(destinations: Mapping[str, Destination]) -> None:
-    paths = {name: real(destination.path) for name, destination in destinations.items()}
+def check_distinct(flow: Flow, destinations: Mapping[str, Destination]) -> None:
+    paths = {output.name: output.target.place(destinations[output.name].path) for output in flow.outputs}
     for name, path in paths.items():
         for other, outer in paths.items():
             if other != name and f"{path}/".startswith(f"{outer}/"):

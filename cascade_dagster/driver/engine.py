@@ -25,7 +25,7 @@ from cascade_dagster.driver.settings import (
     parse_memory,
     parse_spill_threshold,
 )
-from cascade_dagster.driver.snapshots import Snapshots
+from cascade_dagster.driver.snapshots import Snapshots, read_source
 from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import empty
@@ -42,7 +42,9 @@ from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.runners.local import InlineRunner, LocalRunner
 from cascade_dagster.storage import commits, files, leases, retention
+from cascade_dagster.storage.base import Stored
 from cascade_dagster.storage.datasets import open_versions, read_whole
+from cascade_dagster.storage.file_sinks import FileSink
 from cascade_dagster.storage.history import History
 from cascade_dagster.storage.manifests import Version, Writer
 from cascade_dagster.storage.retention import StoredVersion
@@ -52,12 +54,16 @@ LOG = logging.getLogger("cascade_dagster")
 
 @dataclass(frozen=True)
 class Result:
-    """What a run stored and measured. Its tables are those that the run wrote, even if another run replaces them."""
+    """What a run stored and measured. Its tables are those that the run wrote, even if another run replaces them.
+
+    A database keeps no versions, so its table is read as it is now.
+    """
 
     metrics: Metrics
     plan: Plan
-    outputs: Mapping[str, Version]
-    _traps: Mapping[str, Version]
+    outputs: Mapping[str, Stored]
+    _traps: Mapping[str, Stored]
+    _store: Store
 
     @property
     def advice(self) -> list[Advice]:
@@ -65,18 +71,23 @@ class Result:
 
     def table(self, name: str) -> pa.Table:
         """A sink's or checkpoint's rows, in memory."""
-        return read_whole(open_versions([_named(self.outputs, "output", name)])).to_arrow()
+        return self._read(_named(self.outputs, "output", name))
 
     def trap(self, name: str) -> pa.Table:
         """A trap's rows, with `trap_stage` and `trap_error`."""
-        return read_whole(open_versions([_named(self._traps, "trap", name)])).to_arrow()
+        return self._read(_named(self._traps, "trap", name))
+
+    def _read(self, stored: Stored) -> pa.Table:
+        if isinstance(stored, Version):
+            return read_whole(open_versions([stored])).to_arrow()
+        return read_source(stored.source, self._store.scratch).to_arrow()
 
     def path(self, name: str) -> str:
         """An output's or a trap's own path, which shows its current version."""
         return _named({**self._traps, **self.outputs}, "output", name).path
 
 
-def _named(written: Mapping[str, Version], kind: str, name: str) -> Version:
+def _named(written: Mapping[str, Stored], kind: str, name: str) -> Stored:
     if name not in written:
         raise CascadeError(f"the run has no {kind} {name!r}; it has {list(written)}")
     return written[name]
@@ -85,7 +96,7 @@ def _named(written: Mapping[str, Version], kind: str, name: str) -> Version:
 class Engine:
     """Runs flows.
 
-    - `storage`: a folder or `s3://` URI, for outputs without a path of their own and for scratch files.
+    - `storage`: a folder or an object store's URI, for outputs without a path of their own and for scratch files.
     - `memory`: for all workers together, such as "2GB". By default, half of what the process may use.
     - `workers`: tasks at once; by default one for each core. 0 runs everything in the caller's process.
     - `partitions`: shuffle every grouping and CoGroup into this many, instead of choosing from the sizes.
@@ -168,7 +179,7 @@ class Engine:
         for run in runs.values():
             metrics.add(run.metrics)
         outputs, traps = ({name: v for (k, name), v in committed.items() if k == kind} for kind in ("output", "trap"))
-        return Result(metrics, Plan(flow, {op: run.plan for op, run in runs.items()}), outputs, traps)
+        return Result(metrics, Plan(flow, {op: run.plan for op, run in runs.items()}), outputs, traps, self.store)
 
     def plan(
         self,
@@ -256,10 +267,11 @@ class Engine:
             hand_offs = transactions.enter_context(leases.working_folder(self.store.scratch))
             snapshots, tables = Snapshots(given.param_values(flow), writer), given.tables(flow)
             places = Destinations(self.store, snapshots, owner + flow.name)
+            paths = given.paths(flow)
             destinations = {
-                name: places.of(given.asset_key or [name], path) for name, path in given.paths(flow).items()
+                o.name: places.of(given.asset_key or [o.name], o.target, paths[o.name]) for o in flow.outputs
             }
-            check_distinct(destinations)
+            check_distinct(flow, destinations)
             if runner:
                 given.spare_real_outputs(flow, destinations)
             if len(flow.ops) > 1 and runner and not runner.runs_in_caller:
@@ -269,7 +281,7 @@ class Engine:
             def stored(output: Output) -> Version | Node:
                 run = next(run for op, run in runs.items() if output in op.outputs)
                 if runner:
-                    return run.outputs[output.name].rows
+                    return run.outputs[output.name].files
                 origin, schema = (
                     replace(output.node.origin, kind="read", name=output.name),
                     run.bound.written[output.name].schema,
@@ -284,7 +296,7 @@ class Engine:
                     selected_traps=op.traps,
                     snapshots=snapshots,
                     destination=lambda o: places.at(hand_offs) if o.is_hand_off else destinations[o.name],
-                    trap_destination=lambda name: places.of([flow.name, name]),
+                    trap_destination=lambda name: places.of([flow.name, name], FileSink()),
                     transactions=transactions,
                     stored=stored,
                     assets=lambda node: self._stored_asset(node, snapshots),
@@ -316,11 +328,11 @@ class Engine:
         return [version] if version else []
 
 
-def _commit_all(staged: Mapping[tuple[str, str], Staged]) -> dict[tuple[str, str], Version]:
+def _commit_all(staged: Mapping[tuple[str, str], Staged]) -> dict[tuple[str, str], Stored]:
     """Each commit is atomic by itself, so all are checked before the first is made."""
     for each in list(staged.values())[1:]:
         each.check()
-    committed: dict[tuple[str, str], Version] = {}
+    committed: dict[tuple[str, str], Stored] = {}
     for key, each in staged.items():
         try:
             committed[key] = each.commit()

@@ -18,6 +18,7 @@ from cascade_dagster.driver import probe, statistics
 from cascade_dagster.driver.binding import BoundOp, Request, bind
 from cascade_dagster.driver.keeping import Keeping
 from cascade_dagster.driver.loop import Finished, Loop, only_samples_sources
+from cascade_dagster.driver.merging import Merger
 from cascade_dagster.driver.recipes import Recipes
 from cascade_dagster.driver.results import StageStore
 from cascade_dagster.driver.reuse import MustRunError, Reuse
@@ -43,9 +44,10 @@ from cascade_dagster.reporting.progress import Progress
 from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.runners.local import InlineRunner
+from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.storage import files, leases
-from cascade_dagster.storage.base import Destination, Sink, Transaction
-from cascade_dagster.storage.file_sinks import FileSink, HandOff
+from cascade_dagster.storage.base import Destination, Merging, Sink, Stored, Transaction, Workspace
+from cascade_dagster.storage.file_sinks import FileSink
 from cascade_dagster.storage.manifests import Version
 
 _CLEARING_SECONDS = 10  # what is left on a machine that takes longer, its next run clears
@@ -57,25 +59,32 @@ class Staged:
 
     origin: Origin
     transaction: Transaction
-    rows: Version
+    rows: Version | None
     partition_key: str | None
+
+    @property
+    def files(self) -> Version:
+        """Of a sink of files."""
+        assert self.rows is not None
+        return self.rows
 
     def check(self) -> None:
         with self.origin.blame():
             self.transaction.check()
 
-    def commit(self) -> Version:
+    def commit(self) -> Stored:
         """The new version; under a partition key, that key's rows."""
         with self.origin.blame():
             return self._own(self.transaction.commit())
 
-    def outcome(self) -> Version | None:
+    def outcome(self) -> Stored | None:
         """After an interrupted commit."""
         version = self.transaction.outcome()
         return version and self._own(version)
 
-    def _own(self, version: Version) -> Version:
-        return version.for_keys(None if self.partition_key is None else [self.partition_key])
+    def _own(self, version: Stored) -> Stored:
+        key = self.partition_key
+        return version.for_keys([key]) if key is not None and isinstance(version, Version) else version
 
 
 @dataclass(frozen=True)
@@ -113,33 +122,41 @@ def run_op(
     request: Request, settings: Settings, budget: Budget, runner: Runner, log: logging.Logger, progress: Progress
 ) -> OpRun:
     started, keeping = time.perf_counter(), None
-    with request.flow.origin.blame():
-        scratch = request.transactions.enter_context(leases.working_folder(Store(settings.storage).scratch))
-        if "reuse" not in request.flow.disabled:
-            keeping = Keeping(request, settings, scratch)
-            request = replace(request, snapshots=replace(request.snapshots, memo=keeping))
-    bound = bind(request, settings)
-    while True:
-        with request.flow.origin.blame(), ExitStack() as cleanup:
-            cleanup.callback(leases.empty, scratch)
-            execution = _Execution(request, settings, bound, budget, runner, log, progress, cleanup, scratch, keeping)
-            try:
-                run = execution.run()
-            except CascadeError:
-                if keeping and execution.reuse and keeping.forget_damaged(execution.reuse.used):
-                    log.warning("a result that an earlier run kept is damaged or gone, so it is made again")
-                    continue
-                raise
-        run.metrics.seconds = time.perf_counter() - started
-        return run
+    with ExitStack() as reading:  # which ends before any commit, since a database's reader can hold that up
+        with request.flow.origin.blame():
+            scratch = request.transactions.enter_context(leases.working_folder(Store(settings.storage).scratch))
+            if "reuse" not in request.flow.disabled:
+                keeping = Keeping(request, settings, scratch)
+        workspace = Workspace(scratch, reading, budget.slots)
+        request = replace(request, snapshots=replace(request.snapshots, memo=keeping, workspace=workspace))
+        bound = bind(request, settings)
+        while True:
+            with request.flow.origin.blame(), ExitStack() as cleanup:
+                cleanup.callback(leases.empty, scratch)
+                execution = _Execution(
+                    request, settings, bound, budget, runner, log, progress, cleanup, scratch, keeping
+                )
+                try:
+                    run = execution.run()
+                except CascadeError:
+                    if keeping and execution.reuse and keeping.forget_damaged(execution.reuse.used):
+                        log.warning("a result that an earlier run kept is damaged or gone, so it is made again")
+                        continue
+                    raise
+            run.metrics.seconds = time.perf_counter() - started
+            return run
 
 
 def explain_op(request: Request, settings: Settings, budget: Budget) -> OpRun:
     """The plan from estimates, and from samples of the sources."""
-    bound, log = bind(request, settings), logging.getLogger(__name__)
+    log = logging.getLogger(__name__)
     settings = replace(settings, retention_hours=0)  # so that no key set stays in the cache
     with request.flow.origin.blame(), ExitStack() as cleanup, closing(InlineRunner()) as runner:
         scratch = cleanup.enter_context(leases.working_folder(Store(settings.storage).scratch))
+        request = replace(
+            request, snapshots=replace(request.snapshots, workspace=Workspace(scratch, cleanup, budget.slots))
+        )
+        bound = bind(request, settings)
         return _Execution(request, settings, bound, budget, runner, log, lambda *_: None, cleanup, scratch).explain()
 
 
@@ -232,23 +249,50 @@ class _Execution:
                 output.origin, transactions[name].task_writer, request.hashes_rows, output.is_hand_off
             )
         function_bytes = self._ship_code(transactions.values())
-        rest, records = self._reusing(targets, transactions)
+        merges = {output.name: output.target.merging for output in bound.outputs if output.target.merging}
+        reusable = {
+            name: each for name, each in targets.items() if transactions[name].keeps_files and name not in merges
+        }
+        rest, records = self._reusing(reusable, transactions)
         if rest:
-            physical = self._run_plan(rest, targets, self._statistics(rest), always_runs=True)
+            first = targets | {name: Target(targets[name].origin, is_kept=True) for name in merges}
+            physical = self._run_plan(rest, first, self._statistics(rest), always_runs=True)
             records |= {name: self._records(stages) for name, stages in physical.writes.items()}
+            for name, merging in merges.items():
+                changes = self.stages.results[physical.writes[name][0].digest].blocks
+                with targets[name].origin.blame():
+                    records[name] = self._merged(changes, rest[name].schema, merging, targets[name], transactions[name])
         outputs = {name: self._staged(targets[name], each, records[name]) for name, each in transactions.items()}
         self._check()
         physical, trapped = self.physical, {name: self._write_trap(name, each) for name, each in bound.traps.items()}
         with only_logged(self.log, "old key sets could not be removed"):
             self.store.clear_key_sets(self.settings.retention_seconds)
         metrics = self._metrics(physical)
-        metrics.trapped = Counter({name: staged.rows.manifest.rows for name, staged in trapped.items()})
+        metrics.trapped = Counter({name: staged.files.rows for name, staged in trapped.items()})
         metrics.function_bytes = function_bytes
         run = OpRun(bound, self._plan(physical, metrics), outputs, trapped)
         if not (self.keeping and self.reuse):
             return run
         by_place = {place: transactions[name] for name, place in self.reuse.outputs.items()}
         return replace(run, keep=partial(self.keeping.finish, self.reuse.results, by_place))
+
+    def _merged(
+        self, changes: Blocks, schema: Schema, merging: Merging, target: Target, transaction: Transaction
+    ) -> list[Any]:
+        def run(node: n.Node) -> Blocks:
+            finished = self._run_result(node, Target(target.origin, is_kept=True), ())
+            return Blocks.joined([report.blocks for report in finished.last])
+
+        def source(blocks: Blocks, columns: Schema) -> n.Node:
+            made = n.StoredSource(origin=target.origin, role="read new rows", columns=columns, units=blocks.paths)
+            self.stored[made] = [blocks]
+            return made
+
+        for file, meanings in stored.tokens() if (stored := transaction.merged_into()) else ():
+            self.settings.tokens.check_stored(meanings, file)
+        merger = Merger(target.origin, merging.on, self.budget.batch_bytes, run, source)
+        written = (self._run_result(each, target, ()) for each in merger.rows_to_write(changes, schema, transaction))
+        return [record for finished in written for report in finished.last for record in report.records]
 
     def _reusing(
         self, targets: Mapping[str, Target], transactions: Mapping[str, Transaction]
@@ -320,7 +364,7 @@ class _Execution:
 
     def _begin(self, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:
         with origin.blame():
-            if not isinstance(sink, HandOff):
+            if type(sink) is FileSink:
                 self.store.remember(destination.path, destination.root)
             return sink.begin(schema, destination, self.request.transactions)
 

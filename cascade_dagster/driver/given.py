@@ -14,7 +14,6 @@ from cascade_dagster.pipes.params import PARTITION_PARAMS, names_in, partition_p
 from cascade_dagster.pipes.sources import asset_path
 from cascade_dagster.runners import code
 from cascade_dagster.storage.base import Destination
-from cascade_dagster.storage.history import is_output
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Given:
         return tables
 
     def paths(self, flow: Flow) -> dict[str, str | None]:
-        """Each output's, with placeholders."""
+        """Each output's path or table, with placeholders."""
         paths = {output.name: output.target.path for output in flow.outputs}
         for name, path in (self.sinks or {}).items():
             if name not in paths:
@@ -63,7 +62,7 @@ class Given:
             name, path = output.name, output.target.path
             if path is None or name in (self.sinks or {}) or chosen.intersection(names_in(path)):
                 continue
-            if is_output(destinations[name].path):
+            if output.target.exists(destinations[name].path):
                 raise output.origin.error(
                     f"this run has sources= in place of the real ones, and would change {destinations[name].path}; "
                     f"pass sinks={{{name!r}: path}}, with another path or with that one"

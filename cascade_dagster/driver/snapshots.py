@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import polars as pl
+
+from cascade_dagster.frames import require_columns
 from cascade_dagster.pipes.params import fill
-from cascade_dagster.storage import files
-from cascade_dagster.storage.base import Memo
+from cascade_dagster.storage import files, leases
+from cascade_dagster.storage.base import Memo, Source, Workspace
+from cascade_dagster.storage.datasets import read_whole
 from cascade_dagster.storage.manifests import Writer
 
 T = TypeVar("T")
@@ -23,9 +28,13 @@ class Snapshots:
     found: dict[str, Any] = field(default_factory=dict)
     asked: set[str] = field(default_factory=set)
     memo: Memo | None = None
+    workspace: Workspace | None = None
+
+    def filled(self, template: str) -> str:
+        return fill(template, self.params)
 
     def path(self, template: str) -> str:
-        return files.absolute(fill(template, self.params))
+        return files.absolute(self.filled(template))
 
     def once(self, key: str, find: Callable[[], T]) -> T:
         if key not in self.found:
@@ -33,3 +42,12 @@ class Snapshots:
         self.asked.add(key)
         value: T = self.found[key]
         return value
+
+
+def read_source(source: Source, scratch: str, columns: Sequence[str] | None = None) -> pl.DataFrame:
+    """Whole, and outside any run."""
+    with ExitStack() as cleanup:
+        workspace = Workspace(cleanup.enter_context(leases.working_folder(scratch)), cleanup)
+        snapshot = source.snapshot(Snapshots({}, Writer(), workspace=workspace))
+        require_columns(snapshot.schema, columns or ())
+        return read_whole(snapshot, columns)

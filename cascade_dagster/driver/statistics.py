@@ -18,6 +18,7 @@ from cascade_dagster.operators.spill import InMemory
 from cascade_dagster.operators.tasks import Part
 from cascade_dagster.physical.builder import SPREAD_ROWS
 from cascade_dagster.physical.statistics import SourceStatistics, Statistics
+from cascade_dagster.storage.base import Comparison
 
 
 def gather(
@@ -45,7 +46,10 @@ def _table(node: n.TableSource, budget: Budget) -> SourceStatistics:
 
 def _scan(node: n.Scan, budget: Budget) -> SourceStatistics:
     may_match = partial(_may_match, node.hints) if node.hints else None
-    splits, skipped = node.snapshot.splits(node.columns, budget.batch_bytes, may_match)
+    snapshot = node.snapshot
+    if snapshot.is_read_once:
+        snapshot = snapshot.where([Comparison(*each) for hint in node.hints for each in hint.comparisons()])
+    splits, skipped = snapshot.splits(node.columns, budget.batch_bytes, may_match)
     # Footers do not show how long repeated text is, so only other columns count as sized.
     is_sized = all(dtype.is_numeric() or dtype.is_temporal() for dtype in node.schema.values())
     size, can_scan = sum((split.size for split in splits), Size()), all(split.can_scan for split in splits)

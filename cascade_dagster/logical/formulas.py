@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError, explain
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.frames import Schema, contains, empty, require_columns
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.trees import Tree, function_name, is_constant, rewrite, unaliased, walk
@@ -20,6 +20,7 @@ from cascade_dagster.modules import user_modules
 
 _PARAM = "\0param:"
 _FLIPPED = {"Eq": "Eq", "Lt": "Gt", "LtEq": "GtEq", "Gt": "Lt", "GtEq": "LtEq"}
+_SIGNS = {"Eq": "=", "Lt": "<", "LtEq": "<=", "Gt": ">", "GtEq": ">="}
 _COMPARISONS = {*_FLIPPED, "NotEq", "EqValidity", "NotEqValidity"}
 _AND = {"And", "LogicalAnd"}
 _OR = {"Or", "LogicalOr"}
@@ -356,30 +357,43 @@ class Formula:
                 return str(name)
         return None
 
+    def comparisons(self) -> list[tuple[str, str, pl.Series]]:
+        """Columns that it compares with constants: in a row that passes, the operator holds for one of them."""
+        found = (each for term in self.conjuncts() if not term._is_long for each in _comparisons(term._tree))
+        with suppress(*LIBRARY_ERRORS):
+            constants = [
+                (name, operator, pl.select(values).to_series().drop_nulls()) for name, operator, values in found
+            ]
+            return [each for each in constants if len(each[2])]
+        return []
+
     def may_hold(self, low: Callable[[str], pl.Expr], high: Callable[[str], pl.Expr]) -> pl.Expr:
         """False where no value between a column's bounds can meet the condition; otherwise true or null."""
 
-        def compare(name: str, op: str, constant: Tree) -> pl.Expr:
-            value = _formula(constant).expr
-            if op == "Eq":
-                return (low(name) <= value) & (high(name) >= value)
-            return high(name) >= value if op.startswith("Gt") else low(name) <= value
-
         def possible(tree: Tree) -> pl.Expr:
             match unaliased(tree):
-                case {"BinaryExpr": {"op": op, "left": left, "right": right}}:
-                    if op in _AND | _OR:
-                        return possible(left) & possible(right) if op in _AND else possible(left) | possible(right)
-                    if op in _FLIPPED and "Column" in left and _is_plain_constant(right):
-                        return compare(left["Column"], op, right)
-                    if op in _FLIPPED and "Column" in right and _is_plain_constant(left):
-                        return compare(right["Column"], _FLIPPED[op], left)
-                case {"Function": {"function": {"Boolean": {**test}}, "input": [{"Column": name}, *rest]}}:
-                    if "IsBetween" in test and all(map(_is_plain_constant, rest)):
-                        return compare(name, "GtEq", rest[0]) & compare(name, "LtEq", rest[1])
-                    if test.get("IsIn") == {"nulls_equal": False} and all(map(_is_plain_constant, rest)):
-                        values = _formula(rest[0]).expr.list
-                        return (low(name) <= values.max()) & (high(name) >= values.min())
-            return pl.lit(True)
+                case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _AND | _OR:
+                    return possible(left) & possible(right) if op in _AND else possible(left) | possible(right)
+            tests = [pl.lit(True)]
+            for name, operator, values in _comparisons(tree):
+                tests += [high(name) >= values.min()] * ("<" not in operator) + [low(name) <= values.max()] * (
+                    ">" not in operator
+                )
+            return pl.all_horizontal(tests)
 
         return pl.lit(True) if self._is_long else possible(self._tree)
+
+
+def _comparisons(tree: Tree) -> list[tuple[str, str, pl.Expr]]:
+    match unaliased(tree):
+        case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _FLIPPED:
+            for column, constant, own in ((left, right, op), (right, left, _FLIPPED[op])):
+                if "Column" in column and _is_plain_constant(constant):
+                    return [(column["Column"], _SIGNS[own], _formula(constant).expr)]
+        case {"Function": {"function": {"Boolean": {**test}}, "input": [{"Column": name}, *rest]}}:
+            constants = [_formula(each).expr for each in rest] if all(map(_is_plain_constant, rest)) else []
+            if "IsBetween" in test and constants:
+                return [(name, ">=", constants[0]), (name, "<=", constants[1])]
+            if test.get("IsIn") == {"nulls_equal": False} and constants:
+                return [(name, "=", constants[0].explode())]
+    return []

@@ -89,6 +89,7 @@ def cut_into_ops(outputs: Sequence[Output], *, fuse: bool) -> list[Op]:
         groups.unite([node, *(output.node for output in outputs for each in sources if _may_read(each, output))])
         if node.trap:
             groups.unite([first_with_trap.setdefault(node.trap.name, node), node])
+    groups.unite([node for node in members if any(map(_is_database, (node, *node.inputs)))])
     order = _order(groups, members, cuts)
 
     def read_by(group: Node) -> list[Node]:
@@ -111,9 +112,15 @@ def cut_into_ops(outputs: Sequence[Output], *, fuse: bool) -> list[Op]:
     return ops
 
 
+def _is_database(node: Node) -> bool:
+    return isinstance(node, ExternalSource) and node.source.is_database
+
+
 def _may_read(source: Node, output: Output) -> bool:
     if isinstance(source, AssetSource):
         return source.may_be(output.name)
+    if _is_database(source) or output.target.is_database:
+        return _is_database(source) and output.target.is_database
     paths = source.source.paths if isinstance(source, ExternalSource) else ()
     return any(may_overlap(path, output.target.path) for path in paths if output.target.path)
 

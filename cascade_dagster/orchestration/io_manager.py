@@ -8,8 +8,10 @@ from typing import Any, get_args, get_origin
 import dagster as dg
 import polars as pl
 
+from cascade_dagster.driver.binding import TablePart, sources_of
 from cascade_dagster.driver.engine import Engine
 from cascade_dagster.driver.given import Given
+from cascade_dagster.driver.snapshots import read_source
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import has_objects, require_columns
 from cascade_dagster.orchestration import internals, metadata
@@ -71,26 +73,40 @@ class CascadeIOManager(dg.ConfigurableIOManager):
         return _load(engine, list(stored.values()), wanted, options.get("columns")) if stored else None
 
 
-def _load(engine: Engine, versions: list[Version], wanted: Any, columns: list[str] | None) -> Any:
+def _load(engine: Engine, parts: list[Version | TablePart], wanted: Any, columns: list[str] | None) -> Any:
     wanted = next((each for each in get_args(wanted) if each is not type(None)), wanted)
-    if wanted in (Path, str) and len(versions) == 1:
-        if wanted is Path and files.is_remote(versions[0].path):
-            raise CascadeError("a Path cannot hold an s3:// URI; annotate the input as str")
-        return wanted(versions[0].path)
-    dataset = open_versions(versions)
+    if wanted in (Path, str) and len(parts) == 1:
+        if wanted is Path and files.is_remote(parts[0].path):
+            raise CascadeError("a Path cannot hold a URI such as s3://; annotate the input as str")
+        return wanted(parts[0].path)
+    if tables := sources_of(each for each in parts if isinstance(each, TablePart)):
+        frames = (read_source(each, engine.store.scratch, columns) for each in tables)
+        return _as_wanted(pl.concat(frames, how="diagonal"), wanted)
+    dataset = open_versions([each for each in parts if isinstance(each, Version)])
     require_columns(dataset.schema, columns := columns or list(dataset.schema))
     if any(has_objects(dataset.schema[name]) for name in columns):
         for file, meanings in dataset.tokens():
             engine.settings.tokens.check_stored(meanings, file)
     if wanted is pl.LazyFrame and (lazy := dataset.lazy(columns)) is not None:
         return lazy.select(columns)
-    if getattr(wanted, "__name__", "") == "Dataset":
-        import pyarrow.dataset
+    if _is_dataset(wanted) and columns == list(dataset.schema) and dataset.lazy(columns) is not None:
+        return _arrow_dataset([member.file.entry.path for member in dataset.members])
+    return _as_wanted(read_whole(dataset, columns), wanted)
 
-        paths = [member.file.entry.path for member in dataset.members]
-        is_plain = columns == list(dataset.schema) and dataset.lazy(columns) is not None
-        return pyarrow.dataset.dataset(paths if is_plain else read_whole(dataset, columns).to_arrow())
-    frame = read_whole(dataset, columns)
+
+def _is_dataset(wanted: Any) -> bool:
+    return getattr(wanted, "__name__", "") == "Dataset"
+
+
+def _arrow_dataset(source: Any) -> Any:
+    import pyarrow.dataset
+
+    return pyarrow.dataset.dataset(source)
+
+
+def _as_wanted(frame: pl.DataFrame, wanted: Any) -> Any:
+    if _is_dataset(wanted):
+        return _arrow_dataset(frame.to_arrow())
     if wanted in (pl.DataFrame, pl.LazyFrame):
         return frame if wanted is pl.DataFrame else frame.lazy()
     return as_pandas(frame) if getattr(wanted, "__module__", "").startswith("pandas") else frame.to_arrow()

@@ -10,11 +10,14 @@ from typing import Any
 
 import dagster as dg
 
+from cascade_dagster.driver.binding import TablePart
 from cascade_dagster.driver.engine import Engine
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.orchestration.specs import PATH_TEMPLATE
+from cascade_dagster.orchestration.specs import PATH_TEMPLATE, TABLE, TABLES
 from cascade_dagster.pipes.params import fill, names_in, partition_params
 from cascade_dagster.storage import files, retention
+from cascade_dagster.storage.base import PartitionKey, Sink
+from cascade_dagster.storage.file_sinks import FileSink
 from cascade_dagster.storage.manifests import Version
 
 OUTPUT_PATH = "cascade/output"
@@ -69,13 +72,24 @@ class Asset:
         template = self.definition.get(PATH_TEMPLATE)
         return None if template is None else str(getattr(template, "value", template))
 
+    @property
+    def _table(self) -> Sink | None:
+        if (name := self.definition.get(TABLE)) is None:
+            return None
+        if (sink := TABLES.get(getattr(name, "value", name))) is None:
+            raise CascadeError(
+                f"{self.describe(None)} is a table of another code location; read it with cd.read_delta, "
+                "cd.read_iceberg or cd.read_database"
+            )
+        return sink
+
     def describe(self, partition_key: str | None) -> str:
         return self.key.to_user_string() + (f" ({partition_key})" if partition_key else "")
 
     def usual_path(self, partition_key: str | None) -> str:
         params = params_of_partition(self.partitions, partition_key)
         if self._template and set(names_in(self._template)) <= params.keys():
-            return files.absolute(fill(self._template, params))
+            return (self._table or FileSink()).located(fill(self._template, params))
         return self.engine.store.output_path(tuple(self.key.path), partition_key)
 
     def _last_metadata(self, partition_key: str | None) -> Mapping[str, Any] | None:
@@ -93,16 +107,26 @@ class Asset:
     def look_up(self, keys: Sequence[str | None]) -> None:
         """Side by side, before the partitions are asked for one by one. Any error comes again then."""
         with suppress(CascadeError, OSError):
-            files.in_parallel(self._current, {self.usual_path(key) for key in keys if self._template is not None})
+            if self._template is not None and self._table is None:
+                files.in_parallel(self._current, set(map(self.usual_path, keys)))
 
     def at(self, path: str, partition_key: str | None) -> Version | None:
         version = self._current(path)
         version = version and version.for_keys(None if partition_key is None else [partition_key])
         return version if version and version.manifest.writes else None
 
-    def stored(self, partition_key: str | None) -> Version | None:
+    def has(self, path: str, partition_key: str | None) -> bool:
+        if sink := self._table:
+            return sink.exists(path, PartitionKey.of(params_of_partition(self.partitions, partition_key)))
+        return self.at(path, partition_key) is not None
+
+    def stored(self, partition_key: str | None) -> Version | TablePart | None:
         """The last materialization knows best where, since that run may have had its own parameters or storage."""
         last, usual = self._last_metadata(partition_key) or {}, self.usual_path(partition_key)
+        if sink := self._table:
+            partition = PartitionKey.of(params_of_partition(self.partitions, partition_key))
+            is_there = OUTPUT_PATH in last or self.has(usual, partition_key)
+            return TablePart(sink, last.get(OUTPUT_PATH, usual), partition) if is_there else None
         if OUTPUT_PATH not in last:
             return self.at(usual, partition_key)
         if version := self.at(last[OUTPUT_PATH], partition_key):

@@ -20,6 +20,7 @@ from cascade_dagster.orchestration.locations import OUTPUT_PATH, OUTPUT_VERSION
 from cascade_dagster.orchestration.specs import table_schema
 from cascade_dagster.reporting.explain import Plan
 from cascade_dagster.reporting.metrics import Metrics
+from cascade_dagster.storage.base import DELETED, Stored
 from cascade_dagster.storage.manifests import Version
 
 _MOST_ROWS, _MOST_CHARTS, _MOST_COUNTERS, _MOST_ADVICE, _LONGEST_TEXT = 60, 3, 50, 10, 20_000
@@ -122,7 +123,16 @@ def op_metadata(plan: Plan, metrics: Metrics) -> dict[str, Any]:
     return entries
 
 
-def output_metadata(version: Version) -> dict[str, Any]:
+def output_metadata(version: Stored) -> dict[str, Any]:
+    if not isinstance(version, Version):
+        entries = {
+            "dagster/table_name": version.label,
+            "table_version": version.version or None,
+            "dagster/row_count": version.rows,
+            "dagster/column_schema": table_schema(version.schema),
+            OUTPUT_PATH: version.path,
+        }
+        return {name: value for name, value in entries.items() if value is not None}
     manifest = version.manifest
     return {
         "dagster/row_count": manifest.rows,
@@ -150,13 +160,15 @@ def column_lineage(root: Node, assets_of: Callable[[Node], Iterable[dg.AssetKey]
     deps = {
         name: [dg.TableColumnDep(key, column) for key, column in sorted(found)]
         for name, sources in column_sources(root).items()
-        if (found := {(key, column) for source, column in sources for key in assets_of(source)})
+        if name != DELETED and (found := {(key, column) for source, column in sources for key in assets_of(source)})
     }
     return {"dagster/column_lineage": dg.TableColumnLineage(deps)} if deps else {}
 
 
-def data_version(version: Version) -> dg.DataVersion:
+def data_version(version: Stored) -> dg.DataVersion:
     """The same for the same rows, however they fell into files."""
+    if not isinstance(version, Version):
+        return dg.DataVersion(digest(pl.__version__, f"{version.schema} {version.content}")[:16])
     manifest = version.manifest
     total = sum(file.row_hash or 0 for file in manifest.files) % 2**64
     return dg.DataVersion(digest(pl.__version__, f"{manifest.schema} {manifest.rows} {total}")[:16])

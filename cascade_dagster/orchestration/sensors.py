@@ -22,8 +22,6 @@ from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.orchestration.watched import Present
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, fill, names_in
-from cascade_dagster.storage import files
-from cascade_dagster.storage.found import plain_listing
 from cascade_dagster.storage.listing import Tree
 
 _WHOLE = ""  # the key of a flow without partitions
@@ -121,7 +119,9 @@ class _Tick:
         self.defaults = {name: param.default for name, param in flow.params.items()} | dict(params)
         sinks = {output.target.path for output in flow.outputs}
         self.templates = {
-            output.name: [each for each in watched.templates_of(output, key_sets) if each not in sinks]
+            output.name: {
+                path: each for path, each in watched.templates_of(output, key_sets).items() if path not in sinks
+            }
             for output in flow.outputs
         }
         varying = {*PARTITION_PARAMS, *dimensions(specs.partitions)}
@@ -177,12 +177,14 @@ class _Tick:
             for key in (partitions.get_partition_keys() if partitions else [_WHOLE])
         }
         self.present = {key: {} for key in params}
-        present = cache(lambda path, sinks: Present.of(path, plain_listing(path, tree), sinks))
-        for template in dict.fromkeys(each for own in self.templates.values() for each in own):
-            paths = {key: files.absolute(fill(template, values)) for key, values in params.items()}
+        present = cache(lambda source, path, sinks: Present.of(path, source.listing(path, tree), sinks))
+        for template, source in dict(each for own in self.templates.values() for each in own.items()).items():
+            paths = {key: source.located(fill(template, values)) for key, values in params.items()}
             tree.load_around(list(dict.fromkeys(paths.values())))
             for key, path in paths.items():
-                self.present[key][template] = present(path, watched.sinks_at(path, self.specs.flow, params[key]))
+                self.present[key][template] = present(
+                    source, path, watched.sinks_at(path, self.specs.flow, params[key])
+                )
 
     def _files(self, name: str, key: str, *, own: bool) -> dict[str, Present]:
         return {each: self.present[key][each] for each in self.templates[name] if (each in self.own) == own}

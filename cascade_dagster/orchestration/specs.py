@@ -17,10 +17,15 @@ from cascade_dagster.logical.ops import Output
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import asset_path
 from cascade_dagster.reporting.explain import stage_detail
+from cascade_dagster.storage.base import DELETED, Sink
+from cascade_dagster.storage.file_sinks import FileSink
 
 PATH_TEMPLATE = "cascade/path"
 """Definition metadata of every output: its own path, or empty if it is stored under its key."""
 
+TABLE = "cascade/sink"
+"""Definition metadata of an output that is a table: its sink's place in `TABLES`, since that may hold a password."""
+TABLES: dict[str, Sink] = {}
 _STAGES_DESCRIBED = 12
 
 
@@ -43,7 +48,11 @@ class CascadeTranslator:
 
 def table_schema(schema: Schema) -> dg.TableSchema:
     return dg.TableSchema(
-        [dg.TableColumn(name, "Object" if dtype == Object else str(dtype)) for name, dtype in schema.items()]
+        [
+            dg.TableColumn(name, "Object" if dtype == Object else str(dtype))
+            for name, dtype in schema.items()
+            if name != DELETED
+        ]
     )
 
 
@@ -75,19 +84,24 @@ class FlowSpecs:
             name: str, kind: str, key: Sequence[str], roots: list[n.Node], output: Output | None
         ) -> dg.AssetSpec:
             path, schema = output and output.target.path, output and output.node.known_schema
+            target = [
+                repr(output and output.target),
+                *(output.target.merging.on if output and output.target.merging else ()),
+            ]
             spec = dg.AssetSpec(
                 dg.AssetKey([*prefix, *key]),
                 description=self._description(name, kind, roots),
-                code_version=digest(flow.assertions, repr(output and output.target), *(versions[x] for x in roots))[
-                    :16
-                ],
+                code_version=digest(flow.assertions, *target, *(versions[x] for x in roots))[:16],
                 kinds={"cascade", output.target.kind if output else "parquet"},
                 metadata={"dagster/column_schema": table_schema(schema)} if schema else {},
                 skippable=True,
                 **shared,
             )
             spec = translator.get_asset_spec(FlowOutput(flow, name, kind, spec))
-            return spec.merge_attributes(metadata={PATH_TEMPLATE: path or ""}).with_io_manager_key(io_manager_key)
+            own = {PATH_TEMPLATE: path or ""}
+            if output and not isinstance(output.target, FileSink):
+                TABLES[own.setdefault(TABLE, digest(repr(output.target))[:16])] = output.target
+            return spec.merge_attributes(metadata=own).with_io_manager_key(io_manager_key)
 
         self.outputs = {
             o.name: translated(o.name, "checkpoint" if isinstance(o.node, n.Label) else "sink", [o.name], [o.node], o)

@@ -30,6 +30,8 @@ from cascade_dagster.reporting.explain import Plan
 from cascade_dagster.reporting.progress import progress_for
 from cascade_dagster.runners.base import Runner
 from cascade_dagster.storage import leases
+from cascade_dagster.storage.base import Stored
+from cascade_dagster.storage.file_sinks import FileSink
 from cascade_dagster.storage.manifests import Version, Writer
 
 REFRESH = "refresh"
@@ -159,7 +161,8 @@ class _Partition:
                 notes[f"output {output.name}"] = staged.rows
             else:
                 key = self.specs.outputs[output.name].key
-                notes[f"output {output.name}"] = yield from self._commit(staged, run, name, key, output)
+                version = yield from self._commit(staged, run, name, key, output)
+                notes |= {f"output {output.name}": version} if isinstance(version, Version) else {}
         with self.flow.origin.blame():
             self.notes.leave(notes)
         tidy([run], settings.retention_seconds, log)
@@ -175,8 +178,8 @@ class _Partition:
     def _request(self, transactions: ExitStack) -> Request:
         flow, specs = self.flow, self.specs
         places = Destinations(self.engine.store, self.snapshots, flow.name)
-        destinations = {o.name: places.of(specs.outputs[o.name].key.path, o.target.path) for o in flow.outputs}
-        check_distinct(destinations)
+        destinations = {o.name: places.of(specs.outputs[o.name].key.path, o.target) for o in flow.outputs}
+        check_distinct(flow, destinations)
         return Request(
             flow=flow,
             op=self.running.op,
@@ -184,7 +187,7 @@ class _Partition:
             selected_traps=self.running.traps,
             snapshots=self.snapshots,
             destination=lambda o: places.at(self.notes.folder) if o.is_hand_off else destinations[o.name],
-            trap_destination=lambda name: places.of(specs.traps[name].key.path),
+            trap_destination=lambda name: places.of(specs.traps[name].key.path, FileSink()),
             transactions=transactions,
             stored=self._stored,
             assets=self.upstream.parts,
@@ -195,7 +198,7 @@ class _Partition:
 
     def _stored(self, output: Output) -> Version:
         """What an earlier op of this run wrote, or else the asset's last materialization."""
-        version: Version | None = self.snapshots.found.get(f"output {output.name}")
+        version: Any = self.snapshots.found.get(f"output {output.name}")
         if version is None and output.is_hand_off:
             raise CascadeError("the rows of an earlier op are no longer kept; run the whole flow again")
         if version is None:
@@ -204,11 +207,12 @@ class _Partition:
             version = self.snapshots.once(f"asset {asset.describe(self.key)}", lambda: asset.stored(self.key))
             if version is None:
                 raise CascadeError(f"{asset.describe(self.key)} has no stored output; materialize it first")
+        assert isinstance(version, Version)
         return version
 
     def _commit(
         self, staged: Staged, run: OpRun, name: str, key: dg.AssetKey, output: Output | None = None
-    ) -> Generator[Any, None, Version]:
+    ) -> Generator[Any, None, Stored]:
         """Whatever is committed gets its event, even if the run is terminated meanwhile."""
         try:
             event = self._event(version := staged.commit(), run, name, key, output)
@@ -219,7 +223,7 @@ class _Partition:
         yield event
         return version
 
-    def _event(self, version: Version, run: OpRun, name: str, key: dg.AssetKey, output: Output | None) -> Any:
+    def _event(self, version: Stored, run: OpRun, name: str, key: dg.AssetKey, output: Output | None) -> Any:
         checks = {c.spec.name: c.measure(run.metrics) for c in self.running.checks if c.spec.asset_key == key}
         entries = {
             **metadata.output_metadata(version),

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dagster as dg
-import polars as pl
 
 from cascade_dagster.driver.binding import AssetPart
 from cascade_dagster.driver.destinations import Destinations
@@ -18,7 +17,8 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.ops import Output
 from cascade_dagster.orchestration import internals
 from cascade_dagster.orchestration.locations import Asset, params_of_partition, series_of
-from cascade_dagster.orchestration.specs import FlowSpecs
+from cascade_dagster.orchestration.specs import TABLE, FlowSpecs
+from cascade_dagster.storage.file_sinks import FileSink
 from cascade_dagster.storage.listing import Tree
 from cascade_dagster.storage.manifests import Version
 from cascade_dagster.tables import as_frame
@@ -64,14 +64,17 @@ class Upstream:
     def _staying(self, asset: Asset, own: Output) -> list[Version]:
         """What the partition that is being made will hold beside the new rows."""
         mode = getattr(own.target, "mode", "replace")
-        if mode == "replace_partitions":
+        if mode in ("replace_partitions", "merge") or (mode == "append" and not isinstance(own.target, FileSink)):
             raise CascadeError(f"a sink with mode={mode!r} cannot be read for the partition that the same op writes")
         stored = mode == "append" and asset.at(asset.usual_path(self.partition_key), self.partition_key)
         sink = Destinations(self.engine.store, self.snapshots, self.specs.flow.name).sink_name(asset.key.path)
         return [stored.only(lambda write: write.sink not in ("", sink))] if stored else []
 
-    def _once(self, asset: Asset, key: str | None) -> Version | pl.DataFrame | None:
-        def load() -> Version | pl.DataFrame | None:
+    def _once(self, asset: Asset, key: str | None) -> AssetPart | None:
+        if TABLE in asset.definition:  # whose source pins its version, and whose password must reach no file
+            return asset.stored(key)
+
+        def load() -> AssetPart | None:
             if asset.is_stored_by_engine(key):
                 return asset.stored(key)
             try:
@@ -116,4 +119,11 @@ class Upstream:
         # Without a record, the storage is asked: by one listing, since there may be thousands of earlier keys.
         paths, tree = {key: asset.usual_path(key) for key in earlier}, Tree()
         tree.load_around(list(paths.values()))
-        return next((key for key, path in paths.items() if tree.stat(path) and asset.at(path, key)), None)
+        return next(
+            (
+                key
+                for key, path in paths.items()
+                if (TABLE in asset.definition or tree.stat(path)) and asset.has(path, key)
+            ),
+            None,
+        )

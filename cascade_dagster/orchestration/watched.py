@@ -22,8 +22,10 @@ from cascade_dagster.pipes.params import as_template, fill
 from cascade_dagster.pipes.running import KeySet
 from cascade_dagster.runners.code import functions_of
 from cascade_dagster.storage import files, names
-from cascade_dagster.storage.datasets import listing_key
+from cascade_dagster.storage.base import Source
+from cascade_dagster.storage.datasets import Files
 from cascade_dagster.storage.files import Entry
+from cascade_dagster.storage.formats.lines import Lines
 
 SOURCES = "cascade/sources"
 """Materialization metadata: for each path as it is written, a fingerprint of the files that were read there."""
@@ -35,19 +37,20 @@ def key_sets_of(output: Output) -> set[str]:
     return names | {each.name for each in reachable((function for _, function in functions_of(nodes)), KeySet)}
 
 
-def templates_of(output: Output, key_sets: Mapping[str, Any]) -> list[str]:
-    sources = (node for node in inputs_first([output.node]) if isinstance(node, n.ExternalSource))
+def templates_of(output: Output, key_sets: Mapping[str, Any]) -> dict[str, Source]:
+    """Each path or table as it is written, with a source that can list it."""
+    sources = (node.source for node in inputs_first([output.node]) if isinstance(node, n.ExternalSource))
     sets = (key_sets.get(name) for name in sorted(key_sets_of(output) if key_sets else ()))
-    set_paths = (as_template(path) for path in sets if isinstance(path, str | os.PathLike))
-    return list(dict.fromkeys([*(path for node in sources for path in node.source.paths), *set_paths]))
+    of_sets = (Files((as_template(path),), Lines()) for path in sets if isinstance(path, str | os.PathLike))
+    return {path: source for source in (*sources, *of_sets) for path in source.paths}
 
 
 def sinks_at(path: str, flow: Flow, params: Mapping[str, Any]) -> tuple[str, ...]:
     """The flow's own outputs that a source's path may lead into. Watching those would run it for ever."""
     start, found = re.split(r"[*?\[]", path)[0], []
-    for template in filter(None, (output.target.path for output in flow.outputs)):
+    for sink in (output.target for output in flow.outputs if not output.target.is_database):
         with suppress(CascadeError):  # it needs a parameter that only a run has
-            found.append(files.absolute(fill(template, params)))
+            found += [sink.located(fill(sink.path, params))] if sink.path else []
     return tuple(sink for sink in found if sink.startswith(start) or start.startswith(sink))
 
 
@@ -57,12 +60,10 @@ def fingerprint(found: Iterable[tuple[Entry, str]], sinks: Collection[str]) -> s
 
 
 def record(flow: Flow, output: Output, snapshots: Snapshots, key_sets: Mapping[str, Any]) -> dict[str, Any]:
-    paths = {template: snapshots.path(template) for template in templates_of(output, key_sets)}
-    read = {
-        template: fingerprint(snapshots.found[listing_key(path)].plain, sinks_at(path, flow, snapshots.params))
-        for template, path in paths.items()
-        if listing_key(path) in snapshots.asked
-    }
+    read = {}
+    for template, source in templates_of(output, key_sets).items():
+        if (key := source.key(path := source.located(snapshots.filled(template)))) in snapshots.asked:
+            read[template] = fingerprint(snapshots.found[key].plain, sinks_at(path, flow, snapshots.params))
     return {SOURCES: dg.MetadataValue.json(read)} if read else {}
 
 

@@ -74,6 +74,7 @@ def plan(
             is_followed = node in whole and node not in roots.values()  # by operators that need the query's memory
             is_kept = node in kept_roots
             is_stored = is_shared(node, uses) or is_followed or rows.depth > _DEEPEST
+            is_stored |= _is_read_once(node) and (uses[node] > 1 or node in before_shuffles)  # which measures it
             is_stored |= options.keeps and not is_kept and _is_worth_saving(node, rows, node in before_shuffles)
             planned[node] = builder.stored(node.origin, rows) if is_stored else rows
     writes = {}
@@ -85,6 +86,10 @@ def plan(
             builder.graph.add(Kind.WRITE, planned[root].then(Drain, builder.tag(root.origin, "for its trap")).operator)
     sizes = {name: planned[root].size for name, root in roots.items()}
     return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, builder.next_tag, guessed)
+
+
+def _is_read_once(node: n.Node) -> bool:
+    return isinstance(node, n.Scan) and node.snapshot.is_read_once
 
 
 def _is_guess(node: n.Node, rows: Rows) -> bool:
@@ -246,7 +251,7 @@ def _source(builder: Builder, node: n.Node, tasks: int | None = None) -> Rows:
         rows = builder.reading(
             read, size, tasks or min(builder.task_count(size), len(splits) or 1), bounds=known.bounds
         )
-    return replace(rows, is_sized=known.is_sized)
+    return replace(rows, is_sized=known.is_sized, can_run_again=rows.can_run_again and not snapshot.is_read_once)
 
 
 def _row_wise(builder: Builder, node: n.Node, rows: Rows) -> Rows:

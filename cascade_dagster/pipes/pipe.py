@@ -317,7 +317,7 @@ class Pipe:
         evolve: bool = False,
     ) -> Sink:
         """A sink in a format that has no method of its own. See `write_parquet`."""
-        return sinks.sink(self.node, format, path, mode, partition_by, None, evolve)
+        return sinks.file_sink(self.node, format, path, sinks.Options(mode, partition_by, evolve))
 
     def write_parquet(
         self,
@@ -327,14 +327,66 @@ class Pipe:
         partition_by: Columns = (),
         bucket_by: tuple[str, int] | None = None,
         evolve: bool = False,
+        on: Columns | None = None,
+        delete: pl.Expr | None = None,
     ) -> Sink:
         """A sink for a folder of Parquet files: at `path`, or else under the engine's storage.
 
         `mode` is "replace", "append", "replace_partitions", or "keep", which refuses to touch an existing output. With
         `evolve`, new rows may add columns to those that stay, or widen them. A path that ends in the format's suffix
         is one file, when it is replaced without `partition_by` or `bucket_by`.
+
+        With "merge", a new row replaces the stored rows with its key `on`, or is added. One for which the expression
+        `delete` is true only removes them.
         """
-        return sinks.sink(self.node, Parquet(), path, mode, partition_by, bucket_by, evolve)
+        options = sinks.Options(mode, partition_by, evolve, on, delete)
+        return sinks.file_sink(self.node, Parquet(), path, options, bucket_by)
+
+    def write_delta(
+        self,
+        path: Path | None = None,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        bucket_by: None = None,
+        evolve: bool = False,
+        on: Columns | None = None,
+        delete: pl.Expr | None = None,
+    ) -> Sink:
+        """A sink for a Delta table, which is made if need be. The options are those of `write_parquet`, but buckets."""
+        return sinks.delta_sink(self.node, path, sinks.Options(mode, partition_by, evolve, on, delete), bucket_by)
+
+    def write_iceberg(
+        self,
+        table: str,
+        catalog: str | Mapping[str, Any] | None = None,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        evolve: bool = False,
+        on: Columns | None = None,
+        delete: pl.Expr | None = None,
+    ) -> Sink:
+        """A sink for the Iceberg table "namespace.name". See `read_iceberg` for `catalog`, and `write_parquet`."""
+        return sinks.iceberg_sink(self.node, table, catalog, sinks.Options(mode, partition_by, evolve, on, delete))
+
+    def write_database(
+        self,
+        table: str,
+        uri: str,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        evolve: bool = False,
+        on: Columns | None = None,
+        delete: pl.Expr | None = None,
+    ) -> Sink:
+        """A sink for a table in PostgreSQL or SQLite, changed in one transaction. See `read_database` for `uri`.
+
+        `mode` is "replace", "append", "merge" or "keep", as in `write_parquet`. Under a Dagster partition,
+        `partition_by` is the column that holds its key, or a time within it.
+        """
+        return sinks.database_sink(self.node, table, uri, sinks.Options(mode, partition_by, evolve, on, delete))
 
     def write_csv(
         self,

@@ -4,41 +4,89 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice, check_count
-from cascade_dagster.logical.nodes import Node
-from cascade_dagster.pipes.arguments import Columns, as_keys, stage
+from cascade_dagster.frames import Schema, require_columns
+from cascade_dagster.logical.formulas import Formula
+from cascade_dagster.logical.nodes import Compute, Filter, Node
+from cascade_dagster.pipes.arguments import Columns, as_expr, as_keys, stage
 from cascade_dagster.pipes.params import written_path
 from cascade_dagster.storage import base
+from cascade_dagster.storage.databases import sinks as databases
+from cascade_dagster.storage.databases.base import Uri
 from cascade_dagster.storage.file_sinks import MODES, FileSink
 from cascade_dagster.storage.formats.base import WritableFormat
+from cascade_dagster.storage.lakes.kinds import Delta, Iceberg
+from cascade_dagster.storage.lakes.sinks import LakeSink
 from cascade_dagster.storage.manifests import Buckets
 
 
 @dataclass(frozen=True, eq=False)
 class Sink:
-    """What `write_parquet`, `write_csv` and `write_ndjson` give, for a flow's `sinks`."""
+    """What a pipe's `write_` methods give, for a flow's `sinks`."""
 
     node: Node
     target: base.Sink
     origin: Origin
 
 
-def sink(
+@dataclass(frozen=True)
+class Options:
+    """What every `write_` method takes."""
+
+    mode: str
+    partition_by: Columns = ()
+    evolve: bool = False
+    on: Columns | None = None
+    delete: pl.Expr | None = None
+
+    def settings(self, modes: tuple[str, ...] = MODES) -> dict[str, Any]:
+        check_choice("mode", self.mode, modes)
+        if (self.mode == "merge") != bool(keys := as_keys(self.on)) or (self.delete is not None and not keys):
+            raise CascadeError("mode='merge' needs on=, with the key's columns; on and delete go only with that mode")
+        tested = () if self.delete is None else tuple(sorted(Formula(as_expr(self.delete)).reads))
+        merging = base.Merging(keys, tested) if keys else None
+        return {
+            "mode": self.mode,
+            "partition_by": as_keys(self.partition_by),
+            "evolve": self.evolve,
+            "merging": merging,
+        }
+
+    def sink(self, node: Node, target: base.Sink, origin: Origin) -> Sink:
+        if target.merging:
+            deletes = Formula(pl.lit(False) if self.delete is None else as_expr(self.delete))
+            Filter(origin=origin, inputs=(node,), condition=deletes)  # which checks it
+            marked = Formula(deletes.expr.fill_null(False).alias(base.DELETED))
+            node = Compute(origin=origin, inputs=(node,), values=(marked,), keeps_rest=True)
+        if node.known_schema is not None:
+            check(target, node.known_schema)
+        return Sink(node, target, origin)
+
+
+def check(target: base.Sink, schema: Schema) -> None:
+    require_columns(schema, target.merging.on if target.merging else ())
+    target.check(schema)
+
+
+def file_sink(
     node: Node,
     format: WritableFormat,
     path: str | os.PathLike[str] | None,
-    mode: str,
-    partition_by: Columns,
-    bucket_by: tuple[str, int] | None,
-    evolve: bool,
+    options: Options,
+    bucket_by: tuple[str, int] | None = None,
 ) -> Sink:
     with stage("write"):
         check_format(format, WritableFormat)
     with stage(f"write_{format.name}") as origin:
-        check_choice("mode", mode, MODES)
-        if mode == "replace_partitions" and not partition_by:
+        if options.mode == "merge" and not format.keeps_types:
+            raise CascadeError("mode='merge' is for Parquet, Delta, Iceberg and databases")
+        if options.mode == "replace_partitions" and not options.partition_by:
             raise CascadeError("mode='replace_partitions' needs partition_by=, to say which folders it replaces")
         if path and written_path(path).lower().endswith((".gz", ".zst", ".bz2", ".zip")):
             raise CascadeError("outputs are not compressed as a whole; drop that suffix, or write Parquet")
@@ -48,12 +96,40 @@ def sink(
                 raise CascadeError(f"bucket_by takes one column and a count, as in ('id', 16), not {bucket_by!r}")
             check_count("the number of buckets", bucket_by[1], 1)
             buckets = Buckets(*bucket_by)
-        target = FileSink(
-            path if path is None else written_path(path), format, mode, as_keys(partition_by), buckets, evolve
+        target = FileSink(path if path is None else written_path(path), format, buckets=buckets, **options.settings())
+        return options.sink(node, target, origin)
+
+
+def delta_sink(node: Node, path: str | os.PathLike[str] | None, options: Options, bucket_by: object) -> Sink:
+    with stage("write_delta") as origin:
+        if bucket_by is not None:
+            raise CascadeError("a Delta table has no buckets; use partition_by=, or sort the rows")
+        target = LakeSink(Delta(), path if path is None else written_path(path), **options.settings())
+        return options.sink(node, target, origin)
+
+
+def iceberg_sink(node: Node, table: str, catalog: str | Mapping[str, Any] | None, options: Options) -> Sink:
+    with stage("write_iceberg") as origin:
+        lake = Iceberg.of(catalog)
+        return options.sink(node, LakeSink(lake, table_name(table, lake), **options.settings()), origin)
+
+
+def database_sink(node: Node, table: str, uri: str, options: Options) -> Sink:
+    with stage("write_database") as origin:
+        settings = options.settings(databases.MODES)
+        if len(columns := settings.pop("partition_by")) > 1:
+            raise CascadeError("for a database, partition_by is the one column that says a row's Dagster partition")
+        target = databases.DatabaseSink(
+            Uri.of(uri), table_name(table), partition_by=next(iter(columns), None), **settings
         )
-        if node.known_schema is not None:
-            target.check(node.known_schema)
-        return Sink(node, target, origin)
+        return options.sink(node, target, origin)
+
+
+def table_name(table: object, lake: Iceberg | None = None) -> str:
+    if not isinstance(table, str) or not table:
+        raise CascadeError(f"expected a table's name, not {table!r}")
+    name = written_path(table)
+    return lake.located(name) if lake and "{" not in name else name
 
 
 def output_name(name: str) -> str:

@@ -8,13 +8,16 @@ from typing import Any
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError, Origin, check_choice
+from cascade_dagster.errors import CascadeError, Origin, check_choice, check_count
 from cascade_dagster.frames import Schema, as_schema, check_schema, contains
 from cascade_dagster.logical.nodes import AssetSource, ExternalSource, TableSource, Trap
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
 from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.pipe import Path, Pipe
-from cascade_dagster.pipes.sinks import check_character, check_format
+from cascade_dagster.pipes.sinks import check_character, check_format, table_name
+from cascade_dagster.storage.base import Source
+from cascade_dagster.storage.databases.base import Uri
+from cascade_dagster.storage.databases.sources import Query
 from cascade_dagster.storage.datasets import Files
 from cascade_dagster.storage.formats.base import Format
 from cascade_dagster.storage.formats.csv import Csv
@@ -23,6 +26,8 @@ from cascade_dagster.storage.formats.ndjson import Ndjson
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.formats.spellings import Spelling, check_convertible
 from cascade_dagster.storage.formats.text import check_encoding
+from cascade_dagster.storage.lakes.kinds import Delta, Iceberg
+from cascade_dagster.storage.lakes.sources import LakeSource
 from cascade_dagster.tables import as_frame
 
 Paths = Path | Sequence[Path]
@@ -40,10 +45,14 @@ def _files(
     given = flatten(path)
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise CascadeError(f"expected a path, or a list of paths, not {path!r}")
-    assets = tuple(deps) if isinstance(deps, list | tuple | set) and not hasattr(deps, "path") else (deps,)
     if not isinstance(file_column, str | None):
         raise CascadeError(f"file_column is the name of a new column, not {file_column!r}")
     source = Files(tuple(map(written_path, given)), format, tuple((types or {}).items()), file_column)
+    return _external(origin, source, deps, trap)
+
+
+def _external(origin: Origin, source: Source, deps: Any, trap: Trap | str | None = None) -> Pipe:
+    assets = tuple(deps) if isinstance(deps, list | tuple | set) and not hasattr(deps, "path") else (deps,)
     return Pipe(ExternalSource(origin=origin, source=source, deps=assets, trap=as_trap(trap)))
 
 
@@ -71,7 +80,7 @@ def read_parquet(
     name: str | None = None,
     deps: Any = (),
 ) -> Pipe:
-    """Parquet from a file, folder, glob or `s3://` URI. The files' columns are united by name.
+    """Parquet from a file, folder, glob or URI. The files' columns are united by name.
 
     `schema` gives the types of some columns, also of those in folders' names. `file_column` names a new column for
     each row's file. `deps` are the Dagster assets that write the files.
@@ -153,6 +162,43 @@ def _spelling(encoding: str, decimal: str | None, date_format: str | None, epoch
     check_choice("decimal", decimal or ".", (".", ","))
     check_choice("epoch_unit", epoch_unit or "s", ("s", "ms", "us", "ns"))
     return Spelling(decimal, date_format, epoch_unit)
+
+
+def read_delta(path: Path, version: int | None = None, *, name: str | None = None, deps: Any = ()) -> Pipe:
+    """A Delta table, at its latest version or at the given one."""
+    with stage("read_delta", name) as origin:
+        if not isinstance(path, str | os.PathLike):
+            raise CascadeError(f"expected the path of one table, not {path!r}")
+        if version is not None:
+            check_count("version", version, 0)
+        return _external(origin, LakeSource((written_path(path),), Delta(), version), deps)
+
+
+def read_iceberg(
+    table: str,
+    catalog: str | Mapping[str, Any] | None = None,
+    *,
+    snapshot_id: int | None = None,
+    name: str | None = None,
+    deps: Any = (),
+) -> Pipe:
+    """The Iceberg table "namespace.name". `catalog` is PyIceberg's name for a catalog, or a dict of its properties."""
+    with stage("read_iceberg", name) as origin:
+        lake = Iceberg.of(catalog)
+        return _external(origin, LakeSource((table_name(table, lake),), lake, snapshot_id), deps)
+
+
+def read_database(
+    query: str, uri: str, *, split_by: str | None = None, name: str | None = None, deps: Any = ()
+) -> Pipe:
+    """The rows of a query, or of a table by its name, from `postgresql://...` or `sqlite:///path`.
+
+    `uri` may be a `dg.EnvVar`. `split_by` is a column of integers or times, whose ranges are read side by side.
+    """
+    with stage("read_database", name) as origin:
+        if not isinstance(query, str) or not isinstance(split_by, str | None):
+            raise CascadeError("the query is text, and split_by is one column's name")
+        return _external(origin, Query(query.strip(), Uri.of(uri), split_by), deps)
 
 
 def from_table(table: Any, *, name: str | None = None) -> Pipe:

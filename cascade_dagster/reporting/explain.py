@@ -120,7 +120,7 @@ def stage_detail(node: n.Node) -> list[str]:
     """What tells the stage from others of its kind. Never its literals or data."""
     match node:
         case n.ExternalSource():
-            detail = ", ".join(node.source.paths)
+            detail = node.source.label
         case n.AssetSource():
             detail = "/".join(node.key)
         case n.Join():

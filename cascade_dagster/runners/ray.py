@@ -15,18 +15,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from cascade_dagster.errors import CascadeError
+from cascade_dagster.errors import CascadeError, needing
 from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Cluster, WorkerLostError
 
 # Under `uv run`, Ray would upload the whole working folder, data and secrets too. It reads this when it is imported.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
-try:
+with needing("ray", "ray_address"):
     import ray
     from ray import exceptions
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-except ImportError:
-    raise CascadeError("ray_address needs the ray extra: install cascade_dagster[ray]") from None
 
 _CONNECTION_ATTEMPTS = 3
 _WATCH_SECONDS = 1

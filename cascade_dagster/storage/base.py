@@ -5,13 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import polars as pl
 
-from cascade_dagster.frames import Batches, Schema, Size
+from cascade_dagster.frames import Batches, Schema, Size, hidden
+from cascade_dagster.storage import files
+from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import Bounds, Reject
+from cascade_dagster.storage.found import listing_key, plain_listing
+from cascade_dagster.storage.listing import Tree
 from cascade_dagster.storage.manifests import Buckets, Version, Writer
 
 T = TypeVar("T")
@@ -19,6 +23,28 @@ T = TypeVar("T")
 MayMatch = Callable[[pl.DataFrame, str], pl.Series]
 """Which parts of a source can hold rows that pass the flow's filters. It takes a row for each part: with "folder",
 the values of columns that are constant there; with "bounds", a struct of `low` and `high` for each column."""
+
+
+DELETED = hidden("deleted")
+"""In a merge's new rows: whether the row only removes the stored ones with its key."""
+
+
+class Comparison(NamedTuple):
+    """In a row that the flow's filters pass, the SQL `operator` holds between the `column` and one of the `values`."""
+
+    column: str
+    operator: str
+    values: pl.Series
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """For sources that hold something while an op reads: a `folder` that tasks can see, and `connections` to share."""
+
+    folder: str
+    cleanup: ExitStack
+    slots: int = 1
+    connections: dict[object, Any] = field(default_factory=dict)
 
 
 class Memo(Protocol):
@@ -35,8 +61,14 @@ class Reader(Protocol):
     @property
     def writer(self) -> Writer: ...
 
+    @property
+    def workspace(self) -> Workspace | None: ...
+
+    def filled(self, template: str) -> str:
+        """With values for its placeholders."""
+
     def path(self, template: str) -> str:
-        """With its placeholders filled."""
+        """Filled, and absolute."""
 
     def once(self, key: str, find: Callable[[], T]) -> T:
         """What `find` gave when any op of the run first asked for this key. It must be picklable."""
@@ -98,6 +130,9 @@ class Snapshot(ABC):
     may_grow: bool = False
     """Whether later versions are likely to have these files and more."""
 
+    is_read_once: bool = False
+    """Whether a second reading would be costly, or could give other rows. The sizes of its splits may be guesses."""
+
     @property
     def files(self) -> Mapping[str, int] | None:
         """Each file's identity, which no file with other rows has, and its bytes. Without any, nothing is reused."""
@@ -111,6 +146,14 @@ class Snapshot(ABC):
     def only(self, identities: Collection[str]) -> Snapshot:
         """With just these of its `files`."""
         raise NotImplementedError
+
+    def numbered(self, column: str) -> Snapshot:
+        """With a further column, for the place of each row's file in `files`."""
+        raise NotImplementedError
+
+    def where(self, comparisons: Sequence[Comparison]) -> Snapshot:
+        """Perhaps without the rows that fail some of them. Only one that `is_read_once` is asked."""
+        return self
 
     @abstractmethod
     def splits(
@@ -144,12 +187,43 @@ class Source(ABC):
     paths: tuple[str, ...]
     """As the user wrote them, with placeholders."""
 
+    is_database = False
+    """A database's snapshot ends with the op that takes it, so all that read or write one must share an op."""
+
     @property
     def declared(self) -> Schema:
         return {}
 
+    @property
+    def label(self) -> str:
+        return ", ".join(self.paths)
+
+    def located(self, path: str) -> str:
+        """One of its paths, filled, in its one spelling."""
+        return files.absolute(path)
+
+    def key(self, path: str) -> str:
+        """Under which a run has found the `Listing` of a located path."""
+        return listing_key(path)
+
+    def listing(self, path: str, tree: Tree) -> list[tuple[Entry, str]]:
+        """What a sensor watches at a located path, each with its name."""
+        return plain_listing(path, tree)
+
     @abstractmethod
     def snapshot(self, reader: Reader) -> Snapshot: ...
+
+
+class PartitionKey(NamedTuple):
+    """With the start and end of a time partition."""
+
+    key: str
+    window: tuple[Any, Any] | None = None
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any]) -> PartitionKey | None:
+        window = (params["partition_start"], params["partition_end"]) if params.get("partition_start") else None
+        return None if params.get("partition_key") is None else cls(params["partition_key"], window)
 
 
 @dataclass(frozen=True)
@@ -168,6 +242,42 @@ class Destination:
     """Whether the user chose the path, and for this partition key alone."""
     pattern: str = ".+"
     """A regular expression for the sink's paths below `root`."""
+    scratch: str = ""
+    """The folder for working folders."""
+    window: tuple[Any, Any] | None = None
+
+    @property
+    def partition(self) -> PartitionKey | None:
+        return None if self.partition_key is None else PartitionKey(self.partition_key, self.window)
+
+
+@dataclass(frozen=True)
+class TableVersion:
+    """What a commit to a table left: under a partition key, that key's rows. Equal `content` means equal rows."""
+
+    path: str
+    label: str
+    version: str
+    schema: Schema
+    rows: int | None
+    content: str
+    source: Source
+
+
+Stored = Version | TableVersion
+
+
+@dataclass(frozen=True)
+class Merging:
+    """A merge's key, and the columns that say which rows are `DELETED`."""
+
+    on: tuple[str, ...]
+    tested: tuple[str, ...] = ()
+
+    def columns(self, new: Schema, stored: Collection[str] | None) -> Schema:
+        """A column that only marks deletions is left out of a table that lacks it."""
+        marks = set(self.tested) - {*self.on, *stored} if stored else ()
+        return {name: dtype for name, dtype in new.items() if name not in (*marks, DELETED)}
 
 
 @dataclass(frozen=True)
@@ -202,24 +312,37 @@ class TaskWriter(Protocol):
 class Transaction(ABC):
     """One run's write through a sink. If it is not committed, nothing changes."""
 
+    schema: Schema
+    """The columns that tasks write. With `DELETED` among them, the table merges the new rows by itself."""
+    keeps_files = True
+    """Whether the files of an earlier run may serve again."""
+
     @property
     @abstractmethod
     def task_writer(self) -> TaskWriter: ...
 
     @abstractmethod
-    def stage(self, records: Sequence[Any]) -> Version:
-        """Takes what the winning attempts of the tasks wrote, in order, and gives those rows for later ops to read."""
+    def stage(self, records: Sequence[Any]) -> Version | None:
+        """Takes what the winning attempts of the tasks wrote, in order. Files give those rows for later ops to read."""
 
     @abstractmethod
     def check(self) -> None:
         """Raises if the commit would be refused now."""
 
     @abstractmethod
-    def commit(self) -> Version: ...
+    def commit(self) -> Stored: ...
 
     @abstractmethod
-    def outcome(self) -> Version | None:
+    def outcome(self) -> Stored | None:
         """After an interrupted `commit`: the version, if it happened all the same."""
+
+    def merged_into(self) -> Snapshot | None:
+        """The files that a merge may have to rewrite."""
+        return None
+
+    def rewrites(self, identities: Collection[str]) -> None:
+        """The tasks will write all the rows that stay of these of its `files`."""
+        raise NotImplementedError
 
     def receipts(self, records: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any] | None]:
         """After the commit: for each list of records, picklable ones by which a later run can find their rows."""
@@ -246,6 +369,8 @@ class Sink(ABC):
     """Says where and how rows are stored. Without a `path`, they go under the engine's storage."""
 
     path: str | None = None
+    merging: Merging | None = None
+    is_database = False
 
     @property
     @abstractmethod
@@ -255,6 +380,21 @@ class Sink(ABC):
     def reads_back(self) -> bool:
         """Whether reading the output gives exactly the rows that a run wrote, in their order."""
         return False
+
+    def located(self, path: str) -> str:
+        """Its path or table, filled, in its one spelling."""
+        return files.absolute(path)
+
+    def place(self, path: str) -> str:
+        """Equal for sinks that would write over each other."""
+        return path
+
+    @abstractmethod
+    def exists(self, path: str, partition: PartitionKey | None = None) -> bool: ...
+
+    def source(self, path: str, partitions: Sequence[PartitionKey] | None) -> Source:
+        """For a table: its rows, or those of some partitions."""
+        raise NotImplementedError
 
     @abstractmethod
     def check(self, schema: Schema) -> None:

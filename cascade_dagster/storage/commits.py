@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import msgspec
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.storage import files, format_1, leases, manifests, names, s3, s3_installs
+from cascade_dagster.storage import files, format_1, leases, manifests, names, remote, remote_installs
 from cascade_dagster.storage.history import History, State
 from cascade_dagster.storage.manifests import FORMAT_VERSION, Manifest, Version, Writer
 from cascade_dagster.storage.swaps import Swap
@@ -108,6 +108,18 @@ def _migration(version: Version) -> Change:
     return Change(version.manifest.but(writes=tuple(writes)), staged)
 
 
+def migrate(history: History) -> None:
+    """An output of format 1, if that is what the path holds."""
+    if not look(history).is_known:
+        return
+    files.make_folder(f"{history.folder}/kept")
+    with history.locked():
+        state = mended(history)
+        older = state.version if state.head is None and not state.foreign else None
+        if older and not older.lost:
+            _attempt(history, state, _migration(older), "", Writer())
+
+
 def migrate_neighbours(history: History, pattern: str) -> None:
     """Once: the other partitions of format 1 keep their histories inside the root, where readers would trip on them.
 
@@ -128,15 +140,8 @@ def migrate_neighbours(history: History, pattern: str) -> None:
         sides = glob.glob(f"{glob.escape(history.root)}{'/*' * (depth - 1)}/.*.versions")
         paths = (f"{os.path.dirname(side)}/{os.path.basename(side)[1 : -len('.versions')]}" for side in sides)
 
-    def migrate(path: str) -> None:
-        files.make_folder(f"{(other := History.of(path, history.root)).folder}/kept")
-        with other.locked():
-            state = mended(other)
-            older = state.version if state.head is None and not state.foreign else None
-            if older and not older.lost:
-                _attempt(other, state, _migration(older), "", Writer())
-
-    files.in_parallel(migrate, {path for path in paths if re.fullmatch(pattern, path[len(history.root) + 1 :])})
+    others = {path for path in paths if re.fullmatch(pattern, path[len(history.root) + 1 :])}
+    files.in_parallel(lambda path: migrate(History.of(path, history.root)), others)
     files.write_bytes(done, b"")
 
 
@@ -145,7 +150,7 @@ def _attempt(history: History, state: State, change: Change, commit_id: str, wri
     if state.head:
         files.replace_bytes(history.superseded_path(state.head.version), manifests.encode(state.head))
     if history.is_remote:
-        won = s3.put_if_unchanged(history.head_path, manifests.encode(manifest), state.tag)
+        won = remote.store_of(history.path).put_if_unchanged(history.head_path, manifests.encode(manifest), state.tag)
         if not won:
             return outcome(history, manifest.commit_id)
         mended(history)
@@ -205,13 +210,13 @@ def _finish(history: History, head: Manifest, tag: str | None) -> None:
     if history.is_remote:
         if not head.is_single_file:
             files.write_bytes(f"{history.path}/{names.barrier(head.version, head.file_format)}", names.BARRIER_CONTENT)
-        s3_installs.install(history)
+        remote_installs.install(history)
     if head.version == 1:
         format_1.remove(history.path, is_migrated=True)
     done = manifests.encode(head.but(pending=None))
     if history.is_remote:
-        s3_installs.remove_barriers(history, head.version)
-        s3.put_if_unchanged(history.head_path, done, tag)
+        remote_installs.remove_barriers(history, head.version)
+        remote.store_of(history.path).put_if_unchanged(history.head_path, done, tag)
     else:
         Swap(history.path, history.folder).clear()
         files.replace_bytes(history.head_path, done)

@@ -18,7 +18,7 @@ from cascade_dagster.storage import files, folders, found as finding
 from cascade_dagster.storage.base import MayMatch, Memo, Reader, Snapshot, Source
 from cascade_dagster.storage.formats.base import Bounds, Format, Inspected, Reject, Scannable, Split, WritableFormat
 from cascade_dagster.storage.formats.spellings import Spelling, convert
-from cascade_dagster.storage.found import Found, Listing
+from cascade_dagster.storage.found import Found, Listing, listing_key
 from cascade_dagster.storage.manifests import Version
 from cascade_dagster.widening import in_schema, unite, where_absent
 
@@ -47,10 +47,6 @@ class Files(Source):
         return open_versions([each.empty for each in listings if each.empty], self.declared | named)
 
 
-def listing_key(path: str) -> str:
-    return f"files at {path}"
-
-
 def list_once(reader: Reader, path: str) -> Listing:
     return reader.once(listing_key(path), lambda: finding.find(path, reader.writer))
 
@@ -61,7 +57,7 @@ def check_unchanged(file: Found) -> None:
 
 
 @contextmanager
-def _reading(file: Found) -> Iterator[None]:
+def naming_errors(file: Found) -> Iterator[None]:
     """Names the file in any error, and blames a change to it first."""
     try:
         yield
@@ -140,7 +136,7 @@ class FileSplit:
             assert reject is not None
             reject(lines.with_columns(file=pl.lit(self.name)), faults)
 
-        with _reading(self.file):
+        with naming_errors(self.file):
             for frame in self.split.read(batch_bytes, reject and rejected):
                 if self.constants.width:
                     values = ((column.name, pl.lit(column).first()) for column in self.constants)
@@ -168,6 +164,13 @@ class Dataset(Snapshot):
     def only(self, identities: Collection[str]) -> Dataset:
         return replace(self, members=tuple(member for member in self.members if member.identity in identities))
 
+    def numbered(self, column: str) -> Dataset:
+        members = (
+            replace(member, constants=pl.DataFrame([*member.constants, pl.Series(column, [number], pl.UInt32)]))
+            for number, member in enumerate(self.members)
+        )
+        return replace(self, schema=self.schema | {column: pl.UInt32()}, members=tuple(members))
+
     def splits(
         self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
     ) -> tuple[list[FileSplit], int]:
@@ -187,7 +190,7 @@ class Dataset(Snapshot):
                 exact = (each for each in bounds if each.name not in own or own[each.name] == self.schema[each.name])
                 return may_match(pl.DataFrame(list(exact)), "bounds")
 
-            with _reading(member.file):
+            with naming_errors(member.file):
                 splits = member.inspected.splits(stored, split_bytes, may_match and by_bounds)
             fills = (each for each in constants if each.name not in own or not member.format.keeps_types)
             describe = partial(
@@ -211,7 +214,7 @@ class Dataset(Snapshot):
         for name, own in groupby(splits, lambda split: split.name):
             member, parts = members[name], [split.split for split in own]
             is_as_stored = member.inspected.schema.get(column) == self.schema[column] and member.format.keeps_types
-            with _reading(member.file):
+            with naming_errors(member.file):
                 known = member.format.bounds(member.inspected, column, parts) if is_as_stored else None
             found.extend(known or repeat(None, len(parts)))
         return found
@@ -282,7 +285,7 @@ def _members(
     texts = [folders.values_in(each.relative) for each in found]
 
     def inspect(index: int) -> Inspected:
-        with _reading(file := found[index]):
+        with naming_errors(file := found[index]):
             return format.inspect(replace(file.entry, folder_columns=tuple(texts[index])), file.manifest)
 
     key, names = (
@@ -335,6 +338,8 @@ def _folder_values(
 def open_versions(versions: Sequence[Version], declared: Schema | None = None) -> Dataset:
     """Stored outputs as one table, such as an asset's partitions. Their manifests give the types."""
     declared = declared or {}
+    # The partitions of a merged output are all the same rows.
+    versions = list({(each.path, *(file.path for file in each.manifest.files)): each for each in versions}.values())
     formats = [WritableFormat.by_name[each.manifest.file_format].for_stored(each.manifest) for each in versions]
 
     def members(index: int) -> list[Member]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,13 +15,22 @@ import polars as pl
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB, Schema, contains, require_columns
 from cascade_dagster.storage import buckets, commits, files, folders, names, retention
-from cascade_dagster.storage.base import Destination, Sink, Summary, Transaction
+from cascade_dagster.storage.base import (
+    Destination,
+    Merging,
+    PartitionKey,
+    Sink,
+    Snapshot,
+    Stored,
+    Summary,
+    Transaction,
+)
 from cascade_dagster.storage.commits import Change
 from cascade_dagster.storage.datasets import open_versions
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import WritableFormat
 from cascade_dagster.storage.formats.parquet import Parquet
-from cascade_dagster.storage.history import History, State, is_output
+from cascade_dagster.storage.history import History, State, is_output, real
 from cascade_dagster.storage.manifests import (
     Buckets,
     Manifest,
@@ -35,7 +44,7 @@ from cascade_dagster.storage.manifests import (
 from cascade_dagster.storage.staging import FileWriter, StagedFile, staged_version
 from cascade_dagster.widening import unite
 
-MODES = ("replace", "keep", "append", "replace_partitions")
+MODES = ("replace", "keep", "append", "replace_partitions", "merge")
 _REWRITE_BYTES = 8 * MIB
 
 
@@ -47,6 +56,7 @@ class FileSink(Sink):
     partition_by: tuple[str, ...] = ()
     buckets: Buckets | None = None
     evolve: bool = False
+    merging: Merging | None = field(default=None, repr=False)
 
     @property
     def kind(self) -> str:
@@ -55,6 +65,12 @@ class FileSink(Sink):
     @property
     def reads_back(self) -> bool:
         return self == FileSink(self.path)
+
+    def place(self, path: str) -> str:
+        return real(path)
+
+    def exists(self, path: str, partition: PartitionKey | None = None) -> bool:
+        return is_output(path)
 
     def check(self, schema: Schema) -> None:
         require_columns(schema, self.partition_by)
@@ -83,6 +99,8 @@ class FileSink(Sink):
         )
 
     def begin(self, schema: Schema, destination: Destination, cleanup: ExitStack) -> Transaction:
+        if self.merging:  # whose rows belong to their keys, and to no partition
+            return _Merge(self, schema, replace(destination, partition_key=None), cleanup)
         return _Commit(self, schema, destination, cleanup)
 
 
@@ -91,12 +109,14 @@ class HandOff(FileSink):
 
     def begin(self, schema: Schema, destination: Destination, cleanup: ExitStack) -> Transaction:
         files.make_folder(destination.path, private=True)
-        return _Staging(FileWriter(destination.path, self.format, self.layout(schema, destination), schema))
+        return Staging(FileWriter(destination.path, self.format, self.layout(schema, destination), schema))
 
 
-class _Staging(Transaction):
+class Staging(Transaction):
+    """Files in a folder, which no commit moves."""
+
     def __init__(self, writer: FileWriter) -> None:
-        self._writer, self._staged = writer, list[StagedFile]()
+        self._writer, self._staged, self.schema = writer, list[StagedFile](), writer.schema
 
     @property
     def task_writer(self) -> FileWriter:
@@ -110,22 +130,24 @@ class _Staging(Transaction):
     def check(self) -> None:
         pass
 
-    def commit(self) -> Version:
+    def commit(self) -> Stored:
         return self.stage(self._staged)
 
-    def outcome(self) -> Version | None:
+    def outcome(self) -> Stored | None:
         return None
 
     def paths(self) -> Sequence[str]:
         return [] if files.is_remote(self._writer.folder) else [self._writer.folder]
 
 
-class _Commit(_Staging):
+class _Commit(Staging):
     def __init__(self, sink: FileSink, schema: Schema, destination: Destination, cleanup: ExitStack) -> None:
         self._sink, self._schema, self._to, self._id = sink, schema, destination, os.urandom(8).hex()
-        self._layout, self._staged = sink.layout(schema, destination), []
         self._history = History.of(destination.path, destination.root)
         self._found = state = commits.look(self._history)
+        if sink.merging:
+            self._schema = sink.merging.columns(schema, state.version.schema if state.version else None)
+        self._layout, self._staged = sink.layout(self._schema, destination), []
         self._lasting: dict[str, StoredFile] = {}
         if state.version is None:
             _check_not_nested(destination)
@@ -213,7 +235,7 @@ class _Commit(_Staging):
         if to.partition_key is not None and write.partition_key != to.partition_key:
             return False
         if self._sink.mode != "append":
-            return self._sink.mode != "replace_partitions"  # which goes by folders
+            return self._sink.mode not in ("replace_partitions", "merge")  # which go by files
         if to.writer.repeats(write.writer):
             # The user's op may have found the earlier attempt's rows by other means, and so left them out.
             return not to.writer.caller or not self._staged or any(each.file.rows for each in self._staged)
@@ -233,11 +255,7 @@ class _Commit(_Staging):
             raise CascadeError(f"{path} is already written, and mode='keep' leaves it; remove it to write anew")
         if self._sink.mode == "append" and self._to.partition_key is None and gone and self._staged:
             self._check_repeated(old.manifest.writes, gone)
-        new_folders = {each.file.folder for each in self._staged if each.file.rows}
-
-        def stays(file: StoredFile) -> bool:
-            return bool(file.rows) and not (self._sink.mode == "replace_partitions" and file.folder in new_folders)
-
+        stays = self._stays()
         writes = [
             _with_files(write, [file for file in write.files if stays(file) or (file.rows and self._is_others(write))])
             for write in old.manifest.writes
@@ -254,6 +272,12 @@ class _Commit(_Staging):
         if lost and not replaces_all and not may_replace_them:
             raise CascadeError(f"{lost[0]} is missing from a stored output, or was changed; restore or replace it")
         return writes
+
+    def _stays(self) -> Callable[[StoredFile], bool]:
+        """Of a file whose write is not replaced."""
+        new_folders = {each.file.folder for each in self._staged if each.file.rows}
+        replaced = new_folders if self._sink.mode == "replace_partitions" else ()
+        return lambda file: bool(file.rows) and file.folder not in replaced
 
     def _check_repeated(self, writes: Sequence[Write], earlier: Sequence[Write]) -> None:
         """Once a later run has appended, the sources may hold its rows, and no longer those that would be replaced."""
@@ -334,6 +358,39 @@ class _Commit(_Staging):
         frames = batches if file.rows else iter([pl.DataFrame(schema=schema)])
         staged = self._writer.write_file(frames, lambda _: Summary(tokens, None), file.folder, file.bucket)
         return replace(staged, file=msgspec.structs.replace(staged.file, row_hash=file.row_hash))
+
+
+class _Merge(_Commit):
+    """The tasks write the new rows, and those that stay of the files that it rewrites."""
+
+    _rewritten_paths: Collection[str] = ()
+
+    def __init__(self, sink: FileSink, schema: Schema, destination: Destination, cleanup: ExitStack) -> None:
+        commits.migrate(History.of(destination.path, destination.root))  # which gives the files new names
+        super().__init__(sink, schema, destination, cleanup)
+        self._schema = self.schema
+        self._base = open_versions([self._found.version], self.schema) if self._found.version else None
+
+    def merged_into(self) -> Snapshot | None:
+        return self._base
+
+    def rewrites(self, identities: Collection[str]) -> None:
+        assert self._base is not None
+        self._rewritten_paths = {member.file.relative for member in self._base.only(identities).members}
+
+    def _stays(self) -> Callable[[StoredFile], bool]:
+        return lambda file: bool(file.rows) and file.path not in self._rewritten_paths
+
+    def _staying(self, state: State) -> list[Write]:
+        then, now = (each.version and each.version.manifest.files for each in (self._found, state))
+        if then != now:
+            raise CascadeError(f"another run changed {self._to.path} during this merge, which wrote nothing; run again")
+        return super()._staying(state)
+
+    def _unchanged(self) -> Version | None:
+        has_changes = self._rewritten_paths or any(each.file.rows for each in self._staged)
+        stored = self._found.version
+        return None if has_changes or not stored or stored.schema != self.schema else stored
 
 
 def _content(stored: Sequence[StoredFile]) -> tuple[int, int]:

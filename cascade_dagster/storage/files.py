@@ -1,4 +1,4 @@
-"""The few file operations that the engine needs, on a disk or on S3. A path is text: absolute, or an `s3://` URI."""
+"""The few file operations that the engine needs, on a disk or in an object store. A path is absolute, or a URI."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.storage import names, s3
+from cascade_dagster.storage import names, remote
+from cascade_dagster.storage.remote.base import CONNECTIONS, DeniedError, Object
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -54,33 +55,36 @@ class Entry:
 
 
 def is_remote(path: str) -> bool:
-    return path.startswith(s3.SCHEME)
+    return path.startswith(remote.SCHEMES)
 
 
 def from_environment(name: str) -> str:
     if not os.environ.get(name):
-        raise CascadeError(f"the environment variable {name}, which should hold a path, is not set")
+        raise CascadeError(f"the environment variable {name} is not set")
     return os.environ[name]
 
 
+def value_of(setting: T) -> T | str:
+    """Dagster's EnvVar is text, but that text is the variable's name."""
+    variable = getattr(setting, "env_var_name", None)
+    return from_environment(variable) if variable else setting
+
+
 def absolute(path: str | os.PathLike[str]) -> str:
-    variable = getattr(path, "env_var_name", None)  # Dagster's EnvVar is text, but that text is the variable's name
-    text = from_environment(variable) if variable else os.fspath(path)
+    text = os.fspath(value_of(path))
     uri = re.match(r"([A-Za-z][A-Za-z0-9+.-]*):/+", text)  # a Path drops the second slash
-    if uri and uri[1] != "s3":
-        raise CascadeError(f"cannot use {uri[1]}:// paths: a path is on a disk, or starts with s3://")
-    return s3.SCHEME + text[uri.end() :].rstrip("/") if uri else os.path.abspath(os.path.expanduser(text))
+    if uri and not is_remote(f"{uri[1]}://"):
+        schemes = ", ".join(remote.SCHEMES)
+        raise CascadeError(f"cannot use {uri[1]}:// paths: a path is on a disk, or starts with one of {schemes}")
+    return f"{uri[1]}://{text[uri.end() :].rstrip('/')}" if uri else os.path.abspath(os.path.expanduser(text))
 
 
-def _remote_entry(path: str, found: Any) -> Entry:
-    if found is None:
-        return Entry(path, is_folder=True)
-    seconds = int(found["LastModified"].timestamp())  # a listing's times are finer than an object's own
-    return Entry(path, False, found["Size"], seconds * 10**9, found["ETag"])
+def _remote_entry(path: str, found: Object | None) -> Entry:
+    return Entry(path, False, found.size, found.seconds * 10**9, found.tag) if found else Entry(path, is_folder=True)
 
 
 def _remote_entries(prefix: str, *, deep: bool, limit: int | None = None) -> Iterator[Entry]:
-    return starmap(_remote_entry, s3.listing(prefix, deep=deep, limit=limit))
+    return starmap(_remote_entry, remote.store_of(prefix).listing(prefix, deep=deep, limit=limit))
 
 
 def _local_entry(path: str, found: os.stat_result) -> Entry:
@@ -94,7 +98,7 @@ def is_folder(path: str) -> bool:
 
 def unless_denied() -> AbstractContextManager[None]:
     """For a look at what lies around a path. A policy may allow only some prefixes of a bucket."""
-    return suppress(s3.DeniedError, PermissionError)
+    return suppress(DeniedError, PermissionError)
 
 
 def is_visible_folder(path: str) -> bool:
@@ -105,7 +109,7 @@ def is_visible_folder(path: str) -> bool:
 
 def stat(path: str) -> Entry | None:
     if is_remote(path):
-        if not names.is_top(path) and (found := s3.head(path)):
+        if not names.is_top(path) and (found := remote.store_of(path).head(path)):
             return _remote_entry(path, found)
         return Entry(path, is_folder=True) if is_folder(path) else None
     try:
@@ -140,16 +144,16 @@ def files_below(folder: str) -> Iterator[Entry]:
 
 def open_input(path: str) -> pa.NativeFile:
     if is_remote(path):
-        return pa.PythonFile(io.BufferedReader(s3.Download(path, names.moved_to), _READ_AHEAD), "r")
+        return pa.PythonFile(io.BufferedReader(remote.Download(path, names.moved_to), _READ_AHEAD), "r")
     return pa.OSFile(path)
 
 
 def open_output(path: str) -> pa.NativeFile:
-    return pa.PythonFile(s3.Upload(path), "w") if is_remote(path) else pa.OSFile(path, "wb")
+    return pa.PythonFile(remote.store_of(path).upload(path), "w") if is_remote(path) else pa.OSFile(path, "wb")
 
 
 def read_bytes(path: str) -> bytes:
-    return s3.get(path)[0] if is_remote(path) else Path(path).read_bytes()
+    return remote.store_of(path).get(path)[0] if is_remote(path) else Path(path).read_bytes()
 
 
 def write_bytes(path: str, data: bytes) -> None:
@@ -171,7 +175,7 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """For calls that mostly wait, for S3 or for a disk."""
     if len(items := list(items)) < 2:
         return list(map(function, items))
-    with ThreadPoolExecutor(s3.CONNECTIONS) as pool:
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
         return list(pool.map(function, items))
 
 
@@ -203,7 +207,7 @@ def same_bytes(entry: Entry, copy: str) -> bool:
 def duplicate(source: str, destination: str, size: int) -> None:
     """Give an immutable file a second name: by a hard link where the disk allows one, or else by a copy."""
     if is_remote(source):
-        return s3.copy(source, destination, size)
+        return remote.copy(source, destination, size)
     try:
         os.link(source, destination)
     except OSError as error:
@@ -237,7 +241,7 @@ def start_sync(path: str) -> None:
 
 def remove(*paths: str) -> None:
     if paths and is_remote(paths[0]):
-        return s3.remove(paths)
+        return remote.store_of(paths[0]).remove(paths)
     for path in paths:
         with suppress(FileNotFoundError):
             os.unlink(path)
@@ -245,7 +249,7 @@ def remove(*paths: str) -> None:
 
 def remove_tree(path: str) -> None:
     if is_remote(path):
-        s3.remove([entry.path for entry in _remote_entries(f"{path}/", deep=True)])
+        remove(*(entry.path for entry in _remote_entries(f"{path}/", deep=True)))
     else:
         shutil.rmtree(path, ignore_errors=True)
 
@@ -272,8 +276,8 @@ def _fetch_ahead(stream: pa.NativeFile, start: int, length: int) -> None:
 def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
     """The bytes at each path, start and length. On S3 the requests overlap, since each mostly waits."""
     if is_remote(ranges[0][0]):
-        with ThreadPoolExecutor(s3.CONNECTIONS) as pool:
-            yield from map(pa.py_buffer, pool.map(s3.read_range, *zip(*ranges, strict=True)))
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            yield from map(pa.py_buffer, pool.map(remote.read_range, *zip(*ranges, strict=True)))
         return
     for path, own in groupby(ranges, key=lambda each: each[0]):
         with open_input(path) as stream:

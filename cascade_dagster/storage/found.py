@@ -58,6 +58,10 @@ class Listing:
     """The output at the path, if it has neither rows nor files."""
 
 
+def listing_key(path: str) -> str:
+    return f"files at {path}"
+
+
 def files_of(version: Version) -> list[Found]:
     layout = version.manifest.but(writes=())
     lost, seal = Entry(""), version.seals.get

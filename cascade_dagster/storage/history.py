@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from cascade_dagster.storage import files, format_1, leases, manifests, names, s3
+from cascade_dagster.storage import files, format_1, leases, manifests, names, remote
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.manifests import Manifest, StoredFile, Version, seal_of
 
@@ -113,7 +113,8 @@ class History:
 
     def read_head(self) -> tuple[Manifest | None, str | None]:
         try:
-            data, tag = s3.get(self.head_path) if self.is_remote else (files.read_bytes(self.head_path), None)
+            path = self.head_path
+            data, tag = remote.store_of(path).get(path) if self.is_remote else (files.read_bytes(path), None)
         except (FileNotFoundError, NotADirectoryError):
             return None, None
         return manifests.decode(data, self.head_path, Manifest), tag

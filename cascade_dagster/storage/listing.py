@@ -22,12 +22,13 @@ _NOT_DATA = (
     *("_$folder$", "-manifest.csv", ".metadata"),
 )
 _MARKERS = ("thumbs.db", "desktop.ini", "success", "manifest", "manifest.json", "__macosx")
+_BY_HAND = "and pass the rows to cd.from_table"
 _TABLES = {
-    "_delta_log": "a Delta table. Read it with the deltalake package, or polars.read_delta,",
-    ".hoodie": "a Hudi table. Read it with Hudi's own library,",
-    "_spark_metadata": "the sink of a Spark stream. Read it with Spark,",
+    "_delta_log": "a Delta table. Read it with cd.read_delta",
+    ".hoodie": f"a Hudi table. Read it with Hudi's own library, {_BY_HAND}",
+    "_spark_metadata": f"the sink of a Spark stream. Read it with Spark, {_BY_HAND}",
 }
-_ICEBERG = "an Iceberg table. Read it with PyIceberg, or polars.scan_iceberg,"
+_ICEBERG = "an Iceberg table. Read it with cd.read_iceberg"
 
 
 class Tree:
@@ -151,6 +152,4 @@ def refuse_tables(folders: Iterable[str], tree: Tree) -> None:
         if has("metadata") and any(".metadata.json" in entry.name for entry in tree.children(f"{folder}/metadata")):
             kind = _ICEBERG
         if kind:
-            raise CascadeError(
-                f"{folder} is {kind} and pass the rows to cd.from_table: only its log says which files are current"
-            )
+            raise CascadeError(f"{folder} is {kind}: only its log says which files are current")

@@ -122,6 +122,14 @@ class Version:
     entries: dict[str, Entry]
     seals: Mapping[str, str] = field(default_factory=dict, kw_only=True, compare=False)
 
+    @property
+    def schema(self) -> Schema:
+        return self.manifest.schema
+
+    @property
+    def rows(self) -> int:
+        return self.manifest.rows
+
     def shown(self, file: StoredFile) -> str:
         """The file's path as users and other programs see it."""
         return self.path if self.manifest.is_single_file else f"{self.path}/{file.path}"

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, replace
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.storage import commits, files, format_1, leases, names, s3_installs
+from cascade_dagster.storage import commits, files, format_1, leases, names, remote_installs
 from cascade_dagster.storage.commits import Change
 from cascade_dagster.storage.history import History, State
 from cascade_dagster.storage.manifests import Manifest, Version, Writer
@@ -140,4 +140,4 @@ def vacuum(history: History) -> None:
     head = history.read_head()[0]
     format_1.remove(history.path, is_migrated=head is not None)
     if history.is_remote and not (head and head.pending is not None):
-        s3_installs.remove_barriers(history, math.inf)
+        remote_installs.remove_barriers(history, math.inf)

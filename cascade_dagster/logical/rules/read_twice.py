@@ -22,4 +22,6 @@ def read_twice(roots: Roots) -> Roots:
 
 
 def _is_cheap(node: Node) -> bool:
+    if isinstance(node, Scan) and node.snapshot.is_read_once:
+        return False
     return isinstance(node, Scan | TableSource | Filter | Compute | Pick | Explode) and not node.observes_rows

@@ -17,6 +17,7 @@ from itertools import chain, groupby
 from typing import Any, cast
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
@@ -61,13 +62,13 @@ class Parquet(WritableFormat):
     suffixes = (".parquet",)
     keeps_types = True
 
-    def inspect(self, file: Entry, manifest: Manifest | None) -> _Footer:
+    def inspect(self, file: Entry, manifest: Manifest | None) -> Footer:
         with decoding(file.path):
             footer, metadata, columns = columns_in(file.path, is_ours=manifest is not None)
             recorded = json.loads((metadata.metadata or {}).get(_TOKENS.encode(), "{}"))
             tokens = {int(token): meaning for token, meaning in recorded.items()}
             rows = sum(group.num_rows for group in row_groups(metadata))
-            return _Footer(
+            return Footer(
                 file.path,
                 zlib.compress(footer, 1),
                 *_shared(tuple(columns.items())),
@@ -77,10 +78,10 @@ class Parquet(WritableFormat):
             )
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
-        return {name: each.unreadable for name, each in cast(_Footer, inspected).columns.items() if each.unreadable}
+        return {name: each.unreadable for name, each in cast(Footer, inspected).columns.items() if each.unreadable}
 
     def bounds(self, inspected: Inspected, column: str, splits: Sequence[_RowGroups]) -> list[Bounds] | None:
-        stored, groups = (footer := cast(_Footer, inspected)).columns[column], footer.groups()
+        stored, groups = (footer := cast(Footer, inspected)).columns[column], footer.groups()
         if stored.dtype.is_decimal() or not (pairs := _bounds(stored, groups)):
             return None
         statistics = (group.column(stored.leaves[0]).statistics for group in groups)
@@ -96,7 +97,7 @@ class Parquet(WritableFormat):
                 raise CascadeError(f"Parquet cannot hold column {name!r}: a struct without fields")
 
     def write(self, frame: pl.DataFrame, destination: Any, tokens: dict[int, str]) -> None:
-        rows = _row_group_rows(frame)
+        rows = row_group_rows(frame)
         metadata = {_TOKENS: json.dumps(tokens)} if tokens else None
         # Polars fails at a null map in a list, and would record the name of any categories.
         if any(contains(dtype, lambda inner: inner == pl.Map or _is_passing(inner)) for dtype in frame.dtypes):
@@ -107,32 +108,36 @@ class Parquet(WritableFormat):
         if is_few or not is_flat(frame.schema):
             frame.write_parquet(destination, compression="snappy", row_group_size=rows, metadata=metadata)
             return
-        # Polars hashes all text in search of a dictionary. pyarrow can be told which columns are worth one.
-        sample = frame.gather_every(1 + frame.height // min(_SAMPLE_ROWS, 1 + rows // 4))
-        repeating = [column.name for column in sample if column.n_unique() < _REPEATING * len(column)]
-        # The bounds of scattered text cost a tenth of the time, and would never let a reader skip anything.
-        bounded = [c.name for c in sample if c.dtype not in TEXT or c.name in repeating or _is_clustered(c)]
-        options = {
-            "use_dictionary": repeating,
-            "write_statistics": bounded,
-            "write_batch_size": min(8192, 1 + rows // 8),
-        }
-        # Views of text are written without a copy, but readers are told of the plain type, which they all know.
-        plain, views = sample.clear().to_arrow().schema, pl.CompatLevel.newest()
-        schema = sample.clear().to_arrow(compat_level=views).schema
-        with pq.ParquetWriter(destination, schema, compression="snappy", store_schema=False, **options) as writer:
-            writer.add_key_value_metadata({"ARROW:schema": b64encode(plain.serialize().to_pybytes())})
-            for group in frame.iter_slices(rows):
-                writer.write_table(group.to_arrow(compat_level=views))
+        write_flat(frame, destination)  # Polars would hash all text in search of a dictionary
 
     def write_all(self, frames: Iterable[pl.DataFrame], destination: Any, tokens: dict[int, str]) -> None:
-        groups = (group for frame in frames for group in list(frame.iter_slices(_row_group_rows(frame))) or [frame])
+        groups = (group for frame in frames for group in list(frame.iter_slices(row_group_rows(frame))) or [frame])
         tables = map(_as_table, groups)
         first = next(tables)
         with pq.ParquetWriter(destination, first.schema, compression="snappy") as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
             writer.add_key_value_metadata({_TOKENS: json.dumps(tokens)} if tokens else {})
+
+
+def write_flat(frame: pl.DataFrame, destination: Any, stored: pa.Schema | None = None) -> None:
+    """By pyarrow, which can be told the columns that are worth a dictionary. `stored` gives their ids and
+    nullability."""
+    rows = row_group_rows(frame)
+    sample = frame.gather_every(1 + frame.height // min(_SAMPLE_ROWS, 1 + rows // 4))
+    repeating = [column.name for column in sample if column.n_unique() < _REPEATING * len(column)]
+    # The bounds of scattered text cost a tenth of the time, and would never let a reader skip anything.
+    bounded = [c.name for c in sample if c.dtype not in TEXT or c.name in repeating or _is_clustered(c)]
+    options = {"use_dictionary": repeating, "write_statistics": bounded, "write_batch_size": min(8192, 1 + rows // 8)}
+    # Views of text are written without a copy, but readers are told of the plain type, which they all know.
+    plain, views = stored or sample.clear().to_arrow().schema, pl.CompatLevel.newest()
+    types = sample.clear().to_arrow(compat_level=views).schema.types
+    schema = pa.schema(field.with_type(kind) for field, kind in zip(plain, types, strict=True))
+    options |= {"compression": "snappy", "store_schema": False, "store_decimal_as_integer": bool(stored)}
+    with pq.ParquetWriter(destination, schema, **options) as writer:
+        writer.add_key_value_metadata({"ARROW:schema": b64encode(plain.serialize().to_pybytes())})
+        for group in frame.iter_slices(rows):
+            writer.write_table(pa.Table.from_arrays(group.to_arrow(compat_level=views).columns, schema=schema))
 
 
 def _is_passing(dtype: Any) -> bool:
@@ -146,7 +151,7 @@ def _as_table(frame: pl.DataFrame) -> Any:
     return frame.to_arrow() if types == frame.schema else frame.to_arrow().cast(empty(types).to_arrow().schema)
 
 
-def _row_group_rows(frame: pl.DataFrame) -> int:
+def row_group_rows(frame: pl.DataFrame) -> int:
     return min(_ROW_GROUP_ROWS, 1 + int(_ROW_GROUP_BYTES / max(Size.of(frame).width, 1)))
 
 
@@ -171,7 +176,7 @@ def _shared(columns: tuple[tuple[str, StoredColumn], ...]) -> tuple[dict[str, St
 
 
 @dataclass(frozen=True)
-class _Footer:
+class Footer:
     """It is kept `packed`: parsed, it takes a kilobyte for each column of each row group."""
 
     path: str
@@ -184,6 +189,10 @@ class _Footer:
 
     def suits_polars(self, names: Sequence[str]) -> bool:
         return bool(names) and not files.is_remote(self.path) and all(self.columns[name].suits_polars for name in names)
+
+    def arrow_schema(self) -> pa.Schema:
+        """With the fields' ids."""
+        return parsed(zlib.decompress(self.packed)).schema.to_arrow_schema()
 
     def groups(self) -> list[Any]:
         return row_groups(parsed(zlib.decompress(self.packed)))

@@ -67,13 +67,13 @@ def _opened(stream: pa.NativeFile, int96_unit: str = "ms", **options: Any) -> An
     try:
         return pq.ParquetFile(stream, **options)
     except pa.ArrowNotImplementedError:  # Polars' 128-bit integers
-        footer = _footer(stream).replace(_ARROW, _SET_ASIDE)
+        footer = footer_of(stream).replace(_ARROW, _SET_ASIDE)
     except pa.ArrowInvalid:  # Presto's maps, whose keys may be null, read as lists of their entries
-        footer = _MAP_ANNOTATION.sub(lambda found: b"\x06" + found[0][1:].replace(b"\x2c", b"\x3c"), _footer(stream))
+        footer = _MAP_ANNOTATION.sub(lambda found: b"\x06" + found[0][1:].replace(b"\x2c", b"\x3c"), footer_of(stream))
     return pq.ParquetFile(stream, metadata=pq.read_metadata(pa.BufferReader(footer)), **options)
 
 
-def _footer(stream: pa.NativeFile) -> bytes:
+def footer_of(stream: pa.NativeFile) -> bytes:
     tail = stream.read_at(8, max(stream.size() - 8, 0))
     length = min(int.from_bytes(tail[:4], "little") + 8 if tail[4:] == b"PAR1" else 8, stream.size())
     return bytes(stream.read_at(length, stream.size() - length))
@@ -103,7 +103,7 @@ def columns_in(path: str, *, is_ours: bool) -> tuple[bytes, Any, dict[str, Store
     with files.open_input(path) as stream:
         reader = _opened(stream, pre_buffer=True)
         metadata, schema, notes = reader.metadata, reader.schema_arrow, reader.metadata.metadata or {}
-        footer = b"PAR1" + _footer(stream)
+        footer = b"PAR1" + footer_of(stream)
         by_polars = pl.read_parquet_schema(footer) if _SET_ASIDE in notes else {}
         _check_footer(reader, stream)
     rows = sum(group.num_rows for group in row_groups(metadata))

@@ -1,4 +1,4 @@
-"""Makes an output's path on S3 show its latest commit, behind a barrier that makes other readers fail meanwhile."""
+"""Makes a remote output's path show its latest commit, behind a barrier that makes other readers fail meanwhile."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.storage import files, names, s3
+from cascade_dagster.storage import files, names, remote
 from cascade_dagster.storage.history import History, written_for
 from cascade_dagster.storage.manifests import Manifest, StoredFile
 
@@ -15,7 +15,8 @@ _MOST_ROUNDS = 50  # an install needs a further one for each rival commit that i
 
 
 def remove_barriers(history: History, last_version: float) -> None:
-    found = (path for path, _ in s3.listing(f"{history.path}/{names.BARRIER_PREFIX}", deep=False))
+    listed = remote.store_of(history.path).listing(f"{history.path}/{names.BARRIER_PREFIX}", deep=False)
+    found = (path for path, _ in listed)
     files.remove(*(path for path in found if (names.barrier_version(path) or last_version + 1) <= last_version))
 
 
@@ -44,7 +45,8 @@ def install(history: History) -> None:
 
 
 def _replaced_one_file(history: History, head: Manifest) -> bool:
-    before = history.manifest(head.previous) if head.previous and s3.head(history.path) else None
+    has_object = head.previous and remote.store_of(history.path).head(history.path)
+    before = history.manifest(head.previous) if head.previous and has_object else None
     return bool(before and before.is_single_file)
 
 
@@ -60,6 +62,6 @@ def _copy(sources: Sequence[str], destination: str, size: int) -> bool:
     """From the first source that still exists."""
     for source in sources:
         with suppress(FileNotFoundError):
-            s3.copy(source, destination, size)
+            remote.copy(source, destination, size)
             return True
     return False

@@ -1,0 +1,194 @@
+"""A connection, and what differs between the databases."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import polars as pl
+import pyarrow as pa
+
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, needing
+from cascade_dagster.frames import Schema
+from cascade_dagster.storage import files
+from cascade_dagster.storage.base import Snapshot, Workspace
+from cascade_dagster.storage.secrets import Secret, passwords_in, scrubbed, without_password
+
+_POSTGRES = re.compile(r"postgres(?:ql)?(?:\+\w+)?://")
+_SQLITE = "sqlite:///"
+
+
+class Uri(Secret[Any]):
+    @classmethod
+    def of(cls, given: Any) -> Uri:
+        if variable := getattr(given, "env_var_name", None):
+            return cls(given, f"${variable}")
+        if not isinstance(given, str) or not (_POSTGRES.match(given) or given.startswith(_SQLITE)):
+            raise CascadeError("uri must start with postgresql:// or sqlite:///, or be a dg.EnvVar that holds one")
+        return cls(given, without_password(given))
+
+    @property
+    def kind(self) -> str:
+        return "database" if self.shown.startswith("$") else "sqlite" if self.shown.startswith(_SQLITE) else "postgres"
+
+    def resolved(self) -> Uri:
+        return Uri.of(str(files.value_of(self.reveal())))
+
+    def connect(self, *, writes: bool = False, may_create: bool = False) -> Database:
+        uri = self.resolved()
+        if uri.kind == "sqlite":
+            with needing("sqlite", "an SQLite database"):
+                from cascade_dagster.storage.databases.sqlite import Sqlite
+            return Sqlite(uri, files.absolute(uri.reveal().removeprefix(_SQLITE)), writes, may_create)
+        with needing("postgres", "a PostgreSQL database"):
+            from cascade_dagster.storage.databases.postgres import Postgres
+        return Postgres(uri, _POSTGRES.sub("postgresql://", uri.reveal(), count=1), writes)
+
+
+def quoted(name: str) -> str:
+    if not name or "\0" in name:
+        raise CascadeError(f"{name!r} cannot be a name in a database")
+    return '"' + name.replace('"', '""') + '"'
+
+
+def listed(names: Iterable[str], prefix: str = "") -> str:
+    return ", ".join(prefix + quoted(name) for name in names)
+
+
+@dataclass(frozen=True)
+class StoredColumn:
+    """`declared` is its type in SQL. Without a `dtype`, it takes the new rows' own."""
+
+    declared: str
+    dtype: pl.DataType | None
+
+
+class Database(ABC):
+    """One transaction. Closing it without a commit undoes it."""
+
+    name: str
+    connection: Any
+    same: str
+    """The operator for equality under which two nulls are equal."""
+
+    def __init__(self, uri: Uri) -> None:
+        self.uri, self.name = uri, uri.shown.partition("?")[0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        with suppress(Exception):  # a lost connection has undone its transaction by itself
+            self.connection.close()
+
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        """Only the complaint's first line, without the value that it ends in: the rest quotes rows, or the query."""
+        from adbc_driver_manager import Error
+
+        try:
+            yield
+        except (Error, OSError, *LIBRARY_ERRORS) as error:
+            cause = re.sub(r"^\w+: |\[(?:libpq|SQLite)\] ", "", str(error).strip()).partition("\n")[0]
+            cause = re.sub(r': ".*|(?<=value )".*"', "", cause.rpartition("ERROR: ")[2].strip())
+            raise CascadeError(scrubbed(f"{self.name}: {cause}", passwords_in(self.uri.reveal()))) from None
+
+    def rows(self, sql: str, *values: object) -> list[tuple[Any, ...]]:
+        with self.asking(), self.connection.cursor() as cursor:
+            cursor.execute(sql, values or None)
+            return list(cursor.fetchall()) if cursor.description else []
+
+    def run(self, sql: str, *values: object) -> None:
+        with self.asking(), self.connection.cursor() as cursor:
+            cursor.execute(sql, values or None)
+
+    def commit(self) -> None:
+        with self.asking():
+            self.connection.commit()
+
+    def ingest(
+        self, table: Sequence[str], frames: Iterable[pl.DataFrame], schema: Schema, *, is_temporary: bool
+    ) -> None:
+        failures: list[BaseException] = []
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            try:
+                for frame in frames:
+                    yield from self.encoded(frame).to_batches()
+            except BaseException as error:  # the driver would keep only its text
+                failures.append(error)
+                raise
+
+        stream = pa.RecordBatchReader.from_batches(self.encoded(pl.DataFrame(schema=schema)).schema, batches())
+        place = {"temporary": True} if is_temporary else {"db_schema_name": table[0]} if len(table) > 1 else {}
+        try:
+            with self.asking(), self.connection.cursor() as cursor:
+                cursor.adbc_ingest(table[-1], stream, "append", **place)
+        finally:
+            if failures:
+                raise failures[0] from None
+
+    @abstractmethod
+    def snapshot(self, query: str, values: Sequence[str], split_by: str | None, workspace: Workspace) -> Snapshot:
+        """Of the query's rows, as they were at this transaction's first read. `values` are for `bound`."""
+
+    @abstractmethod
+    def bound(self, place: int) -> str:
+        """Stands in a snapshot's query for one of its values."""
+
+    @abstractmethod
+    def placeholder(self, place: int) -> str: ...
+
+    @abstractmethod
+    def parts_of(self, table: str) -> tuple[str, ...]:
+        """Its schema, if it has one, and its own name."""
+
+    @abstractmethod
+    def columns_of(self, table: Sequence[str]) -> Mapping[str, StoredColumn] | None:
+        """None if there is no such table."""
+
+    @abstractmethod
+    def declared(self, name: str, dtype: pl.DataType) -> str:
+        """The type of a new column. Raises if there is none."""
+
+    @abstractmethod
+    def encoded(self, frame: pl.DataFrame) -> pa.Table: ...
+
+    @abstractmethod
+    def lock(self, table: Sequence[str], *, keeps_writers_out: bool) -> None:
+        """Readers are never kept out."""
+
+    def lock_name(self, table: str) -> None:  # noqa: B027
+        """Against another run's making of a table."""
+
+    def found(self, table: Sequence[str]) -> Sequence[str]:
+        """With the schema in which the search path finds it."""
+        return table
+
+    @abstractmethod
+    def deleting(self, table: str, other: str, matches: str) -> str:
+        """The statement for the rows of the table, as `t`, that match one of the other's, as `n`."""
+
+    def takes_directly(self, column: StoredColumn) -> bool:
+        """Or else its values go through a temporary table, and are `converted`."""
+        return True
+
+    def converted(self, value: str, column: StoredColumn) -> str:
+        return value
+
+    def check_replaceable(self, table: Sequence[str]) -> None:  # noqa: B027
+        """Raises if deleting its rows would change another table."""
+
+    def prepare_join(self, temporary: str, keys: Sequence[str]) -> None:  # noqa: B027
+        """Before a temporary table is joined on these columns."""
+
+    def version(self) -> str:
+        return ""
+
+
+def in_sql(table: Sequence[str]) -> str:
+    return ".".join(map(quoted, table))

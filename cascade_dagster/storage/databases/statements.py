@@ -1,0 +1,184 @@
+"""The statements that change one table, within the caller's transaction. It is never dropped, so its grants, indexes
+and views stay, and its rows are deleted rather than truncated, so that readers see the old ones until the commit."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Batches, Schema
+from cascade_dagster.storage.base import DELETED, Destination, PartitionKey
+from cascade_dagster.storage.databases import partitions
+from cascade_dagster.storage.databases.base import Database, StoredColumn, in_sql, listed, quoted
+
+LEDGER = "cascade_writes_v1"
+"""Beside a table: the appends that Dagster may repeat, each with its number of rows."""
+_NEW, _FOUND = "cascade_new_rows", "cascade_found"
+
+
+@dataclass(frozen=True)
+class Writing:
+    database: Database
+    table: tuple[str, ...]
+
+    @property
+    def _name(self) -> str:
+        return in_sql(self.table)
+
+    @property
+    def _stored(self) -> Mapping[str, StoredColumn]:
+        return self.database.columns_of(self.table) or {}
+
+    def _declared(self, schema: Schema) -> list[str]:
+        return [f"{quoted(name)} {self.database.declared(name, dtype)}" for name, dtype in schema.items()]
+
+    def make_columns(self, schema: Schema) -> None:
+        if not (stored := self._stored):
+            self.database.run(f"CREATE TABLE {self._name} ({', '.join(self._declared(schema))})")
+            return
+        for column in self._declared({name: dtype for name, dtype in schema.items() if name not in stored}):
+            self.database.run(f"ALTER TABLE {self._name} ADD COLUMN {column}")
+
+    def within(
+        self, keys: Sequence[PartitionKey], column: str | None, placeholder: Callable[[int], str]
+    ) -> tuple[str, list[str]]:
+        """A test for the partitions' rows, and its values."""
+        values, stored = list[str](), self._stored
+        if (column := partitions.column_of(column, stored)) is None:
+            raise partitions.unknown_rows(self.table[-1])
+        own = stored[column]
+
+        def bind(value: pl.Series) -> str:
+            values.append(pl.Series(self.database.encoded(value.to_frame())[0]).cast(pl.String).item())
+            return self.database.converted(placeholder(len(values) - 1), own)
+
+        return " OR ".join(partitions.as_sql(each, column, own.dtype or pl.String(), bind) for each in keys), values
+
+    def count(self) -> int:
+        return int(self.database.rows(f"SELECT count(*) FROM {self._name}")[0][0])
+
+    def count_in(self, partition: PartitionKey, column: str | None) -> int:
+        test, values = self.within([partition], column, self.database.placeholder)
+        return int(self.database.rows(f"SELECT count(*) FROM {self._name} WHERE {test}", *values)[0][0])
+
+    def delete(self, partition: PartitionKey | None, column: str | None) -> None:
+        test, values = self.within([partition], column, self.database.placeholder) if partition else ("true", [])
+        self.database.run(f"DELETE FROM {self._name} WHERE {test}", *values)
+
+    def _in_temporary(self, frames: Batches, schema: Schema) -> dict[str, str]:
+        """Gives the SQL for each column's new value, in the table `n`."""
+        self.database.run(f"CREATE TEMP TABLE {_NEW} ({', '.join(self._declared(schema))})")
+        self.database.ingest([_NEW], frames, schema, is_temporary=True)
+        stored = self._stored
+        return {name: self.database.converted(f"n.{quoted(name)}", stored[name]) for name in schema if name != DELETED}
+
+    def _insert_new(self, values: Mapping[str, str], chosen: str = "") -> None:
+        rows = f"SELECT {', '.join(values.values())} FROM {_NEW} n {chosen}"
+        self.database.run(f"INSERT INTO {self._name} ({listed(values)}) {rows}")
+
+    def insert(self, frames: Batches, schema: Schema) -> None:
+        stored = self._stored
+        if all(self.database.takes_directly(stored[name]) for name in schema):
+            self.database.ingest(self.database.found(self.table), frames, schema, is_temporary=False)
+        else:
+            self._insert_new(self._in_temporary(frames, schema))
+
+    def merge(self, frames: Batches, schema: Schema, keys: Sequence[str]) -> None:
+        """Rows are updated in place, so that their other columns and the references to them stay."""
+        database, table, gone = self.database, self._name, f"n.{quoted(DELETED)}"
+        values = self._in_temporary(frames, schema)
+        database.prepare_join(_NEW, keys)
+        has_null = f"({' OR '.join(f'n.{quoted(key)} IS NULL' for key in keys)})"
+        cases = {"=": f"NOT {has_null}"}
+        if database.rows(f"SELECT 1 FROM {_NEW} n WHERE {has_null} LIMIT 1"):  # no index or hash serves these
+            cases[database.same] = has_null
+        updates = ", ".join(f"{quoted(name)} = {value}" for name, value in values.items() if name not in keys)
+        for equals, applies in cases.items():
+            matches = " AND ".join([applies, *(f"t.{quoted(key)} {equals} {values[key]}" for key in keys)])
+            # Of several stored rows with one key, one would be updated and the others stay. So all are removed.
+            removed = (
+                f"SELECT {listed(keys, 'n.')} FROM {table} t, {_NEW} n WHERE {matches} GROUP BY "
+                f"{listed([*keys, DELETED], 'n.')} HAVING count(*) > 1 OR {gone}"
+            )
+            database.run(f"CREATE TEMP TABLE cascade_removed AS {removed}")
+            if database.rows("SELECT 1 FROM cascade_removed LIMIT 1"):
+                database.run(database.deleting(table, "cascade_removed", matches))
+            database.run("DROP TABLE cascade_removed")
+            if updates:
+                database.run(f"UPDATE {table} AS t SET {updates} FROM {_NEW} n WHERE {matches}")
+            unmatched = (
+                f"LEFT JOIN (SELECT 1 AS {_FOUND}, {listed(keys)} FROM {table}) t ON {matches} WHERE {_FOUND} IS NULL"
+            )
+            self._insert_new(values, f"{unmatched} AND {applies} AND NOT {gone}")
+
+    @property
+    def _ledger(self) -> tuple[str, ...]:
+        return (*self.table[:-1], LEDGER)
+
+    def _id(self, to: Destination) -> str:
+        write = (to.sink, to.partition_key) if to.partition_key else (to.writer.run, to.writer.step)
+        return hashlib.sha256(repr(write).encode()).hexdigest()[:32]
+
+    def _noted(self, to: Destination) -> int | None:
+        """The rows of the write that this one repeats."""
+        if not self.database.columns_of(self._ledger):
+            return None
+        a, b, c = map(self.database.placeholder, range(3))
+        noted = f"SELECT row_count FROM {in_sql(self._ledger)} WHERE table_name = {a} AND id = {b} AND attempt <> {c}"
+        found = self.database.rows(noted, self.table[-1], self._id(to), _attempt(to))
+        return sum(rows for (rows,) in found) if found else None
+
+    def was_written(self, to: Destination) -> bool:
+        """By an earlier attempt of this run."""
+        return bool(to.writer.attempt) and to.partition_key is None and self._noted(to) is not None
+
+    def note(self, to: Destination, rows: int) -> None:
+        ledger, (a, b, c, d) = Writing(self.database, self._ledger), map(self.database.placeholder, range(4))
+        if not ledger._stored:
+            self.database.lock_name(LEDGER)
+        ledger.make_columns(
+            {"table_name": pl.String(), "id": pl.String(), "attempt": pl.String(), "row_count": pl.Int64()}
+        )
+        own = self.table[-1], self._id(to), _attempt(to)
+        self.database.run(f"DELETE FROM {ledger._name} WHERE table_name = {a} AND id = {b} AND attempt <> {c}", *own)
+        self.database.run(f"INSERT INTO {ledger._name} VALUES ({a}, {b}, {c}, {d})", *own, rows)
+
+    def append(
+        self, frames: Batches, schema: Schema, rows: int, to: Destination, column: str | None, *, is_new: bool
+    ) -> None:
+        """A repeat replaces the earlier rows if a partition's column finds just those. If not, it must have the
+        same."""
+        if not (to.writer.attempt or to.partition):
+            return self.insert(frames, schema)
+        earlier = None if is_new else self._noted(to)
+        can_find = to.partition and partitions.column_of(column, self._stored)
+        present = (
+            0 if not earlier else self.count_in(to.partition, column) if to.partition and can_find else self.count()
+        )
+        if can_find and present and present == earlier:
+            self.delete(to.partition, column)
+        elif present:
+            return self._check_same(frames, schema, rows, earlier)
+        self.insert(frames, schema)
+        self.note(to, rows)
+
+    def _check_same(self, frames: Batches, schema: Schema, rows: int, earlier: int | None) -> None:
+        values = self._in_temporary(frames, schema)
+        new, old = (
+            ", ".join(f"CAST({each} AS TEXT)" for each in own) for own in (values.values(), map(quoted, values))
+        )
+        absent = f"SELECT 1 FROM (SELECT {new} FROM {_NEW} n EXCEPT SELECT {old} FROM {self._name}) a LIMIT 1"
+        # A flow that leaves out the rows that the table has finds none the second time.
+        if rows and (rows != earlier or self.database.rows(absent)):
+            raise CascadeError(
+                f"this repeats an append of other rows to {self.table[-1]}, which cannot be told from the rest, so "
+                "nothing is written; start a new run, pass partition_by=, or use mode='merge'"
+            )
+
+
+def _attempt(to: Destination) -> str:
+    return hashlib.sha256(repr(to.writer).encode()).hexdigest()[:16]

@@ -1,0 +1,81 @@
+"""Which of a table's files belong to which partition and write. Their names say, since a log has no room for it."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import uuid
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import polars as pl
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.storage.lakes.base import DataFile, Table
+from cascade_dagster.storage.manifests import Writer
+
+_NAME = re.compile(r"cascade-(\w{16})-(\w{16})-(\w{8})-(\w{12})-\w{12}\.parquet")
+NOBODY = "0" * 16
+
+
+def tag(*parts: str) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def tag_of_run(writer: Writer) -> str:
+    return tag(writer.run, writer.step)
+
+
+class Names(NamedTuple):
+    """Tags: of the partition key; of the append that a repeat would replace; of the attempt; and of the transaction."""
+
+    partition: str
+    append: str
+    attempt: str
+    transaction: str
+
+    @classmethod
+    def of(cls, path: str) -> Names | None:
+        found = _NAME.fullmatch(path.rpartition("/")[2])
+        return found and cls(*found.groups())
+
+    @staticmethod
+    def attempt_of(writer: Writer) -> str:
+        return tag(writer.run, writer.step, writer.attempt)[:8]
+
+    def new(self) -> str:
+        return f"cascade-{'-'.join(self)}-{uuid.uuid4().hex[:12]}.parquet"
+
+
+def appended_earlier(table: Table, append: str, writer: Writer) -> list[DataFile]:
+    """By another attempt."""
+    attempt, named = Names.attempt_of(writer), ((file, Names.of(file.path)) for file in table.files)
+    return [file for file, names in named if names and names.append == append and names.attempt != attempt]
+
+
+def tagged(table: Table, key: str) -> list[DataFile]:
+    own = tag(key)
+    return [file for file in table.files if (names := Names.of(file.path)) and names.partition == own]
+
+
+def files_of_partitions(table: Table, keys: Collection[str], columns: Sequence[str] | None = None) -> list[DataFile]:
+    """Other programs' files have no tags. They are told apart by a partition column that holds the partition key.
+
+    That is one of the given columns, or else any in which a file has one of the keys.
+    """
+    tags, found = {tag(key) for key in keys}, []
+    named = {name for file in table.files for name in file.constants if table.schema[name] != pl.Binary}
+    texts = {name: table.constants(table.files, name).cast(pl.String).to_list() for name in named}
+    if columns is None:
+        columns = [name for name, values in texts.items() if not set(keys).isdisjoint(values)]
+    for place, file in enumerate(table.files):
+        if (names := Names.of(file.path)) and names.partition != NOBODY:
+            found += [file] * (names.partition in tags)
+        elif len(columns) == 1 and columns[0] in file.constants:
+            found += [file] * (texts[columns[0]][place] in keys)
+        else:
+            raise CascadeError(
+                f"{table.name} holds rows that belong to no known partition, such as those of {file.path}; partition "
+                "it by a column that holds the partition key, or use mode='replace_partitions' or mode='merge'"
+            )
+    return found

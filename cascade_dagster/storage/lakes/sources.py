@@ -1,0 +1,164 @@
+"""A Delta or Iceberg table as a source."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+
+import polars as pl
+
+from cascade_dagster.storage import files
+from cascade_dagster.storage.base import MayMatch, Reader, Snapshot, Source
+from cascade_dagster.storage.datasets import Dataset, FileSplit, Member, naming_errors
+from cascade_dagster.storage.files import Entry
+from cascade_dagster.storage.formats.base import Bounds
+from cascade_dagster.storage.found import Found, Listing, MissingError, listing_key
+from cascade_dagster.storage.lakes import owners
+from cascade_dagster.storage.lakes.base import DataFile, Lake, Table
+from cascade_dagster.storage.lakes.data_files import TableFiles
+from cascade_dagster.storage.listing import Tree
+from cascade_dagster.storage.manifests import Writer
+
+
+@dataclass(frozen=True)
+class LakeSource(Source):
+    """With `partition_keys`, only the rows that were written under those."""
+
+    paths: tuple[str, ...]
+    lake: Lake
+    version: int | None = None
+    partition_keys: tuple[str, ...] | None = None
+
+    def located(self, path: str) -> str:
+        return self.lake.located(path)
+
+    def listing(self, path: str, tree: Tree) -> list[tuple[Entry, str]]:
+        return _as_listing(self.lake.open(path, self.version))
+
+    def snapshot(self, reader: Reader) -> Snapshot:
+        name = self.located(reader.filled(self.paths[0]))
+        opened = cache(lambda version: self.lake.open(name, version))
+        if (version := self.version) is None:
+            listed = reader.once(self.key(name), lambda: Listing((), _as_listing(opened(None)))).plain
+            version = listed[0][0].size if listed else None
+        is_open = opened.cache_info().currsize
+        table: Table | None = opened(None if is_open else version)
+        if table and self.version is None and reader.writer.attempt:
+            table = self._before_earlier_attempts(table, reader.writer)
+        if table is None or table.version is None or version is None:
+            raise MissingError(f"there is no {self.lake.kind.title()} table {name}")
+        chosen, keys = table.files, self.partition_keys
+        if keys is not None:  # the version of a write has that write's files as it named them
+            chosen = owners.files_of_partitions(table, keys) if self.version is None else owners.tagged(table, keys[0])
+        repeated = {
+            each.path for each in owners.appended_earlier(table, owners.tag_of_run(reader.writer), reader.writer)
+        }
+        return LakeSnapshot.of(table, [each for each in chosen if each.path not in repeated])
+
+    def key(self, path: str) -> str:
+        return listing_key(f"{path} in {self.lake}")
+
+    def _before_earlier_attempts(self, table: Table, writer: Writer) -> Table | None:
+        """A retry reads what its first attempt read. What that appended is left out by its files' names."""
+        version = table.version
+        for previous, note in table.commits():
+            if not (note and writer.must_not_see(note.writer)) or note.tag == owners.tag_of_run(writer):
+                break
+            version = previous
+        return table if version == table.version else None if version is None else self.lake.open(table.name, version)
+
+
+def _as_listing(table: Table) -> list[tuple[Entry, str]]:
+    """One entry, whose size is the version."""
+    if table.version is None:
+        return []
+    return [(Entry(table.name, size=table.version, modified_ns=int(table.seconds * 1e9)), "version")]
+
+
+def _found(file: DataFile) -> Found:
+    entry, deleted = Entry(file.path, size=file.size), f"{len(file.deleted)} {zlib.crc32(file.deleted)}"
+    return Found(entry, file.path, file.path, doubt=f" {file.stamp} {file.rows} {file.live_rows} {deleted}")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LakeSnapshot(Snapshot):
+    """A file is opened only if the log cannot rule it out."""
+
+    table: Table
+    chosen: Mapping[str, DataFile]
+    _members: dict[str, Member] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: Table, chosen: Iterable[DataFile]) -> LakeSnapshot:
+        unreadable = {name: each.unreadable for name, each in table.columns.items() if each.unreadable}
+        unreadable |= table.refused
+        return cls(
+            schema=table.schema | dict.fromkeys(unreadable, pl.Null()),
+            name=table.name,
+            unreadable=unreadable,
+            partly_absent={},
+            may_grow=True,
+            table=table,
+            chosen={_found(file).identity: file for file in chosen},
+        )
+
+    @cached_property
+    def files(self) -> Mapping[str, int]:
+        return {identity: file.size for identity, file in self.chosen.items()}
+
+    @property
+    def reading(self) -> object:
+        return self.table.fields
+
+    def only(self, identities: Collection[str]) -> LakeSnapshot:
+        return replace(self, chosen={name: file for name, file in self.chosen.items() if name in identities})
+
+    def numbered(self, column: str) -> Snapshot:
+        return self._dataset(self.chosen.values()).numbered(column)
+
+    def _dataset(self, chosen: Iterable[DataFile]) -> Dataset:
+        by_path = {file.path: file for file in chosen}
+        format = TableFiles(self.table.fields, self.schema, by_path)
+
+        def member(file: DataFile) -> Member:
+            with naming_errors(found := _found(file)):
+                inspected = format.inspect(found.entry, None)
+            lacking = (name for name in file.constants if name not in inspected.columns)
+            return Member(found, format, inspected, pl.DataFrame([self.table.constants([file], n) for n in lacking]))
+
+        new = [file for path, file in by_path.items() if path not in self._members]
+        made = files.in_parallel(member, new) if new and files.is_remote(new[0].path) else map(member, new)
+        self._members.update(zip((file.path for file in new), made, strict=True))
+        members = tuple(self._members[path] for path in by_path)
+        return Dataset(
+            schema=self.schema, name=self.name, unreadable=self.unreadable, partly_absent={}, members=members
+        )
+
+    def _possible(self, columns: Sequence[str], may_match: MayMatch) -> list[DataFile]:
+        every, known = self.table.files, []
+        constant = [name for name in columns if all(name in file.constants for file in every)]
+        values = pl.DataFrame([self.table.constants(every, name) for name in constant])
+        for name in columns:
+            if ends := (values[name], values[name]) if name in constant else self.table.bounds(name):
+                known.append(pl.DataFrame(dict(zip(("low", "high"), ends, strict=True))).to_struct(name))
+        passes = may_match(pl.DataFrame(known), "bounds") if known else pl.repeat(True, len(every), eager=True)
+        passes &= may_match(values, "folder") if constant else True
+        possible = {file.path for file, is_possible in zip(every, passes, strict=True) if is_possible}
+        return [file for file in self.chosen.values() if file.path in possible]
+
+    def splits(
+        self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
+    ) -> tuple[list[FileSplit], int]:
+        every = list(self.chosen.values())
+        possible = self._possible(columns, may_match) if may_match and every else every
+        splits, skipped = self._dataset(possible).splits(columns, split_bytes, may_match)
+        skipped += sum(file.rows or 0 for file in every) - sum(file.rows or 0 for file in possible)
+        return [replace(split, file_identity=split.file.identity) for split in splits], skipped
+
+    def bounds(self, splits: Sequence[FileSplit], column: str) -> Sequence[Bounds | None]:
+        return self._dataset(self.chosen[split.file_identity] for split in splits).bounds(splits, column)
+
+    def paths(self) -> Sequence[str]:
+        return [file.path for file in list(self.chosen.values())[:1]]

@@ -1,0 +1,88 @@
+"""Writes rows as a table's data files. They lie in its folder, and count for nothing until a commit lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Schema, hidden, is_flat
+from cascade_dagster.storage import files, folders
+from cascade_dagster.storage.base import Summary
+from cascade_dagster.storage.formats.parquet import row_group_rows, write_flat
+from cascade_dagster.storage.formats.parquet_columns import footer_of
+from cascade_dagster.storage.lakes.base import Layout, Written
+from cascade_dagster.storage.lakes.owners import Names
+from cascade_dagster.widening import in_schema
+
+_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+@dataclass(frozen=True)
+class LakeWriter:
+    layout: Layout
+    schema: Schema
+    names: Names
+    is_serial = False
+
+    @property
+    def recipe(self) -> object:
+        layout = self.layout
+        return layout.folder, layout.schema.serialize().to_pybytes(), [each[:2] for each in layout.partition_by]
+
+    def set_aside(self, records: Sequence[Any], folder: str, *, may_copy: bool) -> None:
+        return None
+
+    def taken_back(self, records: Sequence[Any]) -> None:
+        return None
+
+    def write(self, frames: Iterable[pl.DataFrame], summarize: Callable[[pl.DataFrame], Summary]) -> list[Written]:
+        parts = (part for frame in frames if frame.height for part in self._divided(self._checked(frame)))
+        return [self._write(rows, partition, summarize(rows).row_hash) for partition, rows in parts]
+
+    def _checked(self, frame: pl.DataFrame) -> pl.DataFrame:
+        rows = in_schema(frame, self.schema)
+        for each in self.layout.schema:
+            if not each.nullable and rows[each.name].has_nulls():
+                raise CascadeError(f"the table allows no null in column {each.name!r}, and a new row has one")
+        return rows
+
+    def _divided(self, rows: pl.DataFrame) -> Iterator[tuple[tuple[Any, ...], pl.DataFrame]]:
+        values = []
+        for place, (_, column, transform) in enumerate(self.layout.partition_by):
+            own = rows[column]
+            if transform:
+                own = pl.Series(transform(own.to_arrow().cast(self.layout.schema.field(column).type)))
+            values.append(own.alias(hidden(place)))
+        names = [each.name for each in values]
+        return iter(
+            rows.hstack(values).partition_by(names, as_dict=True, include_key=False).items() if names else [((), rows)]
+        )
+
+    def _write(self, rows: pl.DataFrame, partition: tuple[Any, ...], row_hash: int | None) -> Written:
+        texts = (None if each is None else str(each)[:60] for each in partition)
+        labels = dict(zip((each.name for each in self.layout.partition_by), texts, strict=True))
+        folder = f"{self.layout.folder}/{folders.plain_folder_for(labels)}"
+        stored, path = (
+            pa.schema(f for f in self.layout.schema if f.name not in self.layout.omitted),
+            folder + self.names.new(),
+        )
+        rows = rows.select(stored.names)
+        files.make_folder(folder)
+        with files.written_through(path) as destination:
+            pairs = zip(rows.clear().to_arrow().schema.types, stored.types, strict=True)
+            if is_flat(rows.schema) and all(own == kind or kind in _TEXT for own, kind in pairs):
+                write_flat(rows, destination, stored)
+            else:
+                options = {"compression": "snappy", "store_decimal_as_integer": True}
+                with pq.ParquetWriter(destination, stored, **options) as writer:
+                    for group in rows.iter_slices(row_group_rows(rows)):
+                        writer.write_table(group.to_arrow().cast(stored))
+        files.start_sync(path)
+        with files.open_input(path) as stream:
+            return Written(path, stream.size(), rows.height, partition, row_hash, b"PAR1" + footer_of(stream))

@@ -1,0 +1,161 @@
+"""PostgreSQL, against its own answers."""
+
+import datetime as dt
+import logging
+from decimal import Decimal
+from urllib.parse import quote
+
+import dagster as dg
+import polars as pl
+import pytest
+import table_kit
+from adbc_driver_postgresql import dbapi
+from dagster_kit import DAY, DAYS, QUIET
+from oracle import bag, table
+from table_laws import *  # noqa: F403
+from test_tables import TYPED, test_appends_side_by_side_all_land  # noqa: F401
+
+import cascade_dagster as cd
+from benchmarks.postgres_server import PASSWORD
+
+pytestmark = pytest.mark.servers
+
+
+class Postgres(table_kit.Sqlite):
+    def __init__(self, uri):
+        self.uri = uri
+        self.run("drop schema public cascade; create schema public")
+
+    def run(self, script):
+        for statement in script.split(";"):
+            self.query(statement)
+
+    def query(self, sql):
+        with dbapi.connect(self.uri, autocommit=True) as connection, connection.cursor() as cursor:
+            cursor.execute(sql)
+            return cursor.fetchall() if cursor.description else []
+
+    def columns(self):
+        return [
+            name
+            for (name,) in self.query(
+                "select attname::text from pg_attribute where attrelid = 't'::regclass and attnum > 0"
+            )
+        ]
+
+
+@pytest.fixture
+def target(postgres_uri):
+    return Postgres(postgres_uri)
+
+
+def test_our_types_survive(run, target):
+    rows = TYPED.with_columns(
+        wait=dt.timedelta(days=-40, microseconds=1), time=dt.time(1, 2, 3, 4), tiny=pl.lit(1, pl.Int8)
+    )
+    rows = rows.with_columns(pl.concat_list(name).alias(f'{name}"s') for name in rows.columns)
+    result = run(cd.from_table(rows).write_database('a"; --', uri=target.uri))
+    assert bag(result) == bag(rows.to_arrow())
+    assert pl.DataFrame(result.table("out")).schema["cents"] == pl.Decimal(5, 2)
+    with pytest.raises(cd.CascadeError, match="json_encode"):
+        run(target.sink(table(s=[{"a": 1}])))
+
+
+@pytest.mark.parametrize("mode", ["append", "merge"])
+def test_its_types_survive(run, target, mode):
+    target.run(
+        """create type mood as enum ('ok');
+        create table t (u uuid, j json, b jsonb, us uuid[], n numeric, ns numeric(5, 1)[], m mood, ms mood[], v varchar(3),
+            vs varchar(3)[], c char(3), ip inet, cash money, r real, span int4range, i interval, bits bit(3));
+        create table source (like t);
+        insert into source values (gen_random_uuid(), '{"a":  1}', '[1]', array[gen_random_uuid()], 1.23456789012345678901,
+            '{1.5, null}', 'ok', '{ok}', 'abc', '{a}', 'ab', '10.0.0.1/8', 1.25, 0.1, '[1,3)', '26 hours', b'101');
+        insert into source default values"""
+    )
+    run(target.sink(cd.read_database("source", uri=target.uri), mode, on="u" if mode == "merge" else None))
+    assert bag(target.query("select t::text from t")) == bag(target.query("select source::text from source"))
+    with pytest.raises(cd.CascadeError, match="too long"):
+        run(target.sink(table(u=[None], v=["abcd"]), "append"))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "'infinity'::date",
+        "array['-infinity'::timestamptz]",
+        "'NaN'::numeric",
+        "'1 month'::interval",
+        "array[[1], [2]]",
+        "1e40",
+    ],
+)
+def test_a_value_that_would_change_is_refused(run, target, value):
+    with pytest.raises(cd.CascadeError, match="column 'x' holds"):
+        run(cd.read_database(f"select {value} as x", uri=target.uri))
+
+
+@pytest.mark.parametrize("split_by", ["k", "at"])
+def test_ranges_and_filters_see_one_snapshot(run, target, split_by):
+    target.run(
+        """create table t as select nullif(k, 50) as k, '2025-01-01'::timestamptz + k * interval '1 hour' as at,
+        'it''s ' || k % 3 as s, k / 10.0 as n from generate_series(1, 100) k"""
+    )
+    whole, rows = (
+        pl.DataFrame(run(target.read()).table("out")),
+        cd.read_database("from_t", uri=target.uri, split_by=split_by),
+    )
+    target.run("create view from_t as select * from t")
+    tests = [pl.col("k").is_in([3, 99]), pl.col("s") == "it's 1", pl.col("n") >= 9, pl.col("k").is_between(40, 60)]
+    for test in (*tests, pl.col("at") <= dt.datetime(2025, 1, 2, tzinfo=dt.UTC)):
+        result = run(rows.filter(test), workers=3)
+        assert bag(result) == bag(whole.filter(test).to_arrow()) and result.metrics.source_rows == len(bag(result))
+    meddling = table(x=[1]).filter(lambda x: not target.query("delete from t"))
+    assert bag(run(rows.join(meddling, how="cross").drop("x"), workers=0)) == bag(whole.to_arrow())
+
+
+def test_replace_keeps_what_depends_on_the_table(run, target):
+    target.run(
+        """create table t (id serial primary key, k bigint unique); create view w as select k from t;
+        grant select on t to pg_monitor; insert into t (k) values (1)"""
+    )
+    run(target.sink(table(k=[2, 3])))
+    with pytest.raises(cd.CascadeError, match="unique constraint") as caught:
+        run(target.sink(table(k=[123456, 123456])))
+    assert "123456" not in str(caught.value) and target.query("select * from w") == [(2,), (3,)]
+    assert target.query("select has_table_privilege('pg_monitor', 't', 'select')") == [(True,)]
+    target.run("create table child (k bigint references t (k) on delete cascade); insert into child values (2)")
+    with pytest.raises(cd.CascadeError, match="foreign key"):
+        run(target.sink(table(k=[2])))
+    run(target.sink(table(k=[2, 4]), "merge", on="k"))
+    assert target.query("select * from child") == [(2,)]
+
+
+def test_a_column_says_which_rows_are_a_partitions(materialize, target):
+    target.run(
+        "create table t (at timestamptz, v numeric); insert into t values ('2025-01-01 23:00Z', 1), ('2025-01-02 00:00Z', 2)"
+    )
+    rows = table(v=[Decimal("3.5")]).with_columns(at=dt.datetime(2025, 1, 1, 5, tzinfo=dt.UTC))
+    assets = cd.flow_assets(cd.Flow("f", {"out": target.sink(rows, partition_by="at")}), partitions_def=DAYS)
+    materialize(assets, partition_key=DAY[0], run_config=QUIET)
+    with pytest.raises(cd.CascadeError, match="outside the partition"):
+        materialize(assets, partition_key=DAY[1], run_config=QUIET)
+    assert target.query("select v::text from t order by v") == [("2",), ("3.5",)]
+
+
+def test_the_password_is_nowhere(materialize, run, target, tmp_path, monkeypatch, caplog):
+    def assets(uri):
+        copied = cd.read_database("select 1 as k", uri=uri).checkpoint("c").write_database("t", uri=uri)
+        return cd.flow_assets(cd.Flow("f", {"out": copied}))
+
+    secret = quote(PASSWORD, safe="")
+    monkeypatch.setenv("ORDERS", target.uri)
+    with caplog.at_level(logging.DEBUG):
+        seen = [str(materialize(assets(uri)).all_events) for uri in (target.uri, dg.EnvVar("ORDERS"))]
+    wrong = [target.uri.replace(secret, each) for each in (f"{secret}x", PASSWORD, "s3cret%zz")]
+    for uri in (*wrong, target.uri.replace("/postgres", "/absent"), f"{target.uri}?odd=1"):
+        with pytest.raises(cd.CascadeError) as caught:
+            run(cd.read_database("t", uri=uri))
+        seen.append(str(caught.getrepr(style="native")))
+    seen += [caplog.text, *(str(path.read_bytes()) for path in tmp_path.rglob("*") if path.is_file())]
+    assert not [each for each in seen if "s3cret" in each]
+    assert assets(target.uri).code_versions_by_key == assets(wrong[0]).code_versions_by_key
