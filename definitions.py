@@ -4,6 +4,7 @@ import dagster as dg
 
 import cascade_dagster as cd
 from assets import OUT
+from assets.clickstream import clickstream_assets, event_files
 from assets.customers import customer_assets, shop_database
 from assets.daily import daily_assets, daily_files
 from assets.flights import flight_files, flights_assets
@@ -30,6 +31,8 @@ defs = dg.Definitions(
         tfidf_assets,
         review_files,
         review_assets,
+        event_files,
+        clickstream_assets,
         shop_database,
         customer_assets,
         daily_files,

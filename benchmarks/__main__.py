@@ -13,6 +13,7 @@ from statistics import geometric_mean, mean
 import psutil
 
 from benchmarks import data
+from benchmarks.analytics import ANALYTICS, ON_ONE_KEY
 from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.measure import job, measure
 from benchmarks.one_run import WORKLOADS, workload_named
@@ -78,6 +79,10 @@ def joins(options: argparse.Namespace) -> Rows:
     return _beside_peers(list(JOINS), options)
 
 
+def analytics(options: argparse.Namespace) -> Rows:
+    return _beside_peers(list(ANALYTICS), options)
+
+
 def _both_limited(names: Sequence[str], options: argparse.Namespace, memory: str, rows: int) -> Rows:
     """Fails if we are over the budget."""
     yield ["workload", f"cascade, {memory}", f"duckdb, {memory}", "our time over theirs"]
@@ -99,6 +104,10 @@ def everyday_limited(options: argparse.Namespace) -> Rows:
 
 def joins_limited(options: argparse.Namespace) -> Rows:
     return _both_limited([*JOINS, "bigjoin"], options, options.memory, options.rows)
+
+
+def analytics_limited(options: argparse.Namespace) -> Rows:
+    return _both_limited(list(ANALYTICS), options, options.memory, options.rows)
 
 
 def tpch_limited(options: argparse.Namespace) -> Rows:
@@ -139,8 +148,8 @@ def budget(options: argparse.Namespace) -> Rows:
         ),
         [],
     )
-    for name in _chosen([*RELATIONAL, *PYTHON, *SKEW, *STRESS, *EVERYDAY, *SHAPES], options):
-        memory = f"{MEMORY_MB}MB" if name in SHAPES else options.memory
+    for name in _chosen([*RELATIONAL, *PYTHON, *SKEW, *STRESS, *EVERYDAY, *SHAPES, *ON_ONE_KEY], options):
+        memory = f"{MEMORY_MB}MB" if name in SHAPES | ON_ONE_KEY else options.memory
         (ours,) = measure([job("cascade", name, options.rows, options.seed, memory=memory)], options.repeats)
         sizes = (round(ours.figures[figure] / 1e6) for figure in ("shuffle_bytes", "spill_bytes"))
         used = round(ours.peak_mb - idle[name in PYTHON].peak_mb)
@@ -190,7 +199,7 @@ SUITES = {
     each.__name__: each
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
-        *(reruns, tables, text, python, budget, techniques, parts, random, ray, scale),
+        *(analytics, analytics_limited, reruns, tables, text, python, budget, techniques, parts, random, ray, scale),
     )
 }
 

@@ -72,9 +72,29 @@ def _tables(rows: int) -> dict[str, Callable[[np.random.Generator], pl.LazyFrame
         texts = {f"id{place + 3}": _label(pl.col(f"id{place}"), 1) for place in range(1, len(sizes) + 1)}
         return frame.with_columns(**texts, **{value: (rng.random(count) * 100).round(6)})
 
+    def clicks(rng: np.random.Generator, hot_share: int) -> pl.LazyFrame:
+        is_hot = pl.col("coin") < hot_share
+        return drawn(rng, rows // 100, site=1000, address=2**32, coin=100).select(
+            user=pl.when(is_hot).then(7).otherwise(number),
+            site=pl.when(is_hot).then(7).otherwise("site"),
+            ts=rng.permutation(rows) * 5,
+            address="address",
+            value=rng.lognormal(size=rows).round(4),
+        )
+
+    def networks(rng: np.random.Generator) -> pl.LazyFrame:
+        """Ranges that do not overlap, and hold nine addresses in ten."""
+        edges = np.unique(rng.integers(2**32, size=rows // 100))
+        frame = pl.DataFrame({"low": edges[:-1], "high": edges[:-1] + np.diff(edges) * 9 // 10})
+        return frame.sample(fraction=1, shuffle=True, seed=0).lazy().with_columns(name=_text(pl.col("low"), 10))
+
     small, medium = max(10, rows // 10**6), max(10, rows // 1000)
     return {
         "measures": measures,
+        "clicks": lambda rng: clicks(rng, 0),
+        "hot_clicks": lambda rng: clicks(rng, 90),
+        "offers": lambda rng: clicks(rng, 0).head(rows // 10).select("user", ts=pl.col("ts") + 1, price="value"),
+        "networks": networks,
         "labels": lambda rng: pl.LazyFrame({"n": rng.permutation(200_000) + 1}).select(
             id3=_label(number, 10), label=_text(number, 12)
         ),

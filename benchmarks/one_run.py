@@ -13,6 +13,7 @@ from typing import Any
 
 import cascade_dagster as cd
 from benchmarks import offline_ray
+from benchmarks.analytics import ANALYTICS, ON_ONE_KEY
 from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.random_flows import drawn
 from benchmarks.shapes import SHAPES
@@ -30,6 +31,8 @@ WORKLOADS = {
     **TEXT,
     **SHAPES,
     **EVERYDAY,
+    **ANALYTICS,
+    **ON_ONE_KEY,
     **JOINS,
     **SPARSE,
     **RERUNS,

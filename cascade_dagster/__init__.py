@@ -4,6 +4,7 @@ import importlib
 import inspect
 import typing
 
+from cascade_dagster.driver import looks as _looks  # noqa: F401
 from cascade_dagster.driver.engine import Engine as Engine, Result as Result
 from cascade_dagster.errors import CascadeError as CascadeError
 from cascade_dagster.frames import Object as Object
@@ -12,6 +13,7 @@ from cascade_dagster.logical.aggregations.custom import Aggregator as Aggregator
 from cascade_dagster.logical.aggregations.extremes import max as max, min as min, top_k as top_k
 from cascade_dagster.logical.aggregations.moments import std as std
 from cascade_dagster.logical.aggregations.ordered import collect as collect, first as first, last as last
+from cascade_dagster.logical.aggregations.quantiles import median as median, quantile as quantile
 from cascade_dagster.logical.aggregations.sums import mean as mean, sum as sum
 from cascade_dagster.logical.nodes import Trap as Trap
 from cascade_dagster.objects.tokens import Codec as Codec, TokenRegistry as TokenRegistry

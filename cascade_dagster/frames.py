@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from difflib import get_close_matches
 from itertools import pairwise, starmap
 from typing import Any
 
@@ -85,6 +87,11 @@ def hidden(name: object) -> str:
     return f"__cascade_{name}"
 
 
+def shown(name: str) -> str:
+    """A column's name for users. One that the engine computed for a stage goes by its expression."""
+    return re.sub(rf"^{hidden('')}(?:[0-9a-f]{{8}} )?", "", name)
+
+
 def as_schema(declared: Mapping[str, Any]) -> Schema:
     """Polars types for a user's mapping of names to Polars or Python types."""
     if not isinstance(declared, Mapping):
@@ -116,7 +123,12 @@ def check_schema(schema: Schema) -> None:
 def require_columns(schema: Schema, names: Iterable[str]) -> None:
     for name in names:
         if name not in schema:
-            raise CascadeError(f"there is no column {name!r}; the columns are {list(schema)}")
+            own = [each for each in schema if shown(each) == each]
+            alike = {each.lower(): each for each in own}
+            nearest = "".join(
+                f" (did you mean {alike[each]!r}?)" for each in get_close_matches(str(name).lower(), alike, 1)
+            )
+            raise CascadeError(f"there is no column {name!r}{nearest}; the columns are {own}")
 
 
 def joined_schema(*schemas: Schema) -> Schema:

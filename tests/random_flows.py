@@ -59,6 +59,7 @@ LEAST_SIZES = [
     ("physical.builder", "_ONE_TASK_BYTES"),
     ("operators.joins", "_MOST_LISTED"),
 ]
+_SO_FAR, _TO_COME = ("unbounded preceding", "current row"), ("current row", "unbounded following")
 DUCKDB = connect()  # each flow gets a cursor, with temporary tables of its own
 
 
@@ -302,6 +303,97 @@ class Drawn:
                 )
             return self.made(table.pipe.group_by(keys, sort_by=order).with_columns(**exprs), query, kinds, keys)
 
+    def windows(self, name, over, ordered):
+        """Each with its SQL and its kind. `over` and `ordered` are the frame without and with its order."""
+        x, rows = pl.col(name).cast(pl.Int64), self.random.choice([1, 2, 5])
+        so_far, to_come = (f"({ordered} rows between {a} and {b})" for a, b in (_SO_FAR, _TO_COME))
+        by_value = f"({over} order by {name} nulls last"
+
+        def unless_null(text):
+            return f"case when {name} is not null then {text} end"
+
+        return [
+            (x.shift(-rows), f"lead({name}, {rows}) over ({ordered})", "int"),
+            (x.diff().abs(), f"abs({name} - lag({name}) over ({ordered}))", "int"),
+            (x.cum_sum(), unless_null(f"sum({name}) over {so_far}::bigint"), "int"),
+            (x.cum_max(reverse=True), unless_null(f"max({name}) over {to_come}"), "int"),
+            (x.cum_count(), f"count({name}) over {so_far}", "int"),
+            (x.forward_fill(), f"last({name} ignore nulls) over {so_far}", "int"),
+            (x.backward_fill(), f"first({name} ignore nulls) over {to_come}", "int"),
+            (x.rank("min"), unless_null(f"rank() over {by_value})"), "int"),
+            (x.rank("dense"), unless_null(f"dense_rank() over {by_value})"), "int"),
+            (
+                x.rolling_sum(rows + 1, min_samples=1),
+                f"sum({name}) over ({ordered} rows {rows} preceding)::bigint",
+                "int",
+            ),
+            (
+                x.fill_null(0).rolling_sum_by(x.fill_null(0), f"{rows}i"),
+                f"sum(coalesce({name}, 0)) over ({over} order by coalesce({name}, 0) range {rows - 1} preceding)::bigint",
+                "int",
+            ),
+            (x.max() - x + pl.len(), f"max({name}) over ({over}) - {name} + count(*) over ({over})", "int"),
+            (x.first(), f"first({name}) over ({ordered})", "int"),
+            (x.n_unique(), f"count(distinct coalesce({name}, -1)) over ({over})", "int"),
+            (x > x.median(), f"{name} > median({name}) over ({over})", "bool"),
+        ]
+
+    def stage_over(self, table):
+        keys, name = self.keys(table) if self.chance(0.8) else [], self.column(table, "int")
+        if not name or not all(kind in FLAT for kind in table.kinds.values()):
+            return None
+        order, down, last = self.random.sample(list(table.kinds), len(table.kinds)), self.chance(0.3), self.chance(0.3)
+        over = f"partition by {listed(keys)}" if keys else ""
+        text = ", ".join(f"{each} {'desc' if down else 'asc'} nulls {'last' if last else 'first'}" for each in order)
+        drawn = {
+            self.fresh(): each for each in self.random.sample(self.windows(name, over, f"{over} order by {text}"), 3)
+        }
+        exprs = {
+            new: each[0].over(keys or None, order_by=order, descending=down, nulls_last=last)
+            for new, each in drawn.items()
+        }
+        if self.chance(0.3):
+            new = self.random.choice(list(drawn))
+            query = f"from {table.name} qualify ({drawn[new][1]})::bigint % 2 = 1"
+            return self.made(table.pipe.filter(exprs[new].cast(pl.Int64) % 2 == 1), query, table.kinds, keys)
+        query = f"select *, {listed(f'{each[1]} as {new}' for new, each in drawn.items())} from {table.name}"
+        kinds = table.kinds | {new: each[2] for new, each in drawn.items()}
+        return self.made(table.pipe.with_columns(**exprs), query, kinds, keys)
+
+    def stage_computed_key(self, table):
+        if name := self.column(table, "int"):
+            key, total, x = self.fresh(), self.fresh(), pl.col(name).cast(pl.Int64)
+            pipe = table.pipe.group_by((x % 3).alias(key)).aggregate(**{total: cd.max(x * 2)})
+            query = f"select {name} % 3 as {key}, max({name} * 2) as {total} from {table.name} group by all"
+            return self.made(pipe, query, {key: "int", total: "int"}, [key])
+
+    def stage_pivot(self, table):
+        keys, name = self.keys(table), self.column(table, "int")
+        if not name or name in keys:
+            return None
+        found = [value for (value,) in self.db.sql(f"select distinct {name} from {table.name}").fetchall()]
+        given = self.random.sample(KINDS["int"][0], 2) if self.chance(0.5) or len(found) > 6 else None
+        names = {value: self.fresh() for value in given or sorted(found, key=lambda v: (v is None, v))}
+        pipe = table.pipe.group_by(keys).pivot(name, cd.count(), given)
+        pipe = pipe.rename({"null" if value is None else str(value): new for value, new in names.items()})
+        cells = (
+            f"count(*) filter (where {name} is not distinct from {'null' if value is None else value}) as {new}"
+            for value, new in names.items()
+        )
+        kinds = {key: table.kinds[key] for key in keys} | dict.fromkeys(names.values(), "int")
+        return self.made(pipe, f"select {listed([*keys, *cells])} from {table.name} group by all", kinds, keys)
+
+    def stage_unpivot(self, table):
+        if on := [name for name, kind in table.kinds.items() if kind == "int"][:2]:
+            index, variable, value = [name for name in table.kinds if name not in on], self.fresh(), self.fresh()
+            pipe = table.pipe.with_columns(pl.col(on).cast(pl.Int64))
+            pipe = pipe.unpivot(on, index, variable_name=variable, value_name=value)
+            parts = (
+                f"select {listed([*index, f'{n!r} as {variable}', f'{n} as {value}'])} from {table.name}" for n in on
+            )
+            kinds = {name: table.kinds[name] for name in index} | {variable: "text", value: "int"}
+            return self.made(pipe, " union all ".join(parts), kinds, table.keys)
+
     def aggregator(self, table, order):
         name = self.column(table)
         kind, given = table.kinds[name], f"filter (where {name} is not null)"
@@ -344,6 +436,8 @@ class Drawn:
                 f"coalesce(bool_or({name} > 2), false) or count({other}) < count(*)",
                 "bool",
             ),
+            (cd.quantile(x, 0.3), f"quantile_cont({name}, 0.3)", "other"),
+            (x.filter(y > 1).median(), f"median({name}) filter (where {other} > 1)", "other"),
             (x.mean() + y.var(), f"avg({name}) + var_samp({other})", "other"),
             (pl.cov(x, y) + 0.123, f"covar_samp({name}, {other}) + 0.123", "other"),
             (pl.corr(x, y).fill_nan(None) + 2, f"nullif(corr({name}, {other}), 'nan') + 2", "other"),
@@ -402,8 +496,7 @@ class Drawn:
         strategy = self.random.choice(["auto", "auto", "cogroup", "cogroup", "hash", "bloom"])
         pipe = table.pipe.join(other.pipe, how=how, nulls_equal=nulls_equal, strategy=strategy, **options)
         if how in ("semi", "anti"):
-            query = f"from {table.name} a where {'not' * (how == 'anti')} exists (from {other.name} b where {on})"
-            return self.made(pipe, query, table.kinds, keys)
+            return self.joined_on(replace(table, keys=keys), other, pipe, how, on)
         own = [
             f"coalesce(a.{name}, b.{name}) as {name}" if name in other.kinds else f"a.{name}" for name in table.kinds
         ]
@@ -416,6 +509,54 @@ class Drawn:
                 pipe.filter(pl.col(name).is_null()), f"from {joined.name} where {name} is null", joined.kinds, keys
             )
         return joined
+
+    def joined_on(self, table, other, pipe, how, on):
+        if how in ("semi", "anti"):
+            query = f"from {table.name} a where {'not' * (how == 'anti')} exists (from {other.name} b where {on})"
+            return self.made(pipe, query, table.kinds, table.keys)
+        query = f"from {table.name} a {how} join {other.name} b on {on}"
+        return self.made(pipe, query, table.kinds | other.kinds, table.keys)
+
+    def stage_range_join(self, table):
+        if not (name := self.column(table, "int", "float", "date", "time", "decimal")):
+            return None
+        kind, how = table.kinds[name], self.random.choice(["inner", "left", "semi", "anti"])
+        start, end, until = self.fresh(), self.fresh(), self.column(table, kind)
+        other = self.source({start: kind, end: kind})
+        x, y, low, high = (pl.col(n).cast(pl.Int64) if kind == "int" else pl.col(n) for n in (name, until, start, end))
+        where, on = self.random.choice(
+            [
+                (x.is_between(low, high), f"{name} between {start} and {end}"),
+                ((x >= low) & (high > x), f"{name} >= {start} and {end} > {name}"),
+                ((x <= high) & (y >= low), f"{name} <= {end} and {until} >= {start}"),
+                (low.is_between(x, y) & (low != high), f"{start} between {name} and {until} and {start} <> {end}"),
+                (x < low, f"{name} < {start}"),
+            ]
+        )
+        return self.joined_on(table, other, table.pipe.join(other.pipe, where=where, how=how), how, on)
+
+    def stage_asof(self, table):
+        name = self.column(table, "int")
+        keys = [key for key in self.keys(table) if key != name and table.kinds[key] in FLAT] * self.chance(0.7)
+        if not name:
+            return None
+        theirs, at, payload = [self.fresh() for _ in keys], self.fresh(), self.fresh()
+        kinds = {new: table.kinds[key] for new, key in zip(theirs, keys, strict=True)} | {at: "int", payload: "text"}
+        other, tolerance = self.source(kinds), self.random.choice([None, None, 0, 2])
+        direction, sign = self.random.choice([("backward", ">="), ("forward", "<="), ("nearest", None)])
+        how = self.random.choice(["left", "left", "inner", "semi", "anti"])
+        options = {"direction": direction, "tolerance": tolerance, "how": how, "by": [keys, theirs] if keys else ()}
+        pipe = table.pipe.join_asof(other.pipe, left_on=name, right_on=at, **options)
+        terms = [f"a.{a} = c.{b}" for a, b in zip(keys, theirs, strict=True)] + [f"abs({name} - c.{at}) >= 0"]
+        terms += [f"{name} {sign} c.{at}"] * bool(sign) + [f"abs({name} - c.{at}) <= {tolerance}"] * (
+            tolerance is not None
+        )
+        best = f"order by abs({name} - c.{at}), c.{at} desc, c.{payload} desc nulls last limit 1"
+        nearest = f"(from {other.name} c where {' and '.join(terms)} {best})"
+        if how in ("semi", "anti"):
+            return self.made(pipe, f"from {table.name} a where {'not' * (how == 'anti')} exists {nearest}", table.kinds)
+        query = f"from {table.name} a {how} join lateral {nearest} on true"
+        return self.made(pipe, query, table.kinds | kinds, keys)
 
     def stage_co_group(self, table):
         keys = self.keys(table)
@@ -505,6 +646,11 @@ class Drawn:
             pipe, query = pipe.sort(order), f"{query} order by {text}"
         self.sinks[name], self.expected[name] = pipe, self.db.sql(query).to_arrow_table()
 
+    @property
+    def needs_whole_groups(self):
+        """Lists do, and so does a window over very many equal values."""
+        return any("list(" in step or " range " in step for step in self.steps)
+
     def flow(self, **options):
         return cd.Flow("drawn", self.sinks, **options)
 
@@ -552,7 +698,7 @@ def compare(seed, folder, runs=1, **settings):
                 result = cd.Engine(key_sets=drawn.key_sets, **chosen).run(drawn.flow(**options))
             drawn.check(result)
         except Exception as error:
-            if scale["hold"] and "in memory at once" in str(error):  # a window or a median of a group that cannot fit
+            if scale["hold"] and "in memory at once" in str(error) and drawn.needs_whole_groups:
                 seen["refused"] += 1
                 continue
             error.add_note("\n".join([f"seed {seed}, {options}, {chosen}, {scale}", *drawn.steps]))

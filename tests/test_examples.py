@@ -176,3 +176,24 @@ def test_the_customers_history_has_each_days_rows(example, home, instance):
             valid = "select id, city from customer_history where valid_from <= ?1 and coalesce(valid_to > ?1, true)"
             assert {each: bag(database.execute(valid, [each]).fetchall()) for each in days} == days
     assert pl.read_csv(home / "out" / "customer_changes.csv").filter(valid_from="2025-01-03").height > 100
+
+
+def test_clickstream(example, home, instance):
+    clicks = example("assets.clickstream")
+    dg.materialize(
+        [clicks.event_files, clicks.clickstream_assets],
+        resources=example("definitions").defs.resources,
+        instance=instance,
+    )
+    events = f"""with events as (select distinct id, "at", channel, visitor.id as who, visitor.address, "order".cents
+        from '{clicks.FOLDER}/events/*.jsonl')"""
+    starts = """select *, coalesce("at" - lag("at") over (partition by who order by "at") > interval 30 minute, true) as new"""
+    visits = f"""{events} select who, session, min("at"), count(*), sum(cents) from (select *,
+        sum(new::int) over (partition by who order by "at") as session from ({starts} from events)) group by all"""
+    assert bag(stored(home, "visits")) == bag(sql(visits))
+    credited = """case when a."at" - b."at" <= interval 6 hour then b.channel else 'direct' end"""
+    cells = ", ".join(f"sum(a.cents) filter (where {credited} = '{each}')" for each in [*clicks.CHANNELS, "direct"])
+    revenue = f"""{events} select country, {cells} from (from events where cents is not null) a
+        asof left join (from events where channel is not null) b on a.who = b.who and a."at" >= b."at"
+        left join '{clicks.FOLDER}/networks.csv' on a.address between "first" and "last" group by all"""
+    assert bag(stored(home, "revenue")) == bag(sql(revenue))

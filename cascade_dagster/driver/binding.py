@@ -13,11 +13,13 @@ import polars as pl
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError, Origin
-from cascade_dagster.frames import Schema, check_schema, concat, has_objects, require_columns
+from cascade_dagster.frames import Schema, check_schema, concat, empty, has_objects, require_columns, shown
 from cascade_dagster.key_sets.sources import KeySource, open_key_set
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.core import core_form
-from cascade_dagster.logical.graph import Roots, inputs_first, with_inputs
+from cascade_dagster.logical.graph import Roots, inputs_first, narrowed, with_inputs
+from cascade_dagster.logical.keys import SortKey
+from cascade_dagster.logical.nodes.groups import MOST_PIVOTED
 from cascade_dagster.logical.ops import Op, Output
 from cascade_dagster.logical.rules import optimize
 from cascade_dagster.operators.rowwise import not_canonical
@@ -72,6 +74,9 @@ class Request:
     hashes_rows: bool = False
     resume: bool = False
     refresh: bool = False
+    is_look: bool = False
+    """Whether it only looks at the rows, and so needs no trap written."""
+    stops_early: bool = False
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -107,13 +112,17 @@ def source_names(node: n.Node) -> list[str]:
     return [] if node.inputs else [*filter(None, [node.origin.name]), *keys, *paths]
 
 
-def bind(request: Request, settings: Settings) -> BoundOp:
-    return _Binder(request, settings).bind()
+Evaluate = Callable[[BoundOp], pl.DataFrame]
+"""Gives the few rows of an op's one root."""
+
+
+def bind(request: Request, settings: Settings, evaluate: Evaluate) -> BoundOp:
+    return _Binder(request, settings, evaluate).bind()
 
 
 class _Binder:
-    def __init__(self, request: Request, settings: Settings) -> None:
-        self.request, self.settings = request, settings
+    def __init__(self, request: Request, settings: Settings, evaluate: Evaluate) -> None:
+        self.request, self.settings, self.evaluate = request, settings, evaluate
         flow = request.flow
         self.literals = {
             name: p.literal(request.params[name]) for name, p in flow.params.items() if p.dtype is not None
@@ -159,9 +168,12 @@ class _Binder:
         for output in self.outputs:
             with output.origin.blame():
                 check(output.target, roots[output.name].schema)
-        for number, node in enumerate(reversed(trapped)):
+        for number, node in enumerate(reversed(() if self.request.is_look else trapped)):
             if bound[node] not in inputs_first(roots.values()):
                 roots[f"trap {number}"] = bound[node]
+        return self._optimized(self.outputs, roots)
+
+    def _optimized(self, outputs: Sequence[Output], roots: Roots) -> BoundOp:
         must_prune = any(scan.snapshot.unreadable for scan in _scans(roots.values()))
         optimized, fired = optimize(roots, self.request.flow.disabled - ({"prune_columns"} if must_prune else set()))
         for scan in _scans(optimized.values()):
@@ -172,9 +184,26 @@ class _Binder:
         for scan in _scans(optimized.values()):
             self.partly_absent += (each for each in scan.snapshot.partly_absent.items() if each[0] in scan.columns)
         traps = trap_schemas(self.stages_with_traps)
-        return BoundOp(self.outputs, optimized, roots, fired, traps, key_sets, self.partly_absent)
+        return BoundOp(outputs, optimized, roots, fired, traps, key_sets, self.partly_absent)
+
+    def _with_values(self, pivot: n.Pivot, rows: n.Node) -> n.Pivot:
+        origin, column = pivot.origin, pivot.column
+        if any(getattr(each, "stands_for", None) for each in inputs_first([rows])):
+            raise CascadeError("its columns are known only once the ops before it have run; to plan it, give values=")
+        distinct = n.Unique(origin=origin, inputs=(narrowed(rows, [column]),), keys=(column,))
+        ordered = n.Sort(
+            origin=origin, inputs=(distinct,), order=(SortKey(column, nulls_last=True),), limit=MOST_PIVOTED + 1
+        )
+        values = self.evaluate(self._optimized([], {"": ordered})).to_series()
+        if len(values) > MOST_PIVOTED:
+            raise CascadeError(f"{shown(column)!r} has over {MOST_PIVOTED:,} values; choose some with values=")
+        return replace(pivot, values=tuple(values), are_found=True)
 
     def _stage(self, node: n.Node, inputs: list[n.Node]) -> n.Node:
+        if isinstance(node, n.Pivot) and node.values is None:
+            node = self._with_values(node, inputs[0])
+        if isinstance(node, n.Limit) and not node.rows and self.request.stops_early:
+            return n.TableSource(origin=node.origin, frame=empty(inputs[0].schema))
         if isinstance(node, n.Membership) and node.key_set is not None:
             wanted = node.own_keys(inputs[0].schema)
             if (key := (node.key_set, *wanted.items())) not in self.key_sources:

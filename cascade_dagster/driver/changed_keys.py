@@ -29,10 +29,13 @@ _COUNTER, _AMOUNT, _ERROR = EVENT
 
 
 def applies(node: n.Node) -> bool:
-    """A hash takes -0.0 for 0.0. In a list or a struct, nothing else tells them apart."""
+    """A hash takes -0.0 for 0.0. In a list or a struct, nothing else tells them apart.
+
+    Nor can calls that run at once be told apart by what they count.
+    """
     types = (dtype for child in node.inputs for dtype in child.schema.values() if dtype.is_nested())
     has_nested_floats = any(contains(dtype, lambda leaf: leaf.is_float()) for dtype in types)
-    return isinstance(node, n.Buffer) and bool(node.keys[0]) and not has_nested_floats
+    return isinstance(node, n.Buffer) and bool(node.keys[0]) and not (has_nested_floats or node.patience.concurrency)
 
 
 @dataclass(frozen=True)

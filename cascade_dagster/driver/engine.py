@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.driver.binding import Request
@@ -37,7 +38,7 @@ from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.reporting.advice import Advice
 from cascade_dagster.reporting.explain import Plan
 from cascade_dagster.reporting.metrics import Metrics
-from cascade_dagster.reporting.progress import Progress, progress_for
+from cascade_dagster.reporting.progress import SILENT, Progress, progress_for
 from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.runners.local import InlineRunner, LocalRunner
@@ -192,8 +193,14 @@ class Engine:
         """What `run` would do, from the sources' schemas and a few sampled batches. No function is called."""
         with ExitStack() as cleanup:
             given = Given(params, partition_key, sources)
-            runs = self._each_op(flow, given, Writer(), "", cleanup, None, LOG, lambda *_: None)
+            runs = self._each_op(flow, given, Writer(), "", cleanup, None, LOG, SILENT)
         return Plan(flow, {op: run.plan for op, run in runs.items()})
+
+    def look(self, flow: Flow, given: Given) -> pl.DataFrame:
+        """The rows of the flow's one output, for `Pipe.collect`. Nothing is committed."""
+        with ExitStack() as cleanup, progress_for(LOG) as progress, self.runner(flow.origin) as runner:
+            *_, last = self._each_op(flow, given, Writer(), "", cleanup, runner, LOG, progress).values()
+            return read_whole(open_versions([last.outputs[flow.outputs[0].name].files]))
 
     def history(self, output: str | os.PathLike[str], *, partition_key: str | None = None) -> list[StoredVersion]:
         """The retained versions of an output, given by its name or its path, newest first."""
@@ -303,6 +310,8 @@ class Engine:
                     sources=tables,
                     resume=given.resume,
                     refresh=given.refresh,
+                    is_look=given.is_look,
+                    stops_early=given.stops_early and op is flow.ops[-1],
                 )
                 runs[op] = self.run_op(request, runner, log, progress)
         return runs

@@ -26,7 +26,7 @@ from cascade_dagster.driver.scheduler import Scheduler
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError, Origin, explain
-from cascade_dagster.frames import MIB, Schema
+from cascade_dagster.frames import MIB, Schema, concat
 from cascade_dagster.key_sets.published import Published, publish
 from cascade_dagster.key_sets.sources import KeySource, open_key_set
 from cascade_dagster.logical import nodes as n
@@ -40,7 +40,7 @@ from cascade_dagster.physical.stages import PhysicalPlan, Stage
 from cascade_dagster.physical.statistics import Statistics
 from cascade_dagster.reporting.explain import OpPlan
 from cascade_dagster.reporting.metrics import Metrics
-from cascade_dagster.reporting.progress import Progress
+from cascade_dagster.reporting.progress import SILENT, Progress
 from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.runners.local import InlineRunner
@@ -129,7 +129,7 @@ def run_op(
                 keeping = Keeping(request, settings, scratch)
         workspace = Workspace(scratch, reading, budget.slots)
         request = replace(request, snapshots=replace(request.snapshots, memo=keeping, workspace=workspace))
-        bound = bind(request, settings)
+        bound = bind(request, settings, partial(_evaluate, request, settings, budget, runner, log, progress, scratch))
         while True:
             with request.flow.origin.blame(), ExitStack() as cleanup:
                 cleanup.callback(leases.empty, scratch)
@@ -156,8 +156,24 @@ def explain_op(request: Request, settings: Settings, budget: Budget) -> OpRun:
         request = replace(
             request, snapshots=replace(request.snapshots, workspace=Workspace(scratch, cleanup, budget.slots))
         )
-        bound = bind(request, settings)
-        return _Execution(request, settings, bound, budget, runner, log, lambda *_: None, cleanup, scratch).explain()
+        bound = bind(request, settings, partial(_evaluate, request, settings, budget, runner, log, SILENT, scratch))
+        return _Execution(request, settings, bound, budget, runner, log, SILENT, cleanup, scratch).explain()
+
+
+def _evaluate(
+    request: Request,
+    settings: Settings,
+    budget: Budget,
+    runner: Runner,
+    log: logging.Logger,
+    progress: Progress,
+    scratch: str,
+    bound: BoundOp,
+) -> pl.DataFrame:
+    with ExitStack() as cleanup:
+        return _Execution(
+            replace(request, stops_early=False), settings, bound, budget, runner, log, progress, cleanup, scratch
+        ).rows()
 
 
 class _Execution:
@@ -185,7 +201,13 @@ class _Execution:
         has_threshold, in_caller = bool(settings.spill_rows or settings.spill_bytes), settings.workers == 0
         planned = keeping.budget_for_plans(budget) if keeping and self.functions else budget
         options = Options(
-            request.op.name, planned, settings.partitions, request.flow.disabled, has_threshold, in_caller
+            request.op.name,
+            planned,
+            settings.partitions,
+            request.flow.disabled,
+            has_threshold,
+            in_caller,
+            request.stops_early,
         )
         self.loop = Loop(options, self.stages, self.scheduler)
         self.reuse: Reuse | None = None
@@ -240,6 +262,16 @@ class _Execution:
         sizes = code.pickled_sizes(self.functions, self.budget.is_one_machine)
         return OpRun(self.bound, self._plan(physical, Metrics(choices=list(physical.choices), function_bytes=sizes)))
 
+    def rows(self) -> pl.DataFrame:
+        (root,) = self.bound.roots.values()
+        self._ship_code(())
+        return concat(list(self._blocks_of(root, root.origin).read(MIB)), root.schema)
+
+    def _blocks_of(self, node: n.Node, origin: Origin) -> Blocks:
+        return Blocks.joined(
+            [report.blocks for report in self._run_result(node, Target(origin, is_kept=True), ()).last]
+        )
+
     def run(self) -> OpRun:
         request, bound, transactions, targets = self.request, self.bound, {}, {}
         for output in bound.outputs:
@@ -263,10 +295,13 @@ class _Execution:
                 with targets[name].origin.blame():
                     records[name] = self._merged(changes, rest[name].schema, merging, targets[name], transactions[name])
         outputs = {name: self._staged(targets[name], each, records[name]) for name, each in transactions.items()}
-        self._check()
-        physical, trapped = self.physical, {name: self._write_trap(name, each) for name, each in bound.traps.items()}
+        if not request.stops_early:
+            self._check()
+        wanted = {} if request.is_look else bound.traps
+        physical, trapped = self.physical, {name: self._write_trap(name, each) for name, each in wanted.items()}
         with only_logged(self.log, "old key sets could not be removed"):
-            self.store.clear_key_sets(self.settings.retention_seconds)
+            if not request.is_look:
+                self.store.clear_key_sets(self.settings.retention_seconds)
         metrics = self._metrics(physical)
         metrics.trapped = Counter({name: staged.files.rows for name, staged in trapped.items()})
         metrics.function_bytes = function_bytes
@@ -279,10 +314,6 @@ class _Execution:
     def _merged(
         self, changes: Blocks, schema: Schema, merging: Merging, target: Target, transaction: Transaction
     ) -> list[Any]:
-        def run(node: n.Node) -> Blocks:
-            finished = self._run_result(node, Target(target.origin, is_kept=True), ())
-            return Blocks.joined([report.blocks for report in finished.last])
-
         def source(blocks: Blocks, columns: Schema) -> n.Node:
             made = n.StoredSource(origin=target.origin, role="read new rows", columns=columns, units=blocks.paths)
             self.stored[made] = [blocks]
@@ -290,7 +321,9 @@ class _Execution:
 
         for file, meanings in stored.tokens() if (stored := transaction.merged_into()) else ():
             self.settings.tokens.check_stored(meanings, file)
-        merger = Merger(target.origin, merging.on, self.budget.batch_bytes, run, source)
+        merger = Merger(
+            target.origin, merging.on, self.budget.batch_bytes, partial(self._blocks_of, origin=target.origin), source
+        )
         written = (self._run_result(each, target, ()) for each in merger.rows_to_write(changes, schema, transaction))
         return [record for finished in written for report in finished.last for record in report.records]
 

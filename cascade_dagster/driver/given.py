@@ -26,6 +26,8 @@ class Given:
     refresh: bool = False
     asset_key: tuple[str, ...] | None = None
     """Under which the flow's one output is stored, in place of its name."""
+    is_look: bool = False
+    stops_early: bool = False
 
     def param_values(self, flow: Flow) -> dict[str, Any]:
         # Hooks can read any parameter, so only a flow without functions can tell that one is a mistake.

@@ -19,6 +19,7 @@ from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.joins import CoGroup
 from cascade_dagster.operators.reading import KeyFiltered, Read
 from cascade_dagster.operators.reducers import Combine, KeepOne, Reduce
+from cascade_dagster.operators.searches import NearestRow
 from cascade_dagster.operators.tasks import Operator, Part, substituted
 from cascade_dagster.physical.nodes import ReadStage
 from cascade_dagster.shuffle.blocks import Blocks
@@ -159,6 +160,8 @@ def _highest_shareable(path: Sequence[Operator]) -> Operator:
         if isinstance(operator, CoGroup):
             spec, side = operator.spec, operator.inputs.index(below)
             if not all(map(_gives_the_same_rows, operator.inputs[1 - side].tree())) or not (spec.pairs or side == 0):
+                return below
+            if side == 1 and isinstance(spec.search, NearestRow):  # each share would have a nearest row of its own
                 return below
             # A replicated row is unmatched if no share matches it. One share can tell only if all are alike.
             if spec.unmatched[1 - side] and not (alike and spec.where is None):

@@ -35,6 +35,12 @@ def core_form(node: n.Node, params: Mapping[str, pl.Expr]) -> n.Node:
             return replace(node, condition=settled([node.condition])[0])
         case n.Compute() | n.Window():
             return replace(node, values=settled(node.values))
+        case n.Windowed():
+            return node.expanded(source, settled(node.values))
+        case n.Unpivot():
+            return _unpivot(node)
+        case n.AsOf():
+            return _as_of(node)
         case n.Aggregate():
             whole = {name: each for name, each in node.aggregations.items() if isinstance(each, Expression)}
             filled = {name: Expression(settled([each.formula])[0]) for name, each in whole.items()}
@@ -63,6 +69,46 @@ def _sample(node: n.Sample) -> n.Node:
     row = pl.struct(hashable(name, dtype) for name, dtype in node.schema.items())
     drawn = row.hash(node.seed).hash(node.seed) // 2 < pl.lit(int(node.fraction * 2**63), pl.UInt64)
     return n.Filter(origin=node.origin, inputs=node.inputs, condition=Formula(drawn))
+
+
+def _unpivot(node: n.Unpivot) -> n.Node:
+    """Lists, exploded. A nested value goes in a struct, or a list of lists would be flattened."""
+    origin, schema, (variable, value) = node.origin, node.inputs[0].schema, node.names
+    (index, on), dtype = node.columns(schema), node.schema[value]
+    values = [widened(name, schema[name], dtype, value).expr for name in on]
+    lists = pl.concat_list(map(pl.struct, values) if dtype.is_nested() else values)
+    made = (*map(pl.col, index), pl.lit(on, pl.List(pl.String)).alias(variable), lists.alias(value))
+    rows: n.Node = n.Compute(origin=origin, inputs=node.inputs, values=tuple(map(Formula, made)), keeps_rest=False)
+    rows = n.Explode(origin=origin, inputs=(rows,), columns=node.names)
+    unpacked = (Formula(pl.col(value).struct.field(value)),)
+    return n.Compute(origin=origin, inputs=(rows,), values=unpacked, keeps_rest=True) if dtype.is_nested() else rows
+
+
+def _as_of(node: n.AsOf) -> n.Node:
+    """A left join. The right's own column is null exactly where there is no match."""
+    (left, right), (own, theirs), marker = node.inputs, node.nearest.columns, hidden("nearest")
+    dtype = node.ordered_type(left.schema, right.schema)
+    ours = own if left.schema[own] == dtype else hidden("ordered")
+    left, right = _widen(node, left, (own,), [dtype], (ours,)), _widen(node, right, (theirs,), [dtype], (marker,))
+    keys, only_filters = node.keys, node.how in ("semi", "anti")
+    if only_filters:  # whose other names may clash with the left's
+        keys = (keys[0], tuple(hidden(f"by{place}") for place in range(len(keys[1]))))
+        passes = {**dict(zip(keys[1], node.keys[1], strict=True)), marker: marker}
+        right = n.Pick(origin=node.origin, inputs=(right,), passes=passes)
+    elif node.shares:
+        right = narrowed(right, [name for name in right.schema if name != theirs])
+    settings = {
+        "how": "left",
+        "coalesce": node.coalesce and not only_filters,
+        "nearest": node.nearest._replace(columns=(ours, marker)),
+    }
+    joined = _join(n.Join(origin=node.origin, inputs=(left, right), keys=keys, **settings))  # type: ignore[arg-type]
+    if node.how != "left":
+        has_match = pl.col(marker).is_not_null()
+        joined = n.Filter(
+            origin=node.origin, inputs=(joined,), condition=Formula(~has_match if node.how == "anti" else has_match)
+        )
+    return narrowed(joined, list(node.schema))
 
 
 def _widen(stage: n.Node, child: n.Node, keys: Keys, types: Sequence[pl.DataType], names: Keys) -> n.Node:

@@ -28,7 +28,7 @@ from cascade_dagster.modules import is_installed, is_ours, is_users, release_of
 
 T = TypeVar("T")
 
-_NOT_LOGIC = ("origin", "inputs", "known_schema", "deps", "is_on_trial")
+_NOT_LOGIC = ("origin", "inputs", "known_schema", "deps", "is_on_trial", "patience")
 
 
 def digest(*parts: str | bytes) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
-from cascade_dagster.frames import Schema, contains, empty, require_columns
+from cascade_dagster.frames import Schema, contains, empty, hidden, require_columns
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.trees import Tree, function_name, is_constant, rewrite, unaliased, walk
 from cascade_dagster.modules import user_modules
@@ -30,7 +31,7 @@ _LENGTHS = {"RepeatBy": 16, "PadStart": 1, "PadEnd": 1, "ZFill": 1}  # bytes for
 _LONGEST_REWRITTEN = 1000  # tags; a longer expression is left where it was written
 
 
-def _formula(tree: Tree) -> Formula:
+def formula_of(tree: Tree) -> Formula:
     return Formula(trees.expression(tree))
 
 
@@ -78,12 +79,12 @@ class Formula:
             raise CascadeError(f"the function in {self.expr} cannot be pickled: {explain(error)}") from None
 
     @cached_property
-    def _tree(self) -> Tree:
+    def tree(self) -> Tree:
         return trees.decoded(self.serialized)
 
     @cached_property
-    def _tags(self) -> frozenset[str]:
-        names = (function_name(value) if tag == "function" else tag for tag, value in walk(self._tree))
+    def tags(self) -> frozenset[str]:
+        names = (function_name(value) if tag == "function" else tag for tag, value in walk(self.tree))
         return frozenset(names)
 
     @cached_property
@@ -91,7 +92,7 @@ class Formula:
         """The input columns, once selectors are resolved."""
         found = (
             [value] if tag == "Column" else value.get("ByName", {}).get("names", [])
-            for tag, value in walk(self._tree)
+            for tag, value in walk(self.tree)
             if tag == "Column" or (tag == "Selector" and isinstance(value, dict))
         )
         return frozenset(name for names in found for name in names if name)
@@ -99,17 +100,17 @@ class Formula:
     @cached_property
     def column(self) -> str | None:
         """The input column, if the formula only passes it on or renames it."""
-        tree = unaliased(self._tree)
+        tree = unaliased(self.tree)
         return tree.get("Column") if isinstance(tree, dict) else None
 
     @cached_property
     def calls_python(self) -> bool:
-        return any(tag.startswith("Anonymous") for tag in self._tags)
+        return any(tag.startswith("Anonymous") for tag in self.tags)
 
     @property
     def is_volatile(self) -> bool:
         """Whether its values may depend on more than the row. Even with a seed, a draw goes by the row's place."""
-        return not self._tags.isdisjoint({"Random", "Sample", "FfiPlugin"})
+        return not self.tags.isdisjoint({"Random", "Sample", "FfiPlugin"})
 
     def user_modules(self) -> list[str]:
         """Polars pickles the functions in an expression by itself, so their modules are found by name in its bytes."""
@@ -120,7 +121,7 @@ class Formula:
 
     @cached_property
     def _arrangement(self) -> trees.Arrangement:
-        return trees.arrangement(self._tree)
+        return trees.arrangement(self.tree)
 
     def depends_on_order(self, *, beside_rows: bool) -> bool:
         """`beside_rows` is for a window, which hands the values out to the rows in turn."""
@@ -129,22 +130,22 @@ class Formula:
 
     @cached_property
     def _is_long(self) -> bool:
-        return sum(1 for _ in walk(self._tree)) > _LONGEST_REWRITTEN
+        return sum(1 for _ in walk(self.tree)) > _LONGEST_REWRITTEN
 
     @cached_property
     def params(self) -> dict[str, tuple[pl.Expr, bool]]:
         """Each parameter's typed default, and whether a run must give it."""
-        markers = (value for tag, value in walk(self._tree) if tag == "Alias" and value[1].startswith(_PARAM))
+        markers = (value for tag, value in walk(self.tree) if tag == "Alias" and value[1].startswith(_PARAM))
         start = len(_PARAM)
-        return {name[start + 1 :]: (_formula(default).expr, name[start] == "1") for default, name in markers}
+        return {name[start + 1 :]: (formula_of(default).expr, name[start] == "1") for default, name in markers}
 
     def with_params(self, values: Mapping[str, pl.Expr]) -> Formula:
         def fill(tag: str, value: Tree) -> Tree | None:
             if tag == "Alias" and value[1].startswith(_PARAM):
-                return Formula(values[value[1][len(_PARAM) + 1 :]])._tree
+                return Formula(values[value[1][len(_PARAM) + 1 :]]).tree
             return None
 
-        return _formula(rewrite(self._tree, fill)) if self.params else self
+        return formula_of(rewrite(self.tree, fill)) if self.params else self
 
     def substituted(self, columns: Mapping[str, Formula]) -> Formula:
         """The same value, computed from other columns."""
@@ -153,29 +154,49 @@ class Formula:
 
         def source(tag: str, value: Tree) -> Tree | None:
             if tag == "Column":
-                return unaliased(columns[value]._tree)
+                return unaliased(columns[value].tree)
             # A struct takes its field names from its inputs, so those keep the names that they had.
             if tag == "Function" and function_name(value["function"]) == "AsStruct":
-                named = [{"Alias": [each, _formula(each).expr.meta.output_name()]} for each in value["input"]]
+                named = [{"Alias": [each, formula_of(each).expr.meta.output_name()]} for each in value["input"]]
                 return {tag: {**value, "input": rewrite(named, source)}}
             return None
 
-        return _formula(rewrite(self._tree, source))
+        return formula_of(rewrite(self.tree, source))
 
     def resolved(self, schema: Schema) -> list[Formula]:
         """Formulas that name their columns, so that they mean the same after other columns are dropped."""
-        if "Selector" not in self._tags:
+        if "Selector" not in self.tags:
             return [self]
 
         def names(selector: Tree) -> list[str]:
-            return pl.LazyFrame(schema=schema).select(_formula({"Selector": selector}).expr).collect_schema().names()
+            return pl.LazyFrame(schema=schema).select(formula_of({"Selector": selector}).expr).collect_schema().names()
 
         def by_name(tag: str, value: Tree) -> Tree | None:
             return {"Selector": {"ByName": {"names": names(value), "strict": True}}} if tag == "Selector" else None
 
-        if "Selector" in self._tree:
-            return [Formula(pl.col(name)) for name in names(self._tree["Selector"])]
-        return [_formula(rewrite(self._tree, by_name))]
+        if "Selector" in self.tree:
+            return [Formula(pl.col(name)) for name in names(self.tree["Selector"])]
+        return [formula_of(rewrite(self.tree, by_name))]
+
+    def one_by_one(self, names: Sequence[str]) -> list[Formula]:
+        """A formula for each of the columns with these names, if a selector makes it give several."""
+        chosen = {tuple(value["ByName"]["names"]) for tag, value in walk(self.tree) if tag == "Selector"}
+        if not chosen and len(names) == 1:
+            return [Formula(self.expr.alias(names[0]))]
+        if len(chosen) != 1 or len(columns := chosen.pop()) != len(names):
+            return [self]
+
+        def for_column(column: str) -> pl.Expr:
+            return trees.expression(
+                rewrite(self.tree, lambda tag, _: {"Column": column} if tag == "Selector" else None)
+            )
+
+        return [Formula(for_column(column).alias(name)) for column, name in zip(columns, names, strict=True)]
+
+    @cached_property
+    def name(self) -> str:
+        """For a column that holds its values, and that only the engine sees."""
+        return hidden(f"{zlib.crc32(self.serialized):08x} {str(self)[:60]}")
 
     def output(self, schema: Schema) -> Schema:
         """The columns that a resolved, row-wise formula gives."""
@@ -193,16 +214,16 @@ class Formula:
         if self._is_random:
             raise CascadeError(f"{self} is random, so a retry would change the rows; give it a seed, or use sample()")
         frame = query(empty(schema).lazy())
-        needs_rows = self.calls_python or self.params or "Random" in self._tags
+        needs_rows = self.calls_python or self.params or "Random" in self.tags
         return dict(frame.collect_schema() if needs_rows else frame.collect().schema)
 
     @property
     def _is_random(self) -> bool:
-        drawn = (value for tag, value in walk(self._tree) if tag in ("Random", "Sample"))
+        drawn = (value for tag, value in walk(self.tree) if tag in ("Random", "Sample"))
         return any(options.get("seed", 0) is None for options in drawn if isinstance(options, dict))
 
     def _check_row_wise(self, schema: Schema) -> None:
-        if any(tag == "Strptime" and options[1]["format"] is None for tag, options in walk(self._tree)):
+        if any(tag == "Strptime" and options[1]["format"] is None for tag, options in walk(self.tree)):
             raise CascadeError(
                 f"{self} would infer a format from each batch anew; give the format, as in str.to_date('%Y-%m-%d')"
             )
@@ -217,16 +238,16 @@ class Formula:
                 and isinstance(value, dict)
                 and ("Series" in value or "Null" in value.get("Scalar", ()))
             ):
-                constant = pl.select(_formula({tag: value}).expr).to_series()
+                constant = pl.select(formula_of({tag: value}).expr).to_series()
                 stand_ins[name := f"\0{len(stand_ins)}"] = constant.dtype
                 return {"Column": name} if len(constant) == 1 else None
             return None
 
-        if not (self._is_row_wise(schema) or _formula(rewrite(self._tree, as_column))._is_row_wise(stand_ins)):
+        if not (self._is_row_wise(schema) or formula_of(rewrite(self.tree, as_column))._is_row_wise(stand_ins)):
             raise CascadeError(
                 f"{self} is not row-wise: it needs the whole column or changes the number of rows, so each batch would "
-                "get its own answer. For a window, write group_by(keys, sort_by=...).with_columns(...); for a total, "
-                "join aggregate(...) back with how='cross'; to change the rows, use filter() or explode()"
+                "get its own answer. For a window, add .over(keys, order_by=...), or write group_by(keys, sort_by=...)"
+                ".with_columns(...), where a total needs no keys; to change the rows, use filter() or explode()"
             )
 
     def _is_row_wise(self, schema: Schema) -> bool:
@@ -238,7 +259,7 @@ class Formula:
     def _exposes_codes(self, schema: Schema) -> bool:
         def is_categorical(tree: Tree) -> bool:
             try:
-                types = pl.LazyFrame(schema=schema).select(_formula(tree).expr).collect_schema().dtypes()
+                types = pl.LazyFrame(schema=schema).select(formula_of(tree).expr).collect_schema().dtypes()
             except pl.exceptions.PolarsError:  # inside list.eval, where only the outer columns can tell
                 types = list(schema.values())
             return any(contains(dtype, lambda leaf: leaf == pl.Categorical) for dtype in types)
@@ -247,7 +268,7 @@ class Formula:
             tag == "Function"
             and function_name(value["function"]) in ("ToPhysical", "Physical")
             and is_categorical(value["input"][0])
-            for tag, value in walk(self._tree)
+            for tag, value in walk(self.tree)
         )
 
     def over_totals(self, schema: Schema, replaced: Callable[[Total], pl.Expr | None]) -> pl.Expr | None:
@@ -257,24 +278,24 @@ class Formula:
         def is_row_wise(tree: Tree) -> bool:
             with suppress(CascadeError):
                 parts = tree["Filter"].values() if "Filter" in tree else [tree]
-                return all(_formula(each).reads and _formula(each).output(schema) for each in parts)
+                return all(formula_of(each).reads and formula_of(each).output(schema) for each in parts)
             return False
 
         def as_column(tag: str, value: Tree) -> Tree | None:
             tree = tag if tag == "Len" else {tag: value}
             found = trees.total(tree) if tag in ("Len", "Agg", "Function") else None
-            if not found or not all(map(is_row_wise, found[2])) or (len(found[2]) > 1 and "Filter" in self._tags):
+            if not found or not all(map(is_row_wise, found[2])) or (len(found[2]) > 1 and "Filter" in self.tags):
                 return None
-            if (new := replaced(Total(*found[:2], list(map(_formula, found[2])), trees.expression(tree)))) is None:
+            if (new := replaced(Total(*found[:2], list(map(formula_of, found[2])), trees.expression(tree)))) is None:
                 return None
             stand_ins[name := f"\0{len(stand_ins)}"] = new
             types[name] = pl.LazyFrame(schema=schema).select(trees.expression(tree)).collect_schema().dtypes()[0]
             return {"Column": name}
 
-        if self.calls_python or self._is_long or self._tags & {"Eval", "StructEval", "Over", "Selector", "Rolling"}:
+        if self.calls_python or self._is_long or self.tags & {"Eval", "StructEval", "Over", "Selector", "Rolling"}:
             return None
         types: Schema = {}
-        rest = _formula(rewrite(self._tree, as_column))
+        rest = formula_of(rewrite(self.tree, as_column))
         with suppress(CascadeError):
             if rest.reads and rest.output(types):
                 return rest.substituted({name: Formula(each) for name, each in stand_ins.items()}).expr
@@ -282,18 +303,18 @@ class Formula:
 
     def conjuncts(self) -> list[Formula]:
         """Conditions that all hold exactly when this one does."""
-        terms = [] if self._is_long else trees.joined_by(_AND, self._tree)
-        return list(map(_formula, terms)) if len(terms) > 1 else [self]
+        terms = [] if self._is_long else trees.joined_by(_AND, self.tree)
+        return list(map(formula_of, terms)) if len(terms) > 1 else [self]
 
     @property
     def is_movable(self) -> bool:
         """Whether it may meet other rows. One that builds values of any size could exhaust memory on them."""
-        is_plain = not (self.calls_python or self._is_long or self._tags & {"Selector", "StructEval", "RenameAlias"})
+        is_plain = not (self.calls_python or self._is_long or self.tags & {"Selector", "StructEval", "RenameAlias"})
         return is_plain and bool(self.reads) and self.is_bounded
 
     @cached_property
     def _unbounded(self) -> list[Tree]:
-        calls = (value for tag, value in walk(self._tree) if tag == "Function")
+        calls = (value for tag, value in walk(self.tree) if tag == "Function")
         return [call for call in calls if not trees.is_bounded(call["function"])]
 
     @property
@@ -307,7 +328,7 @@ class Formula:
         sizes = []
         for call in self._unbounded:
             name, (first, *rest) = function_name(call["function"]), call["input"] or [None]
-            if name not in ("IntRanges", *_LENGTHS) or not all(_formula(each).is_bounded for each in call["input"]):
+            if name not in ("IntRanges", *_LENGTHS) or not all(formula_of(each).is_bounded for each in call["input"]):
                 return None
             size = trees.expression(rest[0]).cast(pl.Float64)
             if name == "IntRanges":
@@ -316,7 +337,7 @@ class Formula:
         return None if self.calls_python and sizes else sizes
 
     def without_cast_to_categories(self, schema: Schema) -> Formula:
-        match unaliased(self._tree):
+        match unaliased(self.tree):
             case {"Cast": {"expr": text, "dtype": {"Literal": {"Categorical": _}}}}:
                 plain = Formula(trees.expression(text).alias(self.expr.meta.output_name()))
                 return plain if list(plain.output(schema).values()) == [pl.String()] else self
@@ -325,7 +346,7 @@ class Formula:
     @cached_property
     def longest_text(self) -> int:
         """Of its literals, which text built from them would have in every row."""
-        literals = (each for tag, value in walk(self._tree) if tag == "Literal" for _, each in walk(value))
+        literals = (each for tag, value in walk(self.tree) if tag == "Literal" for _, each in walk(value))
         return max((len(each) for each in literals if isinstance(each, str)), default=0)
 
     def cannot_raise(self, schema: Schema) -> bool:
@@ -347,19 +368,19 @@ class Formula:
                     return name in _CONNECTIVES | _TESTS and safe(first) and all(others)
             return False
 
-        return not self._is_long and safe(self._tree)
+        return not self._is_long and safe(self.tree)
 
     @property
     def tests_null(self) -> str | None:
         """The column, if the formula is `column.is_null()`."""
-        match unaliased(self._tree):
+        match unaliased(self.tree):
             case {"Function": {"function": {"Boolean": "IsNull"}, "input": [{"Column": name}]}}:
                 return str(name)
         return None
 
     def comparisons(self) -> list[tuple[str, str, pl.Series]]:
         """Columns that it compares with constants: in a row that passes, the operator holds for one of them."""
-        found = (each for term in self.conjuncts() if not term._is_long for each in _comparisons(term._tree))
+        found = (each for term in self.conjuncts() if not term._is_long for each in _comparisons(term.tree))
         with suppress(*LIBRARY_ERRORS):
             constants = [
                 (name, operator, pl.select(values).to_series().drop_nulls()) for name, operator, values in found
@@ -381,7 +402,7 @@ class Formula:
                 )
             return pl.all_horizontal(tests)
 
-        return pl.lit(True) if self._is_long else possible(self._tree)
+        return pl.lit(True) if self._is_long else possible(self.tree)
 
 
 def _comparisons(tree: Tree) -> list[tuple[str, str, pl.Expr]]:
@@ -389,9 +410,9 @@ def _comparisons(tree: Tree) -> list[tuple[str, str, pl.Expr]]:
         case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _FLIPPED:
             for column, constant, own in ((left, right, op), (right, left, _FLIPPED[op])):
                 if "Column" in column and _is_plain_constant(constant):
-                    return [(column["Column"], _SIGNS[own], _formula(constant).expr)]
+                    return [(column["Column"], _SIGNS[own], formula_of(constant).expr)]
         case {"Function": {"function": {"Boolean": {**test}}, "input": [{"Column": name}, *rest]}}:
-            constants = [_formula(each).expr for each in rest] if all(map(_is_plain_constant, rest)) else []
+            constants = [formula_of(each).expr for each in rest] if all(map(_is_plain_constant, rest)) else []
             if "IsBetween" in test and constants:
                 return [(name, ">=", constants[0]), (name, "<=", constants[1])]
             if test.get("IsIn") == {"nulls_equal": False} and constants:

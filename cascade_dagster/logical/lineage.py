@@ -37,6 +37,8 @@ def _made_from(node: n.Node, name: str) -> Iterable[str]:
         case n.Window():
             makers = (value for value in node.values if name in node.made_by(value, node.inputs[0].schema))
             return next((value.reads for value in makers), [name])
+        case n.Pivot() if name not in node.keys:
+            return [node.column, node.cell]
         case n.Aggregate() if name in node.aggregations:
             return node.aggregations[name].reads or node.keys
         case n.Each() if name in node.declared(node.inputs[0].schema):

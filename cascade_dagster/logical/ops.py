@@ -12,7 +12,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from cascade_dagster.errors import Origin
 from cascade_dagster.logical.graph import inputs_first
-from cascade_dagster.logical.nodes import Aggregate, AssetSource, ExternalSource, Node
+from cascade_dagster.logical.nodes import Aggregate, AssetSource, ExternalSource, Node, Pivot
 from cascade_dagster.storage.base import Sink
 from cascade_dagster.storage.file_sinks import HandOff
 
@@ -75,6 +75,9 @@ def cut_into_ops(outputs: Sequence[Output], *, fuse: bool) -> list[Op]:
     nodes = inputs_first(output.node for output in outputs)
     stored = {output.node: output for output in reversed(outputs) if output.node.inputs and output.target.reads_back}
     cuts = set(stored) if fuse else {node for node in nodes if node.inputs}
+    # A pivot reads its input once to find its values, and must not call a function twice.
+    pivoted = (node.inputs[0] for node in nodes if isinstance(node, Pivot) and node.values is None)
+    cuts |= {node for node in pivoted if any(each.observes_rows for each in inputs_first([node], cuts.__contains__))}
     roots = {output.node for output in outputs}
     # A plain source belongs to no op: each op that needs it reads it.
     members = [node for node in nodes if node.inputs or node.trap or node in roots]

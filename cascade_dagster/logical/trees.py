@@ -1,4 +1,4 @@
-"""The serialised form of Polars expressions, and what is known to be safe in it. Only `formulas` uses this.
+"""The serialised form of Polars expressions, and what is known to be safe in it.
 
 Polars serialises an expression as MessagePack. Decoded, that is a tree of one-entry dicts such as
 `{"BinaryExpr": {"left": ..., "op": "Gt", "right": ...}}`.
@@ -190,15 +190,18 @@ def _arrangement(tree: Tree) -> Arrangement:
     return Arrangement.ONE if kind.startswith(("First", "Last", "Arg", "Concat", "Gather")) else given
 
 
-def total(tree: Tree) -> tuple[str, Tree, list[Tree]] | None:
-    """For a node that gives one value for a group: what it does, its settings, and the expressions that it works on."""
+def parts(tree: Tree) -> tuple[str, Tree, list[Tree]]:
+    """What the node does, its own settings, and the expressions that it works on."""
     kind, body, operands = _step(tree)
-    if kind not in (*_TOTALS, "Len"):
-        return None
     if "Function" in tree:
         family, body = _variant(body["function"])
         body = body if family == kind else _variant(body)[1]
     return kind, body, operands
+
+
+def total(tree: Tree) -> tuple[str, Tree, list[Tree]] | None:
+    """The `parts` of a node that gives one value for a group."""
+    return parts(tree) if _step(tree)[0] in (*_TOTALS, "Len") else None
 
 
 def _step(tree: Tree) -> tuple[str, Tree, list[Tree]]:

@@ -12,11 +12,12 @@ import polars as pl
 
 from cascade_dagster.frames import Batches, Schema, Size, hidden, slices
 from cascade_dagster.logical.keys import Keys, Order, SortKey, canonical, sort
-from cascade_dagster.logical.nodes import Trap, node
+from cascade_dagster.logical.nodes import Patience, Trap, node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.buffer_groups import Group, LargeGroup, SmallGroups
 from cascade_dagster.operators.calls import OWNER, PYTHON_BYTES, Caller, with_hooks
 from cascade_dagster.operators.functions import PYTHON_VALUES
+from cascade_dagster.operators.invoking import Invoker
 from cascade_dagster.operators.pieces import Piece, describe_key, in_order, is_past_threshold, pieces
 from cascade_dagster.operators.reading import collect
 from cascade_dagster.operators.spill import InMemory, load, spool
@@ -39,6 +40,7 @@ class Buffer(Operator):
     declares: Schema
     trap: Trap | None
     expected: float
+    patience: Patience
     logs_keys: bool = False
 
     @property
@@ -96,7 +98,10 @@ class Buffer(Operator):
                     counts.extend((index, name, amount, None) for name, amount in counted.items())
                     counted.clear()
 
-        for results in caller.call(logged() if events else calls, trapped_as, position):
+        call, arguments = Invoker(task.code.functions[self.function], self.patience).prepared(
+            logged() if events else calls
+        )
+        for results in caller.call(arguments, trapped_as, position, call):
             yield pl.DataFrame([*(column.gather(results[OWNER]) for column in keys), *results.drop(OWNER)])
         if events and (counts or caller.failures):
             counts += ((index, None, None, error) for index, error in caller.failures.items())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +21,7 @@ from cascade_dagster.modules import is_ours
 from cascade_dagster.objects import values
 from cascade_dagster.objects.tokens import TokenRegistry, class_name
 from cascade_dagster.objects.values import Fit, MisfitError
+from cascade_dagster.operators.invoking import awaited, is_the_rows_fault
 from cascade_dagster.operators.meters import ClassTally
 from cascade_dagster.operators.spill import Spool
 from cascade_dagster.operators.tasks import Operator, Task
@@ -43,16 +43,25 @@ def user_error(function: Any, error: BaseException, position: str) -> CascadeErr
     return CascadeError(f"{code.function_name(function)} failed on {position}:\n{told}")
 
 
+def described(error: BaseException) -> str:
+    """For a trap."""
+    return f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+
+
 @contextmanager
 def with_hooks(task: Task, function: Any) -> Iterator[None]:
-    """Runs a callable object's `setup(params)` and `cleanup(params)` around a task's calls to it."""
+    """Runs a callable object's `setup(params)` and `cleanup(params)` around a task's calls to it.
+
+    Its `setup_worker(params)` runs before the first task that each worker has.
+    """
 
     def run(hook: str) -> None:
         try:
-            getattr(function, hook, lambda params: None)(dict(task.run.params))
+            awaited(getattr(function, hook, lambda params: None)(dict(task.run.params)))
         except Exception as error:
             raise user_error(function, error, f"its {hook} hook") from error
 
+    task.state.load(("setup_worker", id(function)), lambda: run("setup_worker"))
     run("setup")
     try:
         yield
@@ -95,12 +104,6 @@ class Values:
         return self._by_class.setdefault(cls, self._tallies.setdefault(class_name(cls), tally))
 
 
-def _is_trappable(error: BaseException) -> bool:
-    """Running out of memory or disk, missing code, and the engine's own errors say nothing about the row."""
-    out_of_room = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)
-    return not (out_of_room or code.is_missing_here(error) or isinstance(error, MemoryError | CascadeError))
-
-
 class Caller:
     def __init__(self, task: Task, operator: Operator, function: Any, declares: Schema, trap: Trap | None) -> None:
         self.values = Values(task)
@@ -138,7 +141,7 @@ class Caller:
         return shape
 
     def call(
-        self, calls: Iterable[Sequence[Any]], inputs: pl.DataFrame, position: Callable[[int], str], call: Any = None
+        self, calls: Iterable[Sequence[Any]], inputs: pl.DataFrame, position: Callable[[int], str], call: Any
     ) -> Iterator[pl.DataFrame]:
         """The declared columns, with the `OWNER` row of `inputs` that each result came from."""
         failures = self.failures = dict[int, str]()
@@ -146,11 +149,11 @@ class Caller:
         withheld_for = -1
 
         def fail(owner: int, error: Exception) -> None:
-            if self._trap is None or not _is_trappable(error):
+            if self._trap is None or not is_the_rows_fault(error):
                 raise user_error(self._function, error, position(owner)) from error
-            failures.setdefault(owner, f"{type(error).__name__}: {error}".encode(errors="replace").decode())
+            failures.setdefault(owner, described(error))
 
-        for rows, owners, unfinished in self._results(call or self._function, calls, fail):
+        for rows, owners, unfinished in self._results(call, calls, fail):
             results = self._columns(rows, owners, fail)
             if withheld and withheld_for != unfinished:
                 if withheld_for not in failures:

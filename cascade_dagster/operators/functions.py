@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from itertools import repeat
@@ -14,31 +16,49 @@ from cascade_dagster.errors import LIBRARY_ERRORS
 from cascade_dagster.frames import (
     Batches,
     Schema,
+    Size,
     compacted,
     concat,
     contains,
     has_objects,
     hidden,
     slices,
+    typical_width,
 )
 from cascade_dagster.logical.keys import Keys
-from cascade_dagster.logical.nodes import Trap, node
+from cascade_dagster.logical.nodes import Patience, Trap, node
 from cascade_dagster.objects.values import MisfitError
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.calls import OWNER, PYTHON_BYTES, Caller, Values, user_error, with_hooks
+from cascade_dagster.operators.calls import OWNER, PYTHON_BYTES, Caller, Values, described, user_error, with_hooks
+from cascade_dagster.operators.invoking import STARTED_AHEAD, Invoker, is_the_rows_fault
 from cascade_dagster.operators.rowwise import Observing, row_position
+from cascade_dagster.operators.spill import unpinned
 from cascade_dagster.operators.tasks import Task
 from cascade_dagster.tables import as_frame, as_pandas
 
 PYTHON_VALUES = Reservation(fixed=12 * PYTHON_BYTES)
 _KEEP = hidden("keep")
+_FIRST_ROWS = 16
 
 
 @node
 class Calling(Observing):
+    """One that `trickles` starts with a few rows at a time, since what follows may soon have enough."""
+
     function: str
     args: Keys
     declares: Schema
+    trap: Trap | None
+    patience: Patience
+    trickles: bool
+
+    def rows(self, task: Task, most_bytes: float) -> Batches:
+        most = _FIRST_ROWS if self.trickles else sys.maxsize
+        for rows in (rows for batch in task.input(self) for rows in slices(batch, most_bytes)):
+            while rows.height > most:
+                yield rows.head(most)
+                rows, most = rows.slice(most), 2 * most
+            yield rows
 
     @property
     def calls_python(self) -> bool:
@@ -62,17 +82,15 @@ class Calling(Observing):
 class Each(Calling):
     """A filter if it declares nothing."""
 
-    trap: Trap | None
-
     def batches(self, task: Task) -> Batches:
         function = task.code.functions[self.function]
         caller = Caller(task, self, function, self.declares or {_KEEP: pl.Boolean()}, self.trap)
-        call = function if self.declares else lambda *arguments: _truth(function(*arguments))
-        seen = 0
+        invoker, seen = Invoker(function, self.patience), 0
         with with_hooks(task, function):
-            for rows in (rows for batch in task.input(self) for rows in slices(batch, PYTHON_BYTES)):
+            for rows in self.rows(task, PYTHON_BYTES):
                 columns = [caller.values.of(rows[name]) for name in self.args]
-                calls: Iterable[Any] = zip(*columns, strict=True) if columns else repeat((), rows.height)
+                call, calls = invoker.prepared(zip(*columns, strict=True) if columns else repeat((), rows.height))
+                call = call if self.declares else partial(_truth, call)
                 for results in caller.call(calls, rows, partial(self._position, task, seen), call):
                     yield self.output(rows, results, (results if self.declares else results.filter(_KEEP))[OWNER])
                 seen += rows.height
@@ -81,37 +99,76 @@ class Each(Calling):
         return row_position(task, self, before + row)
 
 
-def _truth(answer: Any) -> bool:
-    if hasattr(answer, "__next__") or hasattr(answer, "__await__"):
+def _truth(function: Any, *arguments: Any) -> bool:
+    if hasattr(answer := function(*arguments), "__next__") or hasattr(answer, "__await__"):
         raise MisfitError("a filter must return true or false, not a generator or a coroutine")
     return bool(answer)
+
+
+class _ShapeError(MisfitError):
+    """Halving the batch would find no row to blame."""
 
 
 @node
 class EachBatch(Calling):
     format: str
     row_for_row: bool
+    batch_rows: int | None
+
+    @property
+    def _at_once(self) -> int:
+        """Batches that are held at a time."""
+        return 1 if self.patience.concurrency is None else 1 + STARTED_AHEAD * self.patience.concurrency
+
+    def reservation(self, budget: Budget) -> Reservation:
+        held = 2 * self._at_once * (self.batch_rows or 0) * typical_width(self.inputs[0].schema)
+        return Reservation(fixed=PYTHON_VALUES.fixed + min(held, budget.shared_limit))
+
+    def _batches(self, task: Task) -> Batches:
+        if not (size := self.batch_rows):
+            yield from self.rows(task, task.batch_bytes / self._at_once)
+            return
+        pending, count = list[pl.DataFrame](), 0
+        for rows in task.input(self):
+            pending.append(unpinned(rows, Size.of(rows)) if rows.height < size else rows)
+            if (count := count + rows.height) >= size:
+                rows = pl.concat(pending)
+                yield from (each.rechunk() for each in rows.head(count - count % size).iter_slices(size))
+                pending = [rows.tail(count := count % size)]
+        if count:
+            yield pl.concat(pending, rechunk=True)
 
     def batches(self, task: Task) -> Batches:
-        function, values, seen = task.code.functions[self.function], Values(task), 0
-        with with_hooks(task, function):
-            for batch in task.input(self):
+        function, values = task.code.functions[self.function], Values(task)
+        invoker = Invoker(lambda batch: function(self._as_format(batch.select(self.args), values)), self.patience)
+
+        def made(batches: Iterable[pl.DataFrame], retries: int, seen: int = 0) -> Batches:
+            begun = deque[pl.DataFrame]()
+            for outcome in invoker.outcomes(((begun.append(each) or each,) for each in batches), retries):  # type: ignore[func-returns-value]
+                batch = begun.popleft()
                 try:
-                    given = function(self._as_format(batch.select(self.args), values))
-                    tables = given if isinstance(given, GeneratorType) else [given]
-                    results = (self._declared(table, values) for table in tables)
-                    if self.row_for_row:
-                        whole = concat(list(results), self.declares)
-                        if whole.height != batch.height:
-                            raise MisfitError(
-                                f"it gave {whole.height} rows for {batch.height}; that needs output='results'"
-                            )
-                        results = iter([whole])  # type: ignore[assignment]
-                    for result in results:
-                        yield self.output(batch, result)
+                    results = self._results(batch, outcome(), values)
+                    yield from list(results) if self.trap else results
                 except Exception as error:
-                    raise user_error(function, error, f"the batch from {row_position(task, self, seen)}") from error
+                    if not (self.trap and is_the_rows_fault(error)) or isinstance(error, _ShapeError):
+                        raise user_error(function, error, f"the batch from {row_position(task, self, seen)}") from error
+                    if batch.height == 1:
+                        task.trap(self, self.trap, batch, [described(error)])
+                    # Only a single row is tried again, or each bad row would wait at every halving.
+                    for half in batch.iter_slices((batch.height + 1) // 2) if batch.height > 1 else ():
+                        yield from made([half], invoker.retries * (half.height == 1), seen)
                 seen += batch.height
+
+        with with_hooks(task, function):
+            yield from made(self._batches(task), invoker.retries)
+
+    def _results(self, batch: pl.DataFrame, given: Any, values: Values) -> Batches:
+        results = (self._declared(table, values) for table in (given if isinstance(given, GeneratorType) else [given]))
+        if not self.row_for_row:
+            return (self.output(batch, each) for each in results)
+        if (whole := concat(list(results), self.declares)).height != batch.height:
+            raise _ShapeError(f"it gave {whole.height} rows for {batch.height}; that needs output='results'")
+        return iter([self.output(batch, whole)])
 
     def _as_format(self, batch: pl.DataFrame, values: Values) -> Any:
         """Objects are decoded for pandas. Polars and Arrow carry them encoded."""
@@ -129,7 +186,7 @@ class EachBatch(Calling):
         frame = as_frame(table)
         columns = {**frame.to_dict(), **{n: values.series(n, data, self.declares[n]) for n, data in objects.items()}}
         if columns.keys() != self.declares.keys():
-            raise MisfitError(f"it gave the columns {list(columns)}, but {list(self.declares)} are declared")
+            raise _ShapeError(f"it gave the columns {list(columns)}, but {list(self.declares)} are declared")
         return pl.DataFrame([_own(_fitted(columns[name], dtype)) for name, dtype in self.declares.items()])
 
 

@@ -20,6 +20,7 @@ from cascade_dagster.operators.direct_index import DirectIndex
 from cascade_dagster.operators.meters import Meter
 from cascade_dagster.operators.pieces import large_groups, pieces
 from cascade_dagster.operators.reading import Read, collect, first_read
+from cascade_dagster.operators.searches import Block, Finder, NearestRow, Search
 from cascade_dagster.operators.spill import InMemory, chunks, load
 from cascade_dagster.operators.tasks import Operator, Part, Sideloading, Task
 
@@ -44,6 +45,13 @@ class JoinSpec:
     tested: frozenset[str]
     is_opaque: bool = False
     counted_side: int | None = None
+    search: Search | None = None
+
+    def finder(self, side: int, held: pl.DataFrame, block: Block | None = None) -> Finder | None:
+        """A faster way to the pairs than Polars' hash table, or the only right one."""
+        if not isinstance(self.search, NearestRow) and (index := DirectIndex.of(held.select(self.keys[side]))):
+            return lambda rows: iter([index.find(rows[self.keys[1 - side][0]])])
+        return self.search.finder(side, held, block) if self.search else None
 
     def tracks(self, side: int) -> bool:
         """Whether the join must know which of this side's rows matched."""
@@ -57,11 +65,11 @@ class JoinSpec:
         keys = (pl.col(key).alias(str(index)) for index, key in enumerate(self.keys[side]))
         return rows.lazy().select(pl.int_range(pl.len(), dtype=pl.UInt32).alias(_ROW[side]), *keys)
 
-    def _matches(self, sides: Sequence[pl.DataFrame], held: int, index: DirectIndex | None) -> Batches:
+    def _matches(self, sides: Sequence[pl.DataFrame], held: int, finder: Finder | None) -> Batches:
         """The row numbers of pairs with equal keys, a bounded number at a time however much the join multiplies."""
-        if index:
-            found = index.find(sides[1 - held][self.keys[1 - held][0]])
-            return iter([pl.DataFrame(dict(zip((_ROW[1 - held], _ROW[held]), found, strict=True)))])
+        if finder:
+            names = (_ROW[1 - held], _ROW[held])
+            return (pl.DataFrame(dict(zip(names, found, strict=True))) for found in finder(sides[1 - held]))
         left, right = (self._numbered_keys(side, rows) for side, rows in enumerate(sides))
         if self._on:
             build: Any = ("force_left", "force_right")[
@@ -80,12 +88,12 @@ class JoinSpec:
         self,
         sides: Sequence[pl.DataFrame],
         held: int,
-        index: DirectIndex | None,
+        finder: Finder | None,
         marks: Sequence[Marks | None],
         batch_bytes: int,
     ) -> Batches:
         """Join two frames: give the pairs, and mark the rows that matched."""
-        if not self.pairs and self.where is None and not index:
+        if not self.pairs and self.where is None and not finder:
             for side, own in enumerate(marks):
                 if own is not None:
                     mine, theirs = (self._numbered_keys(each, sides[each]) for each in (side, 1 - side))
@@ -97,7 +105,7 @@ class JoinSpec:
         columns = [(side, column) for side in (0, 1) for column in payloads[side]]
         tested = _Fetcher([(side, column) for side, column in columns if column.name in self.tested], batch_bytes)
         wanted = _Fetcher(columns if self.pairs else [], batch_bytes)
-        for pairs in self._matches(sides, held, index):
+        for pairs in self._matches(sides, held, finder):
             if self.where is not None:
                 holds = self.where.cast(pl.Boolean)
                 pairs = pl.concat(part.hstack(rows).filter(holds).select(_ROW) for part, rows in tested.of(pairs))
@@ -135,17 +143,42 @@ def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: P
         held = InMemory(load(task, held, spec.schemas[held_side]))
     if isinstance(held, InMemory):
         held = InMemory(held.frame.rechunk())
-    index = DirectIndex.of(held.frame.select(spec.keys[held_side])) if isinstance(held, InMemory) else None
+    finder, blocks = spec.finder(held_side, held.frame) if isinstance(held, InMemory) else None, list[Block]()
+    if spec.search and not isinstance(held, InMemory):
+        blocks = spec.search.blocks(task, operator, held_side, held, spec.schemas[held_side])
+        streamed = spec.search.in_order(task, operator, streamed_side, streamed, spec.schemas[streamed_side])
     # Large chunks spread what each pays anew: a hash table, or weighing the held side's lists.
-    pays_nothing = index and not any(dtype.is_nested() for dtype in spec.schemas[held_side].values())
-    chunk_bytes = task.batch_bytes if pays_nothing else max(MIB, _STREAMED_PER_HELD * size.working)
+    pays_nothing = finder and not any(dtype.is_nested() for dtype in spec.schemas[held_side].values())
+    chunk_bytes = (
+        task.batch_bytes
+        if pays_nothing and not spec.search
+        else max(task.batch_bytes * bool(spec.search), MIB, _STREAMED_PER_HELD * size.working)
+    )
 
-    def held_blocks() -> Iterator[tuple[pl.DataFrame, Marks | None]]:
-        start = 0
-        frames = [(held.frame, True)] if isinstance(held, InMemory) else chunks(task, task.read(held), task.hold)
-        for block, _ in frames:
-            yield block.rechunk(), None if held_marks is None else held_marks[start : start + block.height]
-            start += block.height
+    def held_blocks(chunk: pl.DataFrame | None) -> Iterator[tuple[pl.DataFrame, Marks | None, Finder | None]]:
+        """Those that the chunk may match."""
+
+        def marks(start: float, rows: float) -> Marks | None:
+            return None if held_marks is None else held_marks[int(start) : int(start + rows)]
+
+        start = 0.0
+        if isinstance(held, InMemory):
+            yield held.frame, held_marks, finder
+        elif spec.search:
+            meets = spec.search.meeting(streamed_side, chunk) if chunk is not None else lambda _: True
+            for block in blocks:
+                if meets(block):
+                    rows = load(task, block.rows, spec.schemas[held_side]).rechunk()
+                    yield (
+                        rows,
+                        marks(start, rows.height),
+                        None if chunk is None else spec.finder(held_side, rows, block),
+                    )
+                start += block.rows.size.rows
+        else:
+            for rows, _ in chunks(task, task.read(held), task.hold):
+                yield rows.rechunk(), marks(start, rows.height), None
+                start += rows.height
 
     def leftovers(side: int, rows: pl.DataFrame, marks: Marks | None) -> Batches:
         if marks is not None:
@@ -158,14 +191,14 @@ def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: P
     held_marks = np.zeros(int(size.rows), bool) if spec.tracks(held_side) else None
     for chunk, _ in chunks(task, streamed, min(task.hold, chunk_bytes)):
         marks = np.zeros(chunk.height, bool) if spec.tracks(streamed_side) else None
-        for block, block_marks in held_blocks() if size.rows else ():
+        for block, block_marks, own in held_blocks(chunk) if size.rows else ():
             order = 1 if held_side else -1
             yield from spec.run_block(
-                [chunk, block][::order], held_side, index, [marks, block_marks][::order], task.batch_bytes
+                [chunk, block][::order], held_side, own, [marks, block_marks][::order], task.batch_bytes
             )
         yield from leftovers(streamed_side, chunk, marks)
         del chunk
-    for block, block_marks in held_blocks() if held_marks is not None else ():
+    for block, block_marks, _ in held_blocks(None) if held_marks is not None else ():
         yield from leftovers(held_side, block, block_marks)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, Size, compacted, hidden, slices
+from cascade_dagster.frames import MIB, Batches, Schema, Size, compacted, hidden, shown, slices
 from cascade_dagster.logical.keys import Keys, Order, columns_of, sort
 from cascade_dagster.operators.spill import chunks, load, spilled
 from cascade_dagster.operators.tasks import Operator, Part, Task
@@ -45,8 +45,8 @@ class Piece:
         group = describe_key(self.key, size.rows, task.run.show_keys)
         return CascadeError(
             f"{what} needs {group} in memory at once: {size.rows:,.0f} rows, which take {size.working / MIB:,.1f} MiB "
-            f"to work on. Its share of the budget holds {task.hold / MIB:,.1f} MiB; raise memory, or use cd's other "
-            "aggregators or a buffer, which take any size"
+            f"to work on. Its share of the budget holds {task.hold / MIB:,.1f} MiB; raise memory, or use a buffer, or "
+            "the aggregators and windows that the manual lists for groups of any size"
         )
 
 
@@ -54,7 +54,11 @@ def describe_key(key: pl.DataFrame | None, rows: float, show_keys: bool) -> str:
     """A key with few rows may identify someone, so it is never named."""
     if key is None or not key.width:
         return "the whole input"
-    return f"the key {key_text(key)}" if show_keys and rows >= NAMED_FROM_ROWS else f"one key of {key.columns}"
+    return (
+        f"the key {key_text(key)}"
+        if show_keys and rows >= NAMED_FROM_ROWS
+        else f"one key of {list(map(shown, key.columns))}"
+    )
 
 
 def key_text(key: pl.DataFrame) -> str:

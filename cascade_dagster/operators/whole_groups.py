@@ -8,16 +8,21 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import Batches, copied_bytes, hidden, runs_of
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Batches, copied_bytes, hidden, runs_of, shown
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
-from cascade_dagster.logical.keys import Keys, Order, sort
+from cascade_dagster.logical.formulas import Formula
+from cascade_dagster.logical.keys import Keys, Order, SortKey, sort
 from cascade_dagster.logical.nodes import node
+from cascade_dagster.logical.window_steps import Program, program_for
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.pieces import in_order, pieces
+from cascade_dagster.operators.large_groups import LargeGroup, on_disk
+from cascade_dagster.operators.pieces import Piece, in_order, pieces
 from cascade_dagster.operators.reading import collect
 from cascade_dagster.operators.reducers import Aggregating
-from cascade_dagster.operators.spill import load
+from cascade_dagster.operators.spill import chunks, load, spool
 from cascade_dagster.operators.tasks import Operator, Task
+from cascade_dagster.shuffle.blocks import Blocks
 
 
 @node
@@ -48,11 +53,27 @@ class WholeGroups(Holding):
     @abstractmethod
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches: ...
 
+    def one(self, piece: Piece, task: Task) -> Batches:
+        """For a group that does not fit."""
+        raise piece.too_large(task, "this stage")
+
+    def _large(self, piece: Piece, task: Task, order: Order, program: Program | None) -> LargeGroup:
+        if program is None:
+            raise piece.too_large(task, "this stage")
+        rows, schema = piece.parts[0], self.inputs[0].schema
+        if order or not isinstance(rows, Blocks):
+            rows = on_disk(task, self, in_order(task, self, rows, schema, order) if order else task.read(rows))
+        group = LargeGroup(task, self, rows, schema, order, lambda: piece.too_large(task, "a window this wide"))
+        group.run(program)
+        return group
+
     def batches(self, task: Task) -> Batches:
         for piece in pieces(task, self, [collect(task, self, 0, task.hold)], [self.keys]):
-            if piece.parts[0].size.working > task.hold:
-                raise piece.too_large(task, "this stage")
-            for rows in self.apply(load(task, piece.parts[0], self.inputs[0].schema), task):
+            fits = piece.parts[0].size.working <= task.hold
+            made = (
+                self.apply(load(task, piece.parts[0], self.inputs[0].schema), task) if fits else self.one(piece, task)
+            )
+            for rows in made:
                 yield rows.select(list(self.schema)).cast(pl.Schema(self.schema))
 
 
@@ -63,6 +84,15 @@ class Window(WholeGroups):
     order: Order
     exprs: tuple[pl.Expr, ...]
     lists: tuple[pl.Expr, ...]
+    one_by_one: tuple[Formula, ...]
+    """All the same values, each for one group by itself."""
+
+    def one(self, piece: Piece, task: Task) -> Batches:
+        program = program_for(self.one_by_one, self.inputs[0].schema)
+        group = self._large(piece, task, self.order, program)
+        assert program is not None
+        for rows in group.frames({*group.schema, *(name for each in program.results for name in each.reads)}):
+            yield rows.with_columns(each.expr for each in program.results)
 
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
         # The streaming engine is the faster, but for a sort by several columns.
@@ -84,7 +114,23 @@ class Window(WholeGroups):
 
 @node
 class AggregateWhole(WholeGroups):
+    """In a group that does not fit, `in_parts` has the aggregators that can merge. The others' states are totals."""
+
     reducer: Aggregating
+    in_parts: Aggregating
+
+    def one(self, piece: Piece, task: Task) -> Batches:
+        merged = {each.meta.output_name() for each in self.in_parts.partials}
+        others = [Formula(each) for each in self.reducer.partials if each.meta.output_name() not in merged]
+        program = program_for(others, self.inputs[0].schema, are_totals=True)
+        needs_order = not self.reducer.ordered_states <= merged
+        group = self._large(piece, task, self.reducer.order * needs_order, program)
+        assert program is not None and piece.key is not None
+        states = piece.key
+        for number, (rows, _) in enumerate(chunks(task, task.read(group.rows), task.batch_bytes) if merged else ()):
+            own = self.in_parts.partial(rows, task)
+            states = self.in_parts.merge(pl.concat([states, own]), task) if number else own
+        yield self.reducer.finish(pl.DataFrame([*states, *map(group.total, program.results)]), task)
 
     @property
     def calls_python(self) -> bool:
@@ -99,3 +145,53 @@ class AggregateWhole(WholeGroups):
 
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
         yield self.reducer.finish(self.reducer.partial(groups, task), task)
+
+
+@node
+class Pivot(WholeGroups):
+    """Each row has one cell of its group: under the one of the `values` that its `column` has."""
+
+    column: str
+    cell: str
+    values: pl.Series
+    absent: int | None
+    has_all_values: bool
+
+    def batches(self, task: Task) -> Batches:
+        """Rows of other values only show that their group exists."""
+        places = pl.int_range(len(self.values), dtype=pl.UInt32, eager=True)
+
+        def placed(rows: pl.DataFrame) -> pl.DataFrame:
+            own = rows[self.column].cast(self.values.dtype)
+            own = own.replace_strict(self.values, places, default=None, return_dtype=pl.UInt32)
+            if self.has_all_values and own.has_nulls():
+                raise CascadeError(f"the values of {shown(self.column)!r} changed during the run; give values=")
+            rows = rows.with_columns(own.alias(self.column))
+            return rows.unique([*self.keys, self.column]) if own.has_nulls() else rows
+
+        schema = self.inputs[0].schema | {self.column: pl.UInt32()}
+        collected = spool(task, self, schema, map(placed, task.input(self)), task.hold)
+        for piece in pieces(task, self, [collected], [self.keys]):
+            yield from self.apply(load(task, piece.parts[0], schema), task)
+
+    def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
+        names, rows = list(self.schema)[len(self.keys) :], sort(groups, tuple(map(SortKey, self.keys)))
+        numbers = (
+            rows.select(pl.struct(self.keys).rle_id()).to_series().to_numpy()
+            if self.keys
+            else np.zeros(rows.height, int)
+        )
+        starts = np.append(np.flatnonzero(np.diff(numbers, prepend=-1)), rows.height)
+        cells = pl.concat([rows[self.cell], pl.Series([self.absent]).cast(rows[self.cell].dtype)], rechunk=True)
+        places, step = (
+            rows[self.column].fill_null(len(names)).to_numpy(),
+            1 + task.batch_bytes // (16 * len(names) + 16),
+        )
+        for first in range(0, len(starts) - 1, step):
+            own = starts[first : first + step + 1]
+            sources = np.full((len(names) + 1, len(own) - 1), rows.height, np.uint32)
+            sources[places[own[0] : own[-1]], numbers[own[0] : own[-1]] - first] = np.arange(own[0], own[-1])
+            keys = [rows[key].gather(own[:-1]) for key in self.keys]
+            yield pl.DataFrame(
+                [*keys, *(cells.gather(each).alias(name) for name, each in zip(names, sources, strict=False))]
+            )

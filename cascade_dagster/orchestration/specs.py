@@ -14,9 +14,9 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.fingerprints import code_versions, digest
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.ops import Output
+from cascade_dagster.logical.wording import stage_detail
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import asset_path
-from cascade_dagster.reporting.explain import stage_detail
 from cascade_dagster.storage.base import DELETED, Sink
 from cascade_dagster.storage.file_sinks import FileSink
 

@@ -18,7 +18,7 @@ from cascade_dagster.operators.distinct_counts import CountingValues
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.reducers import Aggregating, Combine, InPython, KeepOne, Merging, Reduce, Reducer
 from cascade_dagster.operators.tasks import Operator
-from cascade_dagster.operators.whole_groups import AggregateWhole, Window
+from cascade_dagster.operators.whole_groups import AggregateWhole, Pivot, Window
 from cascade_dagster.physical import fusion
 from cascade_dagster.physical.builder import SPREAD_ROWS, Build, Builder, Rows, built, total_size
 from cascade_dagster.runners.code import function_key
@@ -128,10 +128,24 @@ def plan_window(builder: Builder, node: n.Window, rows: Rows) -> Rows:
         if any(dtype.is_nested() for dtype in types.values()) and value.expr.meta.is_scalar(schema=rows.schema)
     ]
     exprs = tuple(node.over_group(value) for value in node.values if value not in lists)
-    own = {"keys": node.keys, "order": node.order, "exprs": exprs, "lists": tuple(value.expr for value in lists)}
+    own: dict[str, Any] = {
+        "keys": node.keys,
+        "order": node.order,
+        "exprs": exprs,
+        "lists": tuple(value.expr for value in lists),
+    }
+    own["one_by_one"] = tuple(each for value, types in made.items() for each in value.one_by_one(list(types)))
     passes = [name for name in rows.schema if not any(name in types for types in made.values())]
     build = _holding(Window, builder.tag(node.origin, "window"), node, is_opaque=node.observes_rows, **own)
     return _grouped(builder, node, [rows], [node.keys], build, passes)
+
+
+def plan_pivot(builder: Builder, node: n.Pivot, rows: Rows) -> Rows:
+    own: dict[str, Any] = {"keys": node.keys, "column": node.column, "cell": node.cell, "absent": node.absent}
+    own |= {"is_opaque": False, "values": node.typed_values(rows.schema), "has_all_values": node.are_found}
+    return _grouped(
+        builder, node, [rows], [node.keys], _holding(Pivot, builder.tag(node.origin, "spread"), node, **own), node.keys
+    )
 
 
 def plan_buffer(builder: Builder, node: n.Buffer, inputs: Sequence[Rows]) -> Rows:
@@ -141,6 +155,7 @@ def plan_buffer(builder: Builder, node: n.Buffer, inputs: Sequence[Rows]) -> Row
         "declares": node.declares,
         "trap": node.trap,
         "logs_keys": node.logs_keys,
+        "patience": node.patience,
     }
     build = _holding(Buffer, builder.tag(node.origin, "buffer"), node, function=function_key(node), **own)
     return _grouped(builder, node, inputs, node.keys, build, node.keys[0])
@@ -204,6 +219,7 @@ def _in_steps(builder: Builder, node: n.Aggregate | n.Unique, rows: Rows, reduce
 
 def _whole_groups(builder: Builder, node: n.Aggregate) -> Build:
     own = {"keys": node.keys, "reducer": _reducer(node, at_once=True), "is_opaque": node.observes_rows}
+    own["in_parts"] = _reducer(node, at_once=True, only_merging=True)
     return _holding(AggregateWhole, builder.tag(node.origin, "aggregate whole groups"), node, **own)
 
 
@@ -243,8 +259,9 @@ def _first_step(node: n.Aggregate | n.Unique) -> Reducer:
     return replace(reducer, whole=_reducer(node, at_once=True)) if has_faster_way else reducer
 
 
-def _reducer(node: n.Aggregate, *, at_once: bool) -> Aggregating:
+def _reducer(node: n.Aggregate, *, at_once: bool, only_merging: bool = False) -> Aggregating:
     steps = {name: each.at_once if at_once else each for name, each in node.steps.items()}
+    steps = {name: each for name, each in steps.items() if each.merge is not None or not only_merging}
     return Aggregating(
         keys=node.keys,
         partials=tuple(expr for each in steps.values() for expr in each.partial),

@@ -184,12 +184,13 @@ class Builder:
         sample = next(iter(taken.values())) if taken else self.sample(origin, rows)
         return rows if sample is None else replace(rows, size=sample.size, is_sized=True)
 
-    def spread(self, origin: Origin, rows: Rows) -> Rows:
+    def spread(self, origin: Origin, rows: Rows, least_rows: int = 0) -> Rows:
         """A worker runs Python on one core, so rows in too few tasks are cut into more."""
-        least = max(self.budget.slots, self.options.python_tasks(rows.size) // 2)
+        wanted = min(self.options.python_tasks(rows.size), int(rows.size.rows // (least_rows or 1)))
+        least = max(self.budget.slots, wanted // 2)
         if rows.tasks is None or rows.tasks >= least or rows.size.rows < SPREAD_ROWS:
             return rows
-        most = 2 * least
+        most = 2 * least if not least_rows else max(least, wanted)
         if any(each.by_file for each in self.statistics.sources.values()):  # storing would mix the files' rows
             least = self.budget.slots
         if (more := in_more_tasks(rows.operator, most)) and more[1] >= least:

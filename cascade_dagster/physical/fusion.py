@@ -41,7 +41,7 @@ def can_fuse(node: n.Node) -> bool:
             return all(name in node.passes for name, dtype in node.schema.items() if dtype in TEXT)
         case n.Join():
             exact_keys = all(equal_means_identical(node.inputs[0].schema[key]) for key in node.keys[0])
-            return node.where is None and bool(node.keys[0]) and exact_keys
+            return node.where is None and not node.nearest and bool(node.keys[0]) and exact_keys
         case n.Aggregate():
             return not any(steps.ordered for steps in node.steps.values())
         case n.Unique():

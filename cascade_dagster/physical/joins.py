@@ -17,6 +17,7 @@ from cascade_dagster.operators.joins import CoGroup, HashJoin, JoinSpec, replica
 from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.reducers import Combine, KeepOne
 from cascade_dagster.operators.rowwise import Compute, Filter
+from cascade_dagster.operators.searches import NearestRow, Overlaps, Search
 from cascade_dagster.operators.tasks import Operator, SideInput
 from cascade_dagster.physical.builder import Builder, Rows, built
 from cascade_dagster.physical.distribution import Partitioning
@@ -72,6 +73,13 @@ def sieved(builder: Builder, sieve: Sieve, inputs: Sequence[Rows], source: Rows)
     return thinned, source
 
 
+def _search(node: Join) -> Search | None:
+    if node.nearest:
+        return NearestRow.of(node.keys, node.nearest)
+    ends = None if node.observes_rows and not node.needs_bounds else node.bounds(*(each.schema for each in node.inputs))
+    return ends and Overlaps(node.keys, node.nulls_equal, ends)
+
+
 class _Join:
     def __init__(self, builder: Builder, node: Join, sides: list[Rows]) -> None:
         self.builder, self.node, self.origin, self.sides = builder, node, node.origin, sides
@@ -86,11 +94,17 @@ class _Join:
             where=node.where.expr if node.where else None,
             tested=node.where.reads if node.where else frozenset(),
             is_opaque=node.observes_rows,
+            search=_search(node),
         )
         self.is_auto = node.strategy == "auto"
 
     def plan(self) -> Rows:
         node, disabled = self.node, self.builder.disabled
+        if self.spec.search and (node.nearest or not node.keys[0]):
+            self._note(
+                "as-of join" if node.nearest else "range join",
+                "one side is sorted, and searched for each row of the other",
+            )
         if node.only_filters and node.where is None and not self.sides[1].is_stored and not self._is_on_key(1):
             own = {"reducer": KeepOne(node.keys[1]), "most_bytes": 2 * self.builder.budget.batch_bytes}
             self.sides[1] = self.sides[1].then(Combine, self._tag("distinct keys"), self.sides[1].size, None, **own)
@@ -122,7 +136,8 @@ class _Join:
 
     def output_size(self) -> Size:
         left, right = (side.size for side in self.sides)
-        rows = max(left.rows, right.rows) if self.node.keys[0] else left.rows * right.rows
+        rows = max(left.rows, right.rows) if self.node.keys[0] or self.spec.search else left.rows * right.rows
+        rows = left.rows if self.node.nearest else rows
         return left if self.node.only_filters else Size(rows, rows * (left.width + right.width))
 
     def _room(self, probe: Rows) -> float:
@@ -271,11 +286,15 @@ class _Join:
         unmatched = rows.then(Filter, self._tag("rows with null keys"), condition=has_null)
         return unmatched.then(Compute, self._tag("pad"), schema=schema, exprs=nulls)
 
+    @property
+    def _chooses_side(self) -> bool:
+        return "side_choice" not in self.builder.disabled and not self.node.nearest
+
     def _held_side(self, sizes: Sequence[Size]) -> int:
-        return 1 if "side_choice" in self.builder.disabled else min((1, 0), key=lambda side: sizes[side].working)
+        return min((1, 0), key=lambda side: sizes[side].working) if self._chooses_side else 1
 
     def co_group(self, inputs: tuple[Operator, ...], sizes: Sequence[Size]) -> Operator:
-        side, chooses = self._held_side(sizes), "side_choice" not in self.builder.disabled
+        side, chooses = self._held_side(sizes), self._chooses_side
         settings: dict[str, Any] = {"held_side": side, "chooses_side": chooses, "expected": sizes[side].working}
         return CoGroup(tag=self._co_group_tag, schema=self.node.schema, inputs=inputs, spec=self.spec, **settings)
 

@@ -21,6 +21,8 @@ class Options:
     disabled: Collection[str] = ()
     has_spill_threshold: bool = False
     runs_in_caller: bool = False
+    stops_early: bool = False
+    """Whether a limit may leave rows unseen by functions and expectations."""
 
     @property
     def keeps(self) -> bool:

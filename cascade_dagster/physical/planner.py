@@ -32,6 +32,7 @@ from cascade_dagster.storage.base import TaskWriter
 
 _NARROW = 128
 _FAR_OFF = 3
+_BATCHES_IN_A_TASK = 10  # of a given size, since the last is smaller
 _DEEPEST = 80  # operators nest as generators, and Python's stack is finite
 
 
@@ -184,6 +185,8 @@ def _strategy(builder: Builder, node: n.Node, inputs: Sequence[Rows]) -> Rows:
             return aggregates.plan_partial(builder, node, inputs[0])
         case n.Final():
             return aggregates.plan_final(builder, node, inputs[0])
+        case n.Pivot():
+            return aggregates.plan_pivot(builder, node, inputs[0])
         case n.Window():
             return aggregates.plan_window(builder, node, inputs[0])
         case n.Sort():
@@ -255,8 +258,8 @@ def _source(builder: Builder, node: n.Node, tasks: int | None = None) -> Rows:
 
 
 def _row_wise(builder: Builder, node: n.Node, rows: Rows) -> Rows:
-    if isinstance(node, n.Each):
-        rows = builder.spread(node.origin, rows)
+    if isinstance(node, n.Each) and not builder.options.stops_early:
+        rows = builder.spread(node.origin, rows, _BATCHES_IN_A_TASK * (node.batch_rows or 0))
     kind, settings, passes = _operator(builder, node, rows.schema)
     # Each task numbers its own rows, so no later stage can join them in their shuffle.
     is_fixed = isinstance(node, n.NumberRows) and rows.is_exchanged
@@ -306,11 +309,12 @@ def _operator(
             return rowwise.NumberRows, {"column": node.column}, same
         case n.Each():
             declares = node.declared(rows)
-            own = {"function": function_key(node), "args": node.args, "declares": declares}
+            own = {"function": function_key(node), "args": node.args, "declares": declares, "trap": node.trap}
+            own |= {"patience": node.patience, "trickles": builder.options.stops_early}
             same = {name: name for name in same if name not in declares}
             if not node.batch_format:
-                return functions.Each, own | {"trap": node.trap}, same
-            own |= {"format": node.batch_format, "row_for_row": node.output != "results"}
+                return functions.Each, own, same
+            own |= {"format": node.batch_format, "batch_rows": node.batch_rows, "row_for_row": node.output != "results"}
             return functions.EachBatch, own, same
     raise AssertionError(f"{type(node).__name__} is not a core node")
 

@@ -64,7 +64,8 @@ def plan_limit(builder: Builder, origin: Origin, count: int, rows: Rows) -> Rows
     def limited(given: Rows, role: str, stops: bool) -> Rows:
         return replace(given.then(Limit, builder.tag(origin, role), size, rows=count, stops=stops), order=given.order)
 
-    if rows.tasks == 1 or rows.can_run_again:
-        return limited(builder.in_one_task(origin, rows, in_order=True), "limit", rows.can_run_again)
+    stops = rows.can_run_again or builder.options.stops_early
+    if rows.tasks == 1 or stops:
+        return limited(builder.in_one_task(origin, rows, in_order=True), "limit", stops)
     rows = builder.stored(origin, limited(rows, "limit", stops=False))
     return limited(builder.in_one_task(origin, rows, in_order=True), "limit in all", stops=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,24 +10,26 @@ from typing import Any
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError, Origin
+from cascade_dagster.errors import CascadeError, Origin, check_count
 from cascade_dagster.logical.aggregations.base import Aggregation
 from cascade_dagster.logical.formulas import Formula, readable
 from cascade_dagster.logical.keys import Keys, Order, SortKey
-from cascade_dagster.logical.nodes import Trap
+from cascade_dagster.logical.nodes import Compute, Label, Limit, Node, Patience, Rename, Sort, Trap, Windowed
 
 Columns = str | Sequence[str]
-SortBy = str | SortKey | Sequence[str | SortKey] | None
+Keyed = str | pl.Expr | Sequence[str | pl.Expr]
+SortBy = str | pl.Expr | SortKey | Sequence[str | pl.Expr | SortKey] | None
+_USUAL_CONCURRENCY = 8
 
 
-def asc(column: str, *, nulls_last: bool = False) -> SortKey:
-    """Sort by this column, least first."""
-    return SortKey(column, False, nulls_last)
+def asc(column: str | pl.Expr, *, nulls_last: bool = False) -> SortKey:
+    """Sort by this column or expression, least first."""
+    return SortKey(column, False, nulls_last)  # type: ignore[arg-type]
 
 
-def desc(column: str, *, nulls_last: bool = False) -> SortKey:
-    """Sort by this column, greatest first. As in Polars, nulls come first unless `nulls_last`."""
-    return SortKey(column, True, nulls_last)
+def desc(column: str | pl.Expr, *, nulls_last: bool = False) -> SortKey:
+    """Sort by this column or expression, greatest first. As in Polars, nulls come first unless `nulls_last`."""
+    return SortKey(column, True, nulls_last)  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -52,6 +55,59 @@ def _column(value: Any) -> str:
     return name
 
 
+class Computed:
+    """The expressions that a stage was given in place of columns. They become hidden columns before it."""
+
+    def __init__(self) -> None:
+        self.formulas: dict[str, Formula] = {}
+
+    def named(self, given: Any, suffix: str = "") -> list[Any]:
+        """The keys or sort keys, each expression replaced by its column's name."""
+
+        def name(value: Any) -> Any:
+            if isinstance(value, SortKey):
+                return replace(value, column=name(value.column))
+            if not isinstance(value, pl.Expr) or value.meta.is_column():
+                return value
+            return self.add(Formula(value), suffix)
+
+        return list(map(name, flatten(given)))
+
+    def add(self, formula: Formula, suffix: str = "") -> str:
+        self.formulas[formula.name + suffix] = formula
+        return formula.name + suffix
+
+    def before(self, node: Node, origin: Origin) -> Node:
+        values = tuple(Formula(each.expr.alias(name)) for name, each in self.formulas.items())
+        return computing(node, origin, values, keeps_rest=True) if values else node
+
+    def after(self, node: Node, origin: Origin) -> Node:
+        return Rename(origin=origin, inputs=(node,), names=dict.fromkeys(self.formulas)) if self.formulas else node
+
+
+def computing(node: Node, origin: Origin, values: tuple[Formula, ...], *, keeps_rest: bool) -> Node:
+    if any("Over" in each.tags for each in values):
+        return Windowed(origin=origin, inputs=without_order([node]), values=values, keeps_rest=keeps_rest)
+    return Compute(origin=origin, inputs=(node,), values=values, keeps_rest=keeps_rest)
+
+
+def without_order(inputs: Sequence[Node]) -> tuple[Node, ...]:
+    """The inputs of a grouping or a join, which would silently discard an order."""
+    pending, seen = list(inputs), set[Node]()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Sort):
+            raise CascadeError(
+                f"this would discard the order of {node.origin}; sort afterwards, or order each group with sort_by= "
+                "or over(order_by=)"
+            )
+        settles = node.may_shuffle or isinstance(node, Limit)
+        if node not in seen and not settles and not (isinstance(node, Label) and node.is_checkpoint):
+            seen.add(node)
+            pending += node.inputs
+    return tuple(inputs)
+
+
 def as_keys(*columns: Any) -> Keys:
     keys = tuple(map(_column, flatten(columns)))
     if len(set(keys)) < len(keys):
@@ -70,7 +126,10 @@ def keys_per_input(on: Any, count: int) -> tuple[tuple[Keys, ...], bool]:
 
 
 def as_order(*by: Any, descending: bool | Sequence[bool] = False, nulls_last: bool | Sequence[bool] = False) -> Order:
-    order = [key if isinstance(key, SortKey) else SortKey(_column(key)) for key in flatten(by)]
+    order = [
+        replace(key, column=_column(key.column)) if isinstance(key, SortKey) else SortKey(_column(key))
+        for key in flatten(by)
+    ]
     for option, given in (("descending", descending), ("nulls_last", nulls_last)):
         flags = [given] * len(order) if isinstance(given, bool) else list(given)
         if len(flags) != len(order):
@@ -103,7 +162,18 @@ def as_trap(trap: Trap | str | None) -> Trap | None:
     return trap
 
 
-def as_function(function: Any) -> Any:
+def calling(
+    function: Any, trap: Trap | str | None, reuse: object, retries: int, concurrency: int | None
+) -> dict[str, Any]:
+    """The settings that every Python stage has."""
     if not callable(function):
         raise CascadeError(f"expected a function, not {type(function).__name__}")
-    return function
+    if not isinstance(reuse, bool | str) or reuse == "":
+        raise CascadeError(f"reuse must be True, or a label such as 'model 3', not {reuse!r}")
+    check_count("retries", retries, 0)
+    forms = (function, type(function).__call__)
+    if any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in forms):
+        check_count("concurrency", concurrency := _USUAL_CONCURRENCY if concurrency is None else concurrency, 1)
+    elif concurrency is not None:
+        raise CascadeError("concurrency goes with an async function; any other runs once at a time in each worker")
+    return {"function": function, "trap": as_trap(trap), "reuse": reuse, "patience": Patience(retries, concurrency)}

@@ -2,43 +2,40 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice, check_count
-from cascade_dagster.frames import Schema, as_schema
+from cascade_dagster.frames import Schema, as_schema, hidden
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.base import Aggregation
 from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, Order
-from cascade_dagster.pipes import sinks
+from cascade_dagster.pipes import looks, sinks
 from cascade_dagster.pipes.arguments import (
     Columns,
+    Computed,
+    Keyed,
     SortBy,
     as_expr,
     as_formulas,
-    as_function,
     as_keys,
     as_order,
     as_trap,
+    calling,
+    computing,
     flatten,
     keys_per_input,
     stage,
+    without_order,
 )
-from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.running import KeySet
-from cascade_dagster.pipes.sinks import Sink
-from cascade_dagster.storage.formats.base import WritableFormat
-from cascade_dagster.storage.formats.csv import Csv
-from cascade_dagster.storage.formats.ndjson import Ndjson
-from cascade_dagster.storage.formats.parquet import Parquet
+from cascade_dagster.pipes.writable import Writable
 
-Path = str | os.PathLike[str]
 Declares = Mapping[str, Any]
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,14 +43,31 @@ T = TypeVar("T")
 _OUTPUTS = ("all", "results", "replace", "swap")
 
 
-@dataclass(frozen=True, eq=False)
-class Pipe:
+class Pipe(Writable):
     """Rows on their way from sources to sinks. Using a pipe twice is a branch."""
 
-    node: n.Node
-
     def __repr__(self) -> str:
-        return f"<Pipe {self.node.origin}>"
+        return looks.as_text(self.node)
+
+    def _repr_html_(self) -> str:
+        return looks.as_html(self.node)
+
+    def head(self, n: int = 10, *, engine: Any = None, params: Mapping[str, Any] | None = None) -> pl.DataFrame:
+        """Some rows, now: the first after a `sort`. It stops once it has them, so functions see few. Nothing is
+        stored."""
+        with stage("head") as origin:
+            check_count("n", n, 0)
+            limited = _Limit(origin=origin, inputs=(self.node,), rows=n)
+        return looks.rows_of(limited, engine, params, stops_early=True)
+
+    def collect(self, *, engine: Any = None, params: Mapping[str, Any] | None = None) -> pl.DataFrame:
+        """All the rows, now, in memory. Nothing is stored. `engine` gives settings, key sets and stored assets."""
+        return looks.rows_of(self.node, engine, params, stops_early=False)
+
+    def collect_schema(self, *, engine: Any = None, params: Mapping[str, Any] | None = None) -> pl.Schema:
+        """The columns and their types, for which it opens the sources."""
+        known = self.schema
+        return self.head(0, engine=engine, params=params).schema if known is None else pl.Schema(known)
 
     @property
     def schema(self) -> Schema | None:
@@ -70,28 +84,34 @@ class Pipe:
         args: Columns | None = None,
         trap: n.Trap | str | None = None,
         reuse: bool | str = False,
+        retries: int = 0,
+        concurrency: int | None = None,
     ) -> Pipe:
         """Keep the rows for which an expression is true, or for which a function of `args` returns true."""
         with stage("filter") as origin:
             if callable(condition) and not isinstance(condition, pl.Expr) and not more:
-                settings = {"args": None if args is None else as_keys(args), "reuse": _as_reuse(reuse)}
-                return self._then(n.Each, origin, function=condition, declares=None, trap=as_trap(trap), **settings)
-            if args is not None or trap is not None or reuse:
+                settings = calling(condition, trap, reuse, retries, concurrency)
+                return self._then(
+                    n.Each, origin, args=None if args is None else as_keys(args), declares=None, **settings
+                )
+            if args is not None or trap is not None or reuse or retries or concurrency:
                 raise CascadeError(
-                    "args, trap and reuse go with a function; to trap rows by an expression, use expect()"
+                    "args, trap, reuse and retries go with a function; to trap rows by an expression, use expect()"
                 )
             first, *rest = map(as_expr, flatten([condition, more]))
-            return self._then(n.Filter, origin, condition=Formula(first.and_(*rest)))
+            if "Over" in (formula := Formula(first.and_(*rest))).tags:
+                return Pipe(n.Windowed(origin=origin, inputs=unordered([self]), values=(formula,), is_filter=True))
+            return self._then(n.Filter, origin, condition=formula)
 
     def with_columns(self, *exprs: Any, **named: Any) -> Pipe:
-        """Add or replace columns. Expressions must be row-wise."""
+        """Add or replace columns. Expressions must be row-wise, or windows with `.over(keys, order_by=)`."""
         with stage("with_columns") as origin:
-            return self._then(n.Compute, origin, values=as_formulas(exprs, named), keeps_rest=True)
+            return Pipe(computing(self.node, origin, as_formulas(exprs, named), keeps_rest=True))
 
     def select(self, *exprs: Any, **named: Any) -> Pipe:
         """Keep only these columns and expressions."""
         with stage("select") as origin:
-            return self._then(n.Compute, origin, values=as_formulas(exprs, named), keeps_rest=False)
+            return Pipe(computing(self.node, origin, as_formulas(exprs, named), keeps_rest=False))
 
     def drop(self, *columns: Any) -> Pipe:
         """Remove columns, given by name or by a Polars selector."""
@@ -113,6 +133,20 @@ class Pipe:
         with stage("explode") as origin:
             options = {"empty_as_null": empty_as_null, "keep_nulls": keep_nulls}
             return self._then(n.Explode, origin, columns=_some(as_keys(columns), "a column"), **options)
+
+    def unpivot(
+        self, on: Any = None, index: Any = None, *, variable_name: str = "variable", value_name: str = "value"
+    ) -> Pipe:
+        """A row for each of the columns `on`, with its name and its value beside the `index` columns.
+
+        Either may be left out, to mean all the other columns. Selectors work.
+        """
+        with stage("unpivot") as origin:
+            chosen, kept = as_formulas([on], {}), None if index is None else as_formulas([index], {})
+            if not all(each.expr.meta.is_column_selection() for each in (*chosen, *(kept or ()))):
+                raise CascadeError("unpivot takes columns' names or selectors; compute others first, in with_columns()")
+            kept = () if kept is None and not chosen else kept
+            return self._then(n.Unpivot, origin, on=chosen, index=kept, names=(variable_name, value_name))
 
     def sample(self, fraction: float, seed: int = 0) -> Pipe:
         """About this share of the rows, chosen by a hash of the seed and the row. Equal rows stay or go together."""
@@ -143,6 +177,8 @@ class Pipe:
         output: str = "all",
         trap: n.Trap | str | None = None,
         reuse: bool | str = False,
+        retries: int = 0,
+        concurrency: int | None = None,
     ) -> Pipe:
         """Call `fn` with each row's `args` (by default, all columns). It returns one row, or yields any number.
 
@@ -151,16 +187,14 @@ class Pipe:
         the arguments, then the results).
 
         `reuse` promises that equal input gives equal rows, until the code changes or, if it is a label, the label does.
-        Later runs then call `fn` only for new files.
+        Later runs then call `fn` only for new files. A call that raises is made `retries` more times, each after a
+        longer wait. Of an `async` function, each worker has `concurrency` calls under way, by default 8.
         """
         with stage("each") as origin:
             check_choice("output", output, _OUTPUTS)
-            settings = {
-                "args": None if args is None else as_keys(args),
-                "declares": declared(declares),
-                "reuse": _as_reuse(reuse),
-            }
-            return self._then(n.Each, origin, function=as_function(fn), output=output, trap=as_trap(trap), **settings)
+            settings = calling(fn, trap, reuse, retries, concurrency)
+            settings["args"] = None if args is None else as_keys(args)
+            return self._then(n.Each, origin, declares=declared(declares), output=output, **settings)
 
     def each_batch(
         self,
@@ -170,22 +204,28 @@ class Pipe:
         format: str = "polars",
         args: Columns | None = None,
         output: str = "results",
+        batch_rows: int | None = None,
+        trap: n.Trap | str | None = None,
         reuse: bool | str = False,
+        retries: int = 0,
+        concurrency: int | None = None,
     ) -> Pipe:
         """Call `fn` with each batch of `args`, as a "polars", "pandas" or "arrow" table.
 
         It returns or yields tables of the declared columns (by default, those it was given). Unless `output` is
-        "results", they must have a row for each row given. `reuse` is as in `each`.
+        "results", they must have a row for each row given. With `batch_rows`, each task's batches have that many but
+        for its last. A batch that fails is halved until the rows to blame are found, and those go to the `trap`. The
+        other options are as in `each`.
         """
         with stage("each_batch") as origin:
             check_choice("output", output, _OUTPUTS)
             check_choice("format", format, ("polars", "pandas", "arrow"))
-            settings = {
-                "args": None if args is None else as_keys(args),
-                "declares": declares and declared(declares),
-                "reuse": _as_reuse(reuse),
-            }
-            return self._then(n.Each, origin, function=as_function(fn), output=output, batch_format=format, **settings)
+            if batch_rows is not None:
+                check_count("batch_rows", batch_rows, 1)
+            settings = calling(fn, trap, reuse, retries, concurrency)
+            settings["args"] = None if args is None else as_keys(args)
+            settings |= {"declares": declares and declared(declares), "batch_format": format, "batch_rows": batch_rows}
+            return self._then(n.Each, origin, output=output, **settings)
 
     def expect(self, condition: pl.Expr, level: str = "valid", *, trap: n.Trap | str | None = None) -> Pipe:
         """Fail the run, or trap the row, unless the condition is true. `Flow(assertions=...)` switches levels off."""
@@ -193,13 +233,18 @@ class Pipe:
             check_choice("level", level, ("valid", "strict"))
             return self._then(n.Expect, origin, condition=Formula(as_expr(condition)), level=level, trap=as_trap(trap))
 
-    def unique(self, on: Columns | None = None, keep: str = "first", *, sort_by: SortBy = None) -> Pipe:
+    def unique(self, on: Keyed | None = None, keep: str = "first", *, sort_by: SortBy = None) -> Pipe:
         """One whole row for each value of `on` (by default, of all columns): the first or last by `sort_by`."""
         with stage("unique") as origin:
             check_choice("keep", keep, ("first", "last"))
-            keys = () if on is None else _some(as_keys(on), "a key")
+            computed = Computed()
+            keys, order = (
+                () if on is None else _some(as_keys(computed.named(on)), "a key"),
+                as_order(computed.named(sort_by)),
+            )
+            rows = computed.before(unordered([self])[0], origin)
             return Pipe(
-                n.Unique(origin=origin, inputs=unordered([self]), keys=keys, order=as_order(sort_by), keep=keep)
+                computed.after(n.Unique(origin=origin, inputs=(rows,), keys=keys, order=order, keep=keep), origin)
             )
 
     def sort(
@@ -211,15 +256,22 @@ class Pipe:
     ) -> Pipe:
         """A total order, across all the output's files."""
         with stage("sort") as origin:
-            order = as_order(by, more, descending=descending, nulls_last=nulls_last)
-            return self._then(n.Sort, origin, order=_some(order, "a column"))
+            computed = Computed()
+            order = _some(
+                as_order(computed.named([by, more]), descending=descending, nulls_last=nulls_last), "a column"
+            )
+            ordered = n.Sort(origin=origin, inputs=(computed.before(self.node, origin),), order=order)
+            return Pipe(computed.after(ordered, origin))
 
-    def group_by(self, *keys: Columns, sort_by: SortBy = None) -> GroupBy:
-        """Group rows by equal keys, each group ordered by `sort_by`. No keys make one group."""
-        with stage("group_by"):
-            grouped = GroupBy(unordered([self])[0], as_keys(keys), as_order(sort_by))
-            n.Grouping(origin=Origin.here("group_by"), inputs=(self.node,), keys=grouped.keys, order=grouped.order)
-            return grouped
+    def group_by(self, *keys: Keyed, sort_by: SortBy = None, **named: Any) -> GroupBy:
+        """Group rows by equal keys, which may be expressions, each group ordered by `sort_by`. No keys make one
+        group."""
+        with stage("group_by") as origin:
+            computed, given = Computed(), [*flatten(keys), *(as_expr(key).alias(name) for name, key in named.items())]
+            columns, order = as_keys(computed.named(given)), as_order(computed.named(sort_by))
+            rows = computed.before(unordered([self])[0], origin)
+            n.Grouping(origin=origin, inputs=(rows,), keys=columns, order=order)  # which checks them
+            return GroupBy(rows, columns, order, computed)
 
     def aggregate(self, *exprs: pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
         """One row for the whole pipe, even if it is empty."""
@@ -228,11 +280,11 @@ class Pipe:
     def join(
         self,
         other: Pipe,
-        on: Columns | Sequence[Columns] | None = None,
+        on: Keyed | Sequence[Columns] | None = None,
         how: str = "inner",
         *,
-        left_on: Columns | None = None,
-        right_on: Columns | None = None,
+        left_on: Keyed | None = None,
+        right_on: Keyed | None = None,
         strategy: str = "auto",
         nulls_equal: bool = False,
         where: pl.Expr | None = None,
@@ -240,30 +292,72 @@ class Pipe:
         """Join on equal keys. `on` gives one set of key columns; `left_on` and `right_on` keep both.
 
         `how` is "inner", "left", "right", "full", "semi", "anti" or "cross". `where` is a further condition for a pair
-        to match. `strategy` ("auto", "cogroup", "hash" or "bloom") never changes the rows.
+        to match. Without keys it makes a range join, and must bound a column of one side by the other's, as
+        `pl.col("at").is_between("start", "end")` does. `strategy` ("auto", "cogroup", "hash" or "bloom")
+        never changes the rows.
         """
         with stage("join") as origin:
             check_choice("how", how, ("inner", "left", "right", "full", "semi", "anti", "cross"))
             check_choice("strategy", strategy, ("auto", "cogroup", "hash", "bloom"))
             if on is not None and (left_on, right_on) != (None, None):
                 raise CascadeError("give either on, or left_on and right_on")
-            keys, coalesce = keys_per_input([flatten(left_on), flatten(right_on)] if on is None else on, 2)
-            if bool(keys[0]) == (how == "cross"):
-                raise CascadeError("a cross join takes no keys; any other needs on, or left_on and right_on")
+            sides, has_expressions = (
+                (Computed(), Computed()),
+                any(isinstance(each, pl.Expr) and not each.meta.is_column() for each in flatten(on)),
+            )
+            if on is None or has_expressions:
+                on = [
+                    side.named(own if on is None else on, " " * at)
+                    for at, (side, own) in enumerate(zip(sides, (left_on, right_on), strict=True))
+                ]
+            keys, coalesce = keys_per_input(on, 2)
+            if bool(keys[0]) == (how == "cross") and (keys[0] or where is None):
+                raise CascadeError("a cross join takes no keys; any other needs on, left_on and right_on, or where")
             if where is not None and how in ("right", "full"):
                 raise CascadeError(f"where does not apply to a {how} join")
-            return Pipe(
-                n.Join(
-                    origin=origin,
-                    inputs=unordered([self, other]),
-                    keys=keys,
-                    coalesce=coalesce,
-                    how="inner" if how == "cross" else how,
-                    strategy=strategy,
-                    nulls_equal=nulls_equal,
-                    where=None if where is None else Formula(as_expr(where)),
-                )
+            joined = n.Join(
+                origin=origin,
+                inputs=tuple(
+                    side.before(rows, origin) for side, rows in zip(sides, unordered([self, other]), strict=True)
+                ),
+                keys=keys,
+                coalesce=coalesce,
+                how="inner" if how == "cross" else how,
+                strategy=strategy,
+                nulls_equal=nulls_equal,
+                where=None if where is None else Formula(as_expr(where)),
+                needs_bounds=not keys[0] and how != "cross",
             )
+            return Pipe(sides[0].after(joined if joined.only_filters else sides[1].after(joined, origin), origin))
+
+    def join_asof(
+        self,
+        other: Pipe,
+        on: str | None = None,
+        *,
+        left_on: str | None = None,
+        right_on: str | None = None,
+        by: Columns | Sequence[Columns] = (),
+        direction: str = "backward",
+        tolerance: Any = None,
+        how: str = "left",
+    ) -> Pipe:
+        """Each row with the nearest row of `other` that has its `by`, or with nulls. The inputs need no order.
+
+        `direction` is "backward" (at or before it), "forward" or "nearest". `tolerance` is the greatest distance: a
+        number, a `timedelta`, or text such as "5m". With `on`, that column is this pipe's; `left_on` and `right_on`
+        keep both. `how` is "left", "inner", "semi" or "anti".
+        """
+        with stage("join_asof") as origin:
+            check_choice("how", how, ("left", "inner", "semi", "anti"))
+            check_choice("direction", direction, ("backward", "forward", "nearest"))
+            columns = [as_keys(each) for each in ((left_on, right_on) if on is None else (on, on))]
+            if list(map(len, columns)) != [1, 1] or (on is not None and (left_on, right_on) != (None, None)):
+                raise CascadeError("give one column, either as on, or as left_on and right_on")
+            keys, coalesce = keys_per_input(by, 2)
+            nearest = n.Nearest((columns[0][0], columns[1][0]), direction, tolerance)
+            settings: dict[str, Any] = {"keys": keys, "coalesce": coalesce, "how": how, "shares": on is not None}
+            return Pipe(n.AsOf(origin=origin, inputs=unordered([self, other]), nearest=nearest, **settings))
 
     def keep(self, key: Columns, among: Pipe | KeySet) -> Pipe:
         """The rows whose key is in a key set or a pipe. A null key is in none."""
@@ -307,109 +401,6 @@ class Pipe:
         with stage("checkpoint") as origin:
             return self._then(n.Label, origin, name=sinks.output_name(name), is_checkpoint=True)
 
-    def write(
-        self,
-        format: WritableFormat,
-        path: Path | None = None,
-        mode: str = "replace",
-        *,
-        partition_by: Columns = (),
-        evolve: bool = False,
-    ) -> Sink:
-        """A sink in a format that has no method of its own. See `write_parquet`."""
-        return sinks.file_sink(self.node, format, path, sinks.Options(mode, partition_by, evolve))
-
-    def write_parquet(
-        self,
-        path: Path | None = None,
-        mode: str = "replace",
-        *,
-        partition_by: Columns = (),
-        bucket_by: tuple[str, int] | None = None,
-        evolve: bool = False,
-        on: Columns | None = None,
-        delete: pl.Expr | None = None,
-    ) -> Sink:
-        """A sink for a folder of Parquet files: at `path`, or else under the engine's storage.
-
-        `mode` is "replace", "append", "replace_partitions", or "keep", which refuses to touch an existing output. With
-        `evolve`, new rows may add columns to those that stay, or widen them. A path that ends in the format's suffix
-        is one file, when it is replaced without `partition_by` or `bucket_by`.
-
-        With "merge", a new row replaces the stored rows with its key `on`, or is added. One for which the expression
-        `delete` is true only removes them.
-        """
-        options = sinks.Options(mode, partition_by, evolve, on, delete)
-        return sinks.file_sink(self.node, Parquet(), path, options, bucket_by)
-
-    def write_delta(
-        self,
-        path: Path | None = None,
-        mode: str = "replace",
-        *,
-        partition_by: Columns = (),
-        bucket_by: None = None,
-        evolve: bool = False,
-        on: Columns | None = None,
-        delete: pl.Expr | None = None,
-    ) -> Sink:
-        """A sink for a Delta table, which is made if need be. The options are those of `write_parquet`, but buckets."""
-        return sinks.delta_sink(self.node, path, sinks.Options(mode, partition_by, evolve, on, delete), bucket_by)
-
-    def write_iceberg(
-        self,
-        table: str,
-        catalog: str | Mapping[str, Any] | None = None,
-        mode: str = "replace",
-        *,
-        partition_by: Columns = (),
-        evolve: bool = False,
-        on: Columns | None = None,
-        delete: pl.Expr | None = None,
-    ) -> Sink:
-        """A sink for the Iceberg table "namespace.name". See `read_iceberg` for `catalog`, and `write_parquet`."""
-        return sinks.iceberg_sink(self.node, table, catalog, sinks.Options(mode, partition_by, evolve, on, delete))
-
-    def write_database(
-        self,
-        table: str,
-        uri: str,
-        mode: str = "replace",
-        *,
-        partition_by: Columns = (),
-        evolve: bool = False,
-        on: Columns | None = None,
-        delete: pl.Expr | None = None,
-    ) -> Sink:
-        """A sink for a table in PostgreSQL or SQLite, changed in one transaction. See `read_database` for `uri`.
-
-        `mode` is "replace", "append", "merge" or "keep", as in `write_parquet`. Under a Dagster partition,
-        `partition_by` is the column that holds its key, or a time within it.
-        """
-        return sinks.database_sink(self.node, table, uri, sinks.Options(mode, partition_by, evolve, on, delete))
-
-    def write_csv(
-        self,
-        path: Path | None = None,
-        mode: str = "replace",
-        *,
-        partition_by: Columns = (),
-        separator: str | None = None,
-        header: bool = True,
-        evolve: bool = False,
-    ) -> Sink:
-        """A sink for a folder of CSV files, with commas unless the path ends in `.tsv`. See `write_parquet`."""
-        with stage("write_csv"):
-            sinks.check_character("separator", separator)
-        separator = separator or ("\t" if path and written_path(path).lower().endswith(".tsv") else ",")
-        return self.write(Csv(separator=separator, header=header), path, mode, partition_by=partition_by, evolve=evolve)
-
-    def write_ndjson(
-        self, path: Path | None = None, mode: str = "replace", *, partition_by: Columns = (), evolve: bool = False
-    ) -> Sink:
-        """A sink for a folder of JSON Lines files. See `write_parquet`."""
-        return self.write(Ndjson(), path, mode, partition_by=partition_by, evolve=evolve)
-
 
 _Limit = n.Limit  # `limit` names its argument as Polars does, which hides the module there
 
@@ -421,6 +412,7 @@ class GroupBy:
     node: n.Node
     keys: Keys
     order: Order
+    computed: Computed
 
     def aggregate(self, *exprs: pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
         """One row for each group: its keys, then each aggregator. That may be a Polars aggregation."""
@@ -429,25 +421,72 @@ class GroupBy:
             if len(given | aggregators) < len(flatten(exprs)) + len(aggregators):
                 raise CascadeError("two aggregates have the same name; name each, as in aggregate(total=...)")
             aggregations = {name: _as_aggregation(name, each) for name, each in (given | aggregators).items()}
-            return Pipe(n.Aggregate(origin=origin, aggregations=aggregations, **self._grouping))
+            return self._with_named_keys(self._aggregated(origin, self.keys, aggregations, Computed()), origin)
+
+    def pivot(
+        self, column: str | pl.Expr, aggregator: Aggregation | pl.Expr, values: Iterable[Any] | None = None
+    ) -> Pipe:
+        """One row for each group: its keys, then the aggregator for each of the `values` of `column`, named by it.
+
+        By default those are the values in the data, in order, and at most 1,000.
+        """
+        with stage("pivot") as origin:
+            computed, cell, aggregation = Computed(), hidden("cell"), _as_aggregation("aggregator", aggregator)
+            (by,) = as_keys(computed.named([column]))
+            cells = self._aggregated(origin, as_keys(self.keys, by), {cell: aggregation}, computed)
+            settings: dict[str, Any] = {"column": by, "cell": cell, "absent": aggregation.of_no_rows}
+            chosen = None if values is None else tuple([values] if isinstance(values, str) else values)
+            pivoted = n.Pivot(origin=origin, inputs=(cells,), keys=self.keys, values=chosen, **settings)
+            return self._with_named_keys(pivoted, origin)
 
     def with_columns(self, *exprs: Any, **named: Any) -> Pipe:
         """Window expressions, such as `shift`, `rank` and `cum_sum`, each over one group in its order."""
         with stage("window") as origin:
-            return Pipe(n.Window(origin=origin, values=as_formulas(exprs, named), **self._grouping))
+            values = as_formulas(exprs, named)
+            window = n.Window(origin=origin, inputs=(self.node,), keys=self.keys, order=self.order, values=values)
+            return Pipe(self.computed.after(window, origin))
 
     def buffer(
-        self, fn: Callable[..., Any], declares: Declares, *, trap: n.Trap | str | None = None, reuse: bool | str = False
+        self,
+        fn: Callable[..., Any],
+        declares: Declares,
+        *,
+        trap: n.Trap | str | None = None,
+        reuse: bool | str = False,
+        retries: int = 0,
+        concurrency: int | None = None,
     ) -> Pipe:
         """Call `fn(key, group)` once for each group. The output is the keys, then the declared columns.
 
-        With `reuse`, which is as in `each`, later runs call it only for the keys whose rows have changed.
+        The options are as in `each`. With `reuse`, later runs call it only for the keys whose rows have changed.
         """
-        return MultiGroupBy((self.node,), (self.keys,), (self.order,)).buffer(fn, declares, trap=trap, reuse=reuse)
+        rows, keys, order = self.node, self.keys, self.order
+        if names := self._names(self.computed.formulas):  # the function sees these columns, so they need real names
+            with stage("buffer") as origin:
+                if clashes := [name for own, name in names.items() if name in self.computed.formulas[own].reads]:
+                    raise CascadeError(f"a group's rows keep their {clashes[0]!r}; name the expression, with alias()")
+                rows = n.Rename(origin=origin, inputs=(rows,), names=names)
+            keys = tuple(names.get(key, key) for key in keys)
+            order = tuple(replace(key, column=names.get(key.column, key.column)) for key in order)
+        grouped = MultiGroupBy((rows,), (keys,), (order,))
+        return grouped.buffer(fn, declares, trap=trap, reuse=reuse, retries=retries, concurrency=concurrency)
 
-    @property
-    def _grouping(self) -> dict[str, Any]:
-        return {"inputs": (self.node,), "keys": self.keys, "order": self.order}
+    def _aggregated(
+        self, origin: Origin, keys: Keys, aggregations: Mapping[str, Aggregation], computed: Computed
+    ) -> n.Node:
+        for formula in filter(None, (each.computed for each in aggregations.values())):
+            computed.add(formula)
+        rows = computed.before(self.node, origin)
+        return n.Aggregate(origin=origin, inputs=(rows,), keys=keys, order=self.order, aggregations=aggregations)
+
+    def _names(self, columns: Iterable[str]) -> dict[str, str]:
+        """Those that Polars gives the expressions among them."""
+        formulas = self.computed.formulas
+        return {each: formulas[each].expr.meta.output_name() for each in columns if each in formulas}
+
+    def _with_named_keys(self, node: n.Node, origin: Origin) -> Pipe:
+        names = self._names(self.keys)
+        return Pipe(n.Rename(origin=origin, inputs=(node,), names=names) if names else node)
 
 
 @dataclass(frozen=True, eq=False)
@@ -459,16 +498,19 @@ class MultiGroupBy:
     orders: tuple[Order, ...]
 
     def buffer(
-        self, fn: Callable[..., Any], declares: Declares, *, trap: n.Trap | str | None = None, reuse: bool | str = False
+        self,
+        fn: Callable[..., Any],
+        declares: Declares,
+        *,
+        trap: n.Trap | str | None = None,
+        reuse: bool | str = False,
+        retries: int = 0,
+        concurrency: int | None = None,
     ) -> Pipe:
         """Call `fn(key, *groups)` once for each key found in any input, with one `Group` for each input."""
         with stage("buffer") as origin:
-            settings: dict[str, Any] = {
-                "function": as_function(fn),
-                "declares": declared(declares),
-                "trap": as_trap(trap),
-                "reuse": _as_reuse(reuse),
-            }
+            settings = calling(fn, trap, reuse, retries, concurrency)
+            settings["declares"] = declared(declares)
             return Pipe(n.Buffer(origin=origin, inputs=self.nodes, keys=self.keys, orders=self.orders, **settings))
 
 
@@ -476,12 +518,6 @@ def _some(values: tuple[T, ...], what: str) -> tuple[T, ...]:
     if not values:
         raise CascadeError(f"give at least {what}")
     return values
-
-
-def _as_reuse(given: object) -> bool | str:
-    if not isinstance(given, bool | str) or given == "":
-        raise CascadeError(f"reuse must be True, or a label such as 'model 3', not {given!r}")
-    return given
 
 
 def _as_aggregation(name: str, given: Any) -> Aggregation:
@@ -504,17 +540,4 @@ def nodes_of(pipes: Sequence[Any]) -> tuple[n.Node, ...]:
 
 
 def unordered(pipes: Sequence[Any]) -> tuple[n.Node, ...]:
-    """The inputs of a grouping or a join, which would silently discard an order."""
-    inputs = nodes_of(pipes)
-    pending, seen = list(inputs), set[n.Node]()
-    while pending:
-        node = pending.pop()
-        if isinstance(node, n.Sort):
-            raise CascadeError(
-                f"this would discard the order of {node.origin}; sort afterwards, or order each group with sort_by="
-            )
-        settles = node.may_shuffle or isinstance(node, n.Limit)
-        if node not in seen and not settles and not (isinstance(node, n.Label) and node.is_checkpoint):
-            seen.add(node)
-            pending += node.inputs
-    return inputs
+    return without_order(nodes_of(pipes))

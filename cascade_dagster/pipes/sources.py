@@ -13,8 +13,9 @@ from cascade_dagster.frames import Schema, as_schema, check_schema, contains
 from cascade_dagster.logical.nodes import AssetSource, ExternalSource, TableSource, Trap
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
 from cascade_dagster.pipes.params import written_path
-from cascade_dagster.pipes.pipe import Path, Pipe
+from cascade_dagster.pipes.pipe import Pipe
 from cascade_dagster.pipes.sinks import check_character, check_format, table_name
+from cascade_dagster.pipes.writable import Path
 from cascade_dagster.storage.base import Source
 from cascade_dagster.storage.databases.base import Uri
 from cascade_dagster.storage.databases.sources import Query

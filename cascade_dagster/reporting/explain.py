@@ -9,6 +9,7 @@ from textwrap import indent
 
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.ops import Op
+from cascade_dagster.logical.wording import stage_detail
 from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.physical.nodes import Planned
@@ -16,8 +17,6 @@ from cascade_dagster.physical.stages import PhysicalPlan
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.reporting.advice import Advice, advise
 from cascade_dagster.reporting.metrics import Metrics
-
-_LONGEST_DETAIL = 60
 
 
 @dataclass(frozen=True)
@@ -114,35 +113,6 @@ def _quoted(lines: Sequence[str]) -> str:
     """Graphviz reads backslashes and entities in a label, so both are escaped."""
     escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
     return '"' + "\\n".join(" ".join(line.split()) for line in escaped) + '"'
-
-
-def stage_detail(node: n.Node) -> list[str]:
-    """What tells the stage from others of its kind. Never its literals or data."""
-    match node:
-        case n.ExternalSource():
-            detail = node.source.label
-        case n.AssetSource():
-            detail = "/".join(node.key)
-        case n.Join():
-            detail = f"{node.how} on {', '.join(node.keys[0])}" if node.keys[0] else "cross"
-        case n.Joining():
-            detail = f"on {', '.join(node.keys[0])}"
-        case n.PythonStage():
-            detail = getattr(node.function, "__name__", type(node.function).__name__)
-            detail += f" by {', '.join(node.keys[0])}" if isinstance(node, n.Buffer) else ""
-        case n.Grouping():
-            detail = f"by {', '.join(node.keys)}" if node.keys else ""
-        case n.Membership():
-            detail = f"{', '.join(node.keys)} among {node.key_set or 'a pipe'}".strip()
-        case n.Sort():
-            detail = f"by {', '.join(key.column for key in node.order)}"
-        case n.Conditional():
-            detail = f"on {', '.join(sorted(node.condition.reads))}"
-        case n.Label():
-            detail = node.name
-        case _:
-            detail = ""
-    return [detail if len(detail) <= _LONGEST_DETAIL else f"...{detail[-_LONGEST_DETAIL:]}"] if detail else []
 
 
 def _describe(run: OpPlan) -> Iterator[str]:

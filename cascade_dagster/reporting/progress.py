@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 Progress = Callable[[str, int, int], None]
 """Told a phase's name, its finished tasks and its total, as tasks finish and a few times a second."""
 
+SILENT: Progress = lambda *_: None  # noqa: E731
 _LOG_EVERY_SECONDS = 4
 
 

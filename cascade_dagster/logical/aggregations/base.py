@@ -12,12 +12,13 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, empty, hidden, require_columns
+from cascade_dagster.frames import Schema, empty, hidden, require_columns, shown
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Order, columns_of
 
 STATE_BYTES = 16  # of one column of a state, for one group
 
+Input = str | pl.Expr
 StateName = Callable[[str], str]
 
 
@@ -71,12 +72,16 @@ class Aggregation(ABC):
     """One column of `aggregate`."""
 
     column: str | None
+    computed: Formula | None = None
+    """An expression that it was given in a column's place. The grouping makes that column first."""
+    of_no_rows: int | None = None
 
-    def __init__(self, column: str | None) -> None:
+    def __init__(self, column: str | pl.Expr | None) -> None:
         if isinstance(column, pl.Expr):
-            column = Formula(column).column or column
+            formula = Formula(column)
+            column, self.computed = formula.column or formula.name, None if formula.column else formula
         if not isinstance(column, str | None):
-            raise CascadeError(f"an aggregator takes a column's name, not {column}; compute it first in with_columns()")
+            raise CascadeError(f"an aggregator takes a column's name or a Polars expression, not {column!r}")
         self.column = column
 
     @property
@@ -96,7 +101,9 @@ class Aggregation(ABC):
         return _result_type(self, order, tuple((name, schema[name]) for name in {*self.reads, *columns_of(order)}))
 
     def refuse(self, dtype: pl.DataType) -> CascadeError:
-        return CascadeError(f"{type(self).__name__.lower()} does not apply to column {self.column!r} of type {dtype}")
+        return CascadeError(
+            f"{type(self).__name__.lower()} does not apply to column {shown(str(self.column))!r} of type {dtype}"
+        )
 
 
 @lru_cache(1024)

@@ -3,28 +3,32 @@
 import polars as pl
 
 from cascade_dagster.frames import Schema
-from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps, distinct_count
+from cascade_dagster.logical.aggregations.base import Aggregation, Input, StateName, Steps, distinct_count
 from cascade_dagster.logical.keys import Order
 
 
 class Count(Aggregation):
+    of_no_rows = 0
+
     def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
         counted, total = pl.len() if self.column is None else self.value.count(), state("count")
         return Steps([counted.cast(pl.Int64).alias(total)], [pl.col(total).sum()], pl.col(total))
 
 
 class CountDistinct(Aggregation):
+    of_no_rows = 0
+
     def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
         total = state("count")
         whole = Steps([distinct_count(self.value).alias(total)], None, pl.col(total))
         return Steps([], [], pl.col(total), distinct={total: str(self.column)}, whole=whole)
 
 
-def count(column: str | None = None) -> Aggregation:
+def count(column: Input | None = None) -> Aggregation:
     """The number of rows, or of values in `column` that are not null."""
     return Count(column)
 
 
-def n_unique(column: str) -> Aggregation:
+def n_unique(column: Input) -> Aggregation:
     """The exact number of distinct values, nulls aside."""
     return CountDistinct(column)

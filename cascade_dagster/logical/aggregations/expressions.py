@@ -9,6 +9,7 @@ import polars as pl
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Schema, hidden, is_flat, require_columns
+from cascade_dagster.logical import trees
 from cascade_dagster.logical.aggregations import moments
 from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
 from cascade_dagster.logical.formulas import Formula, Total
@@ -21,16 +22,21 @@ class Expression(Aggregation):
     def __init__(self, formula: Formula) -> None:
         super().__init__(None)
         self.formula = formula
+        is_count = trees.parts(trees.unaliased(formula.tree))[0] in ("Len", "Count", "NUnique", "NullCount", "Sum")
+        self.of_no_rows = 0 if is_count else None
 
     @property
     def reads(self) -> frozenset[str]:
         return self.formula.reads
 
-    def _whole(self, schema: Schema, state: StateName) -> Steps:
+    def _value(self, schema: Schema) -> pl.Expr:
         expr = self.formula.expr
-        is_scalar = expr.meta.is_scalar(schema=schema)
+        return expr if expr.meta.is_scalar(schema=schema) else expr.implode()
+
+    def _whole(self, schema: Schema, state: StateName) -> Steps:
+        is_scalar = self.formula.expr.meta.is_scalar(schema=schema)
         ordered = not is_scalar or self.formula.depends_on_order(beside_rows=True)
-        value = (expr if is_scalar else expr.implode()).alias(state("value"))
+        value = self._value(schema).alias(state("value"))
         return Steps([value], None, pl.col(state("value")), ordered or not is_flat({"": _type_of(value, schema)}))
 
     def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
@@ -56,8 +62,7 @@ class Expression(Aggregation):
     def dtype(self, schema: Schema, order: Order) -> pl.DataType:
         require_columns(schema, self.reads)
         check_order(self.formula, order)
-        expr = self.formula.expr
-        value = (expr if expr.meta.is_scalar(schema=schema) else expr.implode()).alias(hidden("value"))
+        value = self._value(schema).alias(hidden("value"))
         return self.formula.types(schema, lambda frame: frame.group_by(pl.lit(0)).agg(value))[hidden("value")]
 
 

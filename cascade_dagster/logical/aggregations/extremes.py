@@ -4,7 +4,7 @@ import polars as pl
 
 from cascade_dagster.errors import check_count
 from cascade_dagster.frames import Schema, has_objects
-from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, Input, StateName, Steps
 from cascade_dagster.logical.keys import Order
 
 
@@ -27,7 +27,7 @@ class Max(Min):
 
 
 class TopK(Aggregation):
-    def __init__(self, column: str, k: int) -> None:
+    def __init__(self, column: Input, k: int) -> None:
         super().__init__(column)
         check_count("k", k, 1)
         self.k = k
@@ -42,16 +42,16 @@ class TopK(Aggregation):
         return Steps([greatest(self.value)], [greatest(best.explode())], pl.when(best.list.len() > 0).then(best))
 
 
-def min(column: str) -> Aggregation:
+def min(column: Input) -> Aggregation:
     """The least value."""
     return Min(column)
 
 
-def max(column: str) -> Aggregation:
+def max(column: Input) -> Aggregation:
     """The greatest value."""
     return Max(column)
 
 
-def top_k(column: str, k: int) -> Aggregation:
+def top_k(column: Input, k: int) -> Aggregation:
     """A list of the `k` greatest values, greatest first."""
     return TopK(column, k)

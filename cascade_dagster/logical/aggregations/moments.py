@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement
 import polars as pl
 
 from cascade_dagster.frames import Schema
-from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, Input, StateName, Steps
 from cascade_dagster.logical.keys import Order
 
 
@@ -54,7 +54,7 @@ def correlation(given: Sequence[pl.Expr], state: StateName) -> Steps:
 
 
 class Std(Aggregation):
-    def __init__(self, column: str, ddof: int) -> None:
+    def __init__(self, column: Input, ddof: int) -> None:
         super().__init__(column)
         self.ddof = ddof
 
@@ -64,6 +64,6 @@ class Std(Aggregation):
         return deviation([self.value], state, self.ddof)
 
 
-def std(column: str, ddof: int = 1) -> Aggregation:
+def std(column: Input, ddof: int = 1) -> Aggregation:
     """The standard deviation: of a sample, or of a population with `ddof=0`."""
     return Std(column, ddof)

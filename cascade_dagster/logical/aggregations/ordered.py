@@ -6,7 +6,7 @@ import polars as pl
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Schema, is_flat
-from cascade_dagster.logical.aggregations.base import Aggregation, Shortcut, StateName, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, Input, Shortcut, StateName, Steps
 from cascade_dagster.logical.keys import Order
 
 
@@ -60,16 +60,16 @@ class Collect(Aggregation):
         return Steps([self.value.drop_nulls().implode().alias(values)], None, pl.col(values), ordered=True)
 
 
-def first(column: str) -> Aggregation:
+def first(column: Input) -> Aggregation:
     """The value in the group's first row by `sort_by`, even if it is null."""
     return First(column)
 
 
-def last(column: str) -> Aggregation:
+def last(column: Input) -> Aggregation:
     """The value in the group's last row by `sort_by`, even if it is null."""
     return Last(column)
 
 
-def collect(column: str) -> Aggregation:
+def collect(column: Input) -> Aggregation:
     """A list of the values that are not null, in `sort_by` order. Each group's list must fit in memory."""
     return Collect(column)

@@ -6,7 +6,7 @@ from decimal import Decimal
 import polars as pl
 
 from cascade_dagster.frames import Schema
-from cascade_dagster.logical.aggregations.base import Aggregation, Shortcut, StateName, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, Input, Shortcut, StateName, Steps
 from cascade_dagster.logical.keys import Order
 
 _WRAPPED = 2.0**127
@@ -77,11 +77,11 @@ class Mean(Sum):
         return self._steps(partial, mean, state, shortcut)
 
 
-def sum(column: str) -> Aggregation:
+def sum(column: Input) -> Aggregation:
     """The total. Integers and decimals are exact, and an error if the total exceeds 64 bits or 38 digits."""
     return Sum(column)
 
 
-def mean(column: str) -> Aggregation:
+def mean(column: Input) -> Aggregation:
     """The mean of the values that are not null."""
     return Mean(column)

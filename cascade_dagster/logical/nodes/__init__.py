@@ -1,8 +1,18 @@
 """The stages of a flow, as immutable values."""
 
 from cascade_dagster.logical.nodes.base import Node, Trap, node
-from cascade_dagster.logical.nodes.groups import Aggregate, Buffer, Final, Grouping, Partial, Sort, Unique, Window
-from cascade_dagster.logical.nodes.joins import CoGroup, Join, Joining, Membership
+from cascade_dagster.logical.nodes.groups import (
+    Aggregate,
+    Buffer,
+    Final,
+    Grouping,
+    Partial,
+    Pivot,
+    Sort,
+    Unique,
+    Window,
+)
+from cascade_dagster.logical.nodes.joins import AsOf, CoGroup, Join, Joining, Membership, Nearest
 from cascade_dagster.logical.nodes.rows import (
     Compute,
     Conditional,
@@ -15,15 +25,19 @@ from cascade_dagster.logical.nodes.rows import (
     Limit,
     Merge,
     NumberRows,
+    Patience,
     Pick,
     PythonStage,
     Rename,
     Sample,
+    Unpivot,
 )
 from cascade_dagster.logical.nodes.sources import AssetSource, ExternalSource, Scan, StoredSource, TableSource
+from cascade_dagster.logical.nodes.windowed import Windowed
 
 __all__ = [
     "Aggregate",
+    "AsOf",
     "AssetSource",
     "Buffer",
     "CoGroup",
@@ -43,10 +57,13 @@ __all__ = [
     "Limit",
     "Membership",
     "Merge",
+    "Nearest",
     "Node",
     "NumberRows",
     "Partial",
+    "Patience",
     "Pick",
+    "Pivot",
     "PythonStage",
     "Rename",
     "Sample",
@@ -56,6 +73,8 @@ __all__ = [
     "TableSource",
     "Trap",
     "Unique",
+    "Unpivot",
     "Window",
+    "Windowed",
     "node",
-]  # fmt: skip
+]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property, partial
+from typing import Any
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, has_objects, hidden, joined_schema, require_columns
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.frames import Schema, check_schema, has_objects, hidden, joined_schema, require_columns, shown
 from cascade_dagster.logical.aggregations.base import Aggregation, Steps
 from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.aggregations.expressions import Expression, check_order
@@ -16,6 +18,7 @@ from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, Order, columns_of, key_schema
 from cascade_dagster.logical.nodes.base import Node, node
 from cascade_dagster.logical.nodes.rows import PythonStage
+from cascade_dagster.widening import may_hold
 
 
 def _check_order(schema: Schema, order: Order) -> None:
@@ -99,6 +102,42 @@ class Window(Grouping):
     @property
     def formulas(self) -> tuple[Formula, ...]:
         return self.values
+
+
+MOST_PIVOTED = 1000
+
+
+@node
+class Pivot(Grouping):
+    """Of rows that are one for each key and value of `column`. Without `values`, binding finds them."""
+
+    column: str
+    cell: str
+    absent: int | None
+    values: tuple[Any, ...] | None
+    are_found: bool = False
+
+    def typed_values(self, schema: Schema) -> pl.Series:
+        dtype = pl.String() if schema[self.column] in (pl.Categorical, pl.Enum, pl.Null) else schema[self.column]
+        with suppress(TypeError, OverflowError, *LIBRARY_ERRORS):
+            given = pl.Series(self.column, self.values, None if self.values else dtype)
+            is_same_kind = given.dtype == pl.Null or may_hold(dtype, given.dtype)
+            if (
+                not dtype.is_nested()
+                and is_same_kind
+                and (values := given.cast(dtype)).to_list() == list(self.values or ())
+            ):
+                return values
+        raise CascadeError(f"the values to pivot by must be plain ones of {shown(self.column)!r}, which is {dtype}")
+
+    def derive(self, *inputs: Schema) -> Schema | None:  # type: ignore[override]
+        if self.values is None:
+            return None
+        values, schema = self.typed_values(inputs[0]), inputs[0]
+        names = (values.cast(pl.String) if values.dtype != pl.Duration else values.dt.to_string()).fill_null("null")
+        made = joined_schema({key: schema[key] for key in self.keys}, *({name: schema[self.cell]} for name in names))
+        check_schema(made)
+        return made
 
 
 def _state_name(index: int, part: str) -> str:

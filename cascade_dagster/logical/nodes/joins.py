@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, hidden, joined_schema, require_columns
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
+from cascade_dagster.frames import Schema, empty, hidden, joined_schema, require_columns
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, key_schema
 from cascade_dagster.logical.nodes.base import Node, check_condition, node
+from cascade_dagster.logical.ranges import Ends, ends_of
 
 
 @node
@@ -44,10 +48,62 @@ class CoGroup(Joining):
     required: tuple[bool, ...]
 
 
+class Nearest(NamedTuple):
+    """Of the right's rows with its key, a left row matches only the one that is nearest by these `columns`."""
+
+    columns: tuple[str, str]
+    direction: str
+    tolerance: Any
+
+    def joined(self, left: pl.LazyFrame, right: pl.LazyFrame, on: str, by: Sequence[str]) -> pl.LazyFrame:
+        """Both are in the order of `on`."""
+        direction: Any = self.direction
+        return left.join_asof(
+            right, on=on, by=by or None, strategy=direction, tolerance=self.tolerance, check_sortedness=False
+        )
+
+
+@node
+class AsOf(Joining):
+    """If it `shares` its column, the output has only the left's."""
+
+    how: str
+    nearest: Nearest
+    shares: bool
+
+    def ordered_type(self, *inputs: Schema) -> pl.DataType:
+        (dtype,) = key_schema(inputs, [(name,) for name in self.nearest.columns]).values()
+        return dtype
+
+    def derive(self, *inputs: Schema) -> Schema:
+        left, right = inputs
+        for schema, name in zip(inputs, self.nearest.columns, strict=True):
+            require_columns(schema, [name])
+        keys, dtype = self.key_types(left, right), self.ordered_type(left, right)
+        if not (dtype.is_numeric() or dtype.is_temporal() or dtype == pl.String) or self.nearest.columns[0] in keys:
+            raise CascadeError(f"an as-of join goes by a number, a time or text that is not in by, and not by {dtype}")
+        if nested := [name for name, own in keys.items() if own.is_nested()]:
+            raise CascadeError(f"by takes plain columns, and {nested[0]!r} is {keys[nested[0]]}")
+        trial = empty({"": dtype}).clear(1).lazy()
+        try:
+            self.nearest.joined(trial, trial, "", ()).collect()
+        except (TypeError, ValueError, *LIBRARY_ERRORS) as error:
+            raise CascadeError(f"this direction and tolerance do not apply to {dtype}: {explain(error)}") from None
+        if self.how in ("semi", "anti"):
+            return left
+        return Joining.derive(
+            self, left, {n: t for n, t in right.items() if not self.shares or n != self.nearest.columns[1]}
+        )
+
+
 @node
 class Join(Joining):
+    """One that `needs_bounds` has no key, and must not try every pair."""
+
     how: str
     where: Formula | None = None
+    nearest: Nearest | None = None
+    needs_bounds: bool = False
 
     def derive(self, *inputs: Schema) -> Schema:
         left, right = inputs
@@ -61,7 +117,15 @@ class Join(Joining):
         if self.where:
             require_columns(left | right, self.where.reads)
             check_condition(self.where, paired)
+        if self.needs_bounds and not self.bounds(left, right):
+            raise CascadeError(
+                "without a key, where must bound a column of one side by the other's, as in "
+                "pl.col('at').is_between('start', 'end'); to test every pair, pass how='cross'"
+            )
         return left if self.only_filters else paired
+
+    def bounds(self, left: Schema, right: Schema) -> Ends | None:
+        return ends_of(self.where, left, right, may_raise=not self.keys[0]) if self.where else None
 
     @property
     def keeps_unmatched(self) -> tuple[bool, bool]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -123,6 +124,31 @@ class Explode(Node):
 
 
 @node
+class Unpivot(Node):
+    """Without `on`, all the columns but the `index`; without that, all the others stay."""
+
+    on: tuple[Formula, ...]
+    index: tuple[Formula, ...] | None
+    names: tuple[str, str]
+
+    def columns(self, schema: Schema) -> tuple[list[str], list[str]]:
+        """Those that stay, and those that become rows."""
+        on, index = (
+            [str(part.column) for each in own or () for part in each.resolved(schema)] for own in (self.on, self.index)
+        )
+        require_columns(schema, [*on, *index])
+        on = on if self.on else [name for name in schema if name not in index]
+        if not on:
+            raise CascadeError("there is no column to unpivot")
+        return [name for name in schema if name not in on] if self.index is None else index, on
+
+    def derive(self, *inputs: Schema) -> Schema:
+        (index, on), (variable, value) = self.columns(inputs[0]), self.names
+        dtype = common_type(value, [inputs[0][name] for name in on])
+        return joined_schema({name: inputs[0][name] for name in index}, {variable: pl.String()}, {value: dtype})
+
+
+@node
 class Sample(Node):
     fraction: float
     seed: int
@@ -162,10 +188,18 @@ class Merge(Node):
         return {name: common_type(name, [schema[name] for schema in inputs if name in schema]) for name in names}
 
 
+class Patience(NamedTuple):
+    """How often a failed call is made again, and for an `async` function, how many run at once."""
+
+    retries: int = 0
+    concurrency: int | None = None
+
+
 @node
 class PythonStage(Node):
     function: Callable[..., Any]
     reuse: bool | str = False
+    patience: Patience = field(default_factory=Patience)
 
     @property
     def observes_rows(self) -> bool:
@@ -180,6 +214,7 @@ class Each(PythonStage):
     declares: Schema | None
     output: str = "all"
     batch_format: str | None = None
+    batch_rows: int | None = None
 
     def derive(self, *inputs: Schema) -> Schema:
         schema = inputs[0]

@@ -37,7 +37,7 @@ def anti_join(roots: Roots) -> Roots:
 
 def _marks_a_match(join: Join, column: str) -> bool:
     left, right = join.inputs
-    if column in left.schema or join.observes_rows:
+    if column in left.schema or join.observes_rows or join.nearest:
         return False
     if column in join.keys[1]:
         return not join.nulls_equal

@@ -54,7 +54,7 @@ def _trimmed(node: n.Node, wanted: set[str]) -> tuple[dict[str, object], set[str
     if isinstance(node, n.Scan) and node.trap:
         wanted = wanted | (node.schema.keys() - node.snapshot.unreadable.keys())
         whole = len(wanted) == len(node.schema)
-    elif node.trap or isinstance(node, n.Buffer | n.Debug):
+    elif node.trap or isinstance(node, n.Buffer | n.Debug | n.Pivot):
         return {}, everything
     match node:
         case n.Scan() if not whole:
@@ -82,6 +82,12 @@ def _trimmed(node: n.Node, wanted: set[str]) -> tuple[dict[str, object], set[str
             return {}, wanted | set(node.columns)
         case n.Sort():
             return {}, wanted | set(columns_of(node.order))
+        case n.Join(nearest=n.Nearest(columns)):  # the right's columns settle ties, in their order
+            theirs = list(node.inputs[1].schema)
+            last = max(
+                (place for place, name in enumerate(theirs) if name in wanted - {*columns, *node.keys[1]}), default=0
+            )
+            return {}, wanted | {*columns, *node.keys[0], *node.keys[1], *theirs[:last]}
         case n.Join():
             return {}, wanted | _reads(node.formulas) | {*node.keys[0], *node.keys[1]}
     return {}, wanted | _reads(node.formulas) | grouped

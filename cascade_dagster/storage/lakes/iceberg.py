@@ -34,6 +34,10 @@ _EMPTY = 0  # the version of a table without a snapshot
 _LOST_RACE = (exceptions.CommitFailedException, exceptions.ValidationException, exceptions.TableAlreadyExistsError)
 
 
+# Scattered text is written without bounds, and PyIceberg would warn of that for every row group.
+in_arrow.logger.addFilter(lambda record: "statistics missing" not in str(record.msg))
+
+
 def _located(uri: str) -> str:
     if uri.startswith("file:"):
         return "/" + uri.removeprefix("file:").lstrip("/")

@@ -1,0 +1,75 @@
+"""From raw events to a report: repeats dropped, sessions found, purchases attributed, and addresses placed."""
+
+import datetime as dt
+
+import dagster as dg
+import numpy as np
+import polars as pl
+
+import cascade_dagster as cd
+from assets import DATA
+
+FOLDER = DATA / "clickstream"
+CHANNELS, COUNTRIES = ["email", "search", "social"], ["Chile", "Ghana", "Japan", "Norway"]
+LONGEST_PAUSE, CREDIT_LASTS = dt.timedelta(minutes=30), dt.timedelta(hours=6)
+
+
+@dg.asset(group_name="clickstream", kinds={"json"})
+def event_files() -> None:
+    """Three deliveries of made-up events. Each has some that are late, and some that an earlier one had."""
+    random, count = np.random.default_rng(0), 60_000
+    (FOLDER / "events").mkdir(parents=True, exist_ok=True)
+    user, dice = pl.col("user"), pl.col("dice")
+    drawn = {"user": random.zipf(1.5, count) % 2000, "dice": random.integers(100, size=count)}
+    events = pl.DataFrame(drawn | {"second": np.sort(random.choice(3 * 86_400, count, replace=False))}).select(
+        id=pl.int_range(count),
+        at=pl.lit(dt.datetime(2025, 1, 1)) + pl.duration(seconds="second"),
+        visitor=pl.struct(id=user, address=user.hash() % 1100),
+        channel=pl.when(dice < 15).then((dice % 3).replace_strict(dict(enumerate(CHANNELS)))),
+        order=pl.when(dice >= 95).then(pl.struct(cents=dice * user)),
+    )
+    for number in range(3):
+        delay = pl.col("id") * 3 // count + (pl.col("id") % 50 == 0)
+        is_repeated = (delay < number) & (pl.col("id") % 40 == 1)
+        events.filter((delay.clip(0, 2) == number) | is_repeated).write_ndjson(FOLDER / f"events/{number}.jsonl")
+    first = pl.int_range(0, 1000, 50)
+    pl.select(first=first, last=first + 49, country=pl.Series(COUNTRIES * 5)).write_csv(FOLDER / "networks.csv")
+
+
+EVENT = {
+    "id": pl.Int64,
+    "at": pl.Datetime("us"),
+    "visitor": pl.Struct({"id": pl.Int64, "address": pl.Int64}),
+    "channel": pl.String,
+    "order": pl.Struct({"cents": pl.Int64}),
+}
+visitor, at = pl.col("visitor").struct, pl.col("at")
+networks = cd.read_csv(FOLDER / "networks.csv", {"first": int, "last": int, "country": str}, deps=[event_files])
+events = (
+    cd.read_ndjson(FOLDER / "events", EVENT, deps=[event_files])
+    .select(
+        "id", "at", "channel", user=visitor["id"], address=visitor["address"], cents=pl.col("order").struct["cents"]
+    )
+    .unique("id")
+)
+
+starts_session = (at.diff() > LONGEST_PAUSE).fill_null(True)
+visits = (
+    events.with_columns(session=starts_session.cum_sum().over("user", order_by="at"))
+    .group_by("user", "session")
+    .aggregate(start=cd.min("at"), events=cd.count(), cents=cd.sum("cents"))
+)
+
+# A purchase is credited to the channel that last brought its user.
+arrivals = events.filter(pl.col("channel").is_not_null()).select("user", "at", "channel")
+revenue = (
+    events.filter(pl.col("cents").is_not_null())
+    .drop("channel")
+    .join_asof(arrivals, on="at", by="user", tolerance=CREDIT_LASTS)
+    .join(networks, where=pl.col("address").is_between("first", "last"), how="left")
+    .group_by("country")
+    .pivot(pl.col("channel").fill_null("direct"), cd.sum("cents"), values=[*CHANNELS, "direct"])
+)
+
+flow = cd.Flow("clickstream", {"visits": visits, "revenue": revenue})
+clickstream_assets = cd.flow_assets(flow, group_name="clickstream")

@@ -1,0 +1,98 @@
+"""A `filter`, `select` or `with_columns` whose expressions have `.over(...)` in them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Schema
+from cascade_dagster.logical import trees
+from cascade_dagster.logical.formulas import Formula, formula_of
+from cascade_dagster.logical.keys import Keys, Order, SortKey
+from cascade_dagster.logical.nodes.base import Node, node
+from cascade_dagster.logical.nodes.groups import Window
+from cascade_dagster.logical.nodes.rows import Compute, Filter, Pick
+from cascade_dagster.logical.nodes.sources import StoredSource
+from cascade_dagster.logical.trees import Tree
+
+
+class _Frame(NamedTuple):
+    keys: Keys
+    order: Order
+
+
+@node
+class Windowed(Node):
+    values: tuple[Formula, ...]
+    keeps_rest: bool = True
+    is_filter: bool = False
+    may_shuffle = True
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return self.values
+
+    def derive(self, *inputs: Schema) -> Schema:
+        source = StoredSource(origin=self.origin, role="", columns=inputs[0])
+        return self.expanded(source, [part for each in self.values for part in each.resolved(inputs[0])]).schema
+
+    def expanded(self, rows: Node, values: Sequence[Formula]) -> Node:
+        """A window for each grouping and order, and then the stage itself on their columns."""
+        origin, schema = self.origin, rows.schema
+        computed, windows = dict[str, Formula](), dict[_Frame, dict[str, Formula]]()
+
+        def column(tree: Tree) -> str:
+            if name := (formula := formula_of(tree)).column:
+                return name
+            computed[formula.name] = Formula(formula.expr.alias(formula.name))
+            return formula.name
+
+        def as_column(tag: str, over: Tree) -> Tree | None:
+            if tag != "Over":
+                return {tag: over} if tag in ("Eval", "StructEval") else None
+            if over["mapping"] != "GroupsToRows":
+                raise CascadeError("over() takes only mapping_strategy='group_to_rows'")
+            keys = (
+                column(part) for each in over["partition_by"] for part in _columns_in(each) if formula_of(part).reads
+            )
+            order = tuple(SortKey(column(each), *options) for each, *options in _sorted_by(over["order_by"]))
+            value, whole = formula_of(over["function"]), formula_of({tag: over})
+            if not order and value.depends_on_order(beside_rows=True):
+                raise CascadeError(f"{value} depends on the order of the rows: write .over(keys, order_by=...)")
+            frame = _Frame(tuple(dict.fromkeys(keys)), order)
+            windows.setdefault(frame, {})[whole.name] = Formula(value.expr.alias(whole.name))
+            return {"Alias": [{"Column": whole.name}, value.expr.meta.output_name()]}
+
+        def without_windows(value: Formula) -> list[Formula]:
+            if "Over" not in value.tags:
+                return [value]
+            names = list(value.types(schema, lambda frame: frame.select(value.expr)))
+            return [formula_of(trees.rewrite(each.tree, as_column)) for each in value.one_by_one(names)]
+
+        rest = tuple(each for value in values for each in without_windows(value))
+        if computed:
+            rows = Compute(origin=origin, inputs=(rows,), values=tuple(computed.values()), keeps_rest=True)
+        for (keys, order), own in windows.items():
+            rows = Window(origin=origin, inputs=(rows,), keys=keys, order=order, values=tuple(own.values()))
+        added = rows.schema.keys() - schema.keys()
+        if self.is_filter:
+            rows = Filter(origin=origin, inputs=(rows,), condition=rest[0])
+        else:
+            rows = Compute(origin=origin, inputs=(rows,), values=rest, keeps_rest=self.keeps_rest)
+        return Pick(origin=origin, inputs=(rows,), passes={name: name for name in rows.schema if name not in added})
+
+
+def _columns_in(tree: Tree) -> list[Tree]:
+    return [{"Column": name} for name in tree["Selector"]["ByName"]["names"]] if "Selector" in tree else [tree]
+
+
+def _sorted_by(order_by: Tree) -> list[tuple[Tree, bool, bool]]:
+    """Each expression, whether it descends, and whether its nulls come last. Polars encodes several as one."""
+    match order_by:
+        case [{"Function": {"input": parts, "function": {"RowEncode": {"variant": {"Ordered": own}}}}}, _]:
+            flags = (own[each] * len(parts) for each in ("descending", "nulls_last"))
+            return list(zip(parts, *flags, strict=False))
+        case [by, options]:
+            return [(by, options["descending"], options["nulls_last"])]
+    return []

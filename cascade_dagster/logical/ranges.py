@@ -1,0 +1,61 @@
+"""Finds in a join's condition the range that each row stands for. Only rows whose ranges meet can match."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+import polars as pl
+
+from cascade_dagster.frames import Schema, is_flat
+from cascade_dagster.logical import trees
+from cascade_dagster.logical.formulas import Formula, formula_of
+
+_SAFE = {"Column", "Literal", "Alias", "BinaryExpr", "left", "right", "op"}
+
+
+class Ends(NamedTuple):
+    """For each side. A pair matches only if neither's start is above the other's end. The two need not be alike."""
+
+    starts: tuple[pl.Expr, pl.Expr]
+    ends: tuple[pl.Expr, pl.Expr]
+
+
+def _at_most(condition: Formula) -> Iterator[tuple[Formula, Formula]]:
+    """Pairs of which the first is at most the second, wherever the condition holds."""
+    for term in condition.conjuncts():
+        match trees.unaliased(term.tree):
+            case {"BinaryExpr": {"op": op, "left": left, "right": right}}:
+                pairs = [(left, right)] * (op in ("Eq", "Lt", "LtEq")) + [(right, left)] * (op in ("Eq", "Gt", "GtEq"))
+            case {"Function": {"function": {"Boolean": {"IsBetween": _}}, "input": [value, low, high]}}:
+                pairs = [(low, value), (value, high)]
+            case _:
+                pairs = []
+        yield from ((formula_of(a), formula_of(b)) for a, b in pairs)
+
+
+def ends_of(condition: Formula, left: Schema, right: Schema, *, may_raise: bool) -> Ends | None:
+    """The ends are computed for all rows. Unless that `may_raise`, only arithmetic counts."""
+
+    def side(value: Formula) -> int | None:
+        if not value.reads or value.calls_python or not (may_raise or value.tags <= _SAFE):
+            return None
+        return 0 if value.reads <= left.keys() else 1 if value.reads.isdisjoint(left) else None
+
+    found: tuple[list[tuple[pl.Expr, pl.Expr]], ...] = ([], [])
+    for pair in _at_most(condition):
+        if (sides := tuple(map(side, pair))) in ((0, 1), (1, 0)):
+            frames = [pl.LazyFrame(schema=right | left).select(each.expr.alias("")) for each in pair]
+            if all(is_flat(each.collect_schema()) for each in frames):
+                dtype = pl.concat(frames, how="vertical_relaxed").collect_schema()[""]  # as Polars compares them
+                found[sides[0] or 0].append((pair[0].expr.cast(dtype), pair[1].expr.cast(dtype)))
+    if not any(found):
+        return None
+
+    def is_around_one_value(choice: tuple[tuple[pl.Expr, pl.Expr], ...]) -> bool:
+        return choice[0][0].meta.eq(choice[1][1]) or choice[0][1].meta.eq(choice[1][0])
+
+    choices = product(*(each or [(pl.lit(0), pl.lit(0))] for each in found))
+    (left_start, right_end), (right_start, left_end) = max(choices, key=is_around_one_value)
+    return Ends((left_start, right_start), (left_end, right_end))

@@ -1,0 +1,130 @@
+"""The methods that end a pipe in a sink."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from cascade_dagster.logical.nodes import Node
+from cascade_dagster.pipes import sinks
+from cascade_dagster.pipes.arguments import Columns, stage
+from cascade_dagster.pipes.params import written_path
+from cascade_dagster.pipes.sinks import Sink
+from cascade_dagster.storage.formats.base import WritableFormat
+from cascade_dagster.storage.formats.csv import Csv
+from cascade_dagster.storage.formats.ndjson import Ndjson
+from cascade_dagster.storage.formats.parquet import Parquet
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Writable:
+    node: Node
+
+    def write(
+        self,
+        format: WritableFormat,
+        path: Path | None = None,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        evolve: bool = False,
+    ) -> Sink:
+        """A sink in a format that has no method of its own. See `write_parquet`."""
+        return sinks.file_sink(self.node, format, path, sinks.Options(mode, partition_by, evolve))
+
+    def write_parquet(
+        self,
+        path: Path | None = None,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        bucket_by: tuple[str, int] | None = None,
+        evolve: bool = False,
+        on: Columns | None = None,
+        delete: pl.Expr | None = None,
+    ) -> Sink:
+        """A sink for a folder of Parquet files: at `path`, or else under the engine's storage.
+
+        `mode` is "replace", "append", "replace_partitions", or "keep", which refuses to touch an existing output. With
+        `evolve`, new rows may add columns to those that stay, or widen them. A path that ends in the format's suffix
+        is one file, when it is replaced without `partition_by` or `bucket_by`.
+
+        With "merge", a new row replaces the stored rows with its key `on`, or is added. One for which the expression
+        `delete` is true only removes them.
+        """
+        options = sinks.Options(mode, partition_by, evolve, on, delete)
+        return sinks.file_sink(self.node, Parquet(), path, options, bucket_by)
+
+    def write_delta(
+        self,
+        path: Path | None = None,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        bucket_by: None = None,
+        evolve: bool = False,
+        on: Columns | None = None,
+        delete: pl.Expr | None = None,
+    ) -> Sink:
+        """A sink for a Delta table, which is made if need be. The options are those of `write_parquet`, but buckets."""
+        return sinks.delta_sink(self.node, path, sinks.Options(mode, partition_by, evolve, on, delete), bucket_by)
+
+    def write_iceberg(
+        self,
+        table: str,
+        catalog: str | Mapping[str, Any] | None = None,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        evolve: bool = False,
+        on: Columns | None = None,
+        delete: pl.Expr | None = None,
+    ) -> Sink:
+        """A sink for the Iceberg table "namespace.name". See `read_iceberg` for `catalog`, and `write_parquet`."""
+        return sinks.iceberg_sink(self.node, table, catalog, sinks.Options(mode, partition_by, evolve, on, delete))
+
+    def write_database(
+        self,
+        table: str,
+        uri: str,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        evolve: bool = False,
+        on: Columns | None = None,
+        delete: pl.Expr | None = None,
+    ) -> Sink:
+        """A sink for a table in PostgreSQL or SQLite, changed in one transaction. See `read_database` for `uri`.
+
+        `mode` is "replace", "append", "merge" or "keep", as in `write_parquet`. Under a Dagster partition,
+        `partition_by` is the column that holds its key, or a time within it.
+        """
+        return sinks.database_sink(self.node, table, uri, sinks.Options(mode, partition_by, evolve, on, delete))
+
+    def write_csv(
+        self,
+        path: Path | None = None,
+        mode: str = "replace",
+        *,
+        partition_by: Columns = (),
+        separator: str | None = None,
+        header: bool = True,
+        evolve: bool = False,
+    ) -> Sink:
+        """A sink for a folder of CSV files, with commas unless the path ends in `.tsv`. See `write_parquet`."""
+        with stage("write_csv"):
+            sinks.check_character("separator", separator)
+        separator = separator or ("\t" if path and written_path(path).lower().endswith(".tsv") else ",")
+        return self.write(Csv(separator=separator, header=header), path, mode, partition_by=partition_by, evolve=evolve)
+
+    def write_ndjson(
+        self, path: Path | None = None, mode: str = "replace", *, partition_by: Columns = (), evolve: bool = False
+    ) -> Sink:
+        """A sink for a folder of JSON Lines files. See `write_parquet`."""
+        return self.write(Ndjson(), path, mode, partition_by=partition_by, evolve=evolve)
