@@ -29,6 +29,7 @@ from cascade_dagster.driver.settings import parse_memory
 
 Rows = Iterator[Sequence[object]]
 _WORST, _SUSPECT = 20, 2.5
+_TOO_LARGE_FOR_DUCKDB = ("quantiles",)  # it runs out of memory, so it gets no limit
 _IDLE_ROWS = 60_000  # enough to start every worker
 
 
@@ -88,7 +89,8 @@ def _both_limited(names: Sequence[str], options: argparse.Namespace, memory: str
     yield ["workload", f"cascade, {memory}", f"duckdb, {memory}", "our time over theirs"]
     (idle,), ratios, over = measure([job("cascade", "bigjoin", _IDLE_ROWS, options.seed, memory=memory)], 1), [], []
     for name in _chosen(names, options):
-        jobs = [job(engine, name, rows, options.seed, memory=memory) for engine in ("cascade", "duckdb")]
+        limits = {"cascade": memory, "duckdb": None if name in _TOO_LARGE_FOR_DUCKDB else memory}
+        jobs = [job(engine, name, rows, options.seed, memory=limit) for engine, limit in limits.items()]
         ours, theirs = measure(jobs, options.repeats)
         ratios.append(ours.seconds / theirs.seconds)
         over += [name] * ((ours.peak_mb - idle.peak_mb) * 1e6 > parse_memory(memory))

@@ -14,7 +14,7 @@ _TS, _VALUE = pl.col("ts"), pl.col("value")
 _PAUSE = 1_500_000
 _SESSION = (_TS.diff() > _PAUSE).fill_null(True).cum_sum().over("user", order_by="ts")
 _SESSIONS = f"""
-    select "user", ts, value, sum(starts) over (partition by "user" order by ts rows unbounded preceding)::int
+    select "user", ts, value, sum(starts) over (partition by "user" order by ts rows unbounded preceding)::int as n
     from (select *, coalesce(ts - lag(ts) over (partition by "user" order by ts) > {_PAUSE}, true)::int as starts
     from {{}})"""
 
@@ -41,7 +41,7 @@ def _on(clicks: str) -> dict[str, Workload]:
             clicks,
             lambda rows: rows.group_by("site").aggregate(usual=cd.median("value"), high=cd.quantile("value", 0.95)),
             lambda rows: rows.group_by("site").agg(usual=_VALUE.median(), high=_VALUE.quantile(0.95, "linear")),
-            f"select site, median(value), quantile_cont(value, 0.95) from {clicks} group by site",
+            f"select site, median(value) a, quantile_cont(value, 0.95) b from {clicks} group by site",
         ),
     }
 

@@ -26,6 +26,7 @@ Object = pl.Struct({ENCODED: pl.Binary})
 TEXT = (pl.String, pl.Binary)
 """The types whose values Polars holds as views, of any length."""
 
+DAY_NS = 86_400 * 10**9
 MIB = 1 << 20
 _VIEW_BYTES = 16  # what each text value costs beside its characters
 _INDEX_BYTES = 24  # what a row costs in a hash table or a sort
@@ -238,3 +239,8 @@ def compacted(frame: pl.DataFrame) -> pl.DataFrame:
 def serialized(frame: pl.DataFrame) -> bytes:
     """An Arrow IPC stream. In the newest layout, a slice of nested text would bring all of its source along."""
     return frame.clone().write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
+
+
+def tick_ns(dtype: pl.DataType) -> int:
+    """The nanoseconds in the unit that a time of this type is stored in."""
+    return DAY_NS if dtype == pl.Date else {"ms": 10**6, "us": 10**3}.get(getattr(dtype, "time_unit", ""), 1)

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import Schema, hidden
+from cascade_dagster.frames import DAY_NS, Schema, hidden, tick_ns
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.aggregations.base import Steps
 from cascade_dagster.logical.aggregations.expressions import Expression
@@ -17,7 +17,6 @@ from cascade_dagster.logical.formulas import Formula, formula_of
 from cascade_dagster.logical.trees import Tree
 
 VALUE = hidden("value")
-_DAY_NS = 86_400 * 10**9
 _QUANTILES = ("Linear", "Lower", "Higher", "Midpoint", "Nearest")
 
 
@@ -218,8 +217,7 @@ class _Parser:
     def _in_time(self, formula: Formula, by: Formula, period: Tree, own: dict[str, Any]) -> Step:
         """A day may have 25 hours, and a month 31 days."""
         dtype, days = self._type_of(by.expr), 31 * period["months"] + 7 * period["weeks"] + period["days"]
-        unit = _DAY_NS if dtype == pl.Date else {"ms": 10**6, "us": 10**3}.get(getattr(dtype, "time_unit", ""), 1)
-        reach = (days * _DAY_NS + period["nsecs"] + bool(days) * _DAY_NS // 12) // unit + 1
+        reach = (days * DAY_NS + period["nsecs"] + bool(days) * DAY_NS // 12) // tick_ns(dtype) + 1
         step = Nearby(formula=formula, before=reach, by=Formula(pl.col(VALUE)), **own)
         program = Program([step], [Formula(pl.col(step.name))])
         return Resorted(by=by, descending=False, reads=formula.reads, program=program, **own)

@@ -25,6 +25,7 @@ from cascade_dagster.operators.spill import InMemory, chunks, load
 from cascade_dagster.operators.tasks import Operator, Part, Sideloading, Task
 
 _ROW = (hidden("left_row"), hidden("right_row"))
+_HOLDS = hidden("holds")
 _STREAMED_PER_HELD = 8
 _MOST_LISTED = 10_000  # keys in a filter, which makes its hash table anew for each row group
 Marks = np.ndarray[Any, np.dtype[np.bool_]]
@@ -107,8 +108,9 @@ class JoinSpec:
         wanted = _Fetcher(columns if self.pairs else [], batch_bytes)
         for pairs in self._matches(sides, held, finder):
             if self.where is not None:
-                holds = self.where.cast(pl.Boolean)
-                pairs = pl.concat(part.hstack(rows).filter(holds).select(_ROW) for part, rows in tested.of(pairs))
+                holds = self.where.cast(pl.Boolean).alias(_HOLDS)
+                masks = pl.concat(part.hstack(rows).with_columns(holds)[_HOLDS] for part, rows in tested.of(pairs))
+                pairs = pairs if masks.all(ignore_nulls=False) else pairs.filter(masks)
             for side, own in enumerate(marks):
                 if own is not None:
                     own[pairs[_ROW[side]].to_numpy()] = True
@@ -149,11 +151,9 @@ def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: P
         streamed = spec.search.in_order(task, operator, streamed_side, streamed, spec.schemas[streamed_side])
     # Large chunks spread what each pays anew: a hash table, or weighing the held side's lists.
     pays_nothing = finder and not any(dtype.is_nested() for dtype in spec.schemas[held_side].values())
-    chunk_bytes = (
-        task.batch_bytes
-        if pays_nothing and not spec.search
-        else max(task.batch_bytes * bool(spec.search), MIB, _STREAMED_PER_HELD * size.working)
-    )
+    chunk_bytes = task.batch_bytes if pays_nothing else max(MIB, _STREAMED_PER_HELD * size.working)
+    if spec.search:  # which pays for a table of the held keys
+        chunk_bytes = max(chunk_bytes, task.batch_bytes, size.working)
 
     def held_blocks(chunk: pl.DataFrame | None) -> Iterator[tuple[pl.DataFrame, Marks | None, Finder | None]]:
         """Those that the chunk may match."""

@@ -15,13 +15,14 @@ from cascade_dagster.logical.keys import Keys, SortKey, sort
 from cascade_dagster.logical.nodes import Nearest
 from cascade_dagster.logical.ranges import Ends
 from cascade_dagster.operators.pieces import in_order
+from cascade_dagster.operators.sorted_index import SortedIndex
 from cascade_dagster.operators.spill import chunks, spilled, spool
 from cascade_dagster.operators.tasks import Operator, Part, Task
 
 Finder = Callable[[pl.DataFrame], Iterator[tuple[Any, Any]]]
 """For streamed rows: the numbers of some of them, and of the held row that each may match."""
 
-_START, _END, _ROW, _HELD, _GROUP = map(hidden, ("start", "end", "row", "held", "group"))
+_START, _END, _ROW, _HELD, _FIRST, _COUNT = map(hidden, ("start", "end", "row", "held", "first", "count"))
 _MOST_PAIRS = 1 << 17
 _FEW_FOR_A_KEY = 32  # up to here, testing each pair with equal keys is the faster
 
@@ -51,6 +52,20 @@ class Search(ABC):
         keys = [pl.col(key).alias(str(place)) for place, key in enumerate(self.keys[side])]
         narrow = self._with_ends(side, rows).select(*keys, _START, _END).with_row_index(number)
         return narrow.drop_nulls([_START, _END] if self.nulls_equal else None)
+
+    def _groups(self, held: pl.DataFrame) -> pl.DataFrame | None:
+        """Each key with its rows, and the first of the ranks that it has to itself."""
+        if not self._on:
+            return None
+        first = pl.int_range(pl.len(), dtype=pl.Int64) * (held.height + 1)
+        return held.group_by(self._on).len(_COUNT).with_columns(first.alias(_FIRST))
+
+    def _grouped(self, rows: pl.DataFrame, groups: pl.DataFrame | None) -> tuple[pl.DataFrame, Any]:
+        """Those whose key is held, and each one's first rank."""
+        if groups is None:
+            return rows, np.zeros(rows.height, np.int64)
+        rows = rows.join(groups.drop(_COUNT), self._on, nulls_equal=self.nulls_equal, maintain_order="left")
+        return rows, rows[_FIRST].to_numpy()
 
     @property
     def _on(self) -> list[str]:
@@ -99,24 +114,12 @@ class Overlaps(Search):
     """
 
     def finder(self, side: int, held: pl.DataFrame, block: Block | None = None) -> Finder | None:
-        own, on = self._narrow(side, held, _HELD), self._on
-        groups = own.group_by(on).len(_ROW).with_row_index(_GROUP) if on else None
-        if groups is not None and (groups[_ROW] <= _FEW_FOR_A_KEY).all():
+        groups = self._groups(own := self._narrow(side, held, _HELD))
+        if groups is not None and (groups[_COUNT] <= _FEW_FOR_A_KEY).all():
             return None
-
-        def grouped(rows: pl.DataFrame) -> tuple[pl.DataFrame, Any]:
-            """With the first of the ranks that each row's key has to itself."""
-            if groups is None:
-                return rows, 0
-            rows = rows.join(groups.drop(_ROW), on, nulls_equal=self.nulls_equal, maintain_order="left")
-            return rows, rows[_GROUP].to_numpy().astype(np.int64) * (own.height + 1)
-
-        def ranks(among: pl.Series, values: pl.Series, side: Any = "left") -> Any:
-            return among.search_sorted(values, side).to_numpy().astype(np.int64)
-
-        own, first = grouped(own.sort(_START))
-        starts, ends = own[_START], own[_END].sort()
-        low, high = first + ranks(starts, starts), first + ranks(ends, own[_END])
+        own, first = self._grouped(own, groups)
+        starts, ends = SortedIndex(own[_START].sort()), SortedIndex(own[_END].sort())
+        low, high = first + starts.places(own[_START]), first + ends.places(own[_END])
         order = np.lexsort((high, low))
         low, high, numbers = low[order], high[order], own[_HELD].to_numpy()[order]
         displaced = np.empty(len(order), np.int64)
@@ -124,15 +127,16 @@ class Overlaps(Search):
         displaced -= np.arange(len(order))
         sizes = np.sign(displaced) * (np.log2(np.abs(displaced) + 1) // 2).astype(np.int64)
         classes = [
-            (low[at], np.maximum.accumulate(high[at]), numbers[at]) for at in (sizes == s for s in np.unique(sizes))
+            (SortedIndex(pl.Series(low[at])), SortedIndex(pl.Series(high[at]).cum_max()), numbers[at])
+            for at in (sizes == each for each in np.unique(sizes))
         ]
 
         def find(streamed: pl.DataFrame) -> Iterator[tuple[Any, Any]]:
-            rows, first = grouped(self._narrow(1 - side, streamed, _ROW).sort(_START))  # sorted, it stays in the caches
-            least, beyond = first + ranks(ends, rows[_START]), first + ranks(starts, rows[_END], "right")
+            rows, first = self._grouped(self._narrow(1 - side, streamed, _ROW), groups)
+            least, beyond = first + ends.places(rows[_START]), first + starts.places(rows[_END], "right")
             for lows, highs, held_rows in classes:
-                begins = highs.searchsorted(least)
-                counts = lows.searchsorted(beyond) - begins
+                begins = highs.places(pl.Series(least))
+                counts = lows.places(pl.Series(beyond)) - begins
                 found = np.flatnonzero(counts > 0)
                 begins, counts, own_rows = begins[found], counts[found], rows[_ROW].to_numpy()[found]
                 for run in runs_of(counts, _MOST_PAIRS) if len(found) else ():
@@ -167,7 +171,18 @@ class NearestRow(Search):
             others = held.select(self._ties(held.schema) or self.nearest.columns[1])[tied[_HELD]]
             order = sort(others.with_row_index(_ROW), tuple(map(SortKey, others.columns)))[_ROW]
             own = pl.concat([own.filter(~is_tied), tied[order].unique(on, keep="last")])
-        own = own.sort(_START)
+        own, first = self._grouped(own, groups := self._groups(own))
+        values = SortedIndex(own[_START].sort())
+        own = own.select(_HELD, _START, pl.Series(_FIRST, first + values.places(own[_START]))).sort(_FIRST)
+        ranked, ranks = SortedIndex(own[_FIRST]), np.concatenate([own[_FIRST].to_numpy(), [-1]])
+        direction, reach = self.nearest.direction, self.nearest.reach(own[_START].dtype)
+
+        def neighbours(rows: pl.DataFrame, first: Any, *, before: bool) -> pl.Series:
+            """Their places in `own`."""
+            wanted = first + values.places(rows[_START], "right" if before else "left")
+            places = ranked.places(pl.Series(wanted)) - before
+            has_key = (ranks.take(places) - first).view(np.uint64) <= own.height
+            return pl.select(pl.when(pl.Series(has_key)).then(pl.Series(places.astype(np.uint32)))).to_series()
 
         def find(streamed: pl.DataFrame) -> Iterator[tuple[Any, Any]]:
             rows = self._narrow(0, streamed, _ROW).drop(_END)
@@ -175,11 +190,16 @@ class NearestRow(Search):
                 rows = rows.filter(pl.col(_START) > block.start)
             if block and block.end is not None:
                 rows = rows.filter(pl.col(_START) <= block.end)
-            pairs = self.nearest.joined(rows.sort(_START).lazy(), own.lazy(), _START, self._on).select(_ROW, _HELD)
-            # In the streamed rows' own order, their columns are fetched at little cost.
-            found, numbers = pairs.drop_nulls().collect(engine="in-memory"), np.full(streamed.height, -1, np.int64)
-            numbers[found[_ROW].to_numpy()] = found[_HELD].to_numpy()
-            yield (matched := np.flatnonzero(numbers >= 0).astype(np.uint32)), numbers[matched].astype(np.uint32)
+            rows, first = self._grouped(rows, groups)
+            places = neighbours(rows, first, before=direction == "backward")
+            if direction == "nearest":
+                earlier = neighbours(rows, first, before=True)
+                back, ahead = (_distances(rows[_START], own[_START].gather(each)) for each in (earlier, places))
+                places = earlier.zip_with((back < ahead).fill_null(False) | places.is_null(), places)
+            is_found = places.is_not_null()
+            if reach is not None:
+                is_found &= _distances(rows[_START], own[_START].gather(places)) <= reach
+            yield rows[_ROW].filter(is_found).to_numpy(), own[_HELD].gather(places.filter(is_found)).to_numpy()
 
         return find
 
@@ -202,3 +222,9 @@ class NearestRow(Search):
                 yield rows if is_last else rows.head(-1), start, end
                 start = end
             carried = compacted(rows.tail(2))
+
+
+def _distances(values: pl.Series, others: pl.Series) -> pl.Series:
+    if values.dtype.is_integer() or values.dtype.is_temporal():
+        values, others = (each.to_physical().cast(pl.Int128) for each in (values, others))
+    return (values - others).abs().set(values == others, 0)  # infinities too

@@ -153,8 +153,9 @@ class _Join:
             and size.rows * self.builder.budget.slots <= 2 * (size.rows + other.size.rows) * slack
             and not (self._is_on_key(1 - side) or self.builder.partitions)
         )
-        pays = not self.is_auto or size.working <= SMALL * slack or much_smaller or not self.node.keys[0]
-        pays |= beats_a_shuffle
+        pays = not self.is_auto or size.working <= SMALL * slack or not self.node.keys[0]
+        # A search among sorted rows misses the caches several times, unless they are one partition's.
+        pays |= (much_smaller or beats_a_shuffle) and not self.node.nearest
         return pays and replica_cost(size) <= self._room(other) * slack
 
     def _hash_join(self) -> Rows | None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import re
+from datetime import timedelta
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import polars as pl
 
-from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
-from cascade_dagster.frames import Schema, empty, hidden, joined_schema, require_columns
+from cascade_dagster.errors import CascadeError
+from cascade_dagster.frames import Schema, hidden, joined_schema, require_columns, tick_ns
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, key_schema
 from cascade_dagster.logical.nodes.base import Node, check_condition, node
@@ -55,12 +58,23 @@ class Nearest(NamedTuple):
     direction: str
     tolerance: Any
 
-    def joined(self, left: pl.LazyFrame, right: pl.LazyFrame, on: str, by: Sequence[str]) -> pl.LazyFrame:
-        """Both are in the order of `on`."""
-        direction: Any = self.direction
-        return left.join_asof(
-            right, on=on, by=by or None, strategy=direction, tolerance=self.tolerance, check_sortedness=False
-        )
+    def reach(self, dtype: pl.DataType) -> Any:
+        """The tolerance, in the units that a column of this type is stored in."""
+        given = self.tolerance
+        if dtype == pl.String and (given is not None or self.direction == "nearest"):
+            raise CascadeError("text has no distances, so it takes no tolerance and no direction='nearest'")
+        if given is None:
+            return None
+        if dtype.is_numeric() and isinstance(given, int | float | Decimal) and given >= 0:
+            return math.floor(given) if dtype.is_integer() and math.isfinite(given) else given
+        if dtype.is_temporal() and isinstance(given, str) and re.fullmatch(r"(\d+(ns|us|ms|[smhdw]))+", given):
+            length = pl.select(pl.lit(0, pl.Datetime("ns")).dt.offset_by(given).to_physical()).item()
+        elif dtype.is_temporal() and isinstance(given, timedelta) and given >= timedelta():
+            length = given // timedelta(microseconds=1) * 1000
+        else:
+            wanted = "a number" if dtype.is_numeric() else "a timedelta, or text such as '5m' in units up to weeks"
+            raise CascadeError(f"the tolerance for {dtype} must be {wanted}, and not negative; got {given!r}")
+        return length // tick_ns(dtype)
 
 
 @node
@@ -84,11 +98,7 @@ class AsOf(Joining):
             raise CascadeError(f"an as-of join goes by a number, a time or text that is not in by, and not by {dtype}")
         if nested := [name for name, own in keys.items() if own.is_nested()]:
             raise CascadeError(f"by takes plain columns, and {nested[0]!r} is {keys[nested[0]]}")
-        trial = empty({"": dtype}).clear(1).lazy()
-        try:
-            self.nearest.joined(trial, trial, "", ()).collect()
-        except (TypeError, ValueError, *LIBRARY_ERRORS) as error:
-            raise CascadeError(f"this direction and tolerance do not apply to {dtype}: {explain(error)}") from None
+        self.nearest.reach(dtype)
         if self.how in ("semi", "anti"):
             return left
         return Joining.derive(
