@@ -20,6 +20,12 @@ cascade = cd.CascadeResource(
     tokens=TOKENS,
 )
 demo = dg.define_asset_job("demo", dg.AssetSelection.groups("flights", "social", "tfidf"))
+spill_demo = dg.define_asset_job(
+    "spill_demo",
+    ["flight_files", "idle_gaps"],
+    description="An aircraft with over 200 flights goes to disk. See the page and the checks of idle_gaps.",
+    config={"resources": {"cascade": {"config": {"spill_threshold": "200"}}}},
+)
 
 defs = dg.Definitions(
     assets=[
@@ -38,7 +44,7 @@ defs = dg.Definitions(
         daily_files,
         daily_assets,
     ],
-    jobs=[demo],
+    jobs=[demo, spill_demo],
     sensors=[cd.flow_sensor(social_assets), cd.flow_sensor(daily_assets)],
     schedules=[dg.ScheduleDefinition(job=demo, cron_schedule="0 6 * * *")],
     resources={"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade), "tokens": TOKENS},

@@ -71,5 +71,5 @@ revenue = (
     .pivot(pl.col("channel").fill_null("direct"), cd.sum("cents"), values=[*CHANNELS, "direct"])
 )
 
-flow = cd.Flow("clickstream", {"visits": visits, "revenue": revenue})
+flow = cd.Flow("clickstream", {"visits": visits, "revenue": revenue}, ops="groupings")  # see the run's Gantt chart
 clickstream_assets = cd.flow_assets(flow, group_name="clickstream")

@@ -16,6 +16,8 @@ from types import FrameType
 import polars as pl
 import pyarrow as pa
 
+from cascade_dagster.hidden import shown
+
 PACKAGE_FOLDER = os.path.dirname(__file__)
 
 SCOPE: ContextVar[tuple[str, ...]] = ContextVar("sub_assemblies", default=())
@@ -59,7 +61,7 @@ class Origin:
 
     def error(self, message: str) -> CascadeError:
         kind = f" ({self.kind})" if self.name else ""
-        error = CascadeError(f"Stage {self.label!r}{kind} at {self.file}:{self.line}: {message}")
+        error = CascadeError(f"Stage {self.label!r}{kind} at {self.file}:{self.line}: {shown(message)}")
         error.origin = self
         return error
 

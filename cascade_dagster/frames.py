@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +13,7 @@ import numpy as np
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
+from cascade_dagster.hidden import shown
 
 Schema = dict[str, pl.DataType]
 Batches = Iterator[pl.DataFrame]
@@ -83,16 +83,6 @@ def typical_width(schema: Mapping[str, pl.DataType]) -> int:
     )
 
 
-def hidden(name: object) -> str:
-    """The name of a column that the engine adds for its own use."""
-    return f"__cascade_{name}"
-
-
-def shown(name: str) -> str:
-    """A column's name for users. One that the engine computed for a stage goes by its expression."""
-    return re.sub(rf"^{hidden('')}(?:[0-9a-f]{{8}} )?", "", name)
-
-
 def as_schema(declared: Mapping[str, Any]) -> Schema:
     """Polars types for a user's mapping of names to Polars or Python types."""
     if not isinstance(declared, Mapping):
@@ -126,10 +116,8 @@ def require_columns(schema: Schema, names: Iterable[str]) -> None:
         if name not in schema:
             own = [each for each in schema if shown(each) == each]
             alike = {each.lower(): each for each in own}
-            nearest = "".join(
-                f" (did you mean {alike[each]!r}?)" for each in get_close_matches(str(name).lower(), alike, 1)
-            )
-            raise CascadeError(f"there is no column {name!r}{nearest}; the columns are {own}")
+            hints = (f". Did you mean {alike[each]!r}?" for each in get_close_matches(str(name).lower(), alike, 1))
+            raise CascadeError(f"there is no column {name!r}; the columns are {own}{''.join(hints)}")
 
 
 def joined_schema(*schemas: Schema) -> Schema:

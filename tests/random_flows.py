@@ -689,6 +689,7 @@ def compare(seed, folder, runs=1, **settings):
         chosen = {"partitions": draw.choice([None, 1, 2, 5, 9]), "spill_threshold": draw.choice([None, 4, 9])}
         if draw.random() < 0.3:
             options, chosen = {}, {}
+        options["ops"] = "groupings" if seed % 3 == 0 else "outputs"
         chosen |= {"workers": draw.choice([0, 0, 0, 2]), "storage": Path(folder) / "storage"} | settings
         scale = {"hold": draw.choice([None, None, 600, 2000, 6000]), "is_large": draw.random() < 0.6}
         if scale["hold"] == 600:  # left to itself, the planner would make partitions that fit
@@ -697,6 +698,7 @@ def compare(seed, folder, runs=1, **settings):
             with scaled_down(**scale), mock.patch.object(pieces, "AroundPivots", wraps=pieces.AroundPivots) as router:
                 result = cd.Engine(key_sets=drawn.key_sets, **chosen).run(drawn.flow(**options))
             drawn.check(result)
+            assert "__cascade" not in str(result.plan) + result.plan.to_svg() + result.plan.to_dot()
         except Exception as error:
             if scale["hold"] and "in memory at once" in str(error) and drawn.needs_whole_groups:
                 seen["refused"] += 1

@@ -22,7 +22,7 @@ def test_people_and_their_counts_are_one_op_or_two_unoptimised(materialize):
     people, friends = table(id=[1, 2], age=[30, 40]), table(id=[1, 1, 2])
     profiles = people.join(friends.group_by("id").aggregate(friends=cd.count()), on="id")
     for optimize, ops in (
-        (True, ["social.multi_group_by_profiles"]),
+        (True, ["social.profiles"]),
         (False, ["social.group_by", "social.join_profiles"]),
     ):
         result = materialize(

@@ -32,7 +32,7 @@ def numbers(count=100, name="x"):
 
 
 def fired(result):
-    return str(result.plan).split("rules fired: ")[1].splitlines()[0]
+    return ", ".join(each.rule for run in result.plan.runs.values() for each in run.rewrites) or "none"
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_a_plan_calls_no_function_and_writes_nothing(engine, tmp_path):
     text = str(
         engine(partitions=2).plan(cd.Flow("f", {"out": first.join(counts("n"), on="k", how="full").filter(k > 1)}))
     )
-    assert all(part in text for part in ("2 ops, 1 shuffle", "Op multi_group_by_out", "filter_early", "because"))
+    assert all(part in text for part in ("2 ops, 1 shuffle", "Op out", "filter_early", "because"))
     assert [path.name for path in (tmp_path / "storage").iterdir()] == ["_cascade"]
 
 

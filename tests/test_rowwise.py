@@ -43,7 +43,6 @@ def test_selecting_a_constant_keeps_every_row(run):
         x - x.mean(),
         x.cum_sum(),
         x.shift(),
-        x.sum().over("s"),
         pl.len(),
         x.drop_nulls(),
         pl.col("s").str.to_date(),

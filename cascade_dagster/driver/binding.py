@@ -13,15 +13,18 @@ import polars as pl
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError, Origin
-from cascade_dagster.frames import Schema, check_schema, concat, empty, has_objects, require_columns, shown
+from cascade_dagster.frames import Schema, check_schema, concat, empty, has_objects, require_columns
+from cascade_dagster.hidden import shown
 from cascade_dagster.key_sets.sources import KeySource, open_key_set
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.core import core_form
-from cascade_dagster.logical.graph import Roots, inputs_first, narrowed, with_inputs
+from cascade_dagster.logical.fingerprints import digest
+from cascade_dagster.logical.graph import Roots, inputs_first, narrowed, rebuild, with_inputs
 from cascade_dagster.logical.keys import SortKey
 from cascade_dagster.logical.nodes.groups import MOST_PIVOTED
 from cascade_dagster.logical.ops import Op, Output
-from cascade_dagster.logical.rules import optimize
+from cascade_dagster.logical.rules import Rewrite, optimize
+from cascade_dagster.operators.meters import KEY_SET
 from cascade_dagster.operators.rowwise import not_canonical
 from cascade_dagster.operators.traps import trap_schemas
 from cascade_dagster.pipes.flow import Flow
@@ -94,11 +97,13 @@ class BoundOp:
     outputs: Sequence[Output]
     roots: Roots
     written: Roots  # before the rules
-    rules_fired: list[str]
+    rewrites: Sequence[Rewrite]
     traps: Mapping[str, Schema]
     key_sets: Mapping[n.Node, KeySource]
     partly_absent: Sequence[tuple[str, str]]
     """Each column that is null where a source lacks it, and where that is."""
+    handed_as: Mapping[str, Output] = field(default_factory=dict)
+    """For each border that it writes, the output that later ops will ask for."""
 
     @property
     def nodes(self) -> list[n.Node]:
@@ -163,19 +168,60 @@ class _Binder:
 
     def bind(self) -> BoundOp:
         (nodes, trapped), bound = self._needed(), self.bound
+        if whole := self.request.op.whole:
+            return self._as_part_of(whole, set(nodes), trapped)
         self._bind(nodes)
         roots = {output.name: bound[output.node] for output in self.outputs}
-        for output in self.outputs:
-            with output.origin.blame():
-                check(output.target, roots[output.name].schema)
         for number, node in enumerate(reversed(() if self.request.is_look else trapped)):
             if bound[node] not in inputs_first(roots.values()):
                 roots[f"trap {number}"] = bound[node]
         return self._optimized(self.outputs, roots)
 
-    def _optimized(self, outputs: Sequence[Output], roots: Roots) -> BoundOp:
+    def _as_part_of(self, whole: Op, needed: Collection[n.Node], trapped: Sequence[n.Node]) -> BoundOp:
+        """Each part rewrites all of the whole, and so finds the same filters and columns at every border."""
+        read, self.stored = self.stored, {output.node: output for output in whole.upstream}
+        borders, roots = {output.node: output for output in whole.borders}, dict[str, n.Node]()
+        for node in inputs_first((output.node for output in whole.outputs), stop=self.stored.__contains__):
+            self._bind([node])
+            own = [output for output in whole.outputs if output.node is node]
+            roots |= dict.fromkeys((output.name for output in own), made := self.bound[node])
+            if node in borders:
+                self.bound[node] = n.Border(origin=node.origin, inputs=(made,), name=borders[node].name)
+            elif own and node in needed and node in read:
+                self.bound[node] = self._stored(read[node])
+            elif own and node not in needed:
+                self.bound[node] = n.TableSource(origin=node.origin, frame=empty(made.schema))
+        origins = {node.origin for node in trapped}
+        self.stages_with_traps = [(trap, node) for trap, node in self.stages_with_traps if node.origin in origins]
+        # Whether text may stand for categories depends on all that an op reads, which differs among the parts.
+        bound = self._optimized(self.outputs, roots, disabled={"categories_as_text"})
+        found = {node.name: node for node in bound.nodes if isinstance(node, n.Border)}
+        handed_as = {each.name: _with_shape(each, found[each.name]) for each in whole.borders}
+        wanted = {output.name: found.get(output.name) or bound.roots[output.name] for output in self.outputs}
+        ran, others = set(inputs_first(wanted.values())), {each.name for each in self.request.op.upstream}
+        wanted |= {
+            f"trap {number}": node
+            for number, node in enumerate(bound.nodes)
+            if node.trap and node.origin in origins and node not in ran
+        }
+        stops = {node for name, node in found.items() if name in others}
+        kept = set(inputs_first(wanted.values(), stop=stops.__contains__))
+
+        def across(node: n.Node, inputs: list[n.Node]) -> n.Node:
+            if not isinstance(node, n.Border) or node not in kept:
+                return with_inputs(node, inputs)
+            return self._stored(handed_as[node.name]) if node in stops else inputs[0]
+
+        own_roots = rebuild(wanted, across)
+        return replace(bound, roots=own_roots, written={**own_roots, **roots}, handed_as=handed_as)
+
+    def _optimized(self, outputs: Sequence[Output], roots: Roots, disabled: Collection[str] = ()) -> BoundOp:
+        for output in (output for output in outputs if output.name in roots):
+            with output.origin.blame():
+                check(output.target, roots[output.name].schema)
         must_prune = any(scan.snapshot.unreadable for scan in _scans(roots.values()))
-        optimized, fired = optimize(roots, self.request.flow.disabled - ({"prune_columns"} if must_prune else set()))
+        disabled = self.request.flow.disabled.union(disabled) - ({"prune_columns"} if must_prune else set())
+        optimized, rewrites = optimize(roots, disabled)
         for scan in _scans(optimized.values()):
             for name in (name for name in scan.columns if name in scan.snapshot.unreadable):
                 raise scan.origin.error(scan.snapshot.unreadable[name])
@@ -184,7 +230,7 @@ class _Binder:
         for scan in _scans(optimized.values()):
             self.partly_absent += (each for each in scan.snapshot.partly_absent.items() if each[0] in scan.columns)
         traps = trap_schemas(self.stages_with_traps)
-        return BoundOp(outputs, optimized, roots, fired, traps, key_sets, self.partly_absent)
+        return BoundOp(outputs, optimized, roots, rewrites, traps, key_sets, self.partly_absent)
 
     def _with_values(self, pivot: n.Pivot, rows: n.Node) -> n.Pivot:
         origin, column = pivot.origin, pivot.column
@@ -209,7 +255,7 @@ class _Binder:
             if (key := (node.key_set, *wanted.items())) not in self.key_sources:
                 source = open_key_set(node.key_set, self.settings.key_sets, wanted, self.request.snapshots)
                 self.key_sources[key] = (
-                    n.StoredSource(origin=node.origin, role=f"key set {node.key_set}", columns=source.schema),
+                    n.StoredSource(origin=node.origin, role=f"{KEY_SET} {node.key_set}", columns=source.schema),
                     source,
                 )
             inputs.append(self.key_sources[key][0])
@@ -267,7 +313,7 @@ class _Binder:
         stored = self.request.stored(output)
         if isinstance(stored, n.Node):
             return stored
-        origin = replace(output.node.origin, kind="read", name=output.name)
+        origin = output.read_at
         return _scan(origin, replace(open_versions([stored]), may_hold_pickles=output.is_hand_off))
 
     def _check_objects(self, nodes: Sequence[n.Node]) -> None:
@@ -281,6 +327,14 @@ class _Binder:
                 objects = [key for key in keys if has_objects(node.inputs[0].schema[key])]
                 if objects and not any(codec.canonical for codec in tokens.codecs.values()):
                     raise not_canonical(objects[0], "objects")
+
+
+def _with_shape(output: Output, border: n.Border) -> Output:
+    """Named for all that later stages decide about its rows, so that old rows do not serve after an edit there."""
+    own = {node.origin for node in inputs_first([output.node])}
+    moved = (each for each in inputs_first([border]) if isinstance(each, n.Filter) and each.origin not in own)
+    shape = digest(*border.schema, *(each.condition.serialized for each in moved))
+    return replace(output, name=f"{output.name} {shape[:16]}")
 
 
 def _scan(origin: Origin, snapshot: Snapshot, trap: n.Trap | None = None) -> n.Scan:

@@ -13,7 +13,8 @@ import polars as pl
 
 from cascade_dagster.driver.kept import Ledger, Unit
 from cascade_dagster.driver.loop import Finished
-from cascade_dagster.frames import MIB, Schema, contains, hidden, map_leaves
+from cascade_dagster.frames import MIB, Schema, contains, map_leaves
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.core import core_form

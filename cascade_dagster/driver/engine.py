@@ -8,7 +8,7 @@ import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
@@ -22,9 +22,6 @@ from cascade_dagster.driver.settings import (
     Settings,
     default_memory,
     default_workers,
-    parse_bytes,
-    parse_memory,
-    parse_spill_threshold,
 )
 from cascade_dagster.driver.snapshots import Snapshots, read_source
 from cascade_dagster.driver.store import Store
@@ -126,21 +123,18 @@ class Engine:
         reuse_limit: int | str = "10GB",
     ) -> None:
         with Origin.here("Engine").blame():
-            self.settings = Settings(
-                storage=files.absolute(storage or "cascade_storage"),
-                memory=None if memory is None else parse_memory(memory),
+            self.settings = Settings.of(
+                storage=storage,
+                memory=memory,
                 workers=workers,
                 partitions=partitions,
-                **parse_spill_threshold(spill_threshold),
-                key_sets={
-                    name: list(keys) if isinstance(keys, Iterator) else keys
-                    for name, keys in dict(key_sets or {}).items()
-                },
-                tokens=TokenRegistry.of(tokens).with_site_tokens(),
-                ray_address=ray_address or None,
+                spill_threshold=spill_threshold,
+                key_sets=key_sets,
+                tokens=tokens,
+                ray_address=ray_address,
                 show_keys=show_keys,
                 retention_hours=retention_hours,
-                reuse_limit=parse_bytes("reuse_limit", reuse_limit),
+                reuse_limit=reuse_limit,
             )
         self.store = Store(self.settings.storage)
 
@@ -286,14 +280,16 @@ class Engine:
                 code.pickled_sizes(code.functions_of(flow.nodes), runner.is_one_machine)
 
             def stored(output: Output) -> Version | Node:
-                run = next(run for op, run in runs.items() if output in op.outputs)
-                if runner:
-                    return run.outputs[output.name].files
-                origin, schema = (
-                    replace(output.node.origin, kind="read", name=output.name),
-                    run.bound.written[output.name].schema,
+                run, name = next(
+                    (run, each.name)
+                    for op, run in runs.items()
+                    for each in op.outputs
+                    if run.bound.handed_as.get(each.name, each).name == output.name
                 )
-                return TableSource(origin=origin, frame=empty(schema), stands_for=run.plan.physical.sizes[output.name])
+                if runner:
+                    return run.outputs[name].files
+                rows, size = empty(run.bound.written[name].schema), run.plan.physical.sizes[name]
+                return TableSource(origin=output.read_at, frame=rows, stands_for=size)
 
             for op in flow.ops:
                 request = Request(

@@ -38,8 +38,8 @@ from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.planner import Target
 from cascade_dagster.physical.stages import PhysicalPlan, Stage
 from cascade_dagster.physical.statistics import Statistics
-from cascade_dagster.reporting.explain import OpPlan
 from cascade_dagster.reporting.metrics import Metrics
+from cascade_dagster.reporting.op_plans import OpPlan
 from cascade_dagster.reporting.progress import SILENT, Progress
 from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Cluster, Runner
@@ -95,6 +95,7 @@ class OpRun:
     plan: OpPlan
     outputs: dict[str, Staged] = field(default_factory=dict)
     traps: dict[str, Staged] = field(default_factory=dict)
+    trap_errors: Mapping[str, Counter[tuple[str, str]]] = field(default_factory=dict)
     keep: Callable[[Mapping[str, str]], None] = lambda renamed: None
 
     @property
@@ -295,8 +296,11 @@ class _Execution:
                 with targets[name].origin.blame():
                     records[name] = self._merged(changes, rest[name].schema, merging, targets[name], transactions[name])
         outputs = {name: self._staged(targets[name], each, records[name]) for name, each in transactions.items()}
+        if self.reuse:
+            self.scheduler.report.add_earlier(self.reuse.replayed)
+        errors = {name: traps.errors_by_kind(self._trapped(name)) for name in bound.traps}
         if not request.stops_early:
-            self._check()
+            self._check(errors)
         wanted = {} if request.is_look else bound.traps
         physical, trapped = self.physical, {name: self._write_trap(name, each) for name, each in wanted.items()}
         with only_logged(self.log, "old key sets could not be removed"):
@@ -305,7 +309,7 @@ class _Execution:
         metrics = self._metrics(physical)
         metrics.trapped = Counter({name: staged.files.rows for name, staged in trapped.items()})
         metrics.function_bytes = function_bytes
-        run = OpRun(bound, self._plan(physical, metrics), outputs, trapped)
+        run = OpRun(bound, self._plan(physical, metrics), outputs, trapped, errors)
         if not (self.keeping and self.reuse):
             return run
         by_place = {place: transactions[name] for name, place in self.reuse.outputs.items()}
@@ -381,7 +385,8 @@ class _Execution:
 
     def _metrics(self, physical: PhysicalPlan) -> Metrics:
         scheduler = self.scheduler
-        metrics = Metrics.of(scheduler.report, scheduler.tasks, self.stages.shuffles, physical.choices)
+        measured = scheduler.report, scheduler.tasks, self.stages.shuffles, physical.choices
+        metrics = Metrics.of(*measured, show_keys=self.settings.show_keys)
         metrics.skipped_rows, metrics.source_rows = self.skipped_rows, scheduler.source_rows
         resumed = [report.seconds for report in scheduler.reports if report.is_reused]
         metrics.resumed_tasks, metrics.resumed_seconds = len(resumed), sum(resumed)
@@ -392,8 +397,12 @@ class _Execution:
         return metrics
 
     def _plan(self, physical: PhysicalPlan, metrics: Metrics) -> OpPlan:
-        writes = [*(output.name for output in self.bound.outputs), *(f"trap {name}" for name in self.bound.traps)]
-        return OpPlan(writes, self.bound.rules_fired, physical, metrics)
+        bound, planned = self.bound, self.bound.nodes
+        origins = {each.origin for each in planned} | {each.origin for each in bound.outputs}
+        reused = origins - self.scheduler.ran if metrics.reused_share else ()
+        return OpPlan(
+            self.request.op, bound.outputs, list(bound.traps), planned, bound.rewrites, physical, metrics, reused
+        )
 
     def _begin(self, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:
         with origin.blame():
@@ -423,24 +432,23 @@ class _Execution:
             probe.check_cluster(runner, context, self.budget, packages, paths)
         return sizes
 
-    def _check(self) -> None:
+    def _trapped(self, name: str) -> list[Blocks]:
+        return [blocks for trap, blocks in self.scheduler.report.trapped if trap == name]
+
+    def _check(self, errors: Mapping[str, Counter[tuple[str, str]]]) -> None:
         self.scheduler.check_shuffles()
         for node in self.scans:
             with node.origin.blame():
                 node.snapshot.check_unchanged()
-        if self.reuse:
-            self.scheduler.report.add_earlier(self.reuse.replayed)
         limits = {node.origin: node.trap for node in self.bound.nodes if node.trap}
-        firsts = {name: next(blocks.read(MIB)) for name, blocks in reversed(self.scheduler.report.trapped)}
-        # Only the kind of error: the rest may quote a row.
-        examples = {name: rows["trap_error"][0].partition(":")[0] for name, rows in firsts.items()}
+        examples = {name: kind for name, counts in errors.items() for (_, kind), _ in counts.most_common(1)}
         for warning in traps.check_shares(self.scheduler.report.meters, limits, examples):
             self.log.warning(warning)
 
     def _write_trap(self, name: str, schema: Schema) -> Staged:
         first = next(node for node in self.request.op.nodes if node.trap and node.trap.name == name)
         origin = replace(first.origin, kind="trap", name=name)
-        blocks = [blocks for trap, blocks in self.scheduler.report.trapped if trap == name]
+        blocks = self._trapped(name)
         roots = {name: (source := n.StoredSource(origin=origin, role="read", columns=schema))}
         as_text = traps.columns_with_pickles(blocks, schema)
         schema = schema | dict.fromkeys(as_text, pl.String())

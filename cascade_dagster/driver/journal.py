@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -69,7 +69,7 @@ class Journal:
                 )
             if records is not None:
                 meters = {(tag.number, tag.role): replace(meter, seconds=0) for tag, meter in report.meters.items()}
-                bare = replace(report, meters=defaultdict(Meter), records=list(records))
+                bare = replace(report, meters=defaultdict(Meter), heavy_rows=Counter(), records=list(records))
                 write_manifest(f"{self.shelf.own}/{name}", (bare, meters))
 
 

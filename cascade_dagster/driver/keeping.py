@@ -30,7 +30,8 @@ class Keeping:
     def __init__(self, request: Request, settings: Settings, scratch: str) -> None:
         outputs = (output for output in request.op.outputs if output.name in request.selected)
         places = [request.destination(output) for output in outputs if not output.is_hand_off]
-        name = digest(request.flow.name, str(request.partition_key), *(f"{each.sink} {each.path}" for each in places))
+        made = [f"{each.sink} {each.path}" for each in places] or [request.op.name]
+        name = digest(request.flow.name, str(request.partition_key), *made)
         self._store, self._limit, self._request = Store(settings.storage), settings.reuse_limit, request
         self.shelf = Shelf(f"{self._store.shelves}/{name}", scratch)
         self._noted: dict[str, Any] = {}

@@ -12,6 +12,7 @@ from cascade_dagster.driver.scheduler import Scheduler
 from cascade_dagster.driver.stage_tasks import Owners, SourceFile, TaskMaker
 from cascade_dagster.logical.graph import Roots
 from cascade_dagster.operators.meters import Report
+from cascade_dagster.operators.rowwise import ExpectationError
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.planner import Target, plan
 from cascade_dagster.physical.stages import Kind, PhysicalPlan, Stage
@@ -59,12 +60,13 @@ class Loop:
             self.store.results,
             self.next_tag,
         )
+        earlier = len(finished)  # an op that reuses results is several plans
         while True:
             current = plan(roots, targets, statistics, self.options, first_tag)
             self.next_tag, last = current.next_tag, [stage for own in current.writes.values() for stage in own]
             for number, stage in enumerate(current.stages, 1):
                 if stage.digest not in finished and (only is None or only(stage)):
-                    name = f"stage {number} of {len(current.stages)}, {stage.label}"
+                    name = f"stage {earlier + number} of {earlier + len(current.stages)} ({stage.label})"
                     self._run(stage, name, journal, owners if stage in last else None)
                     is_news = self.store.is_news(stage, ignores_trifles=len(current.stages) > _MANY_STAGES)
                     if is_news and not (stage in last and stage.kind is Kind.STORE):
@@ -78,7 +80,12 @@ class Loop:
             by_file = maker.by_file(stage.pipelines[0], owners) if owners else None
             tasks = [[task for task, _ in by_file]] if by_file else list(map(maker.tasks, stage.pipelines))
             is_sample = stage.kind is Kind.SAMPLE
-            reports = iter(self.scheduler.run(name, stage, [task for own in tasks for task in own], journal))
+            operators = [task for own in tasks for task in own]
+            try:
+                reports = iter(self.scheduler.run(name, stage, operators, journal))
+            except ExpectationError as error:
+                self.scheduler.count_failures(error, stage, operators)
+                raise
             source_rows = maker.source_rows(stage.pipelines[0]) if is_sample else 0
             units = [files for _, files in by_file or ()]
             self.store.record(stage, [list(islice(reports, len(own))) for own in tasks], source_rows, units or None)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, Origin
-from cascade_dagster.frames import MIB, Schema, compacted, hidden
+from cascade_dagster.frames import MIB, Schema, compacted
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.counts import count
 from cascade_dagster.logical.core import core_form

@@ -128,7 +128,13 @@ class StageStore:
         )
         number = len(self.shuffles) + 1
         metrics = ShuffleMetrics(
-            number, stage.origin, str(shuffle), len(sides), list(shuffle.serves), rows.tolist(), sizes.tolist()
+            number,
+            stage.origin,
+            str(shuffle),
+            len(sides),
+            [each.label for each in shuffle.serves],
+            rows.tolist(),
+            sizes.tolist(),
         )
         self.shuffles.append(metrics)
 

@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from cascade_dagster.driver.journal import Journal
-from cascade_dagster.errors import CascadeError
+from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import MIB
+from cascade_dagster.logical.wording import the
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.meters import Report
+from cascade_dagster.operators.pulses import Beat, last_beat
 from cascade_dagster.operators.reading import Read
+from cascade_dagster.operators.rowwise import Expect, ExpectationError
 from cascade_dagster.operators.tasks import Assignment, Operator, RunContext, run_task
 from cascade_dagster.physical.stages import Kind, Stage
 from cascade_dagster.reporting.metrics import ShuffleMetrics, TaskMetrics
-from cascade_dagster.reporting.progress import Progress
+from cascade_dagster.reporting.progress import Progress, Status
 from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Runner, WorkerLostError
 
 _ATTEMPTS = 4
 _TICK_SECONDS = 0.25
+_READING_RESULTS = ("read kept", "read stored", "columns")
 
 
 @dataclass
@@ -50,6 +56,8 @@ class Scheduler:
         self._runner, self._log, self._progress, self._stages = runner, log, progress, 0
         self.report, self.tasks = Report(), list[TaskMetrics]()
         self.reports, self.source_rows = list[Report](), 0
+        self.ran = set[Origin]()
+        """The pipe stages that a task has done work for."""
 
     def run(self, name: str, stage: Stage, operators: Sequence[Operator], journal: Journal | None) -> list[Report]:
         """Runs one task for each operator, and gives their reports in the same order. A sample's do not count."""
@@ -64,8 +72,9 @@ class Scheduler:
             if journal:
                 journal.record(names[number], operators[number], report)
 
+        status = partial(self._status, name, time.monotonic(), operators, running, done)
         try:
-            self._run(name, operators, running, done.keys(), record)
+            self._run(status, operators, running, done.keys(), record)
         except BaseException:
             self._runner.cancel(self._stopped(running, record))
             raise
@@ -76,6 +85,37 @@ class Scheduler:
             self.report.key_set_loads += sum(report.key_set_loads for report, _ in finished)
             self.report.cache_fetches += sum(report.cache_fetches for report, _ in finished)
         return [report for report, _ in finished]
+
+    def _status(
+        self,
+        name: str,
+        started: float,
+        operators: Sequence[Operator],
+        running: Mapping[Any, _Attempt],
+        done: Mapping[int, tuple[Report, int]],
+    ) -> Status:
+        sizes = [sum(each.size.rows for each in task.tree() if isinstance(each, Read)) for task in operators]
+        rows, seconds = sum(sizes[number] for number in done), defaultdict[str, float](float)
+        for tag, meter in (item for report, _ in done.values() for item in report.meters.items()):
+            seconds[the(tag.origin)] += meter.seconds
+        for attempt in running.values():
+            beat = last_beat(self.context.pulse_path(self._stages, attempt.number)) or Beat()
+            rows += min(beat.rows, sizes[attempt.number])
+            for stage, own in beat.seconds.items():
+                seconds[stage] += own
+        slowest = max(seconds, key=seconds.__getitem__, default=None)
+        return Status(name, rows, sum(sizes), time.monotonic() - started, slowest)
+
+    def count_failures(self, error: ExpectationError, stage: Stage, operators: Sequence[Operator]) -> None:
+        """The first row that fails ends its stage, so the rest are counted afterwards, unless that calls a function."""
+        found = (each for task in operators for each in task.tree() if isinstance(each, Expect))
+        counting = [replace(each, only_counts=True) for each in found if each.tag.origin == error.origin]
+        if counting and not any(below.calls_python for each in counting for below in each.tree()):
+            cache.state_of(self.context.id).stopped = False
+            with suppress(CascadeError):
+                reports = self.run("counting the rows that fail", replace(stage, kind=Kind.SAMPLE), counting, None)
+                meters = [report.meters[each.tag] for report, each in zip(reports, counting, strict=True)]
+                error.counted(sum(each.failed_rows for each in meters), sum(each.rows_in for each in meters))
 
     def _stopped(self, running: Mapping[Any, _Attempt], record: Callable[[int, Report, int], None]) -> list[Any]:
         """The tasks that are still running, after recording any that have just finished."""
@@ -88,7 +128,7 @@ class Scheduler:
 
     def _run(
         self,
-        name: str,
+        status: Callable[[], Status],
         operators: Sequence[Operator],
         running: dict[Any, _Attempt],
         finished: Collection[int],
@@ -112,14 +152,13 @@ class Scheduler:
                 assignment = Assignment(self.context, self._stages, attempt.number, hold, shared)
                 work = (assignment, packer.dumps(operator)[0] if packer else operator)
                 running[runner.submit(run_task, work, isolated=isolated, memory=memory)] = attempt
-            self._progress(name, len(finished), total)
+            self._progress(status)
             for handle in runner.wait(list(running), _TICK_SECONDS):
                 attempt = running.pop(handle)
                 try:
                     record(attempt.number, runner.result(handle), attempt.count)
                 except WorkerLostError as lost:
                     waiting.appendleft(self._retry(operators[attempt.number], attempt, lost))
-        self._progress(name, total, total)
 
     def _retry(self, operator: Operator, attempt: _Attempt, lost: WorkerLostError) -> _Attempt:
         if not lost.had_started:
@@ -141,6 +180,7 @@ class Scheduler:
             rows_in = sum(meter.rows_out for tag, meter in report.meters.items() if tag in leaves)
             self.reports.append(report)
             if not report.is_reused:
+                self.ran.update(each.tag.origin for each in operator.tree() if each.tag.role not in _READING_RESULTS)
                 self.tasks.append(TaskMetrics(operator.tag.label, number, rows_in, report.seconds, attempts))
                 sources = {each.tag for each in operator.tree() if isinstance(each, Read) and each.is_source}
                 self.source_rows += sum(meter.rows_out for tag, meter in report.meters.items() if tag in sources)

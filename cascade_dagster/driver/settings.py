@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from cascade_dagster.driver import machine
 from cascade_dagster.errors import CascadeError, check_count
 from cascade_dagster.objects.tokens import TokenRegistry
+from cascade_dagster.storage import files
 
 LEAST_MEMORY = 128_000_000
 _DEFAULT_SHARE = 0.5
@@ -29,6 +30,21 @@ class Settings:
     show_keys: bool
     retention_hours: float
     reuse_limit: int
+
+    @classmethod
+    def of(cls, **given: Any) -> Settings:
+        """From the arguments of `Engine`."""
+        memory, key_sets = given["memory"], dict(given["key_sets"] or {})
+        parsed: dict[str, Any] = {
+            "storage": files.absolute(given["storage"] or "cascade_storage"),
+            "memory": None if memory is None else parse_memory(memory),
+            **parse_spill_threshold(given.pop("spill_threshold")),
+            "key_sets": {name: list(keys) if isinstance(keys, Iterator) else keys for name, keys in key_sets.items()},
+            "tokens": TokenRegistry.of(given["tokens"]).with_site_tokens(),
+            "ray_address": given["ray_address"] or None,
+            "reuse_limit": parse_bytes("reuse_limit", given["reuse_limit"]),
+        }
+        return cls(**given | parsed)
 
     def __post_init__(self) -> None:
         counts = (

@@ -110,7 +110,11 @@ class Readers:
             reads = self._reads(key, is_replica=number > 0)
             tree: Operator = self._read(heavy, [shares[number], *([] if number else [self._strays(heavy.side, key)])])
             for below, operator in pairwise(path[: path.index(top) + 1]):
-                inputs = tuple(tree if child is below else substituted(child, reads.get) for child in operator.inputs)
+                others = (substituted(child, reads.get) for child in operator.inputs)
+                inputs = tuple(
+                    tree if child is below else _as_replica(other) if number else other
+                    for child, other in zip(operator.inputs, others, strict=True)
+                )
                 tree = replace(operator, inputs=inputs)
                 if number and isinstance(tree, CoGroup):  # only the first share reports the replicated side's unmatched
                     sides = zip(tree.spec.unmatched, operator.inputs, strict=True)
@@ -126,6 +130,11 @@ class Readers:
             return None
         below = replace(operator, inputs=(substituted(operator.inputs[0], self._with_partial_step),))
         return below.after_combining(self._budget)
+
+
+def _as_replica(tree: Operator) -> Operator:
+    """So that its rows count for its stages only once."""
+    return replace(tree, tag=tree.tag.but("copy for a hot key"), inputs=tuple(map(_as_replica, tree.inputs)))
 
 
 def _coalesced(sizes: Sequence[float], target: float) -> list[range]:

@@ -17,7 +17,7 @@ from cascade_dagster.frames import MIB, Size, shares_of
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.fused import Fused
-from cascade_dagster.operators.pieces import NAMED_FROM_ROWS, key_text
+from cascade_dagster.operators.pieces import key_text
 from cascade_dagster.operators.reading import Gather, Read, first_read, with_parts
 from cascade_dagster.operators.reducers import Combine
 from cascade_dagster.operators.rowwise import Filter, NumberRows
@@ -144,8 +144,8 @@ class TaskMaker:
             return readers.partial_tasks()
         tasks, treatments = readers.tasks(iter(self.results[each.partials].parts if each.partials else ()))
         for key, treatment in zip(shuffled.hot_keys, treatments, strict=True):
-            name = key_text(key.value) if self.show_keys and key.rows >= NAMED_FROM_ROWS else None
-            metrics.hot_keys.append(HotKey(name, key.rows, key.rows / metrics.rows, treatment))
+            figures = key_text(key.value), metrics.keys, key.rows, metrics.rows
+            metrics.hot_keys.append(HotKey.of(*figures, treatment, show_keys=self.show_keys))
         return tasks
 
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import polars as pl
 
-from cascade_dagster.frames import Schema, hidden
+from cascade_dagster.frames import Schema
+from cascade_dagster.hidden import hidden, hidden_as
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.formulas import Formula
@@ -92,7 +93,7 @@ def _as_of(node: n.AsOf) -> n.Node:
     left, right = _widen(node, left, (own,), [dtype], (ours,)), _widen(node, right, (theirs,), [dtype], (marker,))
     keys, only_filters = node.keys, node.how in ("semi", "anti")
     if only_filters:  # whose other names may clash with the left's
-        keys = (keys[0], tuple(hidden(f"by{place}") for place in range(len(keys[1]))))
+        keys = (keys[0], tuple(hidden_as(key, "by") for key in keys[1]))
         passes = {**dict(zip(keys[1], node.keys[1], strict=True)), marker: marker}
         right = n.Pick(origin=node.origin, inputs=(right,), passes=passes)
     elif node.shares:
@@ -138,7 +139,7 @@ def _join(node: n.Join) -> n.Node:
         only_tested = node.only_filters and side == 1
         renames_all = only_tested and node.where is not None  # its names may clash with the left's
         names = tuple(
-            key if in_place or (child.schema[key] == dtype and not renames_all) else hidden(f"key{side}_{index}")
+            key if in_place or (child.schema[key] == dtype and not renames_all) else hidden_as(key, (side, index))
             for index, (key, dtype) in enumerate(zip(own, types, strict=True))
         )
         child = _widen(node, child, own, types, names)
@@ -153,7 +154,7 @@ def _join(node: n.Join) -> n.Node:
 def _co_group(node: n.CoGroup) -> n.Node:
     """Joins on one coalesced key, which therefore share one shuffle: the required inputs first, then the others."""
     types = list(node.key_types(*(child.schema for child in node.inputs)).values())
-    names = node.keys[0] if node.coalesce else tuple(hidden(f"key{index}") for index in range(len(types)))
+    names = node.keys[0] if node.coalesce else tuple(hidden_as(key, "common key") for key in node.keys[0])
     sides = sorted(zip(node.required, node.inputs, node.keys, strict=True), key=lambda side: not side[0])
     joined = _widen(node, sides[0][1], sides[0][2], types, names)
     for required, child, keys in sides[1:]:
@@ -172,7 +173,7 @@ def _co_group(node: n.CoGroup) -> n.Node:
 def _membership(node: n.Membership) -> n.Node:
     """A semi or anti join. With several candidate keys, a row's number tells its matches apart from equal rows."""
     origin, (rows, among), own = node.origin, node.inputs, node.own_keys(node.inputs[0].schema)
-    several, number = False, hidden("row")
+    several, number = False, hidden("the rows' numbers")
     if node.candidates:
         (key,) = own
         rows = n.Compute(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import re
 import warnings
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -14,7 +13,8 @@ from typing import NamedTuple
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
-from cascade_dagster.frames import Schema, contains, empty, hidden, require_columns
+from cascade_dagster.frames import Schema, contains, empty, require_columns
+from cascade_dagster.hidden import hidden_as
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.trees import Tree, function_name, is_constant, rewrite, unaliased, walk
 from cascade_dagster.modules import user_modules
@@ -43,7 +43,8 @@ def _is_plain_constant(tree: Tree) -> bool:
 
 def readable(expr: object) -> str:
     """An expression as text, with its parameters as the user wrote them."""
-    return re.sub(r'[^\s(]+\.alias\("\x00param:.([^"]*)"\)\.alias\("\1"\)', r'param("\1")', str(expr))
+    text = re.sub(r"dyn (?:int|float): ", "", str(expr))
+    return re.sub(r'[^\s(]+\.alias\("\x00param:.([^"]*)"\)\.alias\("\1"\)', r'param("\1")', text)
 
 
 def param_marker(name: str, default: pl.Expr, required: bool) -> pl.Expr:
@@ -196,7 +197,7 @@ class Formula:
     @cached_property
     def name(self) -> str:
         """For a column that holds its values, and that only the engine sees."""
-        return hidden(f"{zlib.crc32(self.serialized):08x} {str(self)[:60]}")
+        return hidden_as(str(self)[:60], self.serialized)
 
     def output(self, schema: Schema) -> Schema:
         """The columns that a resolved, row-wise formula gives."""

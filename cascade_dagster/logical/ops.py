@@ -5,16 +5,21 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
+from keyword import iskeyword
 
 from cascade_dagster.errors import Origin
 from cascade_dagster.logical.graph import inputs_first
-from cascade_dagster.logical.nodes import Aggregate, AssetSource, ExternalSource, Node, Pivot
+from cascade_dagster.logical.nodes import AssetSource, ExternalSource, Node, Pivot, PythonStage
+from cascade_dagster.logical.wording import pipe_stages, stage_detail
 from cascade_dagster.storage.base import Sink
 from cascade_dagster.storage.file_sinks import HandOff
+
+_RESERVED = "context conf config meta arg_dict dict input_arg_dict output_arg_dict int str float bool input output type"
+"""Dagster takes none of these as an op's name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,21 +37,33 @@ class Output:
 
     @property
     def origin(self) -> Origin:
-        return replace(self.written_at or self.node.origin, kind="sink", name=self.name, scope=())
+        name = "hand-off" if self.is_hand_off else self.name
+        return replace(self.written_at or self.node.origin, kind="sink", name=name, scope=())
+
+    @property
+    def read_at(self) -> Origin:
+        """Of a later op's reading of it."""
+        name = f"rows of {self.node.origin.label}" if self.is_hand_off else self.name
+        return replace(self.node.origin, kind="read", name=name, scope=())
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Stages that are planned and run together. `upstream` are the outputs of other ops that they read."""
+    """Stages that run together. `upstream` are the outputs of other ops that they read.
+
+    An op that is part of a `whole` is rewritten as that, in which the `borders` are what its parts hand over.
+    """
 
     name: str
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
     upstream: tuple[Output, ...]
+    whole: Op | None = None
+    borders: tuple[Output, ...] = ()
 
     @property
     def sources(self) -> list[Node]:
-        return [each for node in self.nodes for each in (node, *node.inputs) if not each.inputs]
+        return [each for node in (self.whole or self).nodes for each in (node, *node.inputs) if not each.inputs]
 
     @property
     def traps(self) -> list[str]:
@@ -70,49 +87,121 @@ class _Groups:
             self._parent[self.find(node)] = self.find(nodes[0])
 
 
-def cut_into_ops(outputs: Sequence[Output], *, fuse: bool) -> list[Op]:
-    """The ops, each after those it reads. Without `fuse`, each stage but a source is an op."""
+def cut_into_ops(outputs: Sequence[Output], by: str) -> list[Op]:
+    """The ops, each after those it reads. They are cut `by` "outputs", "groupings" or "stages"."""
     nodes = inputs_first(output.node for output in outputs)
-    stored = {output.node: output for output in reversed(outputs) if output.node.inputs and output.target.reads_back}
-    cuts = set(stored) if fuse else {node for node in nodes if node.inputs}
+    cuts = {node for node in nodes if node.inputs} if by == "stages" else set(_stored(outputs))
     # A pivot reads its input once to find its values, and must not call a function twice.
     pivoted = (node.inputs[0] for node in nodes if isinstance(node, Pivot) and node.values is None)
-    cuts |= {node for node in pivoted if any(each.observes_rows for each in inputs_first([node], cuts.__contains__))}
+    cuts |= {
+        node
+        for node in pivoted
+        if by == "groupings" or any(each.observes_rows for each in inputs_first([node], cuts.__contains__))
+    }
     roots = {output.node for output in outputs}
     # A plain source belongs to no op: each op that needs it reads it.
     members = [node for node in nodes if node.inputs or node.trap or node in roots]
+    # What reads an output of the flow shares its op: it then gets the old rows, and in a backfill each
+    # partition is finished before the next begins.
+    together = [
+        [node, output.node]
+        for node in members
+        for output in outputs
+        if any(_may_read(each, output) for each in (node, *node.inputs) if not each.inputs)
+    ]
+    together.append([node for node in members if any(map(_is_database, (node, *node.inputs)))])
+    places = {node: place for place, node in enumerate(nodes)}
+    ops = _cut(members, outputs, lambda child, _: child in cuts, together, places)
+    if by == "groupings":
+        bound = {node for own in together for node in own}
+        ops = [part for op in ops for part in (_by_groupings(op, places) if bound.isdisjoint(op.nodes) else [op])]
+    names = Counter[str]()
+    for place, op in enumerate(ops):
+        names[name := _name(op, by)] += 1
+        ops[place] = replace(op, name=name if names[name] == 1 else f"{name}__{names[name]}")
+    return ops
 
-    groups = _Groups()
-    first_with_trap: dict[str, Node] = {}
+
+def _stored(outputs: Sequence[Output]) -> dict[Node, Output]:
+    return {output.node: output for output in reversed(outputs) if output.node.inputs and output.target.reads_back}
+
+
+def _cut(
+    members: Sequence[Node],
+    outputs: Sequence[Output],
+    is_cut: Callable[[Node, Node], bool],
+    together: Sequence[Sequence[Node]],
+    places: Mapping[Node, int],
+) -> list[Op]:
+    """Ops without names. A member shares its op with each input that `is_cut` does not part from it."""
+    groups, stored, first_with_trap = _Groups(), _stored(outputs), dict[str, Node]()
+    made = {node for node in members if node.inputs or node.trap}
     for node in members:
-        groups.unite([node, *(child for child in node.inputs if child not in cuts and (child.inputs or child.trap))])
-        # What reads an output of the flow shares its op: it then gets the old rows, and in a backfill each
-        # partition is finished before the next begins.
-        sources = [each for each in (node, *node.inputs) if not each.inputs]
-        groups.unite([node, *(output.node for output in outputs for each in sources if _may_read(each, output))])
+        groups.unite([node, *(child for child in node.inputs if child in made and not is_cut(child, node))])
         if node.trap:
             groups.unite([first_with_trap.setdefault(node.trap.name, node), node])
-    groups.unite([node for node in members if any(map(_is_database, (node, *node.inputs)))])
-    order = _order(groups, members, cuts)
-
-    def read_by(group: Node) -> list[Node]:
-        inputs = (child for node in grouped[group] for child in node.inputs if child in cuts)
-        return list(dict.fromkeys(child for child in inputs if groups.find(child) is not group))
-
-    grouped: dict[Node, list[Node]] = {group: [] for group in order}
+    for nodes in together:
+        groups.unite(nodes)
+    grouped: dict[Node, list[Node]] = {group: [] for group in _order(groups, members, made)}
     for node in members:
         grouped[groups.find(node)].append(node)
-    crossing = [node for group in order for node in read_by(group) if node not in stored]
-    hand_offs = {node: Output(f"stage_{nodes.index(node)}", node, HandOff()) for node in crossing}
 
-    ops, names = [], Counter[str]()
-    for group in order:
-        own = tuple(output for output in (*outputs, *hand_offs.values()) if groups.find(output.node) is group)
-        name = _name(grouped[group], own)
-        names[name] += 1
-        upstream = tuple((stored | hand_offs)[node] for node in read_by(group))
-        ops.append(Op(name if names[name] == 1 else f"{name}_{names[name]}", tuple(grouped[group]), own, upstream))
-    return ops
+    def read_by(group: Node) -> list[Node]:
+        inputs = (child for node in grouped[group] for child in node.inputs if child in made)
+        return list(dict.fromkeys(child for child in inputs if groups.find(child) is not group))
+
+    crossing = [node for group in grouped for node in read_by(group) if node not in stored]
+    hand_offs = {node: Output(f"stage_{places[node]}", node, HandOff()) for node in crossing}
+    return [
+        Op(
+            "",
+            tuple(nodes),
+            tuple(output for output in (*outputs, *hand_offs.values()) if groups.find(output.node) is group),
+            tuple((stored | hand_offs)[node] for node in read_by(group)),
+        )
+        for group, nodes in grouped.items()
+    ]
+
+
+def _is_grouping(node: Node) -> bool:
+    return node.may_shuffle and not getattr(node, "key_set", None)
+
+
+def _by_groupings(op: Op, places: Mapping[Node, int]) -> list[Op]:
+    """Row-wise stages go with the grouping before them. Expressions on a source run in each op that needs them."""
+    roots, uses = {output.node for output in op.outputs}, Counter(child for node in op.nodes for child in node.inputs)
+    nearest: dict[Node, Node] = {}  # the grouping whose op has the node's rows
+    members, cuts = dict[Node, None](), {(node, child) for node in op.nodes for child in node.inputs if child in roots}
+    for node in op.nodes:
+        fed = [child for child in node.inputs if child in nearest]
+        if _is_grouping(node):
+            cuts |= {(node, child) for child in fed if not _collapse(nearest[child], node, child)}
+            nearest[node] = node
+        elif len(fed) > 1:
+            cuts |= {(node, child) for child in fed}
+        elif fed and fed[0] not in roots:
+            nearest[node] = nearest[fed[0]]
+        cuts |= {(node, child) for child in node.inputs if child not in nearest and uses[child] > 1}
+        if _is_grouping(node) or node.observes_rows or node in roots or any(each in members for each in node.inputs):
+            members[node] = None
+    parts = _cut(list(members), op.outputs, lambda child, node: (node, child) in cuts, (), places)
+    whole = replace(op, borders=tuple(each for part in parts for each in part.outputs if each not in op.outputs))
+    own = set(op.nodes)
+
+    def completed(part: Op) -> Op:
+        nodes = inputs_first(
+            part.nodes, stop=lambda node: node not in own or (node in members and node not in part.nodes)
+        )
+        nodes = [node for node in nodes if node in part.nodes or (node in own and node not in members)]
+        return replace(part, nodes=tuple(nodes), upstream=(*op.upstream, *part.upstream), whole=whole)
+
+    return list(map(completed, parts)) if len(parts) > 1 else [op]
+
+
+def _collapse(first: Node, second: Node, between: Node) -> bool:
+    """Whether the second grouping has the first's keys, and so can share its shuffle."""
+    keys = frozenset(second.keys_by_input[second.inputs.index(between)])
+    return first.origin == second.origin or bool(keys and keys in map(frozenset, first.keys_by_input))
 
 
 def _is_database(node: Node) -> bool:
@@ -136,12 +225,12 @@ def may_overlap(read: str, written: str) -> bool:
     )
 
 
-def _order(groups: _Groups, members: Sequence[Node], cuts: Collection[Node]) -> list[Node]:
+def _order(groups: _Groups, members: Sequence[Node], made: Collection[Node]) -> list[Node]:
     """The groups in running order, after uniting any that would wait for each other."""
     while True:
         waits: dict[Node, list[Node]] = {groups.find(node): [] for node in members}
         for node in members:
-            before = (groups.find(child) for child in node.inputs if child in cuts)
+            before = (groups.find(child) for child in node.inputs if child in made)
             waits[groups.find(node)] += (group for group in before if group is not groups.find(node))
         try:
             return list(TopologicalSorter(waits).static_order())
@@ -149,14 +238,18 @@ def _order(groups: _Groups, members: Sequence[Node], cuts: Collection[Node]) -> 
             groups.unite(cycle.args[1])
 
 
-def _name(nodes: Sequence[Node], outputs: Sequence[Output]) -> str:
-    """What the op does and what it makes, such as `multi_group_by_profiles`."""
-    weighty = [node for node in nodes if node.may_shuffle]
-    keys = Counter(frozenset(node.keys_by_input[0]) for node in weighty)
-    last = (weighty or [node for node in nodes if node.origin.kind != "checkpoint"] or nodes)[-1]
-    if any(key and count > 1 for key, count in keys.items()):
-        verb = "multi_group_by"
+def _name(op: Op, by: str) -> str:
+    """For its outputs, such as `profiles`, or for what it does, such as `aggregate_and_join_on_id`."""
+    made = [output.name for output in op.outputs if not output.is_hand_off][:3]
+    groupings = list(pipe_stages(filter(_is_grouping, op.nodes)).values())
+    if made and not (by == "groupings" and groupings):
+        name = " and ".join(made)
+    elif named := [node.origin.name for node in op.nodes if node.origin.name and node.inputs]:
+        name = " and ".join(named[-3:])
     else:
-        verb = "group_by" if isinstance(last, Aggregate) and last.keys else last.origin.kind
-    made = [output.name for output in outputs if not output.is_hand_off][:3] or [last.origin.name or ""]
-    return re.sub(r"[^A-Za-z0-9]+", "_", f"{verb}_{'_and_'.join(made)}").strip("_")
+        last = (groupings or op.nodes)[-1]
+        detail = "".join(stage_detail(last)).removeprefix(getattr(last, "how", ""))
+        kinds = dict.fromkeys(each.origin.kind for each in groupings or [last] if not isinstance(each, PythonStage))
+        name = f"{' and '.join(kinds)} {detail}"
+    name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+    return f"{name}_op" if not name or iskeyword(name) or name in _RESERVED.split() else name

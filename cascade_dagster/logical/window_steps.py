@@ -9,7 +9,8 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import DAY_NS, Schema, hidden, tick_ns
+from cascade_dagster.frames import DAY_NS, Schema, tick_ns
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.aggregations.base import Steps
 from cascade_dagster.logical.aggregations.expressions import Expression

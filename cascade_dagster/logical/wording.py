@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cascade_dagster.errors import Origin
-from cascade_dagster.frames import shown
+from cascade_dagster.hidden import shown
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.graph import inputs_first
 
 _LONGEST_DETAIL = 60
 
@@ -16,10 +15,30 @@ def listed(columns: Iterable[str]) -> str:
     return ", ".join(map(shown, columns))
 
 
-def pipe_stages(roots: Iterable[n.Node]) -> dict[Origin, n.Node]:
-    """Each after its inputs. A stage may be several nodes, and is known by the one that does its main work."""
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+
+
+def in_seconds(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 60:,.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2f} s" if seconds >= 0.01 else "under 0.01 s"
+
+
+def in_a_series(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def the(origin: Origin) -> str:
+    """Such as "the filter at shop.py:14"."""
+    name = f" {origin.label!r}" * bool(origin.name or origin.scope)
+    return f"the {'source' if origin.kind.startswith(('read', 'from_')) else origin.kind}{name} at {origin.place}"
+
+
+def pipe_stages(nodes: Iterable[n.Node]) -> dict[Origin, n.Node]:
+    """A stage may be several nodes, and is known by the one that does its main work."""
     stages: dict[Origin, n.Node] = {}
-    for node in inputs_first(roots):
+    for node in nodes:
         if node.origin not in stages or not (isinstance(node, n.Rename | n.Pick) or stages[node.origin].may_shuffle):
             stages[node.origin] = node
     return stages
@@ -33,13 +52,7 @@ def stage_detail(node: n.Node) -> list[str]:
         case n.AssetSource():
             detail = "/".join(node.key)
         case n.Join():
-            detail = (
-                f"{node.how} on {listed(node.keys[0])}"
-                if node.keys[0]
-                else "on a range"
-                if node.needs_bounds
-                else "cross"
-            )
+            detail = f"{node.how} on {listed(node.keys[0]) or 'a range'}" if node.how != "cross" else "cross"
         case n.AsOf():
             detail = f"on {node.nearest.columns[0]}" + f" by {listed(node.keys[0])}" * bool(node.keys[0])
         case n.Joining():

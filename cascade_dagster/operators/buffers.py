@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import Batches, Schema, Size, hidden, slices
+from cascade_dagster.frames import Batches, Schema, Size, slices
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.keys import Keys, Order, SortKey, canonical, sort
 from cascade_dagster.logical.nodes import Patience, Trap, node
 from cascade_dagster.operators.budget import Budget, Reservation

@@ -15,7 +15,8 @@ import numpy as np
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import MIB, Schema, Size, hidden
+from cascade_dagster.frames import MIB, Schema, Size
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.nodes import Trap
 from cascade_dagster.modules import is_ours
 from cascade_dagster.objects import values

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from cascade_dagster.frames import Schema, empty, hidden, is_flat
+from cascade_dagster.frames import Schema, empty, is_flat
+from cascade_dagster.hidden import hidden_as
 from cascade_dagster.logical.aggregations.base import STATE_BYTES, distinct_count
 from cascade_dagster.logical.keys import Frame, Keys
 from cascade_dagster.operators.reducers import Aggregating, Merging, Reducer
@@ -15,7 +16,7 @@ from cascade_dagster.operators.tasks import Task
 
 
 def _values_of(column: str) -> str:
-    return hidden(f"distinct_{column}")
+    return hidden_as(column, ("distinct", column))
 
 
 @dataclass(frozen=True)

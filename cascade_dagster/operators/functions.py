@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from itertools import repeat
+from operator import length_hint
 from types import GeneratorType
 from typing import Any
 
@@ -21,10 +22,10 @@ from cascade_dagster.frames import (
     concat,
     contains,
     has_objects,
-    hidden,
     slices,
     typical_width,
 )
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import Patience, Trap, node
 from cascade_dagster.objects.values import MisfitError
@@ -67,6 +68,10 @@ class Calling(Observing):
     def reservation(self, budget: Budget) -> Reservation:
         return PYTHON_VALUES
 
+    def _tell_progress(self, task: Task, taken: int, uncalled: Iterable[Any] = ()) -> None:
+        meter = task.meter(self)
+        task.pulse.waiting = lambda: 1 - (taken - length_hint(uncalled)) / max(meter.rows_in, 1)
+
     def output(self, rows: pl.DataFrame, results: pl.DataFrame, owners: pl.Series | None = None) -> pl.DataFrame:
         """The selected columns: results where they are declared, else those of each result's input row."""
 
@@ -88,8 +93,9 @@ class Each(Calling):
         invoker, seen = Invoker(function, self.patience), 0
         with with_hooks(task, function):
             for rows in self.rows(task, PYTHON_BYTES):
-                columns = [caller.values.of(rows[name]) for name in self.args]
-                call, calls = invoker.prepared(zip(*columns, strict=True) if columns else repeat((), rows.height))
+                columns = [iter(caller.values.of(rows[name])) for name in self.args] or [repeat((), rows.height)]
+                self._tell_progress(task, seen + rows.height, columns[0])
+                call, calls = invoker.prepared(zip(*columns, strict=True) if self.args else columns[0])
                 call = call if self.declares else partial(_truth, call)
                 for results in caller.call(calls, rows, partial(self._position, task, seen), call):
                     yield self.output(rows, results, (results if self.declares else results.filter(_KEEP))[OWNER])
@@ -146,6 +152,7 @@ class EachBatch(Calling):
             begun = deque[pl.DataFrame]()
             for outcome in invoker.outcomes(((begun.append(each) or each,) for each in batches), retries):  # type: ignore[func-returns-value]
                 batch = begun.popleft()
+                self._tell_progress(task, seen)
                 try:
                     results = self._results(batch, outcome(), values)
                     yield from list(results) if self.trap else results

@@ -10,14 +10,15 @@ from typing import Any, ClassVar
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, copied_bytes, hidden, runs_of
+from cascade_dagster.frames import MIB, Batches, Schema, Size, concat, copied_bytes, runs_of
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators import bloom
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.direct_index import DirectIndex
-from cascade_dagster.operators.meters import Meter
+from cascade_dagster.operators.meters import Meter, Role
 from cascade_dagster.operators.pieces import large_groups, pieces
 from cascade_dagster.operators.reading import Read, collect, first_read
 from cascade_dagster.operators.searches import Block, Finder, NearestRow, Search
@@ -246,7 +247,7 @@ class HashJoin(Joining, Sideloading):
 
         frame, loaded = task.state.load(key, read, self.side_input.size.bytes)
         task.meter(self).loads += loaded
-        task.report.key_set_loads += loaded and not self.spec.pairs
+        task.report.key_set_loads += loaded and self.tag.role == Role.KEY_SET_FILTER
         return InMemory(frame)
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:

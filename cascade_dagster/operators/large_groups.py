@@ -12,7 +12,8 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, Schema, Size, compacted, hidden, side_by_side
+from cascade_dagster.frames import Batches, Schema, Size, compacted, side_by_side
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical import window_steps as steps
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Order, SortKey

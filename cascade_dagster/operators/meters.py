@@ -11,7 +11,11 @@ import polars as pl
 
 from cascade_dagster.errors import Origin
 from cascade_dagster.frames import Size
+from cascade_dagster.logical.keys import Keys
 from cascade_dagster.shuffle.blocks import Blocks
+
+KEY_SET = "read key set"
+"""With a set's name, the role of reading it."""
 
 
 class Role(StrEnum):
@@ -104,6 +108,8 @@ class Report:
     blocks: Blocks = field(default_factory=Blocks)
     heavy: dict[int, pl.DataFrame] = field(default_factory=dict)
     """The keys that a map set apart, by their hashes."""
+    heavy_rows: Counter[tuple[Tag, Keys, str | None]] = field(default_factory=Counter)
+    """Of each key that an aggregate found heavy, and under None, of all its keys."""
     records: list[Any] = field(default_factory=list)
     """What a sink's writer gave."""
     sampled: Sampled | None = None
@@ -123,6 +129,7 @@ class Report:
         for tag, meter in other.meters.items():
             self.meters[tag].add(meter)
         self.counters.update(other.counters)
+        self.heavy_rows.update(other.heavy_rows)
         self.shuffle_rows_read.update(other.shuffle_rows_read)
         self.shuffle_rows_copied.update(other.shuffle_rows_copied)
         for name, tally in other.classes.items():

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Schema, Size, compacted, hidden, shown, slices
+from cascade_dagster.frames import MIB, Batches, Schema, Size, compacted, slices
+from cascade_dagster.hidden import hidden, shown
 from cascade_dagster.logical.keys import Keys, Order, columns_of, sort
 from cascade_dagster.operators.spill import chunks, load, spilled
 from cascade_dagster.operators.tasks import Operator, Part, Task

@@ -18,8 +18,10 @@ import numpy as np
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS
-from cascade_dagster.frames import TEXT, Schema, Size, hidden, typical_width, weigher
+from cascade_dagster.frames import TEXT, Schema, Size, typical_width, weigher
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.aggregations.base import Shortcut
+from cascade_dagster.operators.heavy_keys import HeavyKeys
 from cascade_dagster.operators.joins import CoGroup, Joining
 from cascade_dagster.operators.reading import Read
 from cascade_dagster.operators.reducers import Reducing
@@ -90,9 +92,11 @@ class Query:
         task.memory_growth()
         if rows is None:
             return None
+        self._heavy.report(task)
         for read in (each for each in dict.fromkeys(self._top.tree()) if isinstance(each, Read)):
             task.meter(self._fused).rows_in += int(read.size.rows)
             task.meter(read).rows_out += int(read.size.rows)
+            task.pulse.rows_read += int(read.size.rows)
         if not self._is_alone:
             self.needed = self._held(rows.height, 0)
             if self._keys:
@@ -103,7 +107,7 @@ class Query:
         self._arrived, self._strangers, self._loads = Size(), 0.0, defaultdict[int, float](float)
         self._built, self._long_text, self._met = dict[Operator, pl.LazyFrame](), 0.0, set[int]()
         self._shortcuts: Sequence[Shortcut] = ()
-        self._seen_rows = 0.0
+        self._seen_rows, self._heavy = 0.0, HeavyKeys(self._top, tuple(self._keys))
         if not isinstance(top := self._top, Reducing):
             return self._weighed(self._build(top))
         reducer, taken = top.reducer.with_shortcuts(self._experience.ruled_out)
@@ -145,6 +149,7 @@ class Query:
         known = self._groups
         with self._counting:
             self._arrived += size
+            self._heavy.see(batch)
             self._long_text += max(0, size.bytes - size.rows * self._usual_width)
             unseen = self._arrived.rows - self._seen_rows
             if known is None or unseen > _DRAWN_EVERY * (4 if self.is_long and not self._strangers else 1):

@@ -187,7 +187,7 @@ class Gather(Operator):
             except BaseException as error:
                 arrived.put(error)
 
-        helpers = [Task(task.assignment) for _ in range(self.threads)]
+        helpers = [Task(task.assignment, task.pulse) for _ in range(self.threads)]
         for helper in helpers:
             threading.Thread(target=work, args=(helper,), name="cascade-gather", daemon=True).start()
         running = len(helpers)

@@ -22,7 +22,9 @@ from cascade_dagster.logical.keys import Keys, Order, canonical, sort
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.calls import Values, user_error
+from cascade_dagster.operators.heavy_keys import HeavyKeys
 from cascade_dagster.operators.pieces import Piece, pieces
+from cascade_dagster.operators.reading import Read
 from cascade_dagster.operators.spill import InMemory, chunks, load, spool
 from cascade_dagster.operators.tasks import Operator, Task
 
@@ -279,6 +281,13 @@ class Reducing(Operator):
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return self.reducer.query(inputs[0], finishes=isinstance(self, Reduce))
 
+    def rows(self, task: Task) -> Batches:
+        """Its input. A shuffle before it has found the heavy keys already."""
+        is_shuffled = any(isinstance(each, Read) and each.shuffle for each in self.tree())
+        heavy = HeavyKeys(self, () if is_shuffled else self.reducer.keys)
+        yield from map(heavy.see, task.input(self))
+        heavy.report(task)
+
     def chunks(self, task: Task, rows: Batches, most_bytes: float = math.inf) -> Iterator[tuple[pl.DataFrame, bool]]:
         """The input in chunks, each with whether it is the last. Python values take several times the room of columns.
 
@@ -309,7 +318,7 @@ class Combine(Reducing):
         return Reservation(factor=4, most=self.most_bytes)
 
     def batches(self, task: Task) -> Batches:
-        for chunk, _ in self.chunks(task, task.input(self), self.most_bytes):
+        for chunk, _ in self.chunks(task, self.rows(task), self.most_bytes):
             yield self.reducer.partial(chunk, task)
 
 
@@ -336,7 +345,8 @@ class Reduce(Reducing):
         return replace(self, inputs=(combine,), from_rows=False)
 
     def batches(self, task: Task) -> Batches:
-        reducer, rows, task = self.reducer, task.input(self), task.holding(task.hold * self.shares)
+        rows = self.rows(task) if self.from_rows else task.input(self)
+        reducer, task = self.reducer, task.holding(task.hold * self.shares)
         step = reducer.partial if self.from_rows else reducer.merge
         incoming, state = self.chunks(task, rows), None
         for chunk, is_last in incoming:

@@ -13,6 +13,7 @@ import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import Batches, Size, copied_bytes, runs_of, typical_width
+from cascade_dagster.logical.formulas import readable
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.objects.tokens import census
@@ -163,26 +164,34 @@ class Observing(Operator):
 class Expect(Observing):
     condition: pl.Expr
     trap: Trap | None
+    only_counts: bool = False
 
     def batches(self, task: Task) -> Batches:
-        seen, complaint = 0, f"expected {self.condition}"
+        seen, complaint = 0, f"expected {readable(self.condition)}"
         for batch in task.input(self):
             holds = batch.with_columns(self.condition.cast(pl.Boolean).fill_null(False).alias(""))[""]
-            if not holds.all():
-                if self.trap is None:
-                    position = row_position(task, self, seen + (~holds).arg_true()[0])
-                    raise ExpectationError(self.tag.origin.error(f"{complaint}, which is not true of {position}"))
-                task.trap(self, self.trap, batch.filter(~holds), [complaint] * (batch.height - int(holds.sum())))
+            failed = batch.height - int(holds.sum())
+            if self.only_counts:
+                task.meter(self).failed_rows += failed
+            elif failed and self.trap:
+                task.trap(self, self.trap, batch.filter(~holds), [complaint] * failed)
+            elif failed:
+                position = row_position(task, self, seen + (~holds).arg_true()[0])
+                raise ExpectationError(self.tag.origin.error(f"{complaint}, which is not true of {position}"), failed)
             seen += batch.height
             yield batch.filter(holds)
 
 
 class ExpectationError(CascadeError):
-    """An `expect` without a trap did not hold."""
+    """An `expect` without a trap did not hold for at least these `rows`, or if it `is_counted`, for just so many."""
 
-    def __init__(self, error: CascadeError | str) -> None:
+    def __init__(self, error: CascadeError | str, rows: int = 1) -> None:
         super().__init__(str(error))
-        self.origin = getattr(error, "origin", None)
+        self.origin, self.rows, self.is_counted = getattr(error, "origin", None), rows, False
+
+    def counted(self, rows: int, among: int) -> None:
+        self.rows, self.is_counted = rows, True
+        self.args = (f"{self}. In all, {rows:,} of {among:,} rows fail",)
 
 
 def row_position(task: Task, operator: Operator, row: int) -> str:

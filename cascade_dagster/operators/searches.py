@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from cascade_dagster.frames import Batches, Schema, compacted, contains, hidden, runs_of
+from cascade_dagster.frames import Batches, Schema, compacted, contains, runs_of
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.keys import Keys, SortKey, sort
 from cascade_dagster.logical.nodes import Nearest
 from cascade_dagster.logical.ranges import Ends

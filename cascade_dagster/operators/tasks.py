@@ -27,6 +27,7 @@ from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.meters import Meter, Report, Tag
+from cascade_dagster.operators.pulses import Pulse
 from cascade_dagster.pipes.running import running
 from cascade_dagster.runners import code
 from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
@@ -152,6 +153,9 @@ class RunContext:
     def code_path(self) -> str:
         return f"{self.scratch}/code"
 
+    def pulse_path(self, stage: int, task: int) -> str:
+        return f"{self.scratch}/{stage}-{task}.pulse"
+
     def check_hashing(self) -> None:
         if hash_proof() != self.hash_proof:
             raise CascadeError(f"the worker {process_name()} hashes differently; install the same Polars everywhere")
@@ -185,7 +189,8 @@ class Assignment:
 class Task:
     """A running attempt, or one thread of it. `hold` is how many bytes of rows each operator may keep in memory."""
 
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, pulse: Pulse | None = None) -> None:
+        self.pulse = pulse or Pulse()
         self.assignment, self.run, self.hold = assignment, assignment.run, assignment.hold
         self.batch_bytes, self.run_id = self.run.batch_bytes, self.run.id
         self.state = cache.state_of(self.run.id, is_worker=process_name() != self.run.driver)
@@ -225,9 +230,10 @@ class Task:
             started, outer = time.perf_counter(), self._seconds_in_inputs
             self._check_in(started)
             self._seconds_in_inputs, caller, self.running = 0, self.running, operator.tag
+            self.pulse.running = operator.tag
             with operator.tag.origin.blame():
                 frame = next(batches, None)
-            self.running = caller
+            self.running = self.pulse.running = caller
             elapsed = time.perf_counter() - started
             meter.seconds += elapsed - self._seconds_in_inputs
             self._seconds_in_inputs = outer + elapsed
@@ -235,6 +241,7 @@ class Task:
                 return
             meter.rows_out += frame.height
             consumer.rows_in += frame.height
+            self.pulse.rows_read += 0 if operator.inputs else frame.height
             pending = slices(frame, self.batch_bytes)
             del frame  # or it would outlive its last slice
             yield from pending
@@ -335,7 +342,7 @@ def run_task(work: tuple[Assignment, Operator | bytes]) -> Report:
         assignment.run.check_hashing()
         task.state.enter_stage(assignment.stage, room=assignment.run.batch_bytes)
         try:
-            with running(task):
+            with running(task), task.pulse.beating(assignment.run.pulse_path(assignment.stage, assignment.number)):
                 for _ in task.pull(operator):
                     pass
         except SystemExit:  # passed on, it would end the driver as if the run had succeeded

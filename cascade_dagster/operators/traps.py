@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import polars as pl
@@ -101,3 +101,11 @@ class ObjectsAsText(Observing):
                 pl.Series(name, [None if each is None else repr(each) for each in values.of(batch[name])], pl.String)
                 for name in self.columns
             )
+
+
+def errors_by_kind(blocks: Iterable[Blocks]) -> Counter[tuple[str, str]]:
+    """The trapped rows of each stage and kind of error. The rest of an error may quote its row."""
+    counts, kind = Counter[tuple[str, str]](), pl.col("trap_error").str.extract(r"^([^:\n]{0,80})")
+    for batch in (batch for part in blocks for batch in part.read(4 * MIB)):
+        counts.update({(stage, error): rows for stage, error, rows in batch.group_by("trap_stage", kind).len().rows()})
+    return counts

@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, copied_bytes, hidden, runs_of, shown
+from cascade_dagster.frames import Batches, copied_bytes, runs_of
+from cascade_dagster.hidden import hidden, shown
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, Order, SortKey, sort

@@ -12,7 +12,7 @@ import polars as pl
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration.checks import Thresholds, checks_by_op
 from cascade_dagster.orchestration.locations import dimensions
-from cascade_dagster.orchestration.specs import CascadeTranslator, FlowSpecs, stage_in_markdown
+from cascade_dagster.orchestration.specs import CascadeTranslator, FlowSpecs, stages_in_markdown
 from cascade_dagster.orchestration.steps import REFRESH, Step, output_name
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, Param
@@ -144,7 +144,7 @@ def _outs(step: Step, assets: Mapping[str, dg.AssetSpec], io_manager_key: str) -
 def _dagster_op(
     name: str, step: Step, ins: Sequence[str], outs: dict[str, dg.Out], options: dict[str, Any]
 ) -> dg.OpDefinition:
-    stages = (f"1. {stage_in_markdown(node)}" for node in step.op.nodes[:_STAGES_LISTED])
+    stages = (f"1. {each}" for each in stages_in_markdown(step.op.nodes)[:_STAGES_LISTED])
 
     @dg.op(
         name=name,

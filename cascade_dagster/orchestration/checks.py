@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 
-from cascade_dagster.frames import MIB
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.ops import Op
+from cascade_dagster.operators.rowwise import ExpectationError
 from cascade_dagster.operators.traps import WARNING_SHARE, trapped_shares
+from cascade_dagster.orchestration.markdown import code
+from cascade_dagster.orchestration.metadata import mib
 from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.reporting.metrics import Metrics
 
@@ -33,9 +35,10 @@ class Thresholds:
 
 
 _LEAST_ROWS_FOR_SKEW = 10_000
+PARTITION = "partition"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Check:
     """Passes while its `figure` is at most `limit`. `stages` are the expectation, or the stages of the trap."""
 
@@ -46,23 +49,27 @@ class Check:
 
     def measure(self, metrics: Metrics) -> float:
         if self.figure == "skew_ratio_after":
-            return max((s.skew_ratio_after for s in metrics.by_shuffle if s.rows >= _LEAST_ROWS_FOR_SKEW), default=1.0)
+            judged = (each for each in metrics.by_shuffle if each.rows >= _LEAST_ROWS_FOR_SKEW)
+            return round(max((each.skew_ratio_after for each in judged), default=1.0), 2)
         if self.figure == "spill_mib":
-            return metrics.spill_bytes / MIB
+            return mib(metrics.spill_bytes)
         origins = {stage.origin for stage in self.stages}
         shares = [counts for stage, counts in trapped_shares(metrics.stages).items() if stage.origin in origins]
         if self.figure == "failed_rows":
             return sum(trapped for trapped, _ in shares)
         return max((trapped / rows for trapped, rows in shares), default=0.0)
 
-    def result(self, value: float, *, description: str | None = None) -> dg.AssetCheckResult:
+    def result(self, value: float | ExpectationError, partition: str | None) -> dg.AssetCheckResult:
+        error, figure = value if isinstance(value, ExpectationError) else None, self.figure
+        if isinstance(value, ExpectationError):
+            figure, value = figure if value.is_counted else f"{figure}_at_least", value.rows
         return dg.AssetCheckResult(
             asset_key=self.spec.asset_key,
             check_name=self.spec.name,
             passed=value <= self.limit,
-            severity=dg.AssetCheckSeverity.ERROR if description else dg.AssetCheckSeverity.WARN,
-            description=description,
-            metadata={self.figure: round(value, 4), "limit": self.limit},
+            severity=dg.AssetCheckSeverity.ERROR if error else dg.AssetCheckSeverity.WARN,
+            description=code(str(error)) if error else None,
+            metadata={figure: round(value, 4), "limit": self.limit, **({PARTITION: partition} if partition else {})},
         )
 
 
@@ -91,7 +98,9 @@ def checks_by_op(specs: FlowSpecs, thresholds: Thresholds) -> dict[Op, list[Chec
         for node in op.nodes:
             if isinstance(node, n.Expect) and specs.flow.runs_level(node.level):
                 name = re.sub(r"\W+", "_", node.origin.label, flags=re.ASCII)
-                yield check(_first_asset_after(specs, op, node), name, f"`{node.condition}`", "failed_rows", 0, [node])
+                yield check(
+                    _first_asset_after(specs, op, node), name, code(str(node.condition)), "failed_rows", 0, [node]
+                )
 
     return {op: list(of(op)) for op in specs.flow.ops}
 
@@ -101,7 +110,20 @@ def _first_asset_after(specs: FlowSpecs, op: Op, node: n.Node) -> dg.AssetKey:
     return specs.outputs[min(outputs, key=lambda output: specs.flow.nodes.index(output.node)).name].key
 
 
+def to_record(checks: Iterable[Check], metrics: Metrics, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The figures of a run that its entries lack. An expectation needs none, since it can be tested again."""
+    figures = {each: each.measure(metrics) for each in checks if each.figure != "failed_rows"}
+    lacking = {each.spec.name: value for each, value in figures.items() if entries.get(each.figure) != value}
+    return {"checks": dg.MetadataValue.json(lacking)} if lacking else {}
+
+
 def recorded_value(metadata: Mapping[str, Any], check: Check) -> float | None:
     """What the check measured in the run that made this materialization."""
-    recorded = metadata.get("checks")
-    return recorded.value.get(check.spec.name) if recorded else None
+    apart = metadata["checks"].value if "checks" in metadata else {}
+    return apart.get(check.spec.name, getattr(metadata.get(check.figure), "value", None))
+
+
+def last_partition(record: Any) -> str | None:
+    """That of a check's last evaluation."""
+    found = record and record.evaluation.metadata.get(PARTITION)
+    return found.value if found else None

@@ -11,7 +11,9 @@ from pydantic import Field, PrivateAttr, field_validator
 
 from cascade_dagster.driver.engine import LOG, Engine, Result
 from cascade_dagster.driver.given import Given
+from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.snapshots import Snapshots
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import as_schema
 from cascade_dagster.key_sets.sources import open_key_set
 from cascade_dagster.objects.tokens import TokenRegistry
@@ -23,6 +25,7 @@ from cascade_dagster.pipes.params import PARTITION_PARAMS
 from cascade_dagster.storage.manifests import Writer
 
 _UNSET: Any = None
+_FROM_ENVIRONMENT = (dg.EnvVar, type(dg.EnvVar.int("_")))
 _SETTINGS = (
     "storage",
     "memory",
@@ -100,6 +103,15 @@ class CascadeResource(KeepsSettings):
             if isinstance(settings.get(name), os.PathLike | int):
                 settings[name] = str(settings[name])
         super().__init__(**settings)
+        # Dagster makes the resource anew with each run's config, before any op starts.
+        own = {name: getattr(self, name) for name in _SETTINGS}
+        unread = {
+            name: type(self).model_fields[name].default for name in own if isinstance(own[name], _FROM_ENVIRONMENT)
+        }
+        try:
+            Settings.of(**own | unread, key_sets=None, tokens=None)
+        except CascadeError as error:
+            raise CascadeError(f"A setting of the CascadeResource is wrong: {error}") from None
 
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         if context.instance:

@@ -14,7 +14,8 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.fingerprints import code_versions, digest
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.ops import Output
-from cascade_dagster.logical.wording import stage_detail
+from cascade_dagster.logical.wording import pipe_stages, stage_detail
+from cascade_dagster.orchestration.markdown import code
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import asset_path
 from cascade_dagster.storage.base import DELETED, Sink
@@ -46,19 +47,13 @@ class CascadeTranslator:
         return output.spec
 
 
-def table_schema(schema: Schema) -> dg.TableSchema:
-    return dg.TableSchema(
-        [
-            dg.TableColumn(name, "Object" if dtype == Object else str(dtype))
-            for name, dtype in schema.items()
-            if name != DELETED
-        ]
-    )
+def table_schema(schema: Schema, descriptions: Mapping[str, str] | None = None) -> dg.TableSchema:
+    types = {name: "Object" if dtype == Object else str(dtype) for name, dtype in schema.items() if name != DELETED}
+    return dg.TableSchema([dg.TableColumn(name, own, (descriptions or {}).get(name)) for name, own in types.items()])
 
 
-def stage_in_markdown(node: n.Node) -> str:
-    words = " ".join([node.origin.label, *stage_detail(node)]).replace("`", "'").split()
-    return f"`{' '.join(words)}`"
+def stages_in_markdown(nodes: Iterable[n.Node]) -> list[str]:
+    return [code(" ".join([origin.label, *stage_detail(node)])) for origin, node in pipe_stages(nodes).items()]
 
 
 class FlowSpecs:
@@ -133,8 +128,8 @@ class FlowSpecs:
         return inputs_first(roots, stop=lambda node: node in self._stored and node not in roots)
 
     def _description(self, name: str, kind: str, roots: Sequence[n.Node]) -> str:
-        stages = self._own_stages(roots)
-        listed = [f"- {stage_in_markdown(node)}" for node in stages[-_STAGES_DESCRIBED:]]
+        stages = stages_in_markdown(self._own_stages(roots))
+        listed = [f"- {each}" for each in stages[-_STAGES_DESCRIBED:]]
         what = "Rows that failed in" if kind == "trap" else f"A {kind} of"
         summary = self.flow.description if kind == "sink" else None
         earlier = [f"- {len(stages) - len(listed)} earlier stages"] * (len(stages) > len(listed))

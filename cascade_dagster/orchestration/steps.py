@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import dagster as dg
@@ -17,22 +19,28 @@ from cascade_dagster.driver.execution import OpRun, Staged, only_logged, tidy
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.aggregations.counts import count
 from cascade_dagster.logical.fingerprints import digest
 from cascade_dagster.logical.ops import Op, Output
+from cascade_dagster.logical.wording import stage_detail
 from cascade_dagster.operators.cache import node_folder
 from cascade_dagster.operators.rowwise import ExpectationError
+from cascade_dagster.operators.traps import trapped_shares
 from cascade_dagster.orchestration import hand_offs, internals, metadata, watched
-from cascade_dagster.orchestration.checks import Check, recorded_value
+from cascade_dagster.orchestration.checks import Check, last_partition, recorded_value, to_record
 from cascade_dagster.orchestration.locations import Asset, dimensions, params_of_partition
 from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.orchestration.upstream import Upstream
 from cascade_dagster.reporting.explain import Plan
 from cascade_dagster.reporting.progress import progress_for
+from cascade_dagster.reporting.summary import summary
 from cascade_dagster.runners.base import Runner
 from cascade_dagster.storage import leases
 from cascade_dagster.storage.base import Stored
-from cascade_dagster.storage.file_sinks import FileSink
+from cascade_dagster.storage.file_sinks import FileSink, HandOff
 from cascade_dagster.storage.manifests import Version, Writer
+
+Entries = dict[str, Any]
 
 REFRESH = "refresh"
 """In the Launchpad, beside the flow's parameters, unless one of them has this name."""
@@ -72,9 +80,12 @@ class _Running:
         selected = context.selected_output_names
         self.outputs = self.specs.parents_first(o for o in self.op.outputs if output_name("out", o.name) in selected)
         self.traps = [name for name in self.op.traps if output_name("trap", name) in selected]
+        self.all_checks = step.checks
         self.checks = [check for check in step.checks if check.spec.key in context.selected_asset_check_keys]
-        self.measured: dict[dg.AssetCheckKey, float] = {}
+        self.measured: dict[Check, float] = {}
         self.outputs_at_end: dict[str, Any] = {}
+        self.key: str | None = None
+        """The partition that it is at."""
 
     def events(self) -> Iterator[Any]:
         if self.outputs or self.traps:
@@ -82,23 +93,30 @@ class _Running:
                 yield from self._run_partitions()
             except ExpectationError as error:
                 failed = (check for check in self.checks if any(stage.origin == error.origin for stage in check.stages))
-                yield from (
-                    check.result(1, description=str(error)) for check in failed if check.figure == "failed_rows"
-                )
+                yield from (check.result(error, self.key) for check in failed if check.figure == "failed_rows")
                 raise
         yield from self.outputs_at_end.values()
         for check in self.checks:
-            value = self.measured[check.spec.key] if check.spec.key in self.measured else self._last_recorded(check)
-            if value is not None:
-                yield check.result(value)
+            if (value := self.measured[check] if check in self.measured else self._by_itself(check)) is not None:
+                yield check.result(value, self.key)
 
-    def _last_recorded(self, check: Check) -> float | None:
-        event = self.context.instance.get_latest_materialization_event(check.spec.asset_key)
-        return (
-            recorded_value(event.asset_materialization.metadata, check)
-            if event and event.asset_materialization
-            else None
-        )
+    def _by_itself(self, check: Check) -> float | ExpectationError | None:
+        """An expectation is tested on the sources as they are now. Other checks judge the last materialization."""
+        context = self.context
+        if check.figure != "failed_rows":
+            event = context.instance.get_latest_materialization_event(check.spec.asset_key)
+            made = event and event.asset_materialization
+            self.key = made.partition if made else None
+            return recorded_value(made.metadata, check) if made else None
+        key = None
+        if self.specs.partitions:
+            last = context.instance.get_latest_asset_check_evaluation_record(check.spec.key)
+            key = context.partition_key if context.has_partition_key else last_partition(last)
+            if key is None:
+                raise self.flow.origin.error(f"the flow {self.flow.name!r} is partitioned; choose a partition to check")
+        self.key = key and str(key)
+        with self.engine.runner(self.flow.origin) as runner, ExitStack() as transactions:
+            return _Partition(self, key, is_alone=True).tested(check, runner, transactions)
 
     def _run_partitions(self) -> Iterator[Any]:
         """One pass over a backfill's partitions would group across them, so each is run by itself, in order."""
@@ -109,6 +127,7 @@ class _Running:
             keys: Sequence[str | None] = context.partition_keys if self.specs.partitions else [None]
         with self.engine.runner(self.flow.origin) as runner:
             for key in keys:
+                self.key = key and str(key)
                 with ExitStack() as transactions:
                     yield from _Partition(self, key, is_alone=len(keys) == 1).events(runner, transactions)
         with only_logged(context.log, "the files of earlier runs could not be removed"):
@@ -120,7 +139,7 @@ class _Running:
         written = {self.specs.outputs[output.name].key for output in self.outputs if not output.is_hand_off}
         for check in self.checks:
             if check.spec.asset_key in written or any(stage.origin in ran for stage in check.stages):
-                self.measured[check.spec.key] = max(check.measure(run.metrics), self.measured.get(check.spec.key, 0))
+                self.measured[check] = max(check.measure(run.metrics), self.measured.get(check, 0))
 
 
 class _Partition:
@@ -138,34 +157,67 @@ class _Partition:
         folder = f"{self.engine.store.hand_offs}/{writer.run}/{writer.step}"
         self.notes = hand_offs.Notes(self.context, self.flow, running.op.name, folder)
 
-    def events(self, runner: Runner, transactions: ExitStack) -> Iterator[Any]:
-        running, settings, log = self.running, self.engine.settings, self.context.log
-        # `memory` is for the machine, so ops that an executor starts side by side take turns. Ray has its own queue.
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """`memory` is for the machine, so ops that an executor starts side by side take turns. Ray has its own
+        queue."""
+        settings = self.engine.settings
         lock = f"{node_folder()}/{digest(settings.storage)}.turn"
-        with self.flow.origin.blame(), nullcontext() if settings.ray_address else leases.locked(lock):
-            self.snapshots.found.update(self.notes.of_other_ops())
-            with progress_for(log) as progress:
-                run = self.engine.run_op(self._request(transactions), runner, log, progress)
+        waiting = partial(self.context.log.info, "waiting for its turn: another op has this machine's memory")
+        with (
+            self.flow.origin.blame(),
+            nullcontext() if settings.ray_address else leases.locked(lock, before_waiting=waiting),
+        ):
+            yield
+
+    def _run(self, request: Request, runner: Runner) -> OpRun:
+        self.snapshots.found.update(self.notes.of_other_ops())
+        with progress_for(self.context.log) as progress:
+            return self.engine.run_op(request, runner, self.context.log, progress)
+
+    def tested(self, check: Check, runner: Runner, transactions: ExitStack) -> float | ExpectationError:
+        """Runs the stages up to an expectation, and stores nothing."""
+        (expect,), op, flow = check.stages, self.running.op, copy.copy(self.flow)
+        flow.disabled |= {"reuse"}
+        counted = n.Aggregate(origin=expect.origin, inputs=(expect,), keys=(), aggregations={"rows": count()})
+        outputs = (Output("check", counted, HandOff()), *(each for each in op.outputs if each.node is not expect))
+        op = Op(op.name, op.nodes, outputs, (op.whole or op).upstream)
+        request = replace(self._request(transactions), flow=flow, op=op, selected=["check"], selected_traps=())
+        with self._turn():
+            try:
+                return check.measure(self._run(replace(request, is_look=True), runner).metrics)
+            except ExpectationError as error:
+                if error.origin != expect.origin:
+                    raise
+                return error
+
+    def events(self, runner: Runner, transactions: ExitStack) -> Iterator[Any]:
+        running = self.running
+        with self._turn():
+            run = self._run(self._request(transactions), runner)
             notes = {key: self.snapshots.found[key] for key in self.snapshots.asked if self._is_shared(key)}
             self.notes.leave(notes, read=list(notes))
             for staged in run.staged:
                 staged.check()
         running.measure(run)
+        page = metadata.op_metadata(Plan(self.flow, {running.op: run.plan}))
         # Traps go first: an output is never newer than the record of the rows that it lacks.
         for name, staged in run.traps.items():
-            yield from self._commit(staged, run, output_name("trap", name), self.specs.traps[name].key)
+            event = partial(self._event, output_name("trap", name), self.specs.traps[name].key, run)
+            yield from self._commit(staged, event, partial(self._trap_page, run, name))
         for output in running.outputs:
             staged, name = run.outputs[output.name], output_name("out", output.name)
             if output.is_hand_off:
-                running.outputs_at_end[name] = dg.Output(None, name, metadata=metadata.op_figures(run.metrics))
-                notes[f"output {output.name}"] = staged.rows
+                entries = {"summary": summary(run.plan, staged.files.rows), **page}
+                running.outputs_at_end[name] = dg.Output(None, name, metadata=entries)
+                notes[f"output {run.bound.handed_as.get(output.name, output).name}"] = staged.rows
             else:
-                key = self.specs.outputs[output.name].key
-                version = yield from self._commit(staged, run, name, key, output)
+                event = partial(self._event, name, self.specs.outputs[output.name].key, run)
+                version = yield from self._commit(staged, event, partial(self._output_page, run, output, page))
                 notes |= {f"output {output.name}": version} if isinstance(version, Version) else {}
         with self.flow.origin.blame():
             self.notes.leave(notes)
-        tidy([run], settings.retention_seconds, log)
+        tidy([run], self.engine.settings.retention_seconds, self.context.log)
 
     def _is_shared(self, key: str) -> bool:
         """A table that an IO manager loaded is copied into the notes, so only if another op reads it too."""
@@ -211,29 +263,38 @@ class _Partition:
         return version
 
     def _commit(
-        self, staged: Staged, run: OpRun, name: str, key: dg.AssetKey, output: Output | None = None
+        self, staged: Staged, event: Callable[[Stored, Entries], Any], page: Callable[[Stored], Entries]
     ) -> Generator[Any, None, Stored]:
         """Whatever is committed gets its event, even if the run is terminated meanwhile."""
         try:
-            event = self._event(version := staged.commit(), run, name, key, output)
+            made = event(version := staged.commit(), page(version))
         except BaseException:
             if landed := staged.outcome():
-                yield self._event(landed, run, name, key, output)
+                yield event(landed, page(landed))
             raise
-        yield event
+        yield made
         return version
 
-    def _event(self, version: Stored, run: OpRun, name: str, key: dg.AssetKey, output: Output | None) -> Any:
-        checks = {c.spec.name: c.measure(run.metrics) for c in self.running.checks if c.spec.asset_key == key}
-        entries = {
-            **metadata.output_metadata(version),
+    def _trap_page(self, run: OpRun, name: str, version: Stored) -> Entries:
+        origins = {node.origin for node in self.running.op.nodes if node.trap and node.trap.name == name}
+        shares = (a / b for tag, (a, b) in trapped_shares(run.metrics.stages).items() if tag.origin in origins)
+        return metadata.trap_metadata(run.trap_errors[name], shares) | metadata.output_metadata(version)
+
+    def _output_page(self, run: OpRun, output: Output, of_op: Entries, version: Stored) -> Entries:
+        lineage, descriptions = metadata.column_lineage(run.bound.written[output.name], self._assets_of, self._label_of)
+        return {
+            "summary": summary(run.plan, version.rows),
             **metadata.gaps(run, list(self.upstream.read_as_empty)),
-            **metadata.op_metadata(Plan(self.flow, {self.running.op: run.plan}), run.metrics),
-            **({"checks": dg.MetadataValue.json(checks)} if checks else {}),
+            **of_op,
+            **metadata.output_metadata(version, descriptions),
+            **lineage,
+            **watched.record(self.flow, output, self.snapshots, self.engine.settings.key_sets),
         }
-        if output:
-            entries |= metadata.column_lineage(run.bound.written[output.name], self._assets_of)
-            entries |= watched.record(self.flow, output, self.snapshots, self.engine.settings.key_sets)
+
+    def _event(self, name: str, key: dg.AssetKey, run: OpRun, version: Stored, entries: Entries) -> Any:
+        entries = entries | to_record(
+            (c for c in self.running.all_checks if c.spec.asset_key == key), run.metrics, entries
+        )
         if name not in self.context.selected_output_names:  # a trap, which is replaced whenever one of its stages runs
             return dg.AssetMaterialization(key, metadata=entries, partition=self.dagster_key)
         result = dg.MaterializeResult[Any](asset_key=key, metadata=entries, data_version=metadata.data_version(version))
@@ -248,3 +309,9 @@ class _Partition:
             return [spec.key for name, spec in self.specs.outputs.items() if name == source.origin.name]
         written = (node for node in self.flow.nodes if node.origin.serial == source.origin.serial)
         return [key for node in written for key in self.specs.upstream_of(node)]
+
+    def _label_of(self, source: n.Node) -> str:
+        written = [node for node in self.flow.nodes if node.origin.serial == source.origin.serial and not node.inputs]
+        if source.origin.name or not written:
+            return source.origin.label
+        return "".join(stage_detail(written[0])).rstrip("/").rpartition("/")[2] or source.origin.label

@@ -94,7 +94,8 @@ class StageGraph:
     def _shuffle(self, reader: Operator, exchanges: Sequence[Exchange]) -> Shuffle:
         budget, forced, first = self.options.budget, self.options.partitions, exchanges[0]
         above = substituted(reader, lambda each: replace(each, inputs=()) if each in exchanges else None)
-        serves = tuple(dict.fromkeys(e.tag.label for e in reversed(list(above.tree())) if e.reservation(budget)))
+        grouping = (each for each in reversed(list(above.tree())) if each.reservation(budget) and not each.is_row_wise)
+        serves = tuple(dict.fromkeys(each.tag.origin for each in grouping))
         if first.ranges:
             return Shuffle(first.keys, first.range_count, serves, by_range=True)
         if forced:

@@ -61,7 +61,7 @@ def plan(
     before_shuffles = set(
         inputs_first(c for node in inputs_first(roots.values()) if node.may_shuffle for c in node.inputs)
     )
-    sieved_for, guessed = set[n.Node](), dict[n.Node, Tag]()
+    sieved_for, guessed, made_by = set[n.Node](), dict[n.Node, Tag](), dict[n.Node, Operator]()
     for node in _sources_first(roots.values(), found, stop=whole.__contains__):
         builder.graph.logic = statistics.digests[node]
         with node.origin.blame():
@@ -70,6 +70,7 @@ def plan(
             else:
                 inputs = _sieved_inputs(builder, node, planned, found.get(node, ()), sieved_for)
                 rows = _strategy(builder, node, _with_checked_keys(builder, node, inputs))
+            made_by[node] = rows.operator
             if _is_guess(node, rows):
                 guessed[node], rows = rows.operator.tag, _as_in_earlier_runs(builder, node, rows)
             is_followed = node in whole and node not in roots.values()  # by operators that need the query's memory
@@ -86,7 +87,7 @@ def plan(
         else:
             builder.graph.add(Kind.WRITE, planned[root].then(Drain, builder.tag(root.origin, "for its trap")).operator)
     sizes = {name: planned[root].size for name, root in roots.items()}
-    return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, builder.next_tag, guessed)
+    return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, builder.next_tag, guessed, made_by)
 
 
 def _is_read_once(node: n.Node) -> bool:

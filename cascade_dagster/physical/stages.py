@@ -10,6 +10,7 @@ from cascade_dagster.errors import Origin
 from cascade_dagster.frames import Size
 from cascade_dagster.logical.keys import Keys, Order
 from cascade_dagster.logical.nodes import Node
+from cascade_dagster.logical.wording import listed
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.tasks import Operator
 
@@ -25,18 +26,18 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Shuffle:
-    """How a stage distributes its rows. `serves` names the pipe stages that read them, and `task_bytes` is what
+    """How a stage distributes its rows. `serves` has the pipe stages that group them, and `task_bytes` is what
     each of their tasks is meant to get."""
 
     keys: Keys
     partitions: int
-    serves: tuple[str, ...]
-    task_bytes: float = field(default=0, repr=False)  # it decides no row, so it is no part of the digest
+    serves: tuple[Origin, ...] = field(repr=False)
+    task_bytes: float = field(default=0, repr=False)  # these decide no row, so they are no part of the digest
     by_range: bool = False
     least_tasks: int = 0
 
     def __str__(self) -> str:
-        return f"{'ranges of ' * self.by_range}{', '.join(self.keys)}"
+        return f"{'ranges of ' * self.by_range}{listed(self.keys) or 'no key'}"
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ class Choice:
 class PhysicalPlan:
     """`stages` are in running order. Each root is written by the stages in `writes`, and is expected to have `sizes`.
 
-    Later stages may change with what earlier ones measure, but never the other way round. `guessed` has the
-    operator for each node whose rows no sample could count.
+    Later stages may change with what earlier ones measure, but never the other way round. `made_by` has
+    the operator that gives each node's rows, and `guessed` its tag where no sample could count them.
     """
 
     stages: Sequence[Stage]
@@ -91,11 +92,13 @@ class PhysicalPlan:
     sizes: Mapping[str, Size]
     next_tag: int
     guessed: Mapping[Node, Tag] = field(default_factory=dict)
+    made_by: Mapping[Node, Operator] = field(default_factory=dict)
 
     def __add__(self, later: PhysicalPlan) -> PhysicalPlan:
         stages = {stage.digest: stage for stage in (*self.stages, *later.stages)}
         writes, sizes = {**self.writes, **later.writes}, {**self.sizes, **later.sizes}
-        return PhysicalPlan(list(stages.values()), [*self.choices, *later.choices], writes, sizes, later.next_tag)
+        choices, made_by = [*self.choices, *later.choices], {**self.made_by, **later.made_by}
+        return PhysicalPlan(list(stages.values()), choices, writes, sizes, later.next_tag, made_by=made_by)
 
     @property
     def shuffles(self) -> list[Stage]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from cascade_dagster.frames import Size, compacted, hidden
+from cascade_dagster.frames import Size, compacted
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.tasks import Part
 from cascade_dagster.storage.formats.base import Bounds

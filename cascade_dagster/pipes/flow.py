@@ -23,7 +23,8 @@ from cascade_dagster.storage.file_sinks import FileSink
 class Flow:
     """Sinks by name. A plain pipe is stored as Parquet under the engine's storage.
 
-    `optimize=False` rewrites nothing and makes each stage an op; `disable` switches off single techniques.
+    `ops` is "outputs", for a Dagster op for each stored output, or "groupings", for one for each grouping that is left
+    after collapsing. `optimize=False` rewrites nothing and makes each stage an op; `disable` switches off techniques.
     `assertions` is "strict" (every `expect` runs), "valid" (only those of that level) or "none".
     """
 
@@ -32,6 +33,7 @@ class Flow:
         name: str,
         sinks: Mapping[str, Pipe | Sink],
         *,
+        ops: str = "outputs",
         optimize: bool = True,
         disable: Collection[str] = (),
         assertions: str = "strict",
@@ -39,6 +41,7 @@ class Flow:
     ) -> None:
         with stage("Flow") as origin:
             check_choice("assertions", assertions, ("strict", "valid", "none"))
+            check_choice("ops", ops, ("outputs", "groupings"))
             for technique in flatten(disable):
                 check_choice("each of disable", technique, TECHNIQUES)
             if (
@@ -54,7 +57,7 @@ class Flow:
             self.nodes = inputs_first(output.node for output in self.outputs)
             self.traps = _traps(self.nodes)
             self.params = _params(self.nodes, self.outputs)
-            self.ops = cut_into_ops(self.outputs, fuse=optimize)
+            self.ops = cut_into_ops(self.outputs, ops if optimize else "stages")
 
     def __repr__(self) -> str:
         return f"<Flow {self.name}: {', '.join(output.name for output in self.outputs)}>"

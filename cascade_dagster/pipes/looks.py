@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.logical.wording import pipe_stages, stage_detail
 
@@ -23,7 +24,10 @@ def rows_of(node: Node, engine: Any, params: Mapping[str, Any] | None, *, stops_
 
 
 def _stages(node: Node) -> list[str]:
-    lines = [" ".join([at.label, *stage_detail(each), f"({at.place})"]) for at, each in pipe_stages([node]).items()]
+    lines = [
+        " ".join([at.label, *stage_detail(each), f"({at.place})"])
+        for at, each in pipe_stages(inputs_first([node])).items()
+    ]
     return [f"{len(lines) - _MOST_STAGES} earlier stages"] * (len(lines) > _MOST_STAGES) + lines[-_MOST_STAGES:]
 
 

@@ -9,7 +9,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin, check_choice, check_count
-from cascade_dagster.frames import Schema, as_schema, hidden
+from cascade_dagster.frames import Schema, as_schema
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.base import Aggregation
 from cascade_dagster.logical.aggregations.expressions import Expression

@@ -69,7 +69,7 @@ def _large_closures(metrics: Metrics) -> Iterator[Advice]:
             yield Advice(
                 str(origin),
                 f"its function has a closure of {size / MIB:,.1f} MiB, which every worker holds outside the budget",
-                "Use a KeySet or a join, or load the data in a setup hook",
+                "Use a KeySet or a join, or load the data in a setup_worker hook",
             )
 
 
@@ -87,14 +87,15 @@ def _forced_strategies(metrics: Metrics) -> Iterator[Advice]:
 def _hot_keys(metrics: Metrics) -> Iterator[Advice]:
     for shuffle in metrics.by_shuffle:
         for hot in shuffle.hot_keys[:1] if shuffle.skew_ratio > 1.5 else ():
-            key = f"the hot key {hot.key}" if hot.key is not None else "one hot key"
             remedy = "Nothing is needed, unless the key is a placeholder: then filter it out early"
             if not hot.treatment.startswith("split"):
                 remedy = (
                     "One task must take it all. Use cd's aggregators, which can be split, or filter the key out early"
                 )
             yield Advice(
-                str(shuffle.origin), f"{key} has {hot.share:.0%} of the shuffle's rows ({hot.treatment})", remedy
+                str(shuffle.origin),
+                f"{hot.in_words} has {hot.share:.0%} of the shuffle's rows ({hot.treatment})",
+                remedy,
             )
 
 

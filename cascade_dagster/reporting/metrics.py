@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cascade_dagster.errors import Origin
-from cascade_dagster.operators.meters import ClassTally, Meter, Report, Role, Tag
+from cascade_dagster.logical.wording import listed
+from cascade_dagster.operators.heavy_keys import HEAVY_FROM_ROWS, HEAVY_SHARE
+from cascade_dagster.operators.meters import KEY_SET, ClassTally, Meter, Report, Role, Tag
+from cascade_dagster.operators.pieces import NAMED_FROM_ROWS
 from cascade_dagster.physical.stages import Choice
 
 
@@ -19,12 +22,21 @@ def _over_mean(values: Sequence[int]) -> float:
 
 @dataclass(frozen=True)
 class HotKey:
-    """`key` is None where it may not be shown. `rows` counts the batches in which it was heavy."""
+    """`key` is None where it may not be shown. `rows` counts from the batch in which it was found heavy."""
 
     key: str | None
     rows: int
     share: float
     treatment: str
+    columns: str
+
+    @classmethod
+    def of(cls, key: str, columns: str, rows: int, among: int, treatment: str, *, show_keys: bool) -> HotKey:
+        return cls(key if show_keys and rows >= NAMED_FROM_ROWS else None, rows, rows / among, treatment, columns)
+
+    @property
+    def in_words(self) -> str:
+        return f"{'one hot key' if self.key is None else f'the hot key {self.key}'} of {self.columns}"
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,7 @@ class Metrics(Mapping[str, Any]):
     tasks: list[TaskMetrics] = field(default_factory=list)
     by_shuffle: list[ShuffleMetrics] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
+    absorbed_keys: list[HotKey] = field(default_factory=list)
     counters: Counter[str] = field(default_factory=Counter)
     classes: dict[str, ClassTally] = field(default_factory=dict)
     trapped: Counter[str] = field(default_factory=Counter)
@@ -120,20 +133,37 @@ class Metrics(Mapping[str, Any]):
 
     @classmethod
     def of(
-        cls, report: Report, tasks: list[TaskMetrics], shuffles: list[ShuffleMetrics], choices: Sequence[Choice]
+        cls,
+        report: Report,
+        tasks: list[TaskMetrics],
+        shuffles: list[ShuffleMetrics],
+        choices: Sequence[Choice],
+        *,
+        show_keys: bool,
     ) -> Metrics:
         reason = "as one query it met an error or outgrew its memory"
         unfused = (
             Choice(tag.origin, "stage by stage", reason) for tag, meter in report.meters.items() if meter.unfused
         )
+        absorbed = [
+            HotKey.of(key, listed(keys), rows, among, "absorbed by partial aggregation", show_keys=show_keys)
+            for (tag, keys, key), rows in report.heavy_rows.most_common()
+            if key is not None
+            and rows >= max(HEAVY_FROM_ROWS, HEAVY_SHARE * (among := report.heavy_rows[tag, keys, None]))
+        ]
+        # A set that a join reads is loaded too.
+        read_sets = {
+            tag.role for tag, meter in report.meters.items() if tag.role.startswith(KEY_SET) and meter.rows_out
+        }
         return cls(
+            absorbed_keys=absorbed,
             stages=dict(sorted(report.meters.items(), key=lambda item: item[0].number)),
             tasks=tasks,
             by_shuffle=shuffles,
             choices=[*choices, *unfused],
             counters=report.counters,
             classes=report.classes,
-            key_set_loads=report.key_set_loads,
+            key_set_loads=max(report.key_set_loads, len(read_sets)),
             cache_fetches=report.cache_fetches,
             peak_memory_bytes=sum(report.memory_growth.values()),
         )
@@ -159,6 +189,7 @@ class Metrics(Mapping[str, Any]):
         self.tasks += op.tasks
         self.by_shuffle += op.by_shuffle
         self.choices += op.choices
+        self.absorbed_keys += op.absorbed_keys
         self.counters.update(op.counters)
         self.trapped.update(op.trapped)
         for name, tally in op.classes.items():
@@ -225,7 +256,7 @@ class Metrics(Mapping[str, Any]):
 
     @property
     def hot_keys(self) -> list[HotKey]:
-        return [key for shuffle in self.by_shuffle for key in shuffle.hot_keys]
+        return [*(key for shuffle in self.by_shuffle for key in shuffle.hot_keys), *self.absorbed_keys]
 
     @property
     def spill_rows(self) -> int:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import polars as pl
 
-from cascade_dagster.frames import Batches, Schema, Size, hidden
+from cascade_dagster.frames import Batches, Schema, Size
+from cascade_dagster.hidden import hidden
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import Bounds, Reject

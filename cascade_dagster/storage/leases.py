@@ -19,12 +19,16 @@ _REMOTE_LEASE_SECONDS = 3 * 24 * 3600
 
 
 @contextmanager
-def locked(path: str, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+def locked(path: str, how: int = fcntl.LOCK_EX, before_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Wait for a lock on a local file. The system releases it if the process dies."""
     # A shared lock needs no right to write.
     descriptor = os.open(path, os.O_CREAT | (os.O_RDONLY if how == fcntl.LOCK_SH else os.O_RDWR), 0o666)
     try:
-        fcntl.flock(descriptor, how)
+        try:
+            fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+        except BlockingIOError:
+            before_waiting()
+            fcntl.flock(descriptor, how)
         yield
     finally:
         os.close(descriptor)

@@ -12,7 +12,8 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, contains, hidden, map_leaves
+from cascade_dagster.frames import Schema, contains, map_leaves
+from cascade_dagster.hidden import hidden
 from cascade_dagster.storage import buckets, files, folders
 from cascade_dagster.storage.base import Summary
 from cascade_dagster.storage.files import Entry

@@ -12,7 +12,8 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, empty, hidden, require_columns, shown
+from cascade_dagster.frames import Schema, empty, require_columns
+from cascade_dagster.hidden import hidden, shown
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Order, columns_of
 

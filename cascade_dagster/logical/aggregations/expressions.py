@@ -8,7 +8,8 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, hidden, is_flat, require_columns
+from cascade_dagster.frames import Schema, is_flat, require_columns
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.aggregations import moments
 from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps

@@ -14,6 +14,7 @@ from cascade_dagster.logical.nodes.groups import (
 )
 from cascade_dagster.logical.nodes.joins import AsOf, CoGroup, Join, Joining, Membership, Nearest
 from cascade_dagster.logical.nodes.rows import (
+    Border,
     Compute,
     Conditional,
     Debug,
@@ -39,6 +40,7 @@ __all__ = [
     "Aggregate",
     "AsOf",
     "AssetSource",
+    "Border",
     "Buffer",
     "CoGroup",
     "Compute",

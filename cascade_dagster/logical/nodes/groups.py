@@ -10,7 +10,8 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import Schema, check_schema, has_objects, hidden, joined_schema, require_columns, shown
+from cascade_dagster.frames import Schema, check_schema, has_objects, joined_schema, require_columns
+from cascade_dagster.hidden import hidden, shown
 from cascade_dagster.logical.aggregations.base import Aggregation, Steps
 from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.aggregations.expressions import Expression, check_order

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, hidden, joined_schema, require_columns, tick_ns
+from cascade_dagster.frames import Schema, joined_schema, require_columns, tick_ns
+from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, key_schema
 from cascade_dagster.logical.nodes.base import Node, check_condition, node
@@ -176,7 +177,7 @@ class Membership(Node):
             require_columns(schema, self.keys)
             return {key: schema[key] for key in self.keys}
         (dtype, *_) = self.candidates.resolved(schema)[0].output(schema).values()
-        return {hidden("candidate"): dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype}  # type: ignore[dict-item]
+        return {hidden("the candidate keys"): dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype}  # type: ignore[dict-item]
 
     def their_keys(self, schema: Schema) -> Keys:
         if all(key in schema for key in self.keys) and self.keys:

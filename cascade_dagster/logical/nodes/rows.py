@@ -236,3 +236,10 @@ class Each(PythonStage):
         if self.declares is None and self.batch_format:
             return {name: schema[name] for name in self.args or schema}
         return self.declares or {}
+
+
+@node
+class Border(Node):
+    """Where rows go from one op to another, under this `name`. Filters pass it, and unused columns do not."""
+
+    name: str

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from importlib import import_module
+from typing import NamedTuple
 
 from cascade_dagster.logical.graph import Roots
 
@@ -37,11 +38,16 @@ CHOICES = (
 TECHNIQUES = (*RULES, *CHOICES)
 
 
-def optimize(roots: Roots, disabled: Collection[str]) -> tuple[Roots, list[str]]:
-    """The rewritten plan, and the names of the rules that changed it."""
-    fired = []
+class Rewrite(NamedTuple):
+    rule: str
+    before: Roots
+    after: Roots
+
+
+def optimize(roots: Roots, disabled: Collection[str]) -> tuple[Roots, list[Rewrite]]:
+    """The rewritten plan, and what each rule that changed it did."""
+    rewrites = []
     for name, rule in RULES.items():
         if name not in disabled and (rewritten := rule(roots)) != roots:
-            roots = rewritten
-            fired.append(name)
-    return roots, fired
+            rewrites.append(Rewrite(name, roots, roots := rewritten))
+    return roots, rewrites

@@ -107,7 +107,7 @@ def _through(node: n.Node, moving: _Moving) -> list[tuple[int, _Moving]]:
     if node.observes_rows:
         return []
     match node:
-        case n.Filter() | n.Merge():
+        case n.Filter() | n.Merge() | n.Border():
             return [(side, moving) for side in range(len(node.inputs))]
         case n.Sort(limit=None):
             return [(0, paid)]

@@ -21,7 +21,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, contains, empty, hidden, is_flat, map_leaves
+from cascade_dagster.frames import MIB, TEXT, Batches, Schema, Size, contains, empty, is_flat, map_leaves
+from cascade_dagster.hidden import hidden
 from cascade_dagster.storage import files
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import (

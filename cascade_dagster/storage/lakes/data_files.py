@@ -11,7 +11,8 @@ import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, Schema, Size, hidden, inner_types
+from cascade_dagster.frames import Batches, Schema, Size, inner_types
+from cascade_dagster.hidden import hidden
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import Bounds, Format, MayMatch, Reject, Split
 from cascade_dagster.storage.formats.parquet import Footer, Parquet

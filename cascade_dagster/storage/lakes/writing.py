@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, hidden, is_flat
+from cascade_dagster.frames import Schema, is_flat
+from cascade_dagster.hidden import hidden
 from cascade_dagster.storage import files, folders
 from cascade_dagster.storage.base import Summary
 from cascade_dagster.storage.formats.parquet import row_group_rows, write_flat
