@@ -43,7 +43,7 @@ from cascade_dagster.reporting.explain import Plan as Plan
 from cascade_dagster.reporting.metrics import Metrics as Metrics
 from cascade_dagster.storage.retention import StoredVersion as StoredVersion
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 if typing.TYPE_CHECKING:
     from cascade_dagster.orchestration import (

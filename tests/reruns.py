@@ -164,7 +164,7 @@ def is_text(folder, table):
 
 def run(seed, folder, edits, **options):
     built = Built(seed, folder, edits)
-    flow = cd.Flow("drawn", built.sinks)
+    flow = cd.Flow("drawn", built.sinks, ops="groupings" if seed % 5 == 0 else "outputs")
     settings = {"key_sets": {"blocked": edits["blocked"]}, "reuse_limit": edits["limit"], "workers": edits["workers"]}
     params = {"least": edits["least"]} if "least" in flow.params else {}
     with scaled_down(is_large=seed % 2):

@@ -1,12 +1,14 @@
 import re
 import subprocess
 import sys
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
 
 import cascade_dagster as cd
 from benchmarks import chart
+from docs import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -24,7 +26,15 @@ def test_the_chart_shows_the_tables_figures():
 
 
 def test_every_public_name_has_a_docstring():
-    assert [name for name in cd.__all__ if not getattr(cd, name).__doc__] == []
+    assert [name for name, _, doc in reference.entries() if not doc] == []
+
+
+def test_a_dataclass_without_a_docstring_is_noticed():
+    assert reference.own_doc(make_dataclass("Undocumented", ["x"], bases=(cd.Advice,), frozen=True)) == ""
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert (ROOT / "docs/reference.md").read_text() == reference.page()
 
 
 def test_dagster_is_imported_only_when_it_is_used():

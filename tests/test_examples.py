@@ -72,6 +72,13 @@ def test_flights(home, example, engine, partitions):
         assert in_seconds(result.table(name)) == in_seconds(stored(home, name)) == expected
 
 
+@pytest.mark.slow
+def test_the_spill_demo_spills(home, example, instance):
+    result = example("definitions").defs.resolve_job_def("spill_demo").execute_in_process(instance=instance)
+    assert [each.passed for each in result.get_asset_check_evaluations() if each.check_name == "spill"] == [False]
+    assert in_seconds(stored(home, "idle_gaps")) == flights_answers(home)["idle_gaps"]
+
+
 def test_social(home):
     data = home / "data/social"
     people, friends = f"'{data}/people.parquet'", f"'{data}/friends.parquet'"

@@ -1,4 +1,5 @@
 import datetime as dt
+import importlib
 import os
 import subprocess
 import sys
@@ -341,3 +342,30 @@ def test_pandas_times_keep_their_nanoseconds_and_its_null_is_null(run, dtype):
     coarser = pl.Duration("us") if dtype == pl.Duration else pl.Datetime("us", dtype.time_zone)
     with pytest.raises(cd.CascadeError, match="cannot be held exactly"):
         run(numbers.each(made, ["n"], {"t": coarser}))
+
+
+def test_workers_see_a_modules_data_as_the_driver_has_changed_it(run, tmp_path, monkeypatch):
+    (tmp_path / "tariff_settings.py").write_text("SURCHARGE = 0\n")
+    (tmp_path / "tariffs.py").write_text(
+        "import threading, tariff_settings\n"
+        "RATE, NAMES, MISSING, LOCK = 1, {}, object(), threading.Lock()\n"
+        "class Limits:\n    least = 0\n"
+        "def price(n, given=MISSING):\n"
+        "    with LOCK:\n"
+        "        return max(Limits.least, n * RATE + tariff_settings.SURCHARGE), NAMES.get(n), given is MISSING\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    tariffs = importlib.import_module("tariffs")
+    pipe = table(n=[1, 5]).each(tariffs.price, declares={"price": int, "name": str, "same": bool}, output="results")
+    assert bag(run(pipe)) == bag([(1, None, True), (5, None, True)])
+    tariffs.RATE, tariffs.NAMES[5], tariffs.Limits.least, tariffs.tariff_settings.SURCHARGE = 2, "five", 104, 100
+    assert bag(run(pipe)) == bag([(104, None, True), (110, "five", True)])
+
+
+@pytest.mark.parametrize("dtype", [pl.Datetime("ns"), pl.Datetime("ns", "Asia/Tokyo"), pl.Duration("ns")], ids=str)
+def test_a_function_gets_times_with_their_nanoseconds(run, dtype):
+    times = (
+        pl.DataFrame({"t": [1_000_000_001, 2000, None]}).cast(dtype).with_columns(all=pl.concat_list(pl.struct("t")))
+    )
+    pipe = cd.from_table(times).each(lambda t, all: (t, all), declares=dict(times.schema), output="results")
+    assert pl.DataFrame(run(pipe).table("out")).equals(times)

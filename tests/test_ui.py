@@ -1,26 +1,16 @@
-"""The real webserver and daemon, started from workspace.yaml, and a real browser."""
+"""The examples, a sensor and a schedule, in the UI."""
 
-import json
 import os
-import shutil
-import signal
-import socket
-import subprocess
-import sys
 import time
-from contextlib import suppress
 from pathlib import Path
-from urllib.request import Request, urlopen
 
 import dagster as dg
 import polars as pl
-import psutil
 import pytest
 from oracle import has_ended
-from playwright.sync_api import sync_playwright
+from ui_kit import browsing, entry, eventually, opened_image, serving
 
 pytestmark = pytest.mark.ui
-ROOT = Path(__file__).parents[1]
 
 EXTRA = """
 import os, time
@@ -48,93 +38,59 @@ defs = dg.Definitions([dropped, timed], schedules=[every_minute], sensors=[senso
 """
 
 
-def eventually(probe, seconds=150):
-    deadline = time.monotonic() + seconds
-    while True:
-        with suppress(OSError):
-            if found := probe():
-                return found
-        assert time.monotonic() < deadline
-        time.sleep(0.25)
-
-
-class Server:
-    def __init__(self, home, port):
-        self.home, self.url = home, f"http://127.0.0.1:{port}"
-
-    def graphql(self, query):
-        request = Request(
-            f"{self.url}/graphql", json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
-        )
-        with urlopen(request, timeout=60) as response:
-            return json.load(response)["data"]
-
-    def runs(self, tag, value):
-        with dg.DagsterInstance.from_config(str(self.home)) as instance:
-            return instance.get_runs(dg.RunsFilter(tags={f"dagster/{tag}": value}))
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The project's workspace, and beside it a location whose sensor and schedule are running and quick."""
-    home = tmp_path_factory.mktemp("dagster")
-    (home / "dagster.yaml").write_text("telemetry:\n  enabled: false\nnux:\n  enabled: false\n")
-    (home / "extra.py").write_text(EXTRA)
-    (home / "extra.yaml").write_text("load_from:\n  - python_file: extra.py\n")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    programs = Path(sys.executable).parent
-    environment = {"DAGSTER_HOME": str(home), "CASCADE_EXAMPLES": str(home), "PATH": f"{programs}:{os.environ['PATH']}"}
-    words = [
-        programs / "dagster",
-        "dev",
-        "-w",
-        "workspace.yaml",
-        "-w",
-        home / "extra.yaml",
-        "-h",
-        "127.0.0.1",
-        "-p",
-        str(port),
-    ]
-    with (home / "log").open("w") as log:
-        process = psutil.Popen(words, cwd=ROOT, env=os.environ | environment, stdout=log, stderr=subprocess.STDOUT)
-    try:
-        started = Server(home, port)
-        eventually(lambda: started.graphql("{ version }"))
+    with serving(tmp_path_factory.mktemp("dagster"), EXTRA, "workspace.yaml") as started:
         yield started
-    finally:
-        tree = [process, *process.children(recursive=True)]
-        process.send_signal(signal.SIGINT)
-        for survivor in psutil.wait_procs(tree, timeout=15)[1]:
-            with suppress(psutil.NoSuchProcess):
-                survivor.kill()
 
 
-def test_social_is_materialized_from_the_ui_and_its_page_shows_the_celebrity(server):
-    with sync_playwright() as playwright:
-        # Only loopback resolves, so the page can fetch nothing from outside.
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[only_loopback])
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
-        page.set_default_timeout(60_000)
-        page.goto(f"{server.url}/locations/definitions.py/asset-groups/social")
-        page.get_by_role("button", name="Materialize all").click()
-        with dg.DagsterInstance.from_config(str(server.home)) as instance:
-            eventually(lambda: instance.get_latest_materialization_event(dg.AssetKey("celebrities")))
+def materialize(server, page, group):
+    page.goto(f"{server.url}/locations/definitions.py/asset-groups/{group}")
+    page.get_by_role("button", name="Materialize all").click()
+
+
+def test_social_is_materialized_from_the_ui_and_its_pages_explain_the_run(server):
+    with browsing() as page:
+        materialize(server, page, "social")
+        server.materialized("celebrities")
         for theme in ("light", "dark"):
             page.emulate_media(color_scheme=theme)
             page.goto(f"{server.url}/assets/friendships?view=events")
             page.get_by_role("cell", name="4242", exact=True).first.wait_for()
-            row = page.get_by_role("row").filter(has_text="partition_sizes").last
-            page.get_by_text("hot_keys").first.evaluate("label => label.scrollIntoView()")
-            row.get_by_text("[Show Markdown]").click()
-            chart = page.get_by_alt_text("Partition sizes").first
-            assert chart.evaluate("image => image.decode().then(() => image.naturalWidth)") > 500
+            assert opened_image(page, "partition_sizes", "Partition sizes") > 500
+
+            page.goto(f"{server.url}/assets/profiles")
+            page.get_by_role("cell", name="From people.age").first.wait_for()
+            edge = page.get_by_text("Definition", exact=True).bounding_box()["x"]
+            for name in ("stages", "hot_keys"):
+                box = entry(page, name).get_by_role("table").bounding_box()
+                assert box["x"] + box["width"] < edge - 50
+
+            page.goto(f"{server.url}/assets/profiles?view=events")
+            assert "the hot key 4242 of id had 30%" in entry(page, "summary").inner_text()
+            assert entry(page, "summary").bounding_box()["y"] < 450
+            assert "share one shuffle, on id" in entry(page, "planner").inner_text()
+            assert "__cascade" not in page.inner_text("body")
+            assert 300 < opened_image(page, "plan_drawing", "The plan") < 900
+            page.get_by_role("dialog").evaluate("dialog => dialog.style.marginLeft = '-720px'")  # beside the summary
+            page.add_style_tag(content="[class*=backdrop] { background: none !important }")
             folder = Path(os.environ.get("SCREENSHOTS", server.home))
             page.screenshot(path=folder / f"asset-page-{theme}.png", animations="disabled")
-        browser.close()
+
+
+def test_a_run_shows_an_op_for_each_grouping_and_a_traps_page_its_errors(server):
+    with browsing() as page:
+        materialize(server, page, "clickstream")
+        page.goto(f"{server.url}/runs/{server.materialized('revenue').run_id}")
+        page.get_by_text("Succeeded (7)").click()
+        for op in ("unique_by_id", "window_over_user", "join_asof_on_at_by_user"):
+            page.get_by_text(f"clickstream.{op}", exact=True).first.wait_for()
+        materialize(server, page, "tfidf")
+        server.materialized("tfidf", "not_documents")
+        page.goto(f"{server.url}/assets/tfidf/not_documents?view=events")
+        assert "1 row failed in 1 stage" in entry(page, "summary").inner_text()
+        assert "expect" in entry(page, "errors").inner_text() and "skew_ratio" not in page.inner_text("body")
 
 
 def test_a_dropped_file_launches_one_run_and_terminating_another_stops_its_worker(server):

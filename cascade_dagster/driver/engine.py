@@ -65,6 +65,7 @@ class Result:
 
     @property
     def advice(self) -> list[Advice]:
+        """What the flow's author could change."""
         return self.plan.advice
 
     def table(self, name: str) -> pa.Table:

@@ -74,6 +74,22 @@ def reachable(values: Iterable[Any], kind: type[T]) -> set[T]:
     return {part for part, _ in _reached(list(values)) if isinstance(part, kind)}
 
 
+def named_state(values: Iterable[Any]) -> Iterator[tuple[types.ModuleType | type, str]]:
+    """The attributes of the user's modules and classes that functions which the values reach could mean."""
+    names, owners = set[str](), dict[Any, None]()
+    for part, _ in _reached(list(values), is_exact=False, enters_sets=False):
+        if isinstance(part, types.FunctionType) and is_users(part.__code__.co_filename):
+            names.update(_all_names(part.__code__))
+            part = sys.modules.get(part.__globals__.get("__name__", ""))
+        if (isinstance(part, types.ModuleType) and not _is_library(part)) or (
+            isinstance(part, type) and is_users(_file_of(part))
+        ):
+            owners[part] = None
+    inner = (each for each in _attributes(owners, sorted(names)) if isinstance(each, types.ModuleType))
+    owners |= dict.fromkeys(each for each in inner if not _is_library(each))
+    return ((owner, name) for owner in owners for name in list(vars(owner)) if name in names and name[:2] != "__")
+
+
 def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | bytes | int | float | pl.DataType)
 

@@ -13,7 +13,7 @@ from keyword import iskeyword
 
 from cascade_dagster.errors import Origin
 from cascade_dagster.logical.graph import inputs_first
-from cascade_dagster.logical.nodes import AssetSource, ExternalSource, Node, Pivot, PythonStage
+from cascade_dagster.logical.nodes import AssetSource, ExternalSource, Node, Pivot, PythonStage, Windowed
 from cascade_dagster.logical.wording import pipe_stages, stage_detail
 from cascade_dagster.storage.base import Sink
 from cascade_dagster.storage.file_sinks import HandOff
@@ -170,19 +170,20 @@ def _is_grouping(node: Node) -> bool:
 def _by_groupings(op: Op, places: Mapping[Node, int]) -> list[Op]:
     """Row-wise stages go with the grouping before them. Expressions on a source run in each op that needs them."""
     roots, uses = {output.node for output in op.outputs}, Counter(child for node in op.nodes for child in node.inputs)
+    groupings = pipe_stages(filter(_is_grouping, op.nodes))
     nearest: dict[Node, Node] = {}  # the grouping whose op has the node's rows
     members, cuts = dict[Node, None](), {(node, child) for node in op.nodes for child in node.inputs if child in roots}
     for node in op.nodes:
         fed = [child for child in node.inputs if child in nearest]
-        if _is_grouping(node):
-            cuts |= {(node, child) for child in fed if not _collapse(nearest[child], node, child)}
-            nearest[node] = node
+        if grouping := groupings.get(node.origin):
+            cuts |= {(node, child) for child in fed if not _collapse(nearest[child], grouping)}
+            nearest[node] = grouping
         elif len(fed) > 1:
             cuts |= {(node, child) for child in fed}
         elif fed and fed[0] not in roots:
             nearest[node] = nearest[fed[0]]
         cuts |= {(node, child) for child in node.inputs if child not in nearest and uses[child] > 1}
-        if _is_grouping(node) or node.observes_rows or node in roots or any(each in members for each in node.inputs):
+        if grouping or node.observes_rows or node in roots or any(each in members for each in node.inputs):
             members[node] = None
     parts = _cut(list(members), op.outputs, lambda child, node: (node, child) in cuts, (), places)
     whole = replace(op, borders=tuple(each for part in parts for each in part.outputs if each not in op.outputs))
@@ -198,10 +199,10 @@ def _by_groupings(op: Op, places: Mapping[Node, int]) -> list[Op]:
     return list(map(completed, parts)) if len(parts) > 1 else [op]
 
 
-def _collapse(first: Node, second: Node, between: Node) -> bool:
+def _collapse(first: Node, second: Node) -> bool:
     """Whether the second grouping has the first's keys, and so can share its shuffle."""
-    keys = frozenset(second.keys_by_input[second.inputs.index(between)])
-    return first.origin == second.origin or bool(keys and keys in map(frozenset, first.keys_by_input))
+    ours, theirs = ({frozenset(keys) for keys in each.keys_by_input if keys} for each in (first, second))
+    return first is second or bool(ours & theirs)
 
 
 def _is_database(node: Node) -> bool:
@@ -249,7 +250,8 @@ def _name(op: Op, by: str) -> str:
     else:
         last = (groupings or op.nodes)[-1]
         detail = "".join(stage_detail(last)).removeprefix(getattr(last, "how", ""))
-        kinds = dict.fromkeys(each.origin.kind for each in groupings or [last] if not isinstance(each, PythonStage))
+        stages = (each for each in groupings or [last] if not isinstance(each, PythonStage))
+        kinds = dict.fromkeys("window" if isinstance(each, Windowed) else each.origin.kind for each in stages)
         name = f"{' and '.join(kinds)} {detail}"
     name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
     return f"{name}_op" if not name or iskeyword(name) or name in _RESERVED.split() else name

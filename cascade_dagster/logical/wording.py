@@ -39,7 +39,7 @@ def pipe_stages(nodes: Iterable[n.Node]) -> dict[Origin, n.Node]:
     """A stage may be several nodes, and is known by the one that does its main work."""
     stages: dict[Origin, n.Node] = {}
     for node in nodes:
-        if node.origin not in stages or not (isinstance(node, n.Rename | n.Pick) or stages[node.origin].may_shuffle):
+        if node.origin not in stages or node.may_shuffle:
             stages[node.origin] = node
     return stages
 
@@ -62,6 +62,8 @@ def stage_detail(node: n.Node) -> list[str]:
             detail += f" by {listed(node.keys[0])}" if isinstance(node, n.Buffer) else ""
         case n.Grouping():
             detail = f"by {listed(node.keys)}" if node.keys else ""
+        case n.Windowed():
+            detail = f"over {listed(node.keys_by_input[0])}" if node.keys_by_input[0] else ""
         case n.Membership():
             detail = f"{listed(node.keys)} among {node.key_set or 'a pipe'}".strip()
         case n.Sort():
@@ -73,3 +75,8 @@ def stage_detail(node: n.Node) -> list[str]:
         case _:
             detail = ""
     return [detail if len(detail) <= _LONGEST_DETAIL else f"...{detail[-_LONGEST_DETAIL:]}"] if detail else []
+
+
+def source_name(node: n.Node) -> str:
+    """Its own, or else that of its file, folder, table or asset."""
+    return node.origin.name or "".join(stage_detail(node)).rstrip("/").rpartition("/")[2] or node.origin.kind

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from cascade_dagster.frames import ENCODED, Object, contains, has_objects, is_flat
+from cascade_dagster.frames import ENCODED, Object, contains, has_objects, is_flat, map_leaves
 
 Fit = Callable[[Any], Any]
 
@@ -29,19 +29,49 @@ def _misfit(value: Any, dtype: Any, why: str = "") -> MisfitError:
     return MisfitError(f"a value of type {type(value).__name__} does not fit {dtype}{why and ': '}{why}")
 
 
+def _has_nanoseconds(dtype: Any) -> bool:
+    return getattr(dtype, "time_unit", None) == "ns"
+
+
 def to_python(column: pl.Series, decode: Callable[[bytes], Any]) -> list[Any]:
-    if not has_objects(column.dtype):
-        return column.to_list()
-    if column.dtype == Object:
+    """Python's times stop at microseconds, so a finer one becomes pandas' subclass."""
+    dtype = column.dtype
+    if dtype == Object:
         return [data and decode(data) for data in column.struct.field(ENCODED).to_list()]
-    return list(map(_decoder(column.dtype, decode), column.to_list()))
+    is_fine = contains(dtype, _has_nanoseconds) and (dtype.is_nested() or (column.to_physical() % 1000 != 0).any())
+    if not (is_fine or has_objects(dtype)):
+        return column.to_list()
+    return list(map(_decoder(dtype, decode), column.cast(map_leaves(dtype, _as_count)).to_list()))
+
+
+def _as_count(leaf: Any) -> Any:
+    if isinstance(leaf, pl.Map):
+        return pl.Map(map_leaves(leaf.key, _as_count), map_leaves(leaf.value, _as_count))
+    return pl.Int64() if _has_nanoseconds(leaf) else leaf
+
+
+def _time_decoder(dtype: Any) -> Callable[[int | None], Any]:
+    import pandas as pd
+
+    def decoded(count: int | None) -> Any:
+        if count is None:
+            return None
+        value: Any = pd.Timedelta(count) if dtype == pl.Duration else pd.Timestamp(count, tz=dtype.time_zone)
+        return value if count % 1000 else value.to_pytimedelta() if dtype == pl.Duration else value.to_pydatetime()
+
+    return decoded
 
 
 def _decoder(dtype: Any, decode: Callable[[bytes], Any]) -> Callable[[Any], Any]:
     if dtype == Object:
         return lambda value: value and decode(value[ENCODED])
-    if not has_objects(dtype):
+    if _has_nanoseconds(dtype):
+        return _time_decoder(dtype)
+    if not (has_objects(dtype) or contains(dtype, _has_nanoseconds)):
         return lambda value: value
+    if isinstance(dtype, pl.Map):
+        key, item = _decoder(dtype.key, decode), _decoder(dtype.value, decode)
+        return lambda value: value and {key(k): item(v) for k, v in value.items()}
     if isinstance(dtype, pl.Struct):
         fields = {field.name: _decoder(field.dtype, decode) for field in dtype.fields}
         return lambda value: value and {name: each(value[name]) for name, each in fields.items()}

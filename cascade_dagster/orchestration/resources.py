@@ -69,6 +69,7 @@ class TokenRegistryResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
     @cached_property
     def registry(self) -> TokenRegistry:
+        """The tokens, with the site's."""
         registry: TokenRegistry = self.tokens.with_site_tokens()
         return registry
 
@@ -119,6 +120,7 @@ class CascadeResource(KeepsSettings):
 
     @property
     def engine(self) -> Engine:
+        """An engine with these settings."""
         return self.engine_with({})
 
     def engine_with(self, changes: Mapping[str, Any]) -> Engine:

@@ -44,6 +44,7 @@ class CascadeTranslator:
     """Subclass it to change the assets of a flow. Dependencies among them follow any change of key."""
 
     def get_asset_spec(self, output: FlowOutput) -> dg.AssetSpec:
+        """The spec of a sink, a checkpoint or a trap. By default, `output.spec`."""
         return output.spec
 
 

@@ -22,7 +22,7 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.counts import count
 from cascade_dagster.logical.fingerprints import digest
 from cascade_dagster.logical.ops import Op, Output
-from cascade_dagster.logical.wording import stage_detail
+from cascade_dagster.logical.wording import source_name
 from cascade_dagster.operators.cache import node_folder
 from cascade_dagster.operators.rowwise import ExpectationError
 from cascade_dagster.operators.traps import trapped_shares
@@ -311,7 +311,5 @@ class _Partition:
         return [key for node in written for key in self.specs.upstream_of(node)]
 
     def _label_of(self, source: n.Node) -> str:
-        written = [node for node in self.flow.nodes if node.origin.serial == source.origin.serial and not node.inputs]
-        if source.origin.name or not written:
-            return source.origin.label
-        return "".join(stage_detail(written[0])).rstrip("/").rpartition("/")[2] or source.origin.label
+        written = (node for node in self.flow.nodes if node.origin.serial == source.origin.serial and not node.inputs)
+        return source_name(next(written, source))

@@ -18,6 +18,8 @@ _LARGE_CLOSURE = MIB
 
 @dataclass(frozen=True)
 class Advice:
+    """Something that a flow's author could change: the `stage`, the `problem` there, and its `remedy`."""
+
     stage: str
     problem: str
     remedy: str

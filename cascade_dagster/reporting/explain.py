@@ -66,7 +66,7 @@ class Plan:
 
 
 def _outcome(run: OpPlan) -> list[str]:
-    writes = [*(output.origin.label for output in run.outputs), *(f"trap {name}" for name in run.traps)]
+    writes = dict.fromkeys([*(output.origin.label for output in run.outputs), *(f"trap {name}" for name in run.traps)])
     return [f"writes: {', '.join(writes)}", *run.metrics.reuse_in_words()]
 
 

@@ -103,7 +103,11 @@ class ShuffleMetrics:
 
 @dataclass
 class Metrics(Mapping[str, Any]):
-    """The figures of an op or a run. Its totals are attributes, and also a mapping: `dict(metrics)` lists them."""
+    """The figures of an op or a run. Its totals are attributes, and also a mapping: `dict(metrics)` lists them.
+
+    `seconds`, `source_rows`, `skipped_rows`, `peak_memory_bytes`, `key_set_loads` and `counters` are among them.
+    `stages`, `tasks`, `by_shuffle` and `classes` have the details.
+    """
 
     stages: dict[Tag, Meter] = field(default_factory=dict)
     tasks: list[TaskMetrics] = field(default_factory=list)
@@ -233,10 +237,12 @@ class Metrics(Mapping[str, Any]):
 
     @property
     def shuffle_rows(self) -> int:
+        """That all shuffles wrote."""
         return sum(shuffle.rows for shuffle in self.by_shuffle)
 
     @property
     def shuffle_bytes(self) -> int:
+        """That all shuffles wrote, before compression."""
         return sum(shuffle.bytes for shuffle in self.by_shuffle)
 
     @property
@@ -256,30 +262,37 @@ class Metrics(Mapping[str, Any]):
 
     @property
     def hot_keys(self) -> list[HotKey]:
+        """Each with its `key`, `columns`, `rows`, `share` and `treatment`."""
         return [*(key for shuffle in self.by_shuffle for key in shuffle.hot_keys), *self.absorbed_keys]
 
     @property
     def spill_rows(self) -> int:
+        """That went to disk because they did not fit."""
         return self._total("spill_rows")
 
     @property
     def spill_bytes(self) -> int:
+        """Of the spilled rows."""
         return self._total("spill_bytes")
 
     @property
     def spill_files(self) -> int:
+        """That hold the spilled rows."""
         return self._total("spill_files")
 
     @property
     def trapped_rows(self) -> int:
+        """In all traps."""
         return sum(self.trapped.values())
 
     @property
     def retries(self) -> int:
+        """Of tasks whose worker was lost."""
         return sum(task.attempts - 1 for task in self.tasks)
 
     @property
     def bloom_removed_rows(self) -> int:
+        """That Bloom filters kept from a shuffle."""
         return self._total("rows_in", Role.BLOOM_FILTER) - self._total("rows_out", Role.BLOOM_FILTER)
 
     @property

@@ -13,7 +13,7 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.ops import Op, Output
 from cascade_dagster.logical.rules import Rewrite
-from cascade_dagster.logical.wording import in_a_series, pipe_stages, stage_detail, the
+from cascade_dagster.logical.wording import in_a_series, pipe_stages, source_name, stage_detail, the
 from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.meters import Meter, Role, Tag
 from cascade_dagster.operators.reading import Read
@@ -152,8 +152,7 @@ class OpPlan:
             inputs[node.origin] |= {origin_of(child): None for child in node.inputs if child.origin != node.origin}
         titles = {read[node].read_at: read[node].read_at.label for node in nodes if node in read}
         for origin, node in pipe_stages(node for node in nodes if node not in read).items():
-            detail = [] if origin.name and not node.inputs else stage_detail(node)
-            titles[origin] = " ".join([origin.label, *detail])
+            titles[origin] = " ".join([origin.label, *stage_detail(node)]) if node.inputs else source_name(node)
         for output in self.outputs:
             titles[output.origin], inputs[output.origin] = output.origin.label, {origin_of(output.node): None}
         shared = {origin: shuffle for shuffle in self._shared_shuffles for origin in shuffle.serves}

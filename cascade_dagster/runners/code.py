@@ -24,6 +24,7 @@ from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.nodes import Aggregate, Node, PythonStage
 from cascade_dagster.modules import user_modules
 from cascade_dagster.objects.tokens import TokenRegistry
+from cascade_dagster.runners import module_state
 from cascade_dagster.storage import files
 
 FOLDER = "cascade-code"
@@ -158,6 +159,7 @@ class _Shipment(msgspec.Struct):
     pickled: bytes
     modules: set[str]
     sources: dict[str, bytes]
+    settings: list[module_state.Setting]
 
 
 def ship(code: Code, nodes: Sequence[Node], path: str, workers_see_files: bool) -> set[str]:
@@ -172,9 +174,11 @@ def ship(code: Code, nodes: Sequence[Node], path: str, workers_see_files: bool) 
         if found <= modules:
             break
         modules |= found
+    imported = map(imports.module_of, sources)
+    settings = module_state.settings_for(code.functions.values(), imported, is_one_machine=workers_see_files)
     if workers_see_files:
         sources = {file: text for file, text in sources.items() if not _is_importable(imports.module_of(file))}
-    files.write_bytes(path, msgspec.msgpack.encode(_Shipment(pickled, modules, sources)))
+    files.write_bytes(path, msgspec.msgpack.encode(_Shipment(pickled, modules, sources, settings)))
     return {name.partition(".")[0] for name in modules}
 
 
@@ -193,6 +197,7 @@ def receive(path: str, source_folder: str) -> Code:
         sys.path.insert(0, source_folder)
     try:
         code: Code = pickle.loads(shipment.pickled)
+        module_state.apply(shipment.settings)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}{NOT_SENT if is_missing_here(error) else ''}"
         raise CascadeError(f"a worker cannot load the flow's Python code: {cause}") from None

@@ -12,6 +12,8 @@ import polars as pl
 import pytest
 from oracle import bag, has_ended, sql, table
 from random_flows import compare
+from test_analytics import skewed
+from ui_kit import browsing, entry, opened_image, serving
 
 import cascade_dagster as cd
 
@@ -333,3 +335,44 @@ def test_terminating_the_dagster_run_cancels_its_tasks(nodes, bucket, tmp_path):
         finally:
             driver.kill()
     assert not [key for key in bucket.listing() if "/run-" in key]
+
+
+def test_a_run_from_the_browser_explains_itself(nodes, bucket, tmp_path):
+    location = f"""
+import dagster as dg, polars as pl, cascade_dagster as cd
+rows = cd.from_table(pl.select(k=pl.int_range(100_000).clip(upper_bound=50_000)))
+joined = rows.join(cd.from_table({{"k": range(50_001)}}), on="k", how="full")
+cascade = cd.CascadeResource(storage="{bucket}/out", ray_address="{nodes.address}", partitions=4)
+resources = {{"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade)}}
+defs = dg.Definitions([cd.flow_assets(cd.Flow("f", {{"joined": joined}}))], resources=resources, executor=dg.in_process_executor)
+"""
+    with serving(tmp_path, location) as server, browsing() as page:
+        page.goto(f"{server.url}/assets/joined")
+        page.get_by_role("button", name="Materialize").first.click()
+        server.materialized("joined")
+        page.goto(f"{server.url}/assets/joined?view=events")
+        assert all(each in entry(page, "summary").inner_text() for each in ("100,000 rows", "the hot key 50000 of k"))
+        assert f"{bucket}/out/joined" in entry(page, "path").inner_text()
+        assert opened_image(page, "plan_drawing", "The plan") > 200
+
+
+def test_windows_searches_and_a_merge_into_delta_with_most_rows_on_one_key(on_ray, bucket):
+    rows, t, v = skewed(60_000), pl.col("t"), pl.col("v")
+    given, prices = cd.from_table(rows), skewed(9000, 1).select("k", t=t * 7 + 1, price="v")
+    pipe = (
+        given.join_asof(cd.from_table(prices), on="t", by="k")
+        .join(table(low=[-50, 0], high=[-1, 50]), where=v.is_between("low", "high"))
+        .with_columns(total=v.cum_sum().over("k", order_by="t"))
+        .group_by("k")
+        .aggregate(high=cd.quantile("total", 0.9), price=cd.sum("price"))
+    )
+    totals = "select a.k, price, sum(v) over (partition by a.k order by a.t) as total"
+    joined = "from r a asof left join p b on a.k = b.k and a.t >= b.t where v is not null"
+    expected = bag(
+        sql(f"select k, quantile_cont(total, 0.9), sum(price) from ({totals} {joined}) group by k", r=rows, p=prices)
+    )
+    for _ in range(2):
+        assert (
+            bag(on_ray(pipe.write_delta(f"{bucket}/delta", "merge", on="k"), partitions=3, spill_threshold=5000))
+            == expected
+        )

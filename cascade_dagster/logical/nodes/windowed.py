@@ -33,6 +33,13 @@ class Windowed(Node):
     def formulas(self) -> tuple[Formula, ...]:
         return self.values
 
+    @property
+    def keys_by_input(self) -> tuple[Keys, ...]:
+        """Those of its last window."""
+        *_, last = (value for each in self.values for tag, value in trees.walk(each.tree) if tag == "Over")
+        columns = (formula_of(part).column for each in last["partition_by"] for part in _columns_in(each))
+        return (tuple(filter(None, columns)),)
+
     def derive(self, *inputs: Schema) -> Schema:
         source = StoredSource(origin=self.origin, role="", columns=inputs[0])
         return self.expanded(source, [part for each in self.values for part in each.resolved(inputs[0])]).schema
