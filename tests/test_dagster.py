@@ -1,6 +1,7 @@
 import base64
 import datetime as dt
 import os
+import re
 import xml.etree.ElementTree as ET
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ def test_people_and_their_counts_are_one_op_or_two_unoptimised(materialize):
     profiles = people.join(friends.group_by("id").aggregate(friends=cd.count()), on="id")
     for optimize, ops in (
         (True, ["social.profiles"]),
-        (False, ["social.group_by", "social.join_profiles"]),
+        (False, ["social.aggregate_by_id", "social.profiles"]),
     ):
         result = materialize(
             cd.flow_assets(cd.Flow("social", {"profiles": profiles}, optimize=optimize)), settings={"partitions": 2}
@@ -112,7 +113,7 @@ def test_a_retry_redoes_one_op_and_appends_once(materialize, tmp_path):
     first = table(x=[1]).select("x").checkpoint("first")
     flow = cd.Flow("f", {"log": first.filter(flaky).write_parquet(tmp_path / "log", "append")})
     result = materialize(cd.flow_assets(flow, retry_policy=dg.RetryPolicy(max_retries=1)))
-    assert [event.step_key for event in result.all_events if event.is_step_restarted] == ["f.filter_log"]
+    assert [event.step_key for event in result.all_events if event.is_step_restarted] == ["f.log"]
     assert rows(made(result)["log"]) == [(1,)]
 
 
@@ -169,12 +170,14 @@ def test_the_asset_page_explains_a_skewed_run_and_keeps_keys_as_text(materialize
     }
     assert f"the hot key {key}" in metadata["advice"]
     assert {"rows in": 40_000, "rows out": 10_001}.items() <= next(
-        r.data for r in metadata["stages"].records if r.data["stage"] == "buffer"
+        r.data for r in metadata["stages"].records if r.data["stage"].startswith("buffer (")
     ).items()
     chart = ET.fromstring(base64.b64decode(metadata["partition_sizes"].split(",")[1].rstrip(")")))
     assert f"Shuffle 1, on {key}" in chart.itertext()
-    fence = metadata["plan"].split("\n")[0]
-    assert metadata["plan"].count(fence) == 2 and "digraph" in metadata["plan_dot"]
+    spans = [re.fullmatch(r" *- (`+)(.*[^`])\1", line) for line in metadata["plan"].splitlines()]
+    assert all(span and span[1] not in span[2] for span in spans) and "digraph" in metadata["plan_dot"]
+    drawing = ET.fromstring(base64.b64decode(metadata["plan_drawing"].split(",")[1].rstrip(")")))
+    assert key in " ".join(drawing.itertext())
     assert checks(result) == {"out:skew": False, "out:spill": False}
 
 

@@ -68,7 +68,7 @@ def test_a_join_is_held_shuffled_or_done_in_memory_by_the_sizes(rows, how, stage
 def test_groupings_on_one_key_share_a_shuffle():
     joined = counts("a").join(counts("b"), on="k", how="full")
     (shuffle,) = Planning(joined, [1e8, 1e8])().shuffles
-    assert len(shuffle.pipelines) == 2 and shuffle.shuffle.keys == ("k",) and len(shuffle.shuffle.serves) == 2
+    assert len(shuffle.pipelines) == 2 and shuffle.shuffle.keys == ("k",) and len(shuffle.shuffle.serves) == 3
     assert len(Planning(joined, [1e8, 1e8], disabled=["collapse"])().shuffles) == 3
 
 

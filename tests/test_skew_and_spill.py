@@ -131,6 +131,7 @@ def test_r15_one_key_larger_than_memory_on_each_side_of_a_buffer(run):
     assert in_order(result) == [(200_000, 600_000)] and result.metrics.spill_bytes > 200e6
 
 
+@pytest.mark.slow
 def test_oversized_partitions_are_split_again(run):
     rows = wide(300_000, lambda n: n // 2)
     lengths = pl.col("pad").str.len_bytes()

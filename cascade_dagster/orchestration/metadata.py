@@ -46,13 +46,9 @@ def _bounded(text: str) -> str:
 
 
 def _lines(lines: Sequence[str]) -> dg.MetadataValue[Any] | None:
-    """As text, which unlike a table wraps. The page runs its lines together, so each ends in a full stop."""
+    """As text, which unlike a table wraps."""
     more = [f"and {len(lines) - _MOST_ROWS:,} more"] * (len(lines) > _MOST_ROWS)
-    return (
-        dg.MetadataValue.text("\n".join(f"{each.removesuffix('.')}." for each in [*lines[:_MOST_ROWS], *more]))
-        if lines
-        else None
-    )
+    return dg.MetadataValue.text("\n".join([*lines[:_MOST_ROWS], *more])) if lines else None
 
 
 def _present(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,9 +111,9 @@ def op_metadata(plan: Plan) -> dict[str, Any]:
     charts = "\n\n".join(markdown.image("Partition sizes", partition_chart(each)) for each in worst)
     entries = {
         "plan_drawing": dg.MetadataValue.md(markdown.image("The plan", plan.to_svg())),
-        "planner": _lines([words[0].upper() + words[1:] for words in run.decisions]),
+        "planner": _lines([f"{words[0].upper()}{words[1:]}." for words in run.decisions]),
         "advice": _lines(list(map(str, plan.advice[:_MOST_ADVICE]))),
-        "reuse": _lines(metrics.reuse_in_words()),
+        "reuse": _lines([f"{words}." for words in metrics.reuse_in_words()]),
         "hot_keys": _table(
             {"key": "string", "of": "string", "rows": "int", "share": "string", "treatment": "string"},
             (

@@ -92,7 +92,7 @@ class PhysicalPlan:
     sizes: Mapping[str, Size]
     next_tag: int
     guessed: Mapping[Node, Tag] = field(default_factory=dict)
-    made_by: Mapping[Node, Operator] = field(default_factory=dict)
+    made_by: Mapping[Node, Operator] = field(default_factory=dict, compare=False)
 
     def __add__(self, later: PhysicalPlan) -> PhysicalPlan:
         stages = {stage.digest: stage for stage in (*self.stages, *later.stages)}
