@@ -181,3 +181,46 @@ def test_expressions_as_keys_and_inputs(run):
     joined = cd.from_table(rows).join(table(rest=[0, 1], name=["even", "odd"]), left_on=t % 2, right_on="rest")
     assert bag(run(joined)) == bag(sql("select *, t % 2, ['even', 'odd'][t % 2 + 1] from r", r=rows))
     assert in_order(run(table(x=[-3, 1, -2]).sort(cd.desc(pl.col("x").abs())))) == [(-3,), (-2,), (1,)]
+
+
+def test_pivots_by_empty_text_and_nan(run):
+    for values, names in ((["", "a"], ["empty", "a"]), ([1.5, float("nan")], ["1.5", "NaN"])):
+        found = run(table(k=[1, 1], c=values, v=[10, 20]).group_by("k").pivot("c", cd.sum("v"))).table("out")
+        assert found.to_pylist() == [{"k": 1, names[0]: 10, names[1]: 20}]
+
+
+def test_a_pivot_calls_a_function_before_it_once(run):
+    calls = []
+    rows = table(k=[1, 1, 2], v=[1, 2, 3]).each(lambda v: calls.append(v) or v % 2, "v", {"c": int})
+    found = run(rows.join(rows.group_by("k").pivot("c", cd.count()), on="k").select("v", "0", "1"), workers=0)
+    assert bag(found) == bag([(1, 1, 1), (2, 1, 1), (3, 0, 1)]) and len(calls) == 3
+
+
+def test_each_side_of_a_join_may_have_its_own_expression(run):
+    rows = table(a=[1, 2], b=[3, 9])
+    assert in_order(run(rows.join(rows, on=[[pl.col("a") + 2], ["b"]], how="semi"))) == [(1, 3)]
+
+
+def test_windows_as_keys_and_inputs(run):
+    rows = table(k=[1, 1, 2], v=[1, 2, 9])
+    assert bag(run(rows.group_by(n=pl.len().over("k")).aggregate(most=cd.max(v.sum().over("k"))))) == bag(
+        [(2, 3), (1, 9)]
+    )
+    with pytest.raises(cd.CascadeError):
+        rows.with_columns(v.sum().over(pl.int_range(pl.len()) // 2))
+
+
+@pytest.mark.parametrize("others", [10, 40])
+def test_is_between_has_polars_meaning_however_pairs_are_found(run, others):
+    a = pl.DataFrame({"k": [1] * 100, "t": 1500}).cast({"t": pl.Datetime("us")})
+    b = pl.DataFrame({"k": [1] + [2] * others, "low": 1700, "high": 5}).cast(
+        {"low": pl.Datetime("us"), "high": pl.Datetime("ms")}
+    )
+    found = run(cd.from_table(a).join(cd.from_table(b), on="k", where=t.is_between("low", "high")))
+    assert found.table("out").num_rows == a.join(b, on="k").filter(t.is_between("low", "high")).height
+
+
+def test_a_keys_literals_are_not_shown(run):
+    grouped = table(email=["a"]).group_by(id=(pl.col("email") + "s3cr3t").hash()).aggregate(n=cd.count()).sort("n")
+    plan = run(grouped, flow={"ops": "groupings"}, partitions=2).plan
+    assert "s3cr3t" not in str(plan) + plan.to_dot() + plan.to_svg()

@@ -22,6 +22,8 @@ def test_head_stops_as_soon_as_it_has_its_rows(numbers):
         numbers.each(lambda n: seen.append(n) or 2 * n, declares={"twice": int}).filter(pl.col("n") % 10 == 0).head(5)
     )
     assert found.rows() == [(n, 2 * n) for n in range(0, 50, 10)] and len(seen) < 200
+    numbers.filter(lambda n: seen.append(n) or True).join(table(n=range(9)), on="n").head(3)
+    assert len(seen) < 400
 
 
 def test_looks_store_nothing(numbers, engine, tmp_path):

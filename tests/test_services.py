@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 
+import numpy as np
 import polars as pl
 import pytest
 from oracle import bag, table
@@ -121,3 +122,47 @@ def test_a_model_is_loaded_once_for_each_worker(run, tmp_path):
     workers = {worker for _, worker in events}
     assert all(events["load", w] == 1 and events["setup", w] == events["cleanup", w] for w in workers)
     assert sum(events["setup", w] for w in workers) > len(workers)
+
+
+@pytest.mark.parametrize("options", [{}, {"retries": 1}, {"trap": "bad"}], ids=str)
+def test_a_function_may_change_what_it_has_given(run, options):
+    array = np.zeros(2)
+
+    def rows(n):
+        row = {"a": 0, "b": []}
+        for row["a"] in range(n):
+            row["b"].append(1)
+            yield row
+
+    def tables(batch):
+        for array[:] in range(3):
+            yield pl.DataFrame({"y": array})
+
+    async def rows_later(n):
+        for row in rows(n):
+            yield row
+
+    async def score(batch):
+        array[:] = batch["n"].to_numpy()
+        return pl.DataFrame({"y": array})
+
+    for function in (rows, rows_later):
+        pipe = table(n=[3]).each(function, declares={"a": int, "b": list[int]}, output="results", **options)
+        assert bag(run(pipe, workers=0)) == bag([(0, [1]), (1, [1, 1]), (2, [1, 1, 1])])
+    assert bag(run(table(n=[3]).each_batch(tables, {"y": float}, **options), workers=0)) == bag([(0,), (1,), (2,)] * 2)
+    scored = table(n=range(8)).each_batch(score, {"y": float}, batch_rows=2, output="all", **options)
+    assert bag(run(scored, workers=0)) == bag([(n, n) for n in range(8)])
+
+
+def test_a_retry_gets_the_arguments_anew(run):
+    failures = [ConnectionError()]
+
+    def last(tags):
+        tag = tags.pop()
+        if failures:
+            raise failures.pop()
+        return tag
+
+    assert bag(
+        run(table(tags=[["a", "b"]]).each(last, declares={"t": str}, output="results", retries=1), workers=0)
+    ) == bag([("b",)])

@@ -236,6 +236,8 @@ class _Binder:
         origin, column = pivot.origin, pivot.column
         if any(getattr(each, "stands_for", None) for each in inputs_first([rows])):
             raise CascadeError("its columns are known only once the ops before it have run; to plan it, give values=")
+        if any(isinstance(each, n.PythonStage) for each in inputs_first([rows])):
+            raise CascadeError("finding its columns would call the functions before it twice; give values=")
         distinct = n.Unique(origin=origin, inputs=(narrowed(rows, [column]),), keys=(column,))
         ordered = n.Sort(
             origin=origin, inputs=(distinct,), order=(SortKey(column, nulls_last=True),), limit=MOST_PIVOTED + 1

@@ -130,7 +130,9 @@ def run_op(
                 keeping = Keeping(request, settings, scratch)
         workspace = Workspace(scratch, reading, budget.slots)
         request = replace(request, snapshots=replace(request.snapshots, memo=keeping, workspace=workspace))
-        bound = bind(request, settings, partial(_evaluate, request, settings, budget, runner, log, progress, scratch))
+        passes = list[Metrics]()
+        evaluate = partial(_evaluate, request, settings, budget, runner, log, progress, scratch, passes)
+        bound = bind(request, settings, evaluate)
         while True:
             with request.flow.origin.blame(), ExitStack() as cleanup:
                 cleanup.callback(leases.empty, scratch)
@@ -144,6 +146,9 @@ def run_op(
                         log.warning("a result that an earlier run kept is damaged or gone, so it is made again")
                         continue
                     raise
+            for each in passes:
+                run.metrics.source_rows += each.source_rows
+                run.metrics.tasks += each.tasks
             run.metrics.seconds = time.perf_counter() - started
             return run
 
@@ -157,7 +162,7 @@ def explain_op(request: Request, settings: Settings, budget: Budget) -> OpRun:
         request = replace(
             request, snapshots=replace(request.snapshots, workspace=Workspace(scratch, cleanup, budget.slots))
         )
-        bound = bind(request, settings, partial(_evaluate, request, settings, budget, runner, log, SILENT, scratch))
+        bound = bind(request, settings, partial(_evaluate, request, settings, budget, runner, log, SILENT, scratch, []))
         return _Execution(request, settings, bound, budget, runner, log, SILENT, cleanup, scratch).explain()
 
 
@@ -169,12 +174,16 @@ def _evaluate(
     log: logging.Logger,
     progress: Progress,
     scratch: str,
+    passes: list[Metrics],
     bound: BoundOp,
 ) -> pl.DataFrame:
+    """What it measures is added to `passes`."""
     with ExitStack() as cleanup:
-        return _Execution(
-            replace(request, stops_early=False), settings, bound, budget, runner, log, progress, cleanup, scratch
-        ).rows()
+        request = replace(request, stops_early=False)
+        execution = _Execution(request, settings, bound, budget, runner, log, progress, cleanup, scratch)
+        rows = execution.rows()
+        passes.append(Metrics(tasks=execution.scheduler.tasks, source_rows=execution.scheduler.source_rows))
+        return rows
 
 
 class _Execution:

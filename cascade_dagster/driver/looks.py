@@ -26,6 +26,8 @@ def rows_of(node: n.Node, engine: Any, params: Mapping[str, Any] | None, stops_e
     def without_checkpoint(each: n.Node, inputs: list[n.Node]) -> n.Node:
         return inputs[0] if isinstance(each, n.Label) and each.is_checkpoint else with_inputs(each, inputs)
 
+    if not isinstance(params, Mapping | None):
+        raise CascadeError(f"params must map names to values, not be a {type(params).__name__}")
     root, origin = rebuild({"": node}, without_checkpoint)[""], Origin.here("collect")
     needs_all_rows = any(isinstance(each, n.Grouping | n.Sort | n.Buffer | n.Windowed) for each in inputs_first([root]))
     is_quick = stops_early and not needs_all_rows  # so starting workers, or one large query, would take longer

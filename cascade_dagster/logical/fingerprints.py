@@ -79,7 +79,9 @@ def named_state(values: Iterable[Any]) -> Iterator[tuple[types.ModuleType | type
     names, owners = set[str](), dict[Any, None]()
     for part, _ in _reached(list(values), is_exact=False, enters_sets=False):
         if isinstance(part, types.FunctionType) and is_users(part.__code__.co_filename):
-            names.update(_all_names(part.__code__))
+            defaults = [id(each) for each in (*(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values())]
+            shared = (name for name, each in part.__globals__.items() if id(each) in defaults and not _is_plain(each))
+            names.update(_all_names(part.__code__), shared)
             part = sys.modules.get(part.__globals__.get("__name__", ""))
         if (isinstance(part, types.ModuleType) and not _is_library(part)) or (
             isinstance(part, type) and is_users(_file_of(part))

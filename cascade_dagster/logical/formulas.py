@@ -197,7 +197,11 @@ class Formula:
     @cached_property
     def name(self) -> str:
         """For a column that holds its values, and that only the engine sees."""
-        return hidden_as(str(self)[:60], self.serialized)
+        return self.name_as("value")
+
+    def name_as(self, purpose: str) -> str:
+        """Users see the name that Polars gives it, and none of its literals, which may be secrets."""
+        return hidden_as(self.expr.meta.output_name(raise_if_undetermined=False) or "", (purpose, self.serialized))
 
     def output(self, schema: Schema) -> Schema:
         """The columns that a resolved, row-wise formula gives."""

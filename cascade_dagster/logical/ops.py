@@ -92,12 +92,11 @@ def cut_into_ops(outputs: Sequence[Output], by: str) -> list[Op]:
     nodes = inputs_first(output.node for output in outputs)
     cuts = {node for node in nodes if node.inputs} if by == "stages" else set(_stored(outputs))
     # A pivot reads its input once to find its values, and must not call a function twice.
-    pivoted = (node.inputs[0] for node in nodes if isinstance(node, Pivot) and node.values is None)
-    cuts |= {
-        node
-        for node in pivoted
-        if by == "groupings" or any(each.observes_rows for each in inputs_first([node], cuts.__contains__))
-    }
+    settled = frozenset(cuts)
+    for rows in (node.inputs[0] for node in nodes if isinstance(node, Pivot) and node.values is None):
+        below = inputs_first([rows], stop=lambda node: node in settled or node.observes_rows)
+        if (observed := [node for node in below if node.observes_rows and node not in cuts]) or by == "groupings":
+            cuts |= {rows, *(node for node in observed if node.inputs)}
     roots = {output.node for output in outputs}
     # A plain source belongs to no op: each op that needs it reads it.
     members = [node for node in nodes if node.inputs or node.trap or node in roots]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import polars as pl
@@ -22,17 +22,17 @@ class Ends(NamedTuple):
     ends: tuple[pl.Expr, pl.Expr]
 
 
-def _at_most(condition: Formula) -> Iterator[tuple[Formula, Formula]]:
-    """Pairs of which the first is at most the second, wherever the condition holds."""
+def _chains(condition: Formula) -> Iterator[list[Formula]]:
+    """Values of which each is at most the next, wherever the condition holds."""
     for term in condition.conjuncts():
         match trees.unaliased(term.tree):
             case {"BinaryExpr": {"op": op, "left": left, "right": right}}:
-                pairs = [(left, right)] * (op in ("Eq", "Lt", "LtEq")) + [(right, left)] * (op in ("Eq", "Gt", "GtEq"))
+                chains = [[left, right]] * (op in ("Eq", "Lt", "LtEq")) + [[right, left]] * (op in ("Eq", "Gt", "GtEq"))
             case {"Function": {"function": {"Boolean": {"IsBetween": _}}, "input": [value, low, high]}}:
-                pairs = [(low, value), (value, high)]
+                chains = [[low, value, high]]
             case _:
-                pairs = []
-        yield from ((formula_of(a), formula_of(b)) for a, b in pairs)
+                chains = []
+        yield from (list(map(formula_of, each)) for each in chains)
 
 
 def ends_of(condition: Formula, left: Schema, right: Schema, *, may_raise: bool) -> Ends | None:
@@ -44,9 +44,9 @@ def ends_of(condition: Formula, left: Schema, right: Schema, *, may_raise: bool)
         return 0 if value.reads <= left.keys() else 1 if value.reads.isdisjoint(left) else None
 
     found: tuple[list[tuple[pl.Expr, pl.Expr]], ...] = ([], [])
-    for pair in _at_most(condition):
+    for chain, pair in ((each, pair) for each in _chains(condition) for pair in pairwise(each)):
         if (sides := tuple(map(side, pair))) in ((0, 1), (1, 0)):
-            frames = [pl.LazyFrame(schema=right | left).select(each.expr.alias("")) for each in pair]
+            frames = [pl.LazyFrame(schema=right | left).select(each.expr.alias("")) for each in chain]
             if all(is_flat(each.collect_schema()) for each in frames):
                 dtype = pl.concat(frames, how="vertical_relaxed").collect_schema()[""]  # as Polars compares them
                 found[sides[0] or 0].append((pair[0].expr.cast(dtype), pair[1].expr.cast(dtype)))

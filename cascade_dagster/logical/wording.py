@@ -52,7 +52,9 @@ def stage_detail(node: n.Node) -> list[str]:
         case n.AssetSource():
             detail = "/".join(node.key)
         case n.Join():
-            detail = f"{node.how} on {listed(node.keys[0]) or 'a range'}" if node.how != "cross" else "cross"
+            detail = (
+                f"{node.how} on {listed(node.keys[0]) or 'a range'}" if node.keys[0] or node.needs_bounds else "cross"
+            )
         case n.AsOf():
             detail = f"on {node.nearest.columns[0]}" + f" by {listed(node.keys[0])}" * bool(node.keys[0])
         case n.Joining():

@@ -94,7 +94,7 @@ class SmallGroups:
         return iter([self._frame[start:stop]] if stop > start else [])
 
 
-class LargeGroup:
+class StreamedGroup:
     """One group, in memory or on disk, that becomes Python values a batch at a time."""
 
     def __init__(self, read: Callable[[], Batches], schema: Schema, to_python: ToPython) -> None:

@@ -15,10 +15,9 @@ from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.keys import Keys, Order, SortKey, canonical, sort
 from cascade_dagster.logical.nodes import Patience, Trap, node
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.buffer_groups import Group, LargeGroup, SmallGroups
+from cascade_dagster.operators.buffer_groups import Group, SmallGroups, StreamedGroup
 from cascade_dagster.operators.calls import OWNER, PYTHON_BYTES, Caller, with_hooks
 from cascade_dagster.operators.functions import PYTHON_VALUES
-from cascade_dagster.operators.invoking import Invoker
 from cascade_dagster.operators.pieces import Piece, describe_key, in_order, is_past_threshold, pieces
 from cascade_dagster.operators.reading import collect
 from cascade_dagster.operators.spill import InMemory, load, spool
@@ -57,7 +56,7 @@ class Buffer(Operator):
 
     def batches(self, task: Task) -> Batches:
         function = task.code.functions[self.function]
-        caller = Caller(task, self, function, self.declares, self.trap)
+        caller = Caller(task, self, function, self.declares, self.trap, self.patience)
         parts, room = [], float(task.hold)
         for index in range(len(self.inputs)):
             parts.append(collect(task, self, index, room))
@@ -99,10 +98,7 @@ class Buffer(Operator):
                     counts.extend((index, name, amount, None) for name, amount in counted.items())
                     counted.clear()
 
-        call, arguments = Invoker(task.code.functions[self.function], self.patience).prepared(
-            logged() if events else calls
-        )
-        for results in caller.call(arguments, trapped_as, position, call):
+        for results in caller.call(logged() if events else calls, trapped_as, position):
             yield pl.DataFrame([*(column.gather(results[OWNER]) for column in keys), *results.drop(OWNER)])
         if events and (counts or caller.failures):
             counts += ((index, None, None, error) for index, error in caller.failures.items())
@@ -113,7 +109,7 @@ class Buffer(Operator):
         def read() -> Batches:
             return (rows for batch in task.read(part) for rows in slices(batch, PYTHON_BYTES))
 
-        return Group(LargeGroup(read, self.inputs[index].schema, caller.values.of), 0, int(part.size.rows))
+        return Group(StreamedGroup(read, self.inputs[index].schema, caller.values.of), 0, int(part.size.rows))
 
     def _one_key(self, task: Task, caller: Caller, piece: Piece) -> Iterator[Calls]:
         assert piece.key is not None

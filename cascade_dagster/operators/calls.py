@@ -6,7 +6,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from operator import itemgetter
+from functools import partial
+from operator import call, itemgetter
 from types import GeneratorType
 from typing import Any
 
@@ -17,18 +18,18 @@ import polars as pl
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import MIB, Schema, Size
 from cascade_dagster.hidden import hidden
-from cascade_dagster.logical.nodes import Trap
+from cascade_dagster.logical.nodes import Patience, Trap
 from cascade_dagster.modules import is_ours
 from cascade_dagster.objects import values
 from cascade_dagster.objects.tokens import TokenRegistry, class_name
 from cascade_dagster.objects.values import Fit, MisfitError
-from cascade_dagster.operators.invoking import awaited, is_the_rows_fault
+from cascade_dagster.operators.invoking import Invoker, awaited, is_the_rows_fault
 from cascade_dagster.operators.meters import ClassTally
 from cascade_dagster.operators.spill import Spool
 from cascade_dagster.operators.tasks import Operator, Task
 from cascade_dagster.runners import code
 
-OWNER = hidden("owner")
+OWNER, KEEP = hidden("owner"), hidden("keep")
 PYTHON_BYTES = 2 * MIB  # of columns, which as Python values take several times that
 _FIRST_ROWS, _WEIGHED_ROWS, _MOST_ROWS = 8, 8, 32_768
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda value: bytes(sys.getsizeof(value))).encode
@@ -106,13 +107,27 @@ class Values:
 
 
 class Caller:
-    def __init__(self, task: Task, operator: Operator, function: Any, declares: Schema, trap: Trap | None) -> None:
+    """For a filter, it `declares` only `KEEP`."""
+
+    def __init__(
+        self,
+        task: Task,
+        operator: Operator,
+        function: Any,
+        declares: Schema,
+        trap: Trap | None,
+        patience: Patience,
+        *,
+        has_mutable_arguments: bool = False,
+    ) -> None:
         self.values = Values(task)
         self._task, self._operator, self._declares, self._trap = task, operator, declares, trap
         self._function = function
         self._fits = [self.values.fitter(dtype) for dtype in declares.values()]
         self._fitted_at_once = [values.is_mutable(dtype) for dtype in declares.values()]
         self._shape = self._shaper()
+        invoker = Invoker(task, function, patience, self._shape, are_mutable=has_mutable_arguments)
+        self._invoker = invoker if patience.retries or patience.concurrency else None
         self._limit = _FIRST_ROWS
         self._are_fixed_size = all(t.is_numeric() or t.is_temporal() or t == pl.Boolean for t in declares.values())
 
@@ -142,7 +157,7 @@ class Caller:
         return shape
 
     def call(
-        self, calls: Iterable[Sequence[Any]], inputs: pl.DataFrame, position: Callable[[int], str], call: Any
+        self, calls: Iterable[Sequence[Any]], inputs: pl.DataFrame, position: Callable[[int], str]
     ) -> Iterator[pl.DataFrame]:
         """The declared columns, with the `OWNER` row of `inputs` that each result came from."""
         failures = self.failures = dict[int, str]()
@@ -154,7 +169,7 @@ class Caller:
                 raise user_error(self._function, error, position(owner)) from error
             failures.setdefault(owner, described(error))
 
-        for rows, owners, unfinished in self._results(call, calls, fail):
+        for rows, owners, unfinished in self._results(calls, fail):
             results = self._columns(rows, owners, fail)
             if withheld and withheld_for != unfinished:
                 if withheld_for not in failures:
@@ -173,10 +188,13 @@ class Caller:
             self._task.trap(self._operator, self._trap, inputs[list(failures)], list(failures.values()))
 
     def _results(
-        self, function: Any, calls: Iterable[Sequence[Any]], fail: Callable[[int, Exception], None]
+        self, calls: Iterable[Sequence[Any]], fail: Callable[[int, Exception], None]
     ) -> Iterator[tuple[list[Any], list[int], int | None]]:
         """A bounded number of rows at a time, with their owners, and the call that is still giving rows."""
-        shape, looks = self._shape, self._looks(rows := list[Any]())
+        function, shape, looks = self._function, self._shape, self._looks(rows := list[Any]())
+        if self._invoker:
+            function, shape, calls = call, None, zip(self._invoker.outcomes(calls, self._invoker.retries))
+        function = partial(_truth, function) if KEEP in self._declares else function
         owners, due = list[int](), next(looks)
         for owner, arguments in enumerate(calls):
             try:
@@ -239,3 +257,9 @@ def _sketch(row: Any) -> str:
     if isinstance(row, dict):
         return f"a dict of {list(row)}"
     return f"{len(row)} values" if isinstance(row, tuple | list) else type(row).__name__
+
+
+def _truth(function: Any, *arguments: Any) -> bool:
+    if hasattr(answer := function(*arguments), "__next__") or hasattr(answer, "__await__"):
+        raise MisfitError("a filter must return true or false, not a generator or a coroutine")
+    return bool(answer)

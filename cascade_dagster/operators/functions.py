@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import repeat
 from operator import length_hint
-from types import GeneratorType
 from typing import Any
 
 import polars as pl
@@ -25,12 +24,11 @@ from cascade_dagster.frames import (
     slices,
     typical_width,
 )
-from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.keys import Keys
 from cascade_dagster.logical.nodes import Patience, Trap, node
 from cascade_dagster.objects.values import MisfitError
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.calls import OWNER, PYTHON_BYTES, Caller, Values, described, user_error, with_hooks
+from cascade_dagster.operators.calls import KEEP, OWNER, PYTHON_BYTES, Caller, Values, described, user_error, with_hooks
 from cascade_dagster.operators.invoking import STARTED_AHEAD, Invoker, is_the_rows_fault
 from cascade_dagster.operators.rowwise import Observing, row_position
 from cascade_dagster.operators.spill import unpinned
@@ -38,7 +36,6 @@ from cascade_dagster.operators.tasks import Task
 from cascade_dagster.tables import as_frame, as_pandas
 
 PYTHON_VALUES = Reservation(fixed=12 * PYTHON_BYTES)
-_KEEP = hidden("keep")
 _FIRST_ROWS = 16
 
 
@@ -89,26 +86,20 @@ class Each(Calling):
 
     def batches(self, task: Task) -> Batches:
         function = task.code.functions[self.function]
-        caller = Caller(task, self, function, self.declares or {_KEEP: pl.Boolean()}, self.trap)
-        invoker, seen = Invoker(function, self.patience), 0
+        declares, seen = self.declares or {KEEP: pl.Boolean()}, 0
+        are_mutable = any(self.inputs[0].schema[name].is_nested() for name in self.args)
+        caller = Caller(task, self, function, declares, self.trap, self.patience, has_mutable_arguments=are_mutable)
         with with_hooks(task, function):
             for rows in self.rows(task, PYTHON_BYTES):
                 columns = [iter(caller.values.of(rows[name])) for name in self.args] or [repeat((), rows.height)]
                 self._tell_progress(task, seen + rows.height, columns[0])
-                call, calls = invoker.prepared(zip(*columns, strict=True) if self.args else columns[0])
-                call = call if self.declares else partial(_truth, call)
-                for results in caller.call(calls, rows, partial(self._position, task, seen), call):
-                    yield self.output(rows, results, (results if self.declares else results.filter(_KEEP))[OWNER])
+                calls = zip(*columns, strict=True) if self.args else columns[0]
+                for results in caller.call(calls, rows, partial(self._position, task, seen)):
+                    yield self.output(rows, results, (results if self.declares else results.filter(KEEP))[OWNER])
                 seen += rows.height
 
     def _position(self, task: Task, before: int, row: int) -> str:
         return row_position(task, self, before + row)
-
-
-def _truth(function: Any, *arguments: Any) -> bool:
-    if hasattr(answer := function(*arguments), "__next__") or hasattr(answer, "__await__"):
-        raise MisfitError("a filter must return true or false, not a generator or a coroutine")
-    return bool(answer)
 
 
 class _ShapeError(MisfitError):
@@ -146,31 +137,41 @@ class EachBatch(Calling):
 
     def batches(self, task: Task) -> Batches:
         function, values = task.code.functions[self.function], Values(task)
-        invoker = Invoker(lambda batch: function(self._as_format(batch.select(self.args), values)), self.patience)
+
+        def called(batch: pl.DataFrame) -> Any:
+            return function(self._as_format(batch.select(self.args), values))
+
+        invoker = Invoker(task, called, self.patience, lambda table: self._declared(table, values))
+        streams = not (self.trap or self.patience.retries or self.patience.concurrency)
 
         def made(batches: Iterable[pl.DataFrame], retries: int, seen: int = 0) -> Batches:
-            begun = deque[pl.DataFrame]()
-            for outcome in invoker.outcomes(((begun.append(each) or each,) for each in batches), retries):  # type: ignore[func-returns-value]
-                batch = begun.popleft()
+            given = deque[pl.DataFrame]()  # an async function is given several before the first is done
+
+            def arguments() -> Iterator[tuple[pl.DataFrame]]:
+                for batch in batches:
+                    given.append(batch)
+                    yield (batch,)
+
+            for outcome in invoker.outcomes(arguments(), retries):
+                batch, must_halve = given.popleft(), False
                 self._tell_progress(task, seen)
                 try:
-                    results = self._results(batch, outcome(), values)
-                    yield from list(results) if self.trap else results
+                    yield from self._results(batch, invoker.streamed(batch) if streams else outcome())
                 except Exception as error:
                     if not (self.trap and is_the_rows_fault(error)) or isinstance(error, _ShapeError):
                         raise user_error(function, error, f"the batch from {row_position(task, self, seen)}") from error
-                    if batch.height == 1:
+                    if not (must_halve := batch.height > 1):
                         task.trap(self, self.trap, batch, [described(error)])
-                    # Only a single row is tried again, or each bad row would wait at every halving.
-                    for half in batch.iter_slices((batch.height + 1) // 2) if batch.height > 1 else ():
-                        yield from made([half], invoker.retries * (half.height == 1), seen)
+                # Only a single row is tried again, or each bad row would wait at every halving.
+                for half in batch.iter_slices((batch.height + 1) // 2) if must_halve else ():
+                    yield from made([half], invoker.retries * (half.height == 1), seen)
                 seen += batch.height
 
         with with_hooks(task, function):
             yield from made(self._batches(task), invoker.retries)
 
-    def _results(self, batch: pl.DataFrame, given: Any, values: Values) -> Batches:
-        results = (self._declared(table, values) for table in (given if isinstance(given, GeneratorType) else [given]))
+    def _results(self, batch: pl.DataFrame, given: pl.DataFrame | Batches) -> Batches:
+        results = [given] if isinstance(given, pl.DataFrame) else given
         if not self.row_for_row:
             return (self.output(batch, each) for each in results)
         if (whole := concat(list(results), self.declares)).height != batch.height:

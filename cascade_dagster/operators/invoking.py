@@ -6,21 +6,29 @@ import asyncio
 import errno
 import inspect
 import os
+import pickle
 import random
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
+from copy import deepcopy
 from functools import cache, partial
+from tempfile import SpooledTemporaryFile
 from types import GeneratorType
 from typing import Any
 
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical.nodes import Patience
+from cascade_dagster.objects.values import MisfitError
+from cascade_dagster.operators.tasks import Task
 from cascade_dagster.runners import code
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 60
+_HELD_BYTES = 64 * 1024
 STARTED_AHEAD = 4  # times the concurrency, so that one slow call does not hold up those after it
 
 Outcome = Callable[[], Any]
@@ -61,17 +69,24 @@ def awaited(result: Any) -> Any:
 
 
 class Invoker:
-    """A generator that may run again is run to its end first, so that a failed attempt gives no rows."""
+    """`keep` makes a result safe from the function, which may go on to change it.
 
-    def __init__(self, function: Callable[..., Any], patience: Patience) -> None:
+    A generator that may fail is run to its end first, so that a failed attempt gives no rows. Each attempt gets its
+    own arguments, if they `are_mutable`.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        function: Callable[..., Any],
+        patience: Patience,
+        keep: Callable[[Any], Any] | None,
+        *,
+        are_mutable: bool = False,
+    ) -> None:
         self._function, self.retries, self._concurrency = function, patience.retries, patience.concurrency
+        self._task, self._keep, self._are_mutable = task, keep or (lambda result: result), are_mutable
         self._turns = asyncio.Semaphore(self._concurrency or 1)
-
-    def prepared(self, calls: Iterable[Sequence[Any]]) -> tuple[Callable[..., Any], Iterable[Sequence[Any]]]:
-        """A plain function, and the arguments with which it gives the calls' results."""
-        if not (self.retries or self._concurrency):
-            return self._function, calls
-        return lambda outcome: outcome(), zip(self.outcomes(calls, self.retries))
 
     def outcomes(self, calls: Iterable[Sequence[Any]], retries: int) -> Iterator[Outcome]:
         """In the order of the calls."""
@@ -90,26 +105,60 @@ class Invoker:
             for future in pending:
                 future.cancel()
 
+    def streamed(self, *arguments: Any) -> Iterator[Any]:
+        """The results of a call that will not be made again, as they come."""
+        result = self._function(*arguments)
+        return map(self._keep, result if type(result) is GeneratorType else [result])
+
+    def _attempt(self, arguments: Sequence[Any], *, is_last: bool) -> Any:
+        return self._function(*(deepcopy(arguments) if self._are_mutable and not is_last else arguments))
+
     def _call(self, arguments: Sequence[Any], retries: int) -> Any:
-        for attempt in range(retries):
-            try:
-                result = self._function(*arguments)
-                return (each for each in list(result)) if type(result) is GeneratorType else result
-            except Exception as error:
-                if not is_the_rows_fault(error):
-                    raise
+        for attempt in range(retries + 1):
+            with _unless_final(attempt == retries):
+                if type(result := self._attempt(arguments, is_last=attempt == retries)) is not GeneratorType:
+                    return self._keep(result)
+                given = _Withheld(self._task.own_disk)
+                for each in result:
+                    given.add(self._keep(each))
+                return given.replayed()
             time.sleep(_wait_after(attempt))
-        return self._function(*arguments)
 
     async def _call_async(self, arguments: Sequence[Any], retries: int) -> Any:
         async with self._turns:
             for attempt in range(retries + 1):
-                try:
-                    if not inspect.isasyncgen(result := self._function(*arguments)):
-                        return await result
-                    rows = [each async for each in result]
-                    return (each for each in rows)
-                except Exception as error:
-                    if attempt == retries or not is_the_rows_fault(error):
-                        raise
+                with _unless_final(attempt == retries):
+                    if not inspect.isasyncgen(result := self._attempt(arguments, is_last=attempt == retries)):
+                        return self._keep(await result)
+                    given = _Withheld(self._task.own_disk)
+                    async for each in result:
+                        given.add(self._keep(each))
+                    return given.replayed()
                 await asyncio.sleep(_wait_after(attempt))
+
+
+@contextmanager
+def _unless_final(is_last: bool) -> Iterator[None]:
+    """Passes over an error after which the call is worth making again."""
+    try:
+        yield
+    except Exception as error:
+        if is_last or not is_the_rows_fault(error) or isinstance(error, MisfitError):
+            raise
+
+
+class _Withheld:
+    """What a generator has given, on disk once it is much."""
+
+    def __init__(self, folder: str) -> None:
+        self._file, self._count = SpooledTemporaryFile(_HELD_BYTES, dir=folder), 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, result: Any) -> None:
+        pickle.dump(result, self._file)
+        self._count += 1
+
+    def replayed(self) -> Iterator[Any]:
+        self._file.seek(0)
+        for _ in range(self._count):
+            yield pickle.load(self._file)

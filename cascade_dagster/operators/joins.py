@@ -48,6 +48,8 @@ class JoinSpec:
     is_opaque: bool = False
     counted_side: int | None = None
     search: Search | None = None
+    trickles: bool = False
+    """Whether it takes few rows at a time, since what follows may soon have enough."""
 
     def finder(self, side: int, held: pl.DataFrame, block: Block | None = None) -> Finder | None:
         """A faster way to the pairs than Polars' hash table, or the only right one."""
@@ -149,7 +151,7 @@ def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: P
     finder, blocks = spec.finder(held_side, held.frame) if isinstance(held, InMemory) else None, list[Block]()
     if spec.search and not isinstance(held, InMemory):
         blocks = spec.search.blocks(task, operator, held_side, held, spec.schemas[held_side])
-        streamed = spec.search.in_order(task, operator, streamed_side, streamed, spec.schemas[streamed_side])
+        streamed = spec.search.by_start(task, operator, streamed_side, streamed, spec.schemas[streamed_side])
     # Large chunks spread what each pays anew: a hash table, or weighing the held side's lists.
     pays_nothing = finder and not any(dtype.is_nested() for dtype in spec.schemas[held_side].values())
     chunk_bytes = task.batch_bytes if pays_nothing else max(MIB, _STREAMED_PER_HELD * size.working)
@@ -190,7 +192,9 @@ def join(task: Task, operator: Operator, spec: JoinSpec, held_side: int, held: P
                 yield rows.filter(marks)
 
     held_marks = np.zeros(int(size.rows), bool) if spec.tracks(held_side) else None
-    for chunk, _ in chunks(task, streamed, min(task.hold, chunk_bytes)):
+    for chunk, _ in chunks(
+        task, streamed, 0 if spec.trickles and isinstance(held, InMemory) else min(task.hold, chunk_bytes)
+    ):
         marks = np.zeros(chunk.height, bool) if spec.tracks(streamed_side) else None
         for block, block_marks, own in held_blocks(chunk) if size.rows else ():
             order = 1 if held_side else -1

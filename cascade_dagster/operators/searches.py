@@ -72,7 +72,7 @@ class Search(ABC):
     def _on(self) -> list[str]:
         return [str(place) for place in range(len(self.keys[0]))]
 
-    def in_order(
+    def by_start(
         self, task: Task, operator: Operator, side: int, rows: Batches, schema: Schema, ties: Sequence[str] = ()
     ) -> Batches:
         schema = dict(self._with_ends(side, pl.DataFrame(schema=schema)).schema)
@@ -92,7 +92,7 @@ class Search(ABC):
     def _spans(
         self, task: Task, operator: Operator, side: int, held: Part, schema: Schema
     ) -> Iterator[tuple[pl.DataFrame, pl.Series | None, pl.Series | None]]:
-        for rows, _ in chunks(task, self.in_order(task, operator, side, task.read(held), schema), task.hold / 2):
+        for rows, _ in chunks(task, self.by_start(task, operator, side, task.read(held), schema), task.hold / 2):
             yield rows, *self._span(side, rows)
 
     def _span(self, side: int, rows: pl.DataFrame) -> tuple[pl.Series, pl.Series]:
@@ -111,7 +111,9 @@ class Search(ABC):
 class Overlaps(Search):
     """Held ranges in the order of their starts have a run of candidates for any range, if their ends rise with them.
 
-    A long range among short ones would lengthen every run. So they go in classes, by how far out of order each end is.
+    Of 1-3, 4-6 and 7-9, those for 5-8 run from the first that ends at 5 or later to the last that starts by 8. A range
+    0-99 would begin every run, so ranges go in classes, by how far out of order each one's end is. Starts and ends are
+    replaced by their ranks, and each key has ranks of its own, so one search serves all keys and types.
     """
 
     def finder(self, side: int, held: pl.DataFrame, block: Block | None = None) -> Finder | None:
@@ -182,6 +184,7 @@ class NearestRow(Search):
             """Their places in `own`."""
             wanted = first + values.places(rows[_START], "right" if before else "left")
             places = ranked.places(pl.Series(wanted)) - before
+            # A rank of an earlier key, or the -1 beyond either end, is negative here, and so huge without its sign.
             has_key = (ranks.take(places) - first).view(np.uint64) <= own.height
             return pl.select(pl.when(pl.Series(has_key)).then(pl.Series(places.astype(np.uint32)))).to_series()
 
@@ -214,7 +217,7 @@ class NearestRow(Search):
         column, carried, start = self.nearest.columns[1], pl.DataFrame(schema=schema), None
         filled = (rows.drop_nulls(column) for rows in task.read(held))
         for rows, is_last in chunks(
-            task, self.in_order(task, operator, 1, filled, schema, self._ties(schema)), task.hold / 2
+            task, self.by_start(task, operator, 1, filled, schema, self._ties(schema)), task.hold / 2
         ):
             rows = pl.concat([carried, rows])
             rows = rows.filter(pl.col(column).ne_missing(pl.col(column).shift(-1)))

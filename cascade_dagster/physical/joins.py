@@ -95,6 +95,7 @@ class _Join:
             tested=node.where.reads if node.where else frozenset(),
             is_opaque=node.observes_rows,
             search=_search(node),
+            trickles=builder.options.stops_early and any(side.calls_python for side in sides),
         )
         self.is_auto = node.strategy == "auto"
 

@@ -58,10 +58,11 @@ def _column(value: Any) -> str:
 class Computed:
     """The expressions that a stage was given in place of columns. They become hidden columns before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, side: str = "") -> None:
         self.formulas: dict[str, Formula] = {}
+        self._side = side
 
-    def named(self, given: Any, suffix: str = "") -> list[Any]:
+    def named(self, given: Any) -> list[Any]:
         """The keys or sort keys, each expression replaced by its column's name."""
 
         def name(value: Any) -> Any:
@@ -69,13 +70,13 @@ class Computed:
                 return replace(value, column=name(value.column))
             if not isinstance(value, pl.Expr) or value.meta.is_column():
                 return value
-            return self.add(Formula(value), suffix)
+            return self.add(Formula(value))
 
         return list(map(name, flatten(given)))
 
-    def add(self, formula: Formula, suffix: str = "") -> str:
-        self.formulas[formula.name + suffix] = formula
-        return formula.name + suffix
+    def add(self, formula: Formula) -> str:
+        self.formulas[name := formula.name_as(self._side) if self._side else formula.name] = formula
+        return name
 
     def before(self, node: Node, origin: Origin) -> Node:
         values = tuple(Formula(each.expr.alias(name)) for name, each in self.formulas.items())
@@ -115,9 +116,13 @@ def as_keys(*columns: Any) -> Keys:
     return keys
 
 
+def is_per_input(on: Any) -> bool:
+    return isinstance(on, list | tuple) and any(isinstance(each, list | tuple) for each in on)
+
+
 def keys_per_input(on: Any, count: int) -> tuple[tuple[Keys, ...], bool]:
     """Each input's keys, and whether they were given once for all."""
-    if not (isinstance(on, list | tuple) and any(isinstance(each, list | tuple) for each in on)):
+    if not is_per_input(on):
         return (as_keys(on),) * count, True
     keys = tuple(map(as_keys, on))
     if len(keys) != count or len(set(map(len, keys))) != 1:

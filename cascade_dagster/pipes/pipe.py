@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import polars as pl
@@ -30,6 +31,7 @@ from cascade_dagster.pipes.arguments import (
     calling,
     computing,
     flatten,
+    is_per_input,
     keys_per_input,
     stage,
     without_order,
@@ -302,15 +304,10 @@ class Pipe(Writable):
             check_choice("strategy", strategy, ("auto", "cogroup", "hash", "bloom"))
             if on is not None and (left_on, right_on) != (None, None):
                 raise CascadeError("give either on, or left_on and right_on")
-            sides, has_expressions = (
-                (Computed(), Computed()),
-                any(isinstance(each, pl.Expr) and not each.meta.is_column() for each in flatten(on)),
-            )
-            if on is None or has_expressions:
-                on = [
-                    side.named(own if on is None else on, " " * at)
-                    for at, (side, own) in enumerate(zip(sides, (left_on, right_on), strict=True))
-                ]
+            sides = Computed("left"), Computed("right")
+            if on is None or any(isinstance(each, pl.Expr) and not each.meta.is_column() for each in flatten(on)):
+                given: Any = (left_on, right_on) if on is None else on if is_per_input(on) else (on, on)
+                on = [side.named(own) for side, own in zip(cycle(sides), given)]
             keys, coalesce = keys_per_input(on, 2)
             if bool(keys[0]) == (how == "cross") and (keys[0] or where is None):
                 raise CascadeError("a cross join takes no keys; any other needs on, left_on and right_on, or where")
@@ -436,7 +433,11 @@ class GroupBy:
             (by,) = as_keys(computed.named([column]))
             cells = self._aggregated(origin, as_keys(self.keys, by), {cell: aggregation}, computed)
             settings: dict[str, Any] = {"column": by, "cell": cell, "absent": aggregation.of_no_rows}
-            chosen = None if values is None else tuple([values] if isinstance(values, str) else values)
+            chosen = (
+                None
+                if values is None
+                else tuple(values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
+            )
             pivoted = n.Pivot(origin=origin, inputs=(cells,), keys=self.keys, values=chosen, **settings)
             return self._with_named_keys(pivoted, origin)
 

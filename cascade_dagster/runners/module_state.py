@@ -5,18 +5,17 @@ from __future__ import annotations
 import ast
 import inspect
 import pickle
-import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import reduce
 from importlib import import_module
+from types import BuiltinFunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from cascade_dagster.logical.fingerprints import named_state
-from cascade_dagster.modules import is_users
+import cloudpickle
 
-_HOMES_OF_DATA = ("builtins", "collections", "datetime", "decimal", "pathlib", "types", "numpy", "pandas", "polars")
+from cascade_dagster.logical.fingerprints import named_state
 
 
 class Setting(NamedTuple):
@@ -41,23 +40,27 @@ def settings_for(functions: Iterable[Any], imported: Iterable[str], *, is_one_ma
 
 
 def apply(settings: Sequence[Setting]) -> None:
-    """A value that is the same stays, since other names may share it."""
+    """Other names may share a value, so one that is the same stays, and a container is filled anew."""
     for module, (*classes, name), pickled in settings:
         owner = reduce(getattr, classes, import_module(module))
         if name not in vars(owner) or _pickled(vars(owner)[name]) != pickled:
             with suppress(AttributeError, ImportError):  # it is of a class that only the driver has
-                setattr(owner, name, pickle.loads(pickled))
+                old: Any = vars(owner).get(name)
+                new = pickle.loads(pickled)
+                if type(old) is type(new) and type(new) in (dict, set, list):
+                    old.clear()
+                    (old.extend if type(new) is list else old.update)(new)
+                else:
+                    setattr(owner, name, new)
 
 
 def _is_data(value: Any) -> bool:
-    home = type(value).__module__
-    is_known = home.partition(".")[0] in _HOMES_OF_DATA or is_users(getattr(sys.modules.get(home), "__file__", None))
-    return is_known and not callable(value) and not hasattr(value, "__get__")
+    return not (isinstance(value, type | ModuleType | BuiltinFunctionType) or hasattr(type(value), "__get__"))
 
 
 def _pickled(value: Any) -> bytes | None:
     with suppress(Exception):
-        return pickle.dumps(value)
+        return bytes(cloudpickle.dumps(value))
     return None
 
 

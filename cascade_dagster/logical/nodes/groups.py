@@ -123,11 +123,7 @@ class Pivot(Grouping):
         with suppress(TypeError, OverflowError, *LIBRARY_ERRORS):
             given = pl.Series(self.column, self.values, None if self.values else dtype)
             is_same_kind = given.dtype == pl.Null or may_hold(dtype, given.dtype)
-            if (
-                not dtype.is_nested()
-                and is_same_kind
-                and (values := given.cast(dtype)).to_list() == list(self.values or ())
-            ):
+            if not dtype.is_nested() and is_same_kind and (values := given.cast(dtype)).cast(given.dtype).equals(given):
                 return values
         raise CascadeError(f"the values to pivot by must be plain ones of {shown(self.column)!r}, which is {dtype}")
 
@@ -136,6 +132,7 @@ class Pivot(Grouping):
             return None
         values, schema = self.typed_values(inputs[0]), inputs[0]
         names = (values.cast(pl.String) if values.dtype != pl.Duration else values.dt.to_string()).fill_null("null")
+        names = names.replace("", "empty")
         made = joined_schema({key: schema[key] for key in self.keys}, *({name: schema[self.cell]} for name in names))
         check_schema(made)
         return made

@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Schema, joined_schema, require_columns, tick_ns
+from cascade_dagster.frames import DAY_NS, Schema, joined_schema, require_columns, tick_ns
 from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, key_schema
 from cascade_dagster.logical.nodes.base import Node, check_condition, node
 from cascade_dagster.logical.ranges import Ends, ends_of
+
+_NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
+_NANOSECONDS |= {"d": DAY_NS, "w": 7 * DAY_NS}
 
 
 @node
@@ -69,7 +72,7 @@ class Nearest(NamedTuple):
         if dtype.is_numeric() and isinstance(given, int | float | Decimal) and given >= 0:
             return math.floor(given) if dtype.is_integer() and math.isfinite(given) else given
         if dtype.is_temporal() and isinstance(given, str) and re.fullmatch(r"(\d+(ns|us|ms|[smhdw]))+", given):
-            length = pl.select(pl.lit(0, pl.Datetime("ns")).dt.offset_by(given).to_physical()).item()
+            length = sum(int(count) * _NANOSECONDS[unit] for count, unit in re.findall(r"(\d+)(\D+)", given))
         elif dtype.is_temporal() and isinstance(given, timedelta) and given >= timedelta():
             length = given // timedelta(microseconds=1) * 1000
         else:
@@ -130,7 +133,7 @@ class Join(Joining):
             check_condition(self.where, paired)
         if self.needs_bounds and not self.bounds(left, right):
             raise CascadeError(
-                "without a key, where must bound a column of one side by the other's, as in "
+                "without a key, where must bound a number, time or text of one side by the other's, as in "
                 "pl.col('at').is_between('start', 'end'); to test every pair, pass how='cross'"
             )
         return left if self.only_filters else paired

@@ -60,16 +60,15 @@ class Windowed(Node):
                 return {tag: over} if tag in ("Eval", "StructEval") else None
             if over["mapping"] != "GroupsToRows":
                 raise CascadeError("over() takes only mapping_strategy='group_to_rows'")
-            keys = (
-                column(part) for each in over["partition_by"] for part in _columns_in(each) if formula_of(part).reads
-            )
+            parts = (formula_of(part) for each in over["partition_by"] for part in _columns_in(each))
+            keys = (column(part.tree) for part in parts if part.reads or not part.expr.meta.is_scalar(schema=schema))
             order = tuple(SortKey(column(each), *options) for each, *options in _sorted_by(over["order_by"]))
-            value, whole = formula_of(over["function"]), formula_of({tag: over})
+            value, name = formula_of(over["function"]), formula_of({tag: over}).name_as("window")
             if not order and value.depends_on_order(beside_rows=True):
                 raise CascadeError(f"{value} depends on the order of the rows: write .over(keys, order_by=...)")
             frame = _Frame(tuple(dict.fromkeys(keys)), order)
-            windows.setdefault(frame, {})[whole.name] = Formula(value.expr.alias(whole.name))
-            return {"Alias": [{"Column": whole.name}, value.expr.meta.output_name()]}
+            windows.setdefault(frame, {})[name] = Formula(value.expr.alias(name))
+            return {"Alias": [{"Column": name}, value.expr.meta.output_name()]}
 
         def without_windows(value: Formula) -> list[Formula]:
             if "Over" not in value.tags:
