@@ -104,3 +104,22 @@ def test_later_assets_read_a_merged_table_once(materialize, target):
         materialize(merged, partition_key=day, run_config=QUIET)
     found = made(materialize(merged, later, selection=["later"], run_config=QUIET))
     assert pl.read_parquet(found["later"]["path"]).rows() == [(1, DAY[-1])]
+
+
+@pytest.mark.parametrize("is_overtaken", [False, True])
+@pytest.mark.parametrize("options", [{"mode": "merge", "on": "k"}, {}], ids=["merge", "replace"])
+def test_a_retry_never_applies_a_change_twice(materialize, run, target, options, is_overtaken):
+    run(target.sink(table(k=[1], v=[100])))
+    flow = cd.Flow("f", {"out": target.sink(target.read().with_columns(pl.col("v") + 10), **options)})
+
+    @dg.asset(retry_policy=dg.RetryPolicy(max_retries=1))
+    def raising(context: dg.AssetExecutionContext, cascade: cd.CascadeResource):
+        cascade.run(flow, context)
+        if is_overtaken and not context.op_execution_context.retry_number:
+            run(target.sink(table(k=[2], v=[0]), "append"))
+        assert context.op_execution_context.retry_number
+
+    result = materialize(raising, run_config=QUIET, raise_on_error=False)
+    assert bag(target.rows()) == bag([(1, 110), *[(2, 0)] * is_overtaken])
+    assert result.success == (not is_overtaken and not hasattr(target, "uri"))
+    assert result.success or "start a new run" in str(result.get_step_failure_events()[0].event_specific_data.error)

@@ -266,3 +266,19 @@ def test_an_op_says_that_it_waits_for_its_turn(materialize, instance, tmp_path):
     )
     second.join()
     assert waits()
+
+
+def test_checks_judge_every_op_and_by_themselves_run_nothing(instance, tmp_path):
+    calls = []
+    rows = table(k=[1] * 50 + [2], v=range(51)).each(lambda v: calls.append(v) or 1 // v, "v", {"w": int}, trap="bad")
+    sizes = rows.group_by("k").buffer(lambda key, group: len(group), {"n": int}).unique("n")
+    days = dg.StaticPartitionsDefinition(["a", "b"])
+    assets = cd.flow_assets(cd.Flow("f", {"out": sizes}, ops="groupings"), partitions_def=days)
+    jobs = [dg.define_asset_job("all"), dg.define_asset_job("checks", dg.AssetSelection.all_asset_checks())]
+    settings = resources(tmp_path / "storage", workers=0, spill_threshold=10)
+    for job in ("all", "checks"):
+        definition = dg.Definitions([assets], jobs=jobs, resources=settings).resolve_job_def(job)
+        result = definition.execute_in_process(instance=instance, tags={"dagster/partition": "a"})
+        passed = {each.check_name: each.passed for each in result.get_asset_check_evaluations()}
+        assert passed == {"skew": True, "spill": False, "trap_share": False} and len(calls) == 51
+    assert not result.get_asset_materialization_events()

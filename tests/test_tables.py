@@ -320,3 +320,90 @@ def test_a_missing_extra_says_what_to_install(run, monkeypatch, library, ours, e
     monkeypatch.delitem(sys.modules, f"cascade_dagster.storage.{ours}", raising=False)
     with pytest.raises(cd.CascadeError, match=rf"install cascade_dagster\[{extra}\]"):
         run(pipe)
+
+
+def test_a_compaction_neither_loses_nor_hides_a_partitions_rows(engine, materialize, tmp_path):
+    def compacted(path):
+        deltalake.DeltaTable(path).optimize.z_order(["v"])
+
+    by_region = table(region=["north"], v=[1]).write_delta(tmp_path / "a", "replace_partitions", partition_by="region")
+    flow = cd.Flow("f", {"out": by_region})
+    engine().run(flow, partition_key=DAY[0])
+    compacted(tmp_path / "a")
+    with pytest.raises(cd.CascadeError, match="no known partition"):
+        engine().run(flow, partition_key=DAY[1])
+
+    days = table(day=[dt.date(2024, 1, each) for each in (1, 2, 31)], v=[1, 2, 3])
+    months = {"partitions_def": dg.MonthlyPartitionsDefinition("2024-01-01")}
+    first = cd.flow_assets(cd.Flow("f", {"days": days.write_delta(tmp_path / "b", partition_by="day")}), **months)
+    later = cd.flow_assets(cd.Flow("g", {"later": cd.from_asset("days")}), **months)
+    for selection in ("days", "later", "days"):
+        found = made(materialize(first, later, selection=[selection], partition_key="2024-01-01"))
+        assert (
+            found[selection]["dagster/row_count"] == pa.table(deltalake.DeltaTable(tmp_path / "b").scan()).num_rows == 3
+        )
+        compacted(tmp_path / "b")
+
+
+@pytest.mark.parametrize("spelling", ["2025-01-01T{}:00:00", "2025-01-01 {}:00:00.000000", "2025-01-01T{}:00Z"])
+def test_sqlite_compares_times_however_they_are_spelled(engine, run, tmp_path, spelling):
+    target, stored = table_kit.Sqlite(tmp_path), [spelling.format(hour) for hour in ("08", "23")]
+    target.run(
+        f"create table t (at timestamp{'tz' * ('Z' in spelling)}, v int); insert into t values ('{stored[0]}', 1), ('{stored[1]}', 1)"
+    )
+    run(target.sink(target.read().with_columns(v=2), "merge", on="at"))
+    assert bag(target.rows()) == bag([(each, 2) for each in stored])
+    late = target.sink(target.read().filter(pl.col("at").dt.hour() == 23).with_columns(v=3), partition_by="at")
+    engine().run(cd.Flow("f", {"out": late}), partition_key="2025-01-01-23:00")
+    assert bag(target.query("select v from t")) == bag([(2,), (3,)])
+    target.run("insert into t values ('2025-01-01T10:00:00+05:30', 1)")
+    with pytest.raises(cd.CascadeError):
+        run(target.sink(table(at=[dt.datetime(2025, 1, 1)], v=[4]), "merge", on="at"))
+
+
+@pytest.mark.parametrize(
+    ("declared", "safe", "changed"),
+    [("string", "7a", "007"), ("json", "12", "1.10"), ("numeric", Decimal("1.25"), Decimal("12345678901234567.89"))],
+)
+def test_sqlite_refuses_a_value_that_its_column_would_change(run, tmp_path, declared, safe, changed):
+    (target := table_kit.Sqlite(tmp_path)).run(f"create table t (v {declared})")
+    run(target.sink(table(v=[safe]), "append"))
+    with pytest.raises(cd.CascadeError, match="would change a new value"):
+        run(target.sink(table(v=[changed]), "append"))
+    assert target.query("select cast(v as text) from t") == [(str(safe),)]
+
+
+def test_an_append_never_takes_another_sinks_rows_for_its_own(engine, tmp_path):
+    target = table_kit.Sqlite(tmp_path)
+
+    def append(name):
+        engine().run(cd.Flow(name, {"out": target.sink(table(by=[name]), "append")}), partition_key="p")
+
+    append("a"), append("b"), target.run("delete from t"), append("b")
+    with pytest.raises(cd.CascadeError, match="cannot be told from the rest"):
+        append("a")
+    assert target.rows() == [("b",)]
+
+
+def test_iceberg_keeps_narrow_types_and_an_old_snapshots_columns(run, tmp_path):
+    target, rows = table_kit.Iceberg(tmp_path), pl.DataFrame({"v": pl.Series([1], dtype=pl.Int8), "t": [dt.time(1, 2)]})
+    for _ in range(2):
+        run(target.sink(cd.from_table(rows)))
+    old = target.table.current_snapshot().snapshot_id
+    run(target.sink(table(v=["text"])))
+    assert bag(run(cd.read_iceberg("shop.t", target.properties, snapshot_id=old))) == bag(rows.to_arrow())
+
+
+def test_delta_removes_files_under_any_partition_value_or_refuses(run, tmp_path):
+    target, values = table_kit.Delta(tmp_path), ["Zürich", "a b", "50%", "a+b:c", "x=y/z", "(~*')", None]
+    deltalake.write_deltalake(target.path, pa.table({"c": values, "v": [0] * 7}), partition_by="c")
+    for v in (1, 2):
+        run(target.sink(table(c=values, v=[v] * 7), "merge", on="c"))
+        assert bag(target.rows().select(["c", "v"])) == bag([(each, v) for each in values])
+
+
+@pytest.mark.parametrize("uri", ["postgresql://me@server:hunter2@host/db", "postgresql://host/db?password=a hunter2"])
+def test_a_uri_that_would_show_its_password_is_refused(uri):
+    with pytest.raises(cd.CascadeError, match="percent-encoded") as error:
+        cd.read_database("t", uri)
+    assert "hunter2" not in str(error.value)

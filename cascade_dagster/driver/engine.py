@@ -154,7 +154,8 @@ class Engine:
         """Run the flow, and commit its outputs once every op has succeeded.
 
         `sources` replaces sources, by name or asset key, with tables. `sinks` gives outputs other paths. With `resume`,
-        it goes on from the flow's last failed run. With `refresh`, it reuses nothing.
+        it goes on from the flow's last failed run. With `refresh`, it reuses nothing. Progress and warnings go to
+        the logger `log`.
         """
         given = Given(params, partition_key, sources, sinks, resume, refresh)
         return self.run_as(Writer(uuid.uuid4().hex), "", flow, given, log)

@@ -33,6 +33,7 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import Roots
 from cascade_dagster.operators import cache, traps
 from cascade_dagster.operators.budget import Budget
+from cascade_dagster.operators.meters import Meter, Tag
 from cascade_dagster.operators.tasks import RunContext, process_name
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.planner import Target
@@ -47,6 +48,7 @@ from cascade_dagster.runners.local import InlineRunner
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.storage import files, leases
 from cascade_dagster.storage.base import Destination, Merging, Sink, Stored, Transaction, Workspace
+from cascade_dagster.storage.databases.sources import Query
 from cascade_dagster.storage.file_sinks import FileSink
 from cascade_dagster.storage.manifests import Version
 
@@ -221,6 +223,7 @@ class _Execution:
         )
         self.loop = Loop(options, self.stages, self.scheduler)
         self.reuse: Reuse | None = None
+        self.counted: Mapping[Tag, Meter] = {}
         self.physical = PhysicalPlan([], [], {}, {}, 0)
         self.skipped_rows, self.scans = 0, list[n.Scan]()
         published = {node: self._published(node, source) for node, source in bound.key_sets.items()}
@@ -284,9 +287,12 @@ class _Execution:
 
     def run(self) -> OpRun:
         request, bound, transactions, targets = self.request, self.bound, {}, {}
+        sources = (each.source for each in request.op.sources if isinstance(each, n.ExternalSource))
+        queries = tuple(each.sql for each in sources if isinstance(each, Query))
         for output in bound.outputs:
             schema, name = bound.written[output.name].schema, output.name
-            transactions[name] = self._begin(output.origin, output.target, schema, request.destination(output))
+            destination = replace(request.destination(output), queries=queries)
+            transactions[name] = self._begin(output.origin, output.target, schema, destination)
             targets[name] = Target(
                 output.origin, transactions[name].task_writer, request.hashes_rows, output.is_hand_off
             )
@@ -305,6 +311,7 @@ class _Execution:
                 with targets[name].origin.blame():
                     records[name] = self._merged(changes, rest[name].schema, merging, targets[name], transactions[name])
         outputs = {name: self._staged(targets[name], each, records[name]) for name, each in transactions.items()}
+        self.counted = {tag: replace(meter) for tag, meter in self.scheduler.report.meters.items()}
         if self.reuse:
             self.scheduler.report.add_earlier(self.reuse.replayed)
         errors = {name: traps.errors_by_kind(self._trapped(name)) for name in bound.traps}
@@ -410,7 +417,15 @@ class _Execution:
         origins = {each.origin for each in planned} | {each.origin for each in bound.outputs}
         reused = origins - self.scheduler.ran if metrics.reused_share else ()
         return OpPlan(
-            self.request.op, bound.outputs, list(bound.traps), planned, bound.rewrites, physical, metrics, reused
+            self.request.op,
+            bound.outputs,
+            list(bound.traps),
+            planned,
+            bound.rewrites,
+            physical,
+            metrics,
+            reused,
+            self.counted,
         )
 
     def _begin(self, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import call, itemgetter
-from types import GeneratorType
+from types import GeneratorType, MethodType
 from typing import Any
 
 import msgspec
@@ -57,13 +57,14 @@ def with_hooks(task: Task, function: Any) -> Iterator[None]:
     Its `setup_worker(params)` runs before the first task that each worker has.
     """
 
-    def run(hook: str) -> None:
+    def run(hook: str, owner: Any = None) -> None:
         try:
-            awaited(getattr(function, hook, lambda params: None)(dict(task.run.params)))
+            awaited(getattr(function if owner is None else owner, hook, lambda params: None)(dict(task.run.params)))
         except Exception as error:
             raise user_error(function, error, f"its {hook} hook") from error
 
-    task.state.load(("setup_worker", id(function)), lambda: run("setup_worker"))
+    model = function.__self__ if isinstance(function, MethodType) else function
+    task.state.load(("setup_worker", id(model)), lambda: run("setup_worker", model))
     run("setup")
     try:
         yield

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import dagster as dg
 
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.ops import Op
@@ -33,9 +35,33 @@ class Thresholds:
     spill_mib: float | None = 0.0
     trap_share: float | None = WARNING_SHARE
 
+    def __post_init__(self) -> None:
+        for name, most in (("skew_ratio", math.inf), ("spill_mib", math.inf), ("trap_share", 1)):
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, int | float) and 0 <= value <= most
+            ):
+                raise CascadeError(f"the threshold {name} must be None, or a number from 0 to {most}, not {value!r}")
+
 
 _LEAST_ROWS_FOR_SKEW = 10_000
 PARTITION = "partition"
+OF_OPS = ("skew_ratio_after", "spill_mib")
+Figures = Sequence[Mapping[str, float]]
+
+
+class Measured(NamedTuple):
+    value: float | ExpectationError
+    partition: str | None
+    caveat: str | None = None
+
+
+def _judged(metrics: Metrics) -> list[float]:
+    return [each.skew_ratio_after for each in metrics.by_shuffle if each.rows >= _LEAST_ROWS_FOR_SKEW]
+
+
+def worst(figure: str, metrics: Metrics, earlier: Figures) -> float:
+    own = mib(metrics.spill_bytes) if figure == "spill_mib" else round(max(_judged(metrics), default=1.0), 2)
+    return max([own, *(each[figure] for each in earlier)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,19 +73,24 @@ class Check:
     limit: float
     stages: Sequence[n.Node] = ()
 
-    def measure(self, metrics: Metrics) -> float:
-        if self.figure == "skew_ratio_after":
-            judged = (each for each in metrics.by_shuffle if each.rows >= _LEAST_ROWS_FOR_SKEW)
-            return round(max((each.skew_ratio_after for each in judged), default=1.0), 2)
-        if self.figure == "spill_mib":
-            return mib(metrics.spill_bytes)
+    def measure(self, metrics: Metrics, earlier: Figures = ()) -> float:
+        if self.figure in OF_OPS:
+            return worst(self.figure, metrics, earlier)
         origins = {stage.origin for stage in self.stages}
         shares = [counts for stage, counts in trapped_shares(metrics.stages).items() if stage.origin in origins]
         if self.figure == "failed_rows":
             return sum(trapped for trapped, _ in shares)
         return max((trapped / rows for trapped, rows in shares), default=0.0)
 
-    def result(self, value: float | ExpectationError, partition: str | None) -> dg.AssetCheckResult:
+    def caveat(self, metrics: Metrics, earlier: Figures) -> str | None:
+        if self.figure in OF_OPS and metrics.reused_share:
+            return f"{metrics.reused_share:.0%} of the work was reused, and is not judged."
+        if self.figure == "skew_ratio_after" and not (earlier or _judged(metrics)):
+            return f"No shuffle had {_LEAST_ROWS_FOR_SKEW:,} rows, so none is judged."
+        return None
+
+    def result(self, measured: Measured) -> dg.AssetCheckResult:
+        value, partition, caveat = measured
         error, figure = value if isinstance(value, ExpectationError) else None, self.figure
         if isinstance(value, ExpectationError):
             figure, value = figure if value.is_counted else f"{figure}_at_least", value.rows
@@ -68,7 +99,7 @@ class Check:
             check_name=self.spec.name,
             passed=value <= self.limit,
             severity=dg.AssetCheckSeverity.ERROR if error else dg.AssetCheckSeverity.WARN,
-            description=code(str(error)) if error else None,
+            description=code(str(error)) if error else caveat,
             metadata={figure: round(value, 4), "limit": self.limit, **({PARTITION: partition} if partition else {})},
         )
 
@@ -110,9 +141,11 @@ def _first_asset_after(specs: FlowSpecs, op: Op, node: n.Node) -> dg.AssetKey:
     return specs.outputs[min(outputs, key=lambda output: specs.flow.nodes.index(output.node)).name].key
 
 
-def to_record(checks: Iterable[Check], metrics: Metrics, entries: Mapping[str, Any]) -> dict[str, Any]:
+def to_record(
+    checks: Iterable[Check], metrics: Metrics, earlier: Figures, entries: Mapping[str, Any]
+) -> dict[str, Any]:
     """The figures of a run that its entries lack. An expectation needs none, since it can be tested again."""
-    figures = {each: each.measure(metrics) for each in checks if each.figure != "failed_rows"}
+    figures = {each: each.measure(metrics, earlier) for each in checks if each.figure != "failed_rows"}
     lacking = {each.spec.name: value for each, value in figures.items() if entries.get(each.figure) != value}
     return {"checks": dg.MetadataValue.json(lacking)} if lacking else {}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
@@ -123,6 +123,12 @@ class FlowSpecs:
         waits = {spec.key: {dep.asset_key for dep in spec.deps} - {spec.key} for spec in self.outputs.values()}
         order = list(TopologicalSorter(waits).static_order())
         return sorted(outputs, key=lambda o: -1 if o.is_hand_off else order.index(self.outputs[o.name].key))
+
+    def stages_for(self, keys: Collection[dg.AssetKey]) -> set[n.Node]:
+        """All that these assets are made from."""
+        specs = (("output", self.outputs), ("trap", self.traps))
+        chosen = ((kind, name) for kind, own in specs for name, spec in own.items() if spec.key in keys)
+        return set(inputs_first(root for each in chosen for root in self._roots[each]))
 
     def _own_stages(self, roots: Sequence[n.Node]) -> list[n.Node]:
         """The stages from the nearest stored outputs and sources up to the roots."""

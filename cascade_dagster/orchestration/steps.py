@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import dagster as dg
@@ -27,7 +28,16 @@ from cascade_dagster.operators.cache import node_folder
 from cascade_dagster.operators.rowwise import ExpectationError
 from cascade_dagster.operators.traps import trapped_shares
 from cascade_dagster.orchestration import hand_offs, internals, metadata, watched
-from cascade_dagster.orchestration.checks import Check, last_partition, recorded_value, to_record
+from cascade_dagster.orchestration.checks import (
+    OF_OPS,
+    Check,
+    Figures,
+    Measured,
+    last_partition,
+    recorded_value,
+    to_record,
+    worst,
+)
 from cascade_dagster.orchestration.locations import Asset, dimensions, params_of_partition
 from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.orchestration.upstream import Upstream
@@ -78,12 +88,16 @@ class _Running:
         self.specs, self.op, self.flow, self.context = step.specs, step.op, step.specs.flow, context
         self.engine: Engine = getattr(context.resources, step.resource_key).engine
         selected = context.selected_output_names
-        self.outputs = self.specs.parents_first(o for o in self.op.outputs if output_name("out", o.name) in selected)
+        outputs = self.specs.parents_first(o for o in self.op.outputs if output_name("out", o.name) in selected)
+        # Dagster also runs the ops before one that has only a check to execute.
+        wanted = self.specs.stages_for(context.selected_asset_keys)
+        self.outputs = [each for each in outputs if not each.is_hand_off or each.node in wanted]
+        idle = (output_name("out", each.name) for each in outputs if each not in self.outputs)
         self.traps = [name for name in self.op.traps if output_name("trap", name) in selected]
         self.all_checks = step.checks
         self.checks = [check for check in step.checks if check.spec.key in context.selected_asset_check_keys]
-        self.measured: dict[Check, float] = {}
-        self.outputs_at_end: dict[str, Any] = {}
+        self.measured: dict[Check, Measured] = {}
+        self.outputs_at_end: dict[str, Any] = {name: dg.Output(None, name) for name in idle}
         self.key: str | None = None
         """The partition that it is at."""
 
@@ -93,30 +107,35 @@ class _Running:
                 yield from self._run_partitions()
             except ExpectationError as error:
                 failed = (check for check in self.checks if any(stage.origin == error.origin for stage in check.stages))
-                yield from (check.result(error, self.key) for check in failed if check.figure == "failed_rows")
+                yield from (
+                    check.result(Measured(error, self.key)) for check in failed if check.figure == "failed_rows"
+                )
                 raise
         yield from self.outputs_at_end.values()
         for check in self.checks:
-            if (value := self.measured[check] if check in self.measured else self._by_itself(check)) is not None:
-                yield check.result(value, self.key)
+            if measured := self.measured.get(check) or self._by_itself(check):
+                yield check.result(measured)
 
-    def _by_itself(self, check: Check) -> float | ExpectationError | None:
+    def _by_itself(self, check: Check) -> Measured | None:
         """An expectation is tested on the sources as they are now. Other checks judge the last materialization."""
         context = self.context
+        key = context.partition_key if self.specs.partitions and context.has_partition_key else None
         if check.figure != "failed_rows":
-            event = context.instance.get_latest_materialization_event(check.spec.asset_key)
-            made = event and event.asset_materialization
-            self.key = made.partition if made else None
-            return recorded_value(made.metadata, check) if made else None
-        key = None
-        if self.specs.partitions:
+            chosen = dg.AssetRecordsFilter(check.spec.asset_key, None if key is None else [key])
+            records = context.instance.fetch_materializations(chosen, limit=1).records
+            made = records[0].asset_materialization if records else None
+            value = recorded_value(made.metadata, check) if made else None
+            return (
+                Measured(value, made.partition, "As the last materialization found.")
+                if made and value is not None
+                else None
+            )
+        if self.specs.partitions and key is None:
             last = context.instance.get_latest_asset_check_evaluation_record(check.spec.key)
-            key = context.partition_key if context.has_partition_key else last_partition(last)
-            if key is None:
+            if (key := last_partition(last)) is None:
                 raise self.flow.origin.error(f"the flow {self.flow.name!r} is partitioned; choose a partition to check")
-        self.key = key and str(key)
         with self.engine.runner(self.flow.origin) as runner, ExitStack() as transactions:
-            return _Partition(self, key, is_alone=True).tested(check, runner, transactions)
+            return Measured(_Partition(self, key, is_alone=True).tested(check, runner, transactions), key and str(key))
 
     def _run_partitions(self) -> Iterator[Any]:
         """One pass over a backfill's partitions would group across them, so each is run by itself, in order."""
@@ -133,13 +152,14 @@ class _Running:
         with only_logged(context.log, "the files of earlier runs could not be removed"):
             hand_offs.clear_finished(self.engine.store, context.instance, self.engine.settings.retention_seconds)
 
-    def measure(self, run: OpRun) -> None:
+    def measure(self, run: OpRun, earlier: Figures) -> None:
         """The checks that this run has figures for: those of the stages that it ran, or of the assets that it wrote."""
         ran = {stage.origin for stage in run.metrics.stages}
         written = {self.specs.outputs[output.name].key for output in self.outputs if not output.is_hand_off}
         for check in self.checks:
             if check.spec.asset_key in written or any(stage.origin in ran for stage in check.stages):
-                self.measured[check] = max(check.measure(run.metrics), self.measured.get(check, 0))
+                now = Measured(check.measure(run.metrics, earlier), self.key, check.caveat(run.metrics, earlier))
+                self.measured[check] = max(self.measured.get(check, now), now, key=attrgetter("value"))
 
 
 class _Partition:
@@ -156,6 +176,11 @@ class _Partition:
         self.upstream = Upstream(self.context, self.engine, self.specs, self.snapshots, self.key, running.outputs)
         folder = f"{self.engine.store.hand_offs}/{writer.run}/{writer.step}"
         self.notes = hand_offs.Notes(self.context, self.flow, running.op.name, folder)
+
+    @property
+    def _earlier(self) -> Figures:
+        """Those of the ops that handed their rows to this one, which have no assets to be checked."""
+        return [own for each in self.running.op.upstream if (own := self.snapshots.found.get(f"figures {each.name}"))]
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -181,7 +206,8 @@ class _Partition:
         flow.disabled |= {"reuse"}
         counted = n.Aggregate(origin=expect.origin, inputs=(expect,), keys=(), aggregations={"rows": count()})
         outputs = (Output("check", counted, HandOff()), *(each for each in op.outputs if each.node is not expect))
-        op = Op(op.name, op.nodes, outputs, (op.whole or op).upstream)
+        stored = (o for o in flow.outputs if o not in op.outputs and o.target.reads_back and o.node.inputs)
+        op = Op(op.name, op.nodes, outputs, tuple(stored))
         request = replace(self._request(transactions), flow=flow, op=op, selected=["check"], selected_traps=())
         with self._turn():
             try:
@@ -199,7 +225,7 @@ class _Partition:
             self.notes.leave(notes, read=list(notes))
             for staged in run.staged:
                 staged.check()
-        running.measure(run)
+        running.measure(run, self._earlier)
         page = metadata.op_metadata(Plan(self.flow, {running.op: run.plan}))
         # Traps go first: an output is never newer than the record of the rows that it lacks.
         for name, staged in run.traps.items():
@@ -210,6 +236,7 @@ class _Partition:
             if output.is_hand_off:
                 entries = {"summary": summary(run.plan, staged.files.rows), **page}
                 running.outputs_at_end[name] = dg.Output(None, name, metadata=entries)
+                notes[f"figures {output.name}"] = {each: worst(each, run.metrics, self._earlier) for each in OF_OPS}
                 notes[f"output {run.bound.handed_as.get(output.name, output).name}"] = staged.rows
             else:
                 event = partial(self._event, name, self.specs.outputs[output.name].key, run)
@@ -293,7 +320,7 @@ class _Partition:
 
     def _event(self, name: str, key: dg.AssetKey, run: OpRun, version: Stored, entries: Entries) -> Any:
         entries = entries | to_record(
-            (c for c in self.running.all_checks if c.spec.asset_key == key), run.metrics, entries
+            (c for c in self.running.all_checks if c.spec.asset_key == key), run.metrics, self._earlier, entries
         )
         if name not in self.context.selected_output_names:  # a trap, which is replaced whenever one of its stages runs
             return dg.AssetMaterialization(key, metadata=entries, partition=self.dagster_key)

@@ -216,9 +216,9 @@ class Pipe(Writable):
         """Call `fn` with each batch of `args`, as a "polars", "pandas" or "arrow" table.
 
         It returns or yields tables of the declared columns (by default, those it was given). Unless `output` is
-        "results", they must have a row for each row given. With `batch_rows`, each task's batches have that many but
-        for its last. A batch that fails is halved until the rows to blame are found, and those go to the `trap`. The
-        other options are as in `each`.
+        "results", they must have a row for each row given, in the same order. With `batch_rows`, each task's batches
+        have that many but for its last. A batch that fails is halved until the rows to blame are found, and those go to
+        the `trap`. The other options are as in `each`.
         """
         with stage("each_batch") as origin:
             check_choice("output", output, _OUTPUTS)

@@ -92,7 +92,8 @@ def _hot_keys(metrics: Metrics) -> Iterator[Advice]:
             remedy = "Nothing is needed, unless the key is a placeholder: then filter it out early"
             if not hot.treatment.startswith("split"):
                 remedy = (
-                    "One task must take it all. Use cd's aggregators, which can be split, or filter the key out early"
+                    "One task must take it all. Filter the key out early, add a column to the key, or aggregate if "
+                    "that will do"
                 )
             yield Advice(
                 str(shuffle.origin),

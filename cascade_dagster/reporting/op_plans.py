@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -43,6 +43,7 @@ class OpPlan:
     """Before a run, its `metrics` have only the planner's choices and the sizes of its functions.
 
     `planned` are its nodes after the rewrites, and `reused` the pipe stages of which no task had to run.
+    `counted` has the metrics' meters without the rows of reused results.
     """
 
     op: Op
@@ -52,7 +53,8 @@ class OpPlan:
     rewrites: Sequence[Rewrite]
     physical: PhysicalPlan
     metrics: Metrics
-    reused: Collection[Origin] = ()
+    reused: Collection[Origin]
+    counted: Mapping[Tag, Meter]
 
     @cached_property
     def decisions(self) -> dict[str, str | None]:
@@ -86,10 +88,8 @@ class OpPlan:
     def meters(self) -> dict[Tag, Meter]:
         """In running order, and without those that count only a part of their rows."""
         places = {each.tag.number: place for place, each in reversed(list(enumerate(self._operators)))}
-        whole = (tag for tag in self.metrics.stages if tag not in self._queries)
-        return {
-            tag: self.metrics.stages[tag] for tag in sorted(whole, key=lambda tag: places.get(tag.number, len(places)))
-        }
+        whole = (tag for tag in self.counted if tag not in self._queries)
+        return {tag: self.counted[tag] for tag in sorted(whole, key=lambda tag: places.get(tag.number, len(places)))}
 
     def _rows_of(self, operator: Operator) -> int | None:
         if isinstance(operator, Union):
@@ -170,9 +170,12 @@ class OpPlan:
             for origin, title in titles.items()
         ]
 
+    @cached_property
+    def _moved(self) -> set[Origin]:
+        return {node.origin for each in self.rewrites for node, _ in rewrites.moved_filters(each)}
+
     def _notes(self, origin: Origin) -> Iterator[str]:
-        moved = f"{the(origin)} moved before"
-        yield from ("moved earlier" for words in self.decisions if moved in words)
+        yield from ["moved earlier"] * (origin in self._moved)
         yield from (
             each.chosen for each in self.metrics.choices if each.origin == origin and each.chosen != "MultiGroupBy"
         )

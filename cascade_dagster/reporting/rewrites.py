@@ -15,8 +15,11 @@ Nodes = Sequence[n.Node]
 
 
 def in_words(rewrite: Rewrite) -> list[str]:
-    before, after = (inputs_first(roots.values()) for roots in (rewrite.before, rewrite.after))
-    return list(dict.fromkeys(_EFFECTS[rewrite.rule](before, after)))
+    return list(dict.fromkeys(_EFFECTS[rewrite.rule](*_nodes(rewrite))))
+
+
+def _nodes(rewrite: Rewrite) -> tuple[Nodes, Nodes]:
+    return inputs_first(rewrite.before.values()), inputs_first(rewrite.after.values())
 
 
 def _costly_below(nodes: Nodes) -> dict[n.Node, frozenset[Origin]]:
@@ -27,7 +30,12 @@ def _costly_below(nodes: Nodes) -> dict[n.Node, frozenset[Origin]]:
     return below
 
 
-def _filters_moved(before: Nodes, after: Nodes) -> Iterator[str]:
+def moved_filters(rewrite: Rewrite) -> Iterator[tuple[n.Filter, Origin]]:
+    """Each with the earliest costly stage that it has passed."""
+    return _passed(*_nodes(rewrite)) if rewrite.rule == "filter_early" else iter(())
+
+
+def _passed(before: Nodes, after: Nodes) -> Iterator[tuple[n.Filter, Origin]]:
     was_below, passed = _costly_below(before), dict[n.Node, list[Origin]]()
     written = {node.origin: was_below[node] for node in before if isinstance(node, n.Filter)}
     for node in reversed(after):  # so that each has the stages above it, the nearest first
@@ -35,7 +43,12 @@ def _filters_moved(before: Nodes, after: Nodes) -> Iterator[str]:
         passed |= dict.fromkeys(node.inputs, above)
     for node in after:
         if isinstance(node, n.Filter) and (over := [e for e in passed.get(node, ()) if e in written[node.origin]]):
-            yield f"{'a copy of ' * node.lenient}{the(node.origin)} moved before {the(over[0])}"
+            yield node, over[0]
+
+
+def _filters_moved(before: Nodes, after: Nodes) -> Iterator[str]:
+    for node, passed in _passed(before, after):
+        yield f"{'a copy of ' * node.lenient}{the(node.origin)} moved before {the(passed)}"
 
 
 def _columns_pruned(before: Nodes, after: Nodes) -> Iterator[str]:

@@ -14,11 +14,13 @@ def summary(run: OpPlan, rows: int | None) -> str:
     made = "Ran" if rows is None else counted(rows, "row")
     reuse = f"{metrics.reused_share:.0%} of the work was reused" if metrics.reused_share else "Nothing was reused"
     lines = [f"{made} in {in_seconds(metrics.seconds)}, reading {counted(metrics.source_rows, 'source row')}. {reuse}."]
+    if any(each.is_hand_off for each in run.op.upstream):
+        lines[0] = f"In the op {run.op.name} alone: {lines[0]}"
     if slowest := max(seconds, key=seconds.__getitem__, default=None):
         share = seconds[slowest] / sum(seconds.values())
         lines.append(f"The slowest stage was {the(slowest)}, with {share:.0%} of the tasks' time.")
     before, after = f"{metrics.skew_ratio:.2f}", f"{metrics.skew_ratio_after:.2f}"
-    skew = f"Skew {before}" + f", and {after} after splitting" * (before != after)
+    skew = f"Skew {before}" + f", and {after} after splitting" * (float(after) < float(before))
     hottest = max(metrics.hot_keys, key=lambda key: key.rows, default=None)
     key = f"; {hottest.in_words} had {hottest.share:.0%} of the rows" if hottest else ""
     spill = f"Spilled {metrics.spill_bytes / MIB:,.1f} MiB" if metrics.spill_bytes else "No spill"

@@ -246,6 +246,8 @@ class Destination:
     scratch: str = ""
     """The folder for working folders."""
     window: tuple[Any, Any] | None = None
+    queries: tuple[str, ...] = ()
+    """Those by which the op reads databases."""
 
     @property
     def partition(self) -> PartitionKey | None:

@@ -60,6 +60,10 @@ def visible_to(history: History, writer: Writer | None) -> tuple[State, Version 
                 "retained; start a new run"
             )
         version = history.version(before, state.own)
+    is_of_others = version and writer and version.manifest.committed_by.attempt != writer.attempt
+    for write in version.manifest.writes if version and is_of_others else ():
+        if writer and writer.must_not_see(write.writer) and not write.is_append:
+            raise overtaken(history.path)
     return state, version and version.only(
         lambda write: not (write.is_append and writer and writer.must_not_see(write.writer))
     )
@@ -141,3 +145,10 @@ def vacuum(history: History) -> None:
     format_1.remove(history.path, is_migrated=head is not None)
     if history.is_remote and not (head and head.pending is not None):
         remote_installs.remove_barriers(history, math.inf)
+
+
+def overtaken(name: str) -> CascadeError:
+    return CascadeError(
+        f"an earlier attempt of this run changed {name}, which it also reads, and another writer has changed it since; "
+        "to apply the flow to the rows as they are now, start a new run"
+    )

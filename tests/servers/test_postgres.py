@@ -159,3 +159,32 @@ def test_the_password_is_nowhere(materialize, run, target, tmp_path, monkeypatch
     seen += [caplog.text, *(str(path.read_bytes()) for path in tmp_path.rglob("*") if path.is_file())]
     assert not [each for each in seen if "s3cret" in each]
     assert assets(target.uri).code_versions_by_key == assets(wrong[0]).code_versions_by_key
+
+
+@pytest.mark.parametrize(
+    ("declared", "safe", "changed"),
+    [
+        ("timestamp(0)", dt.datetime(2025, 1, 1), dt.datetime(2025, 1, 1, 23, 59, 59, 700_000)),
+        ("short", "ABC", "ABCDEF"),
+        ("name", "n", "n" * 70),
+    ],
+)
+@pytest.mark.parametrize("options", [{"mode": "append"}, {"mode": "merge", "on": "v"}], ids=["append", "merge"])
+def test_a_value_that_its_column_would_change_is_refused(run, target, declared, safe, changed, options):
+    target.run(f"create domain short as varchar(3); create table t (v {declared})")
+    run(target.sink(table(v=[safe]), **options))
+    with pytest.raises(cd.CascadeError, match=r"would change a new value|too long"):
+        run(target.sink(table(v=[changed]), **options))
+    assert bag(run(target.read())) == bag([(safe,)])
+
+
+def test_keys_that_the_database_takes_for_one(run, target):
+    target.run("create table t (id uuid)")
+    with pytest.raises(cd.CascadeError, match="takes for one"):
+        run(target.sink(table(id=["a" * 32, "A" * 32]), "merge", on="id"))
+
+
+def test_a_query_that_may_vary_is_read_once(run, target):
+    query = "select n, now() as at from generate_series(1, 1000) n order by random() limit 100"
+    found = run(cd.read_database(query, target.uri, split_by="n"), workers=2).table("out")
+    assert found.num_rows == 100 and len(set(found["at"].to_pylist())) == 1

@@ -70,6 +70,8 @@ class Nearest(NamedTuple):
         if given is None:
             return None
         if dtype.is_numeric() and isinstance(given, int | float | Decimal) and given >= 0:
+            if dtype.is_decimal() and math.isfinite(given):
+                return Decimal(str(given))
             return math.floor(given) if dtype.is_integer() and math.isfinite(given) else given
         if dtype.is_temporal() and isinstance(given, str) and re.fullmatch(r"(\d+(ns|us|ms|[smhdw]))+", given):
             length = sum(int(count) * _NANOSECONDS[unit] for count, unit in re.findall(r"(\d+)(\D+)", given))

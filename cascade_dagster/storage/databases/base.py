@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,6 +20,8 @@ from cascade_dagster.storage.secrets import Secret, passwords_in, scrubbed, with
 
 _POSTGRES = re.compile(r"postgres(?:ql)?(?:\+\w+)?://")
 _SQLITE = "sqlite:///"
+# Otherwise libpq would take a part of the password for the host, and quote it.
+_PLAINLY_SPELLED = re.compile(r"(?:(?:[^@/?#%\s]|%[0-9A-Fa-f]{2})*@)?[^@\s]*")
 
 
 class Uri(Secret[Any]):
@@ -29,7 +31,15 @@ class Uri(Secret[Any]):
             return cls(given, f"${variable}")
         if not isinstance(given, str) or not (_POSTGRES.match(given) or given.startswith(_SQLITE)):
             raise CascadeError("uri must start with postgresql:// or sqlite:///, or be a dg.EnvVar that holds one")
+        if given.startswith(_SQLITE) and ("?" in given or given.endswith(":memory:")):
+            raise CascadeError("an SQLite uri is just the path of a file, without options")
+        if _POSTGRES.match(given) and not _PLAINLY_SPELLED.fullmatch(given.partition("://")[2]):
+            raise CascadeError("the uri's user, password and options must be percent-encoded, as by urllib.parse.quote")
         return cls(given, without_password(given))
+
+    @property
+    def name(self) -> str:
+        return self.shown.partition("?")[0]
 
     @property
     def kind(self) -> str:
@@ -76,7 +86,7 @@ class Database(ABC):
     """The operator for equality under which two nulls are equal."""
 
     def __init__(self, uri: Uri) -> None:
-        self.uri, self.name = uri, uri.shown.partition("?")[0]
+        self.uri, self.name = uri, uri.name
 
     def __enter__(self) -> Self:
         return self
@@ -180,8 +190,20 @@ class Database(ABC):
     def converted(self, value: str, column: StoredColumn) -> str:
         return value
 
-    def check_replaceable(self, table: Sequence[str]) -> None:  # noqa: B027
-        """Raises if deleting its rows would change another table."""
+    @abstractmethod
+    def changes(self, value: str, dtype: pl.DataType, column: StoredColumn) -> str | None:
+        """A test for a new value of this type that the column would silently store as another."""
+
+    def comparing(self, table: str, name: str, column: StoredColumn) -> Callable[[str], str]:
+        """Gives the SQL in which the column's values, and new ones, compare as they should."""
+        return str
+
+    def respell(self, temporary: str, table: str, name: str, column: StoredColumn) -> None:  # noqa: B027
+        """Makes the new keys equal to the stored ones that mean the same."""
+
+    @abstractmethod
+    def dependants(self, table: Sequence[str]) -> list[str]:
+        """The other tables that deleting its rows would change, by a foreign key."""
 
     def prepare_join(self, temporary: str, keys: Sequence[str]) -> None:  # noqa: B027
         """Before a temporary table is joined on these columns."""

@@ -24,6 +24,11 @@ from cascade_dagster.storage.formats.base import Reject
 
 _GUESSED_ROWS = 1_000_000
 _LONGEST_NAME = 63  # bytes; a longer one is cut short in silence
+_MAY_VARY = re.compile(
+    r"\b(limit|offset|fetch|tablesample|distinct\s+on|over|\w*random\w*|now|age|current_\w+|local\w+|\w+_timestamp)\b",
+    re.IGNORECASE,
+)
+"""Each range runs the query anew, so one that could give other rows each time is read whole."""
 _SENT_AS = {pl.Int8: pl.Int16()}
 
 
@@ -32,9 +37,6 @@ class Postgres(Database):
 
     def __init__(self, uri: Uri, address: str, writes: bool) -> None:
         super().__init__(uri)
-        # libpq would take the rest of such a password for the host, and quote it.
-        if re.search(r"://[^:/@]*:.*(?:[@/?#]|%(?![0-9A-Fa-f]{2})).*@", address):
-            raise CascadeError(f"the password for {self.name} must be percent-encoded, as by urllib.parse.quote")
         with self.asking():
             self.connection = dbapi.connect(address)
         self.run(f"SET TRANSACTION ISOLATION LEVEL {'READ COMMITTED' if writes else 'REPEATABLE READ READ ONLY'}")
@@ -85,7 +87,7 @@ class Postgres(Database):
             database=self,
             whole=_Range(self.uri, exported, query, kinds, values=tuple(values)),
             split_by=split_by,
-            ranges=workspace.slots,
+            ranges=1 if _MAY_VARY.search(query) else workspace.slots,
         )
 
     def parts_of(self, table: str) -> tuple[str, ...]:
@@ -93,17 +95,23 @@ class Postgres(Database):
 
     def columns_of(self, table: Sequence[str]) -> Mapping[str, StoredColumn] | None:
         found = self.rows(
-            "SELECT attname::text, format_type(atttypid, -1), atttypmod FROM pg_attribute "
+            "SELECT attname::text, format_type(atttypid, -1), atttypmod, format_type(atttypid, atttypmod), "
+            "typcategory::text, typtype = 'd' FROM pg_attribute JOIN pg_type ON pg_type.oid = atttypid "
             "WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
             in_sql(table),
         )
         if not found:
             return None
         kinds, columns = self._kinds(f"SELECT * FROM {in_sql(table)}"), {}
-        for name, declared, typmod in found:
+        for name, declared, typmod, whole, category, is_domain in found:
             kind = kinds[name].with_typmod(typmod)
             dtype = None if kind.read_as == "numeric" and not kind.digits else kind.dtype
-            columns[name] = _Column(declared, dtype, dtype is not None and kind.is_sent_as_it_is)
+            is_plain, changes = dtype is not None and kind.is_sent_as_it_is, None
+            if category in "SZ" and (is_domain or kind.name not in types.TEXTS):  # these cut text short
+                changes = f"rtrim(\0::{declared}::text) <> rtrim(\0)"
+            elif (category in "DT" or kind.name.startswith(("time", "interval"))) and (is_domain or typmod >= 0):
+                changes = f"\0::{whole} <> \0"
+            columns[name] = _Column(declared, dtype, is_plain and not changes, changes)
         return columns
 
     def declared(self, name: str, dtype: pl.DataType) -> str:
@@ -147,13 +155,16 @@ class Postgres(Database):
         """To the type without its length, since a cast would cut text short where an assignment refuses it."""
         return f"{value}::{column.declared}"
 
-    def check_replaceable(self, table: Sequence[str]) -> None:
-        for (other,) in self.rows(
+    def changes(self, value: str, dtype: pl.DataType, column: StoredColumn) -> str | None:
+        return column.changes.replace("\0", value) if isinstance(column, _Column) and column.changes else None
+
+    def dependants(self, table: Sequence[str]) -> list[str]:
+        found = self.rows(
             "SELECT conrelid::regclass::text FROM pg_constraint "
             "WHERE confrelid = to_regclass($1) AND conrelid <> confrelid AND confdeltype IN ('c', 'n', 'd')",
             in_sql(table),
-        ):
-            raise CascadeError(f"replacing its rows would change those of {other}, by a foreign key; use mode='merge'")
+        )
+        return [name for (name,) in found]
 
     def prepare_join(self, temporary: str, keys: Sequence[str]) -> None:
         self.run(f"ANALYZE {temporary}")
@@ -171,6 +182,8 @@ def _whole_name(name: str) -> str:
 @dataclass(frozen=True)
 class _Column(StoredColumn):
     is_sent_as_it_is: bool
+    changes: str | None
+    """With a NUL in place of the value."""
 
 
 @dataclass(frozen=True)
@@ -188,7 +201,7 @@ class _Range:
 
     @property
     def name(self) -> str:
-        return self.uri.shown.partition("?")[0]
+        return self.uri.name
 
     @property
     def identity(self) -> str:

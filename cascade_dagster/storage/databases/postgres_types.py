@@ -107,11 +107,10 @@ class Kind:
             return {f"extract(month from {column}) <> 0 OR extract(year from {column}) <> 0": "an interval of months"}
         if self.name == "time":
             return {f"{column} = '24:00'": "the time 24:00"}
-        return (
-            {f"NOT isfinite({column})": "infinity"}
-            if self.name.startswith(("date", "timestamp")) and self.name in _PLAIN
-            else {}
-        )
+        if self.name not in ("date", "timestamp", "timestamptz"):
+            return {}
+        too_late = {f"{column} >= '294247-01-01'": "a time after the year 294246"} if self.name != "date" else {}
+        return {f"NOT isfinite({column})": "infinity", **too_late}
 
     def scale(self, column: str) -> str:
         """An aggregate for the most decimal places of a `numeric`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -22,6 +23,7 @@ from cascade_dagster.storage.datasets import open_versions
 from cascade_dagster.storage.file_sinks import Staging
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.manifests import Manifest, encode_schema
+from cascade_dagster.storage.partition_values import inside
 from cascade_dagster.storage.staging import FileWriter
 
 MODES = ("replace", "keep", "append", "merge")
@@ -48,7 +50,7 @@ class DatabaseSink(Sink):
         return path
 
     def place(self, path: str) -> str:
-        return f"{path} in {self.uri.shown.partition('?')[0]}"
+        return f"{path} in {self.uri.name}"
 
     def exists(self, path: str, partition: PartitionKey | None = None) -> bool:
         with suppress(FileNotFoundError), self.uri.connect() as database:
@@ -119,8 +121,8 @@ class _Commit(Staging):
             and (self._partition is None or writing.count_in(self._partition, self._sink.partition_by))
         ):
             raise CascadeError(f"{name} is already written, and mode='keep' leaves it; remove it to write anew")
-        if mode == "replace":
-            writing.database.check_replaceable(writing.table)
+        for other in writing.database.dependants(writing.table) if mode == "replace" else ():
+            raise CascadeError(f"replacing its rows would change those of {other}, by a foreign key; use mode='merge'")
 
     @property
     def _columns(self) -> Schema:
@@ -134,7 +136,7 @@ class _Commit(Staging):
     def _frames(self, *, adds_key: bool) -> Batches:
         column, partition = self._sink.partition_by, self._partition
         for rows in open_versions([self.stage(self._staged)]).batches(list(self.schema), _BATCH_BYTES):
-            if partition and column and not partitions.holds(partition, rows[column]):
+            if partition and column and not inside(partition, rows[column]).all():
                 raise CascadeError(
                     f"a new row has a {column!r} outside the partition {partition.key}, so nothing is written"
                 )
@@ -152,7 +154,10 @@ class _Commit(Staging):
             own: Schema = {partitions.COLUMN: pl.String()} if adds_key else {}
             writing.make_columns(self._columns | own)
             frames, schema = self._frames(adds_key=adds_key), self.schema | own
-            if sink.merging:
+            is_read = any(re.search(rf"\b{re.escape(writing.table[-1])}\b", each, re.IGNORECASE) for each in to.queries)
+            if sink.mode != "append" and is_read and to.writer.attempt and writing.repeats(frames, schema, rows, to):
+                pass
+            elif sink.merging:
                 writing.merge(frames, schema, sink.merging.on)
             elif sink.mode == "append":
                 writing.append(frames, schema, rows, to, sink.partition_by, is_new=not stored)

@@ -21,7 +21,7 @@ class Query(Source):
 
     @property
     def label(self) -> str:
-        return self.uri.shown.partition("?")[0]
+        return self.uri.name
 
     def snapshot(self, reader: Reader) -> Snapshot:
         workspace, uri = reader.workspace, self.uri.resolved()

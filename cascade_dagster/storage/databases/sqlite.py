@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
@@ -52,6 +52,11 @@ def _dtype(declared: str) -> pl.DataType | None:
     return _NAMED.get(declared if declared in _NAMED else next(names, ""))
 
 
+def _makes_numbers(declared: str) -> bool:
+    """Whether the column stores text that looks like a number as one."""
+    return bool(declared) and not re.search("CHAR|CLOB|TEXT|BLOB", declared.upper())
+
+
 def _carrier(dtype: pl.DataType) -> type[pl.DataType]:
     return type(dtype) if type(dtype) in _SAMPLES else pl.String
 
@@ -96,10 +101,18 @@ class Sqlite(Database):
     def _types_by_values(self, view: str, names: Sequence[str], declared: Mapping[str, Any]) -> Schema:
         if not names:
             return {}
-        kinds = ", ".join(f"coalesce(group_concat(DISTINCT typeof({quoted(name)})), '')" for name in names)
+        types = (
+            f"typeof({n}) || iif(typeof({n}) = 'integer' AND {n} NOT BETWEEN -{2**53} AND {2**53}, ' long', '')"
+            for n in map(quoted, names)
+        )
+        kinds = ", ".join(f"coalesce(group_concat(DISTINCT {each}), '')" for each in types)
         found = {}
         for name, own in zip(names, self.rows(f"SELECT {kinds} FROM {view}")[0], strict=True):
             widest = next((each for each in ("blob", "text", "real", "integer") if each in own), "")
+            if widest == "real" and "long" in own:
+                raise CascadeError(
+                    f"column {name!r} has floats, and integers too long for a float; cast it in the query"
+                )
             found[name] = _NAMED.get(widest.upper()) or declared[name] or pl.String()
         return found
 
@@ -137,6 +150,52 @@ class Sqlite(Database):
             return values.cast(pl.Float64 if values.dtype.is_float() else _carrier(values.dtype))
 
         return pl.DataFrame(list(map(plain, frame))).to_arrow()
+
+    def takes_directly(self, column: StoredColumn) -> bool:
+        return not (_makes_numbers(column.declared) and column.dtype in (None, pl.String))
+
+    def changes(self, value: str, dtype: pl.DataType, column: StoredColumn) -> str | None:
+        if self.takes_directly(column) or not (dtype == pl.String or dtype.is_decimal()):
+            return None
+        if dtype.is_decimal():
+            return f"length(trim(replace(replace({value}, '.', ''), '-', ''), '0')) > {_EXACT_DIGITS}"
+        number = f"CAST({value} AS NUMERIC)"
+        return f"{number} = {value} AND (CAST({number} AS TEXT) <> {value} OR {value} GLOB '*.0')"
+
+    def comparing(self, table: str, name: str, column: StoredColumn) -> Callable[[str], str]:
+        """Times are text, which programs spell with a T or a space, and with more or fewer digits."""
+        if column.dtype not in (pl.Date, pl.Datetime, pl.Time):
+            return str
+        whole = "0000-00-00 " * (column.dtype != pl.Time) + "00:00:00.000000000"
+
+        def padded(value: str) -> str:
+            bare = f"replace(replace(replace({value}, 'T', ' '), 'Z', ''), '+00:00', '')"
+            return f"({bare} || substr('{whole}', length({bare}) + 1))"
+
+        if self.rows(
+            f"SELECT 1 FROM {table} WHERE {padded(quoted(name))} NOT GLOB ? LIMIT 1", whole.replace("0", "[0-9]")
+        ):
+            raise CascadeError(f"column {name!r} has times that are not in ISO 8601 and UTC, and cannot be compared")
+        return padded
+
+    def respell(self, temporary: str, table: str, name: str, column: StoredColumn) -> None:
+        if (padded := self.comparing(table, name, column)) is str:
+            return
+        key = quoted(name)
+        spellings = f"SELECT {padded(key)} AS meant, min({key}) AS least, max({key}) AS most FROM {table} GROUP BY 1"
+        matched = f"({spellings}) s WHERE meant = {padded(f'n.{key}')}"
+        if self.rows(f"SELECT 1 FROM {temporary} n, {matched} AND least <> most LIMIT 1"):
+            raise CascadeError(f"column {name!r} has one time in two spellings, and so cannot be a key")
+        self.run(f"UPDATE {temporary} AS n SET {key} = least FROM {matched}")
+
+    def dependants(self, table: Sequence[str]) -> list[str]:
+        found = self.rows(
+            "SELECT m.name FROM sqlite_master m, pragma_foreign_key_list(m.name) k WHERE m.type = 'table' AND "
+            'k."table" = ?1 COLLATE NOCASE AND m.name <> ?1 COLLATE NOCASE '
+            "AND on_delete NOT IN ('NO ACTION', 'RESTRICT')",
+            table[0],
+        )
+        return [name for (name,) in found]
 
     def lock(self, table: Sequence[str], *, keeps_writers_out: bool) -> None:
         """A transaction that began by reading would fail, and not wait, if another were writing."""

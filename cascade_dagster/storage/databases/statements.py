@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -51,12 +51,14 @@ class Writing:
         if (column := partitions.column_of(column, stored)) is None:
             raise partitions.unknown_rows(self.table[-1])
         own = stored[column]
+        comparable = self.database.comparing(self._name, column, own)
 
         def bind(value: pl.Series) -> str:
             values.append(pl.Series(self.database.encoded(value.to_frame())[0]).cast(pl.String).item())
-            return self.database.converted(placeholder(len(values) - 1), own)
+            return comparable(self.database.converted(placeholder(len(values) - 1), own))
 
-        return " OR ".join(partitions.as_sql(each, column, own.dtype or pl.String(), bind) for each in keys), values
+        name, dtype = comparable(quoted(column)), own.dtype or pl.String()
+        return " OR ".join(partitions.as_sql(each, column, dtype, name, bind) for each in keys), values
 
     def count(self) -> int:
         return int(self.database.rows(f"SELECT count(*) FROM {self._name}")[0][0])
@@ -73,8 +75,12 @@ class Writing:
         """Gives the SQL for each column's new value, in the table `n`."""
         self.database.run(f"CREATE TEMP TABLE {_NEW} ({', '.join(self._declared(schema))})")
         self.database.ingest([_NEW], frames, schema, is_temporary=True)
-        stored = self._stored
-        return {name: self.database.converted(f"n.{quoted(name)}", stored[name]) for name in schema if name != DELETED}
+        stored, names = self._stored, [name for name in schema if name != DELETED]
+        for name in names:
+            changes = self.database.changes(quoted(name), schema[name], stored[name])
+            if changes and self.database.rows(f"SELECT 1 FROM {_NEW} WHERE {changes} LIMIT 1"):
+                raise CascadeError(f"column {name!r} is {stored[name].declared}, and would change a new value")
+        return {name: self.database.converted(f"n.{quoted(name)}", stored[name]) for name in names}
 
     def _insert_new(self, values: Mapping[str, str], chosen: str = "") -> None:
         rows = f"SELECT {', '.join(values.values())} FROM {_NEW} n {chosen}"
@@ -91,6 +97,12 @@ class Writing:
         """Rows are updated in place, so that their other columns and the references to them stay."""
         database, table, gone = self.database, self._name, f"n.{quoted(DELETED)}"
         values = self._in_temporary(frames, schema)
+        stored, converted = self._stored, ", ".join(values[key] for key in keys)
+        for key in keys:
+            database.respell(_NEW, table, key, stored[key])
+        may_meet = not all(database.takes_directly(stored[key]) for key in keys)
+        if may_meet and database.rows(f"SELECT 1 FROM {_NEW} n GROUP BY {converted} HAVING count(*) > 1 LIMIT 1"):
+            raise CascadeError(f"two new rows have keys {list(keys)} that the database takes for one")
         database.prepare_join(_NEW, keys)
         has_null = f"({' OR '.join(f'n.{quoted(key)} IS NULL' for key in keys)})"
         cases = {"=": f"NOT {has_null}"}
@@ -120,8 +132,30 @@ class Writing:
         return (*self.table[:-1], LEDGER)
 
     def _id(self, to: Destination) -> str:
-        write = (to.sink, to.partition_key) if to.partition_key else (to.writer.run, to.writer.step)
-        return hashlib.sha256(repr(write).encode()).hexdigest()[:32]
+        """Those of one partition start alike."""
+        write = (to.partition_key, to.sink) if to.partition_key else (to.writer.run, to.writer.step)
+        return "".join(hashlib.sha256(repr(part).encode()).hexdigest()[:16] for part in (write[0], write))
+
+    def _is_shared(self, to: Destination) -> bool:
+        """Whether another sink has appended to the partition."""
+        a, b = map(self.database.placeholder, range(2))
+        others = f"SELECT 1 FROM {in_sql(self._ledger)} WHERE table_name = {a} AND id <> {b}"
+        return bool(
+            self.database.rows(f"{others} AND substr(id, 1, 16) = substr({b}, 1, 16)", self.table[-1], self._id(to))
+        )
+
+    def repeats(self, frames: Batches, schema: Schema, rows: int, to: Destination) -> bool:
+        """For a flow that reads this table, whose retry has read what its earlier attempt wrote."""
+        to = replace(to, partition_key=None)
+        if self._noted(to) is None:
+            self.note(to, rows)
+            return False
+        if rows and not self._has_all(frames, schema):
+            raise CascadeError(
+                f"an earlier attempt of this run has changed {self.table[-1]}, which the flow also reads, so this "
+                "would change it twice; if that is meant, start a new run"
+            )
+        return True
 
     def _noted(self, to: Destination) -> int | None:
         """The rows of the write that this one repeats."""
@@ -159,25 +193,27 @@ class Writing:
         present = (
             0 if not earlier else self.count_in(to.partition, column) if to.partition and can_find else self.count()
         )
-        if can_find and present and present == earlier:
+        if can_find and present and present == earlier and not self._is_shared(to):
             self.delete(to.partition, column)
         elif present:
-            return self._check_same(frames, schema, rows, earlier)
+            # A flow that leaves out the rows that the table has finds none the second time.
+            if (rows == earlier and self._has_all(frames, schema)) or not (rows or to.partition):
+                return None
+            raise CascadeError(
+                f"this repeats an append of other rows to {self.table[-1]}, which cannot be told from the rest, so "
+                f"nothing is written; {'pass partition_by=' if to.partition else 'start a new run'}, or use "
+                "mode='merge'"
+            )
         self.insert(frames, schema)
         self.note(to, rows)
 
-    def _check_same(self, frames: Batches, schema: Schema, rows: int, earlier: int | None) -> None:
+    def _has_all(self, frames: Batches, schema: Schema) -> bool:
         values = self._in_temporary(frames, schema)
         new, old = (
             ", ".join(f"CAST({each} AS TEXT)" for each in own) for own in (values.values(), map(quoted, values))
         )
         absent = f"SELECT 1 FROM (SELECT {new} FROM {_NEW} n EXCEPT SELECT {old} FROM {self._name}) a LIMIT 1"
-        # A flow that leaves out the rows that the table has finds none the second time.
-        if rows and (rows != earlier or self.database.rows(absent)):
-            raise CascadeError(
-                f"this repeats an append of other rows to {self.table[-1]}, which cannot be told from the rest, so "
-                "nothing is written; start a new run, pass partition_by=, or use mode='merge'"
-            )
+        return not self.database.rows(absent)
 
 
 def _attempt(to: Destination) -> str:

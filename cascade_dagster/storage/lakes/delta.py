@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import deltalake
 import msgspec
@@ -161,7 +161,10 @@ class DeltaTable(base.Table):
             partition_by = stored
         for name in partition_by:
             if name not in schema or schema[name].is_nested() or schema[name].is_float() or schema[name] == pl.Binary:
-                raise CascadeError(f"the new rows need a plain column {name!r}, by which {self.name} is partitioned")
+                raise CascadeError(
+                    f"to partition {self.name}, the new rows need a column {name!r} of integers, text, dates or the "
+                    "like, not of floats, bytes or lists"
+                )
         if len({name.lower() for name in schema}) < len(schema) or len(partition_by) == len(schema):
             raise CascadeError("Delta needs columns whose names differ by more than case, and one beside partition_by")
         with _asking(self.name):
@@ -193,6 +196,14 @@ class DeltaTable(base.Table):
 
         def texts(values: Any) -> dict[str, str | None]:
             return dict(zip(names, map(_as_text, values), strict=True))
+
+        gone = {each.path for each in removed}
+        for uri in self._actions["path"].to_pylist() if gone else ():
+            # deltalake spells a path in its own way, and to remove one that is spelled otherwise does nothing.
+            if self._located(uri) in gone and uri != quote(self._located(uri).removeprefix(f"{self.name}/"), safe="/="):
+                raise CascadeError(
+                    f"cannot remove {uri} from {self.name}: deltalake cannot spell its path as the log does"
+                )
 
         def relative(path: str) -> str:
             return path.removeprefix(f"{self.name}/")

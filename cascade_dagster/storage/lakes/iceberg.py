@@ -22,7 +22,7 @@ from pyiceberg.typedef import Record
 from pyiceberg.types import NestedField
 
 from cascade_dagster.errors import CascadeError, explain
-from cascade_dagster.frames import MIB, Schema, empty
+from cascade_dagster.frames import MIB, Schema, empty, map_leaves
 from cascade_dagster.storage import files
 from cascade_dagster.storage.formats.parquet import Parquet
 from cascade_dagster.storage.lakes import base
@@ -68,7 +68,9 @@ class IcebergTable(base.Table):
             if version and self._snapshot is None:
                 raise CascadeError(f"{name} no longer has the snapshot {version}")
             self.version = self._snapshot.snapshot_id if self._snapshot else _EMPTY
-            self.arrow_schema, own = in_arrow.schema_to_pyarrow(table.schema()), table.schema().fields
+            past: Any = None if self._snapshot == table.current_snapshot() else self._snapshot
+            self._schema: Any = table.schemas().get(past and past.schema_id) or table.schema()
+            self.arrow_schema, own = in_arrow.schema_to_pyarrow(self._schema), self._schema.fields
             self.fields = tuple(_field(each, table.name_mapping() or ()) for each in own)
             self.refused = {
                 each.name: f"column {each.name!r} of {name} has an initial default, which is not supported"
@@ -156,8 +158,7 @@ class IcebergTable(base.Table):
         return _record(self._table.metadata, file) if self.version is not None else file.partition
 
     def bounds(self, column: str) -> tuple[pl.Series, pl.Series] | None:
-        schema: Any = self._table.schema()
-        dtype, own = self.schema[column], next(each for each in schema.fields if each.name == column)
+        dtype, own = self.schema[column], next(each for each in self._schema.fields if each.name == column)
         if not (dtype.is_integer() or dtype.is_decimal() or dtype in (pl.String, pl.Date, pl.Datetime)):
             return None
 
@@ -196,6 +197,7 @@ class IcebergTable(base.Table):
         return transaction
 
     def layout(self, schema: Schema, partition_by: Sequence[str], mode: str) -> Layout:
+        schema = base.types_of(_as_stored(schema))
         if self.version is not None:
             if self._table.metadata.format_version > 2:
                 raise CascadeError(f"cannot write to {self.name}, which has Iceberg's format version 3")
@@ -208,7 +210,7 @@ class IcebergTable(base.Table):
                     f"Iceberg cannot widen column {name!r} of {self.name} from {dtype} to {schema[name]}"
                 )
         with self._asking():
-            metadata = self._transaction(empty(schema).to_arrow().schema, partition_by).table_metadata
+            metadata = self._transaction(_as_stored(schema), partition_by).table_metadata
             own, by = metadata.schema(), list[base.PartitionField]()
             for each in metadata.spec().fields:
                 column, kind = own.find_column_name(each.source_id), own.find_type(each.source_id)
@@ -229,7 +231,7 @@ class IcebergTable(base.Table):
     ) -> None:
         gone, summary = {each.path for each in removed}, {base.NOTE: msgspec.json.encode(note).decode()}
         with self._asking():
-            plain = empty(base.types_of(layout.schema)).to_arrow().schema
+            plain = _as_stored(base.types_of(layout.schema))
             transaction = self._transaction(plain, [each.name for each in layout.partition_by], layout.location)
             metadata = transaction.table_metadata
             if not in_arrow.schema_to_pyarrow(metadata.schema()).equals(layout.schema, check_metadata=True):
@@ -244,6 +246,14 @@ class IcebergTable(base.Table):
                 for each in added:
                     snapshot.append_data_file(_data_file(metadata, layout, each))
             transaction.commit_transaction()
+
+
+def _as_stored(schema: Schema) -> pa.Schema:
+    wider = {
+        name: map_leaves(own, lambda t: pl.Int32() if t in (pl.Int8, pl.Int16) else t) for name, own in schema.items()
+    }
+    fields = empty(wider).to_arrow().schema
+    return pa.schema(each.with_type(pa.time64("us")) if pa.types.is_time(each.type) else each for each in fields)
 
 
 def _is_replaced(stored: pl.DataType, new: pl.DataType) -> bool:

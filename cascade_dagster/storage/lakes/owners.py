@@ -6,13 +6,18 @@ import hashlib
 import re
 import uuid
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.storage.base import PartitionKey
 from cascade_dagster.storage.lakes.base import DataFile, Table
 from cascade_dagster.storage.manifests import Writer
+from cascade_dagster.storage.partition_values import inside
 
 _NAME = re.compile(r"cascade-(\w{16})-(\w{16})-(\w{8})-(\w{12})-\w{12}\.parquet")
 NOBODY = "0" * 16
@@ -58,24 +63,38 @@ def tagged(table: Table, key: str) -> list[DataFile]:
     return [file for file in table.files if (names := Names.of(file.path)) and names.partition == own]
 
 
-def files_of_partitions(table: Table, keys: Collection[str], columns: Sequence[str] | None = None) -> list[DataFile]:
+def in_partitions(partitions: Collection[PartitionKey], values: pl.Series) -> pl.Series:
+    """All false for a column that cannot tell."""
+    found = pl.repeat(False, len(values), eager=True)
+    with suppress(CascadeError, *LIBRARY_ERRORS):
+        return reduce(or_, (inside(each, values) for each in partitions), found)
+    return found
+
+
+def files_of_partitions(
+    table: Table, partitions: Collection[PartitionKey], columns: Sequence[str] | None = None
+) -> list[DataFile]:
     """Other programs' files have no tags. They are told apart by a partition column that holds the partition key.
 
     That is one of the given columns, or else any in which a file has one of the keys.
     """
-    tags, found = {tag(key) for key in keys}, []
-    named = {name for file in table.files for name in file.constants if table.schema[name] != pl.Binary}
-    texts = {name: table.constants(table.files, name).cast(pl.String).to_list() for name in named}
+    tags, found = {tag(each.key) for each in partitions}, []
+    named = {name for file in table.files for name in file.constants}
+    are_inside = {name: in_partitions(partitions, table.constants(table.files, name)).to_list() for name in named}
     if columns is None:
-        columns = [name for name, values in texts.items() if not set(keys).isdisjoint(values)]
+        columns = [name for name, own in are_inside.items() if any(own)]
     for place, file in enumerate(table.files):
         if (names := Names.of(file.path)) and names.partition != NOBODY:
             found += [file] * (names.partition in tags)
         elif len(columns) == 1 and columns[0] in file.constants:
-            found += [file] * (texts[columns[0]][place] in keys)
+            found += [file] * are_inside[columns[0]][place]
         else:
-            raise CascadeError(
-                f"{table.name} holds rows that belong to no known partition, such as those of {file.path}; partition "
-                "it by a column that holds the partition key, or use mode='replace_partitions' or mode='merge'"
-            )
+            raise of_no_partition(table, file)
     return found
+
+
+def of_no_partition(table: Table, file: DataFile) -> CascadeError:
+    return CascadeError(
+        f"{table.name} holds rows that belong to no known partition, such as those of {file.path}; partition it by a "
+        "column that holds the partition key, or use mode='merge'"
+    )

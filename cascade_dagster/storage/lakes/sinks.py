@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import time
@@ -60,10 +61,10 @@ class LakeSink(Sink):
         table = self.lake.open(path)
         if partition is None or self.merging or table.version is None:
             return table.version is not None
-        return bool(owners.files_of_partitions(table, [partition.key]))
+        return bool(owners.files_of_partitions(table, [partition]))
 
     def source(self, path: str, partitions: Sequence[PartitionKey] | None, version: int | None = None) -> Source:
-        keys = None if self.merging or partitions is None else tuple(each.key for each in partitions)
+        keys = None if self.merging or partitions is None else tuple(partitions)
         return LakeSource((path.replace("{", "{{").replace("}", "}}"),), self.lake, version, keys)
 
     def check(self, schema: Schema) -> None:
@@ -82,6 +83,7 @@ class _Commit(Transaction):
     def __init__(self, sink: LakeSink, schema: Schema, to: Destination) -> None:
         self._sink, self._to, self._found = sink, to, sink.lake.open(to.path)
         self._key = None if sink.merging else to.partition_key
+        self._partitions = [] if self._key is None else [to.partition or PartitionKey(self._key)]
         self._replaces_all = sink.mode in ("replace", "keep") and self._key is None
         self.keeps_files = sink.mode == "replace"
         wanted = self._columns(sink.merging.columns(schema, self._found.schema) if sink.merging else schema)
@@ -196,7 +198,7 @@ class _Commit(Transaction):
         return self._version(table if version == table.version else self._sink.lake.open(self._to.path, version))
 
     def _version(self, table: Table) -> TableVersion:
-        self._may_have_landed, keys = True, None if self._key is None else [PartitionKey(self._key)]
+        self._may_have_landed, keys = True, self._partitions or None
         own = table.files if self._key is None else owners.tagged(table, self._key)
         is_whole = self._sink.mode in ("replace", "keep")
         counts = [each.live_rows for each in own]
@@ -223,7 +225,7 @@ class _Commit(Transaction):
         if self._sink.mode != "keep" or table.version is None:
             return
         note = next((each.note for each in table.commits()), None)
-        is_written = self._key is None or owners.files_of_partitions(table, [self._key])
+        is_written = self._key is None or owners.files_of_partitions(table, self._partitions)
         if is_written and not (
             note and (self._to.writer.repeats(note.writer) or note.id == self._writer.names.transaction)
         ):
@@ -253,27 +255,34 @@ class _Commit(Transaction):
                 return self._repeated(table)
             case "replace_partitions":
                 return self._in_new_partitions(table)
-        return table.files if self._key is None else owners.files_of_partitions(table, [self._key], self._key_columns())
+        return (
+            table.files
+            if self._key is None
+            else owners.files_of_partitions(table, self._partitions, self._key_columns())
+        )
 
     def _key_columns(self) -> list[str] | None:
         """The partition columns in which every new row has the partition key."""
-        fields = enumerate(self._writer.layout.partition_by)
-        return (
-            [
-                each.column
-                for place, each in fields
-                if not each.transform and all(str(file.partition[place]) == self._key for file in self._written)
-            ]
-            if self._written
-            else None
+        if not self._written:
+            return None
+        values = (
+            pl.Series(each.column, [file.partition[place] for file in self._written], self.schema[each.column])
+            for place, each in enumerate(self._writer.layout.partition_by)
+            if not each.transform
         )
+        return [each.name for each in values if owners.in_partitions(self._partitions, each).all()]
 
     def _in_new_partitions(self, table: Table) -> list[DataFile]:
         if any(file.partition is None for file in table.files):
             raise CascadeError(f"{table.name} has files of an earlier partitioning, whose rows cannot be told apart")
-        new, own = set(map(table.partition_of, self._written)), (NOBODY, self._writer.names.partition)
-        inside = (file for file in table.files if file.partition in new)
-        return [f for f in inside if self._key is None or getattr(Names.of(f.path), "partition", NOBODY) in own]
+        new = {_comparable(table.partition_of(each)) for each in self._written}
+        inside = [file for file in table.files if _comparable(file.partition) in new]
+        if self._key is None:
+            return inside
+        tags = {file.path: getattr(Names.of(file.path), "partition", NOBODY) for file in inside}
+        if (untagged := [file for file in inside if tags[file.path] == NOBODY]) and not self._key_columns():
+            raise owners.of_no_partition(table, untagged[0])
+        return [file for file in inside if tags[file.path] in (NOBODY, self._writer.names.partition)]
 
     def _repeated(self, table: Table) -> list[DataFile]:
         """An append replaces what an earlier attempt appended, or under a partition key, an earlier run."""
@@ -308,3 +317,7 @@ class _Commit(Transaction):
 
 def _state(table: Table) -> set[tuple[str, bytes]]:
     return {(file.path, file.deleted) for file in table.files}
+
+
+def _comparable(partition: Any) -> tuple[Any, ...]:
+    return tuple("NaN" if isinstance(each, float) and math.isnan(each) else each for each in partition)

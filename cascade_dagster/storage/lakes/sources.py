@@ -10,7 +10,7 @@ from functools import cache, cached_property
 import polars as pl
 
 from cascade_dagster.storage import files
-from cascade_dagster.storage.base import MayMatch, Reader, Snapshot, Source
+from cascade_dagster.storage.base import MayMatch, PartitionKey, Reader, Snapshot, Source
 from cascade_dagster.storage.datasets import Dataset, FileSplit, Member, naming_errors
 from cascade_dagster.storage.files import Entry
 from cascade_dagster.storage.formats.base import Bounds
@@ -20,16 +20,17 @@ from cascade_dagster.storage.lakes.base import DataFile, Lake, Table
 from cascade_dagster.storage.lakes.data_files import TableFiles
 from cascade_dagster.storage.listing import Tree
 from cascade_dagster.storage.manifests import Writer
+from cascade_dagster.storage.retention import overtaken
 
 
 @dataclass(frozen=True)
 class LakeSource(Source):
-    """With `partition_keys`, only the rows that were written under those."""
+    """With `partitions`, only the rows that were written under those."""
 
     paths: tuple[str, ...]
     lake: Lake
     version: int | None = None
-    partition_keys: tuple[str, ...] | None = None
+    partitions: tuple[PartitionKey, ...] | None = None
 
     def located(self, path: str) -> str:
         return self.lake.located(path)
@@ -49,9 +50,11 @@ class LakeSource(Source):
             table = self._before_earlier_attempts(table, reader.writer)
         if table is None or table.version is None or version is None:
             raise MissingError(f"there is no {self.lake.kind.title()} table {name}")
-        chosen, keys = table.files, self.partition_keys
+        chosen, keys = table.files, self.partitions
         if keys is not None:  # the version of a write has that write's files as it named them
-            chosen = owners.files_of_partitions(table, keys) if self.version is None else owners.tagged(table, keys[0])
+            chosen = (
+                owners.files_of_partitions(table, keys) if self.version is None else owners.tagged(table, keys[0].key)
+            )
         repeated = {
             each.path for each in owners.appended_earlier(table, owners.tag_of_run(reader.writer), reader.writer)
         }
@@ -62,11 +65,16 @@ class LakeSource(Source):
 
     def _before_earlier_attempts(self, table: Table, writer: Writer) -> Table | None:
         """A retry reads what its first attempt read. What that appended is left out by its files' names."""
-        version = table.version
+        version, is_overtaken = table.version, False
         for previous, note in table.commits():
-            if not (note and writer.must_not_see(note.writer)) or note.tag == owners.tag_of_run(writer):
+            if note and note.writer.attempt == writer.attempt:
                 break
-            version = previous
+            if not (note and writer.must_not_see(note.writer)):
+                is_overtaken = True
+            elif note.mode != "append" or note.tag != owners.tag_of_run(writer):
+                if is_overtaken:
+                    raise overtaken(table.name)
+                version = previous
         return table if version == table.version else None if version is None else self.lake.open(table.name, version)
 
 
