@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
 
 import polars as pl
 
+from cascade_dagster.driver.requests import Request, TablePart, sources_of
 from cascade_dagster.driver.settings import Settings
-from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError, Origin
 from cascade_dagster.frames import Schema, check_schema, concat, empty, has_objects, require_columns
 from cascade_dagster.hidden import shown
@@ -27,67 +25,12 @@ from cascade_dagster.logical.rules import Rewrite, optimize
 from cascade_dagster.operators.meters import KEY_SET
 from cascade_dagster.operators.rowwise import not_canonical
 from cascade_dagster.operators.traps import trap_schemas
-from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sinks import check
-from cascade_dagster.storage.base import Destination, PartitionKey, Sink, Snapshot, Source
+from cascade_dagster.storage.base import Snapshot, Source
 from cascade_dagster.storage.datasets import open_versions
 from cascade_dagster.storage.manifests import Version
 from cascade_dagster.tables import as_frame
 from cascade_dagster.widening import in_schema, unite, where_absent
-
-
-class TablePart(NamedTuple):
-    sink: Sink
-    path: str
-    partition: PartitionKey | None
-
-
-def sources_of(parts: Iterable[TablePart]) -> list[Source]:
-    """One for each table."""
-    tables: dict[tuple[Sink, str], list[PartitionKey]] = {}
-    for sink, path, partition in parts:
-        tables.setdefault((sink, path), []).extend(filter(None, [partition]))
-    return [sink.source(path, partitions or None) for (sink, path), partitions in tables.items()]
-
-
-AssetPart = Version | TablePart | pl.DataFrame | Output
-"""One partition of an asset: in files, in a table, loaded by its IO manager, or made by this very op."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """One op to run, and where its inputs and outputs are.
-
-    `selected` are the outputs and `selected_traps` the traps that are wanted. `stored` gives an output that an op
-    wrote earlier (when only explaining, a source that stands for it). `assets` gives an asset's partitions. The op's
-    transactions end when `transactions` is closed.
-    """
-
-    flow: Flow
-    op: Op
-    selected: Collection[str]
-    selected_traps: Collection[str]
-    snapshots: Snapshots
-    destination: Callable[[Output], Destination]
-    trap_destination: Callable[[str], Destination]
-    transactions: ExitStack
-    stored: Callable[[Output], Version | n.Node]
-    assets: Callable[[n.AssetSource], Sequence[AssetPart]]
-    sources: Mapping[str, Any] = field(default_factory=dict)
-    hashes_rows: bool = False
-    resume: bool = False
-    refresh: bool = False
-    is_look: bool = False
-    """Whether it only looks at the rows, and so needs no trap written."""
-    stops_early: bool = False
-
-    @property
-    def params(self) -> Mapping[str, Any]:
-        return self.snapshots.params
-
-    @property
-    def partition_key(self) -> str | None:
-        return self.params.get("partition_key")
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from cascade_dagster.driver.binding import Request
 from cascade_dagster.driver.destinations import Destinations, check_distinct
-from cascade_dagster.driver.execution import OpRun, Staged, explain_op, run_op, tidy
+from cascade_dagster.driver.execution import explain_op, run_op
 from cascade_dagster.driver.given import Given
+from cascade_dagster.driver.op_runs import OpRun, Staged, tidy
+from cascade_dagster.driver.requests import Request
 from cascade_dagster.driver.settings import (
     Settings,
     default_memory,

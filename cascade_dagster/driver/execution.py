@@ -6,20 +6,22 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import polars as pl
 
 from cascade_dagster.driver import probe, statistics
-from cascade_dagster.driver.binding import BoundOp, Request, bind
+from cascade_dagster.driver.binding import BoundOp, bind
 from cascade_dagster.driver.keeping import Keeping
 from cascade_dagster.driver.loop import Finished, Loop, only_samples_sources
 from cascade_dagster.driver.merging import Merger
+from cascade_dagster.driver.op_runs import OpRun, Staged, only_logged
 from cascade_dagster.driver.recipes import Recipes
+from cascade_dagster.driver.requests import Request
 from cascade_dagster.driver.results import StageStore
 from cascade_dagster.driver.reuse import MustRunError, Reuse
 from cascade_dagster.driver.scheduler import Scheduler
@@ -47,78 +49,11 @@ from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.runners.local import InlineRunner
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.storage import files, leases
-from cascade_dagster.storage.base import Destination, Merging, Sink, Stored, Transaction, Workspace
+from cascade_dagster.storage.base import Destination, Merging, Sink, Transaction, Workspace
 from cascade_dagster.storage.databases.sources import Query
 from cascade_dagster.storage.file_sinks import FileSink
-from cascade_dagster.storage.manifests import Version
 
 _CLEARING_SECONDS = 10  # what is left on a machine that takes longer, its next run clears
-
-
-@dataclass(frozen=True)
-class Staged:
-    """An output whose rows are written, and not yet visible."""
-
-    origin: Origin
-    transaction: Transaction
-    rows: Version | None
-    partition_key: str | None
-
-    @property
-    def files(self) -> Version:
-        """Of a sink of files."""
-        assert self.rows is not None
-        return self.rows
-
-    def check(self) -> None:
-        with self.origin.blame():
-            self.transaction.check()
-
-    def commit(self) -> Stored:
-        """The new version; under a partition key, that key's rows."""
-        with self.origin.blame():
-            return self._own(self.transaction.commit())
-
-    def outcome(self) -> Stored | None:
-        """After an interrupted commit."""
-        version = self.transaction.outcome()
-        return version and self._own(version)
-
-    def _own(self, version: Stored) -> Stored:
-        key = self.partition_key
-        return version.for_keys([key]) if key is not None and isinstance(version, Version) else version
-
-
-@dataclass(frozen=True)
-class OpRun:
-    """`keep` saves what the next run can reuse, given the lasting names of the files that the run has committed."""
-
-    bound: BoundOp
-    plan: OpPlan
-    outputs: dict[str, Staged] = field(default_factory=dict)
-    traps: dict[str, Staged] = field(default_factory=dict)
-    trap_errors: Mapping[str, Counter[tuple[str, str]]] = field(default_factory=dict)
-    keep: Callable[[Mapping[str, str]], None] = lambda renamed: None
-
-    @property
-    def metrics(self) -> Metrics:
-        return self.plan.metrics
-
-    @property
-    def staged(self) -> list[Staged]:
-        return [*self.traps.values(), *self.outputs.values()]
-
-
-def tidy(runs: Collection[OpRun], retention_seconds: float, log: logging.Logger) -> None:
-    """Once all their outputs are committed. A failure here does not fail the run."""
-    staged = [each for run in runs for each in run.staged]
-    renamed = {old: new for each in staged for old, new in each.transaction.renamed.items()}
-    for run in runs:
-        with only_logged(log, "results could not be kept for the next run"):
-            run.keep(renamed)
-    for each in staged:
-        with only_logged(log, f"old versions of {each.origin.label} could not be removed"):
-            each.transaction.tidy(retention_seconds)
 
 
 def run_op(
@@ -481,12 +416,3 @@ class _Execution:
         self.stored[source] = blocks
         physical = self.loop.run(roots, {name: target}, self._statistics(roots))
         return self._staged(target, transaction, self._records(physical.writes[name]))
-
-
-@contextmanager
-def only_logged(log: logging.Logger, what: str) -> Iterator[None]:
-    """A failure to tidy up must not fail the run."""
-    try:
-        yield
-    except (OSError, CascadeError) as error:
-        log.warning(f"{what}: {error}")

@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from cascade_dagster.driver.binding import Request
 from cascade_dagster.driver.journal import TASK, Journal
 from cascade_dagster.driver.kept import Kept, Unit
 from cascade_dagster.driver.past_sizes import PastSizes
+from cascade_dagster.driver.requests import Request
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.shelf import WORTH, Shelf, are_whole, read_manifest, sweep, write_manifest
 from cascade_dagster.driver.store import Store

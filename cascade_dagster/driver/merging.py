@@ -61,8 +61,7 @@ class Merger:
         if number := int(twice.size.rows):
             raise CascadeError(
                 f"a merge takes one new row for each key, and {number:,} of the keys {list(self.keys)} have "
-                "duplicates; "
-                "choose among them first, with unique(on, sort_by=...)"
+                "duplicates; choose among them first, with unique(on, sort_by=...)"
             )
 
     def _scan(self, snapshot: Snapshot, columns: Keys) -> n.Node:

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from cascade_dagster.driver.binding import BoundOp, Request
+from cascade_dagster.driver.binding import BoundOp
+from cascade_dagster.driver.requests import Request
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.frames import MIB, Size
 from cascade_dagster.key_sets.published import Published

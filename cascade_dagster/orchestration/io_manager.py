@@ -8,9 +8,9 @@ from typing import Any, get_args, get_origin
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.driver.binding import TablePart, sources_of
 from cascade_dagster.driver.engine import Engine
 from cascade_dagster.driver.given import Given
+from cascade_dagster.driver.requests import TablePart, sources_of
 from cascade_dagster.driver.snapshots import read_source
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import has_objects, require_columns

@@ -10,8 +10,8 @@ from typing import Any
 
 import dagster as dg
 
-from cascade_dagster.driver.binding import TablePart
 from cascade_dagster.driver.engine import Engine
+from cascade_dagster.driver.requests import TablePart
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration.specs import PATH_TEMPLATE, TABLE, TABLES
 from cascade_dagster.pipes.params import fill, names_in, partition_params

@@ -9,7 +9,7 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.driver.execution import OpRun
+from cascade_dagster.driver.op_runs import OpRun
 from cascade_dagster.frames import MIB
 from cascade_dagster.logical.fingerprints import digest
 from cascade_dagster.logical.lineage import lineage_of

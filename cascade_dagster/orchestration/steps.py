@@ -13,10 +13,10 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from cascade_dagster.driver.binding import Request
 from cascade_dagster.driver.destinations import Destinations, check_distinct
 from cascade_dagster.driver.engine import Engine
-from cascade_dagster.driver.execution import OpRun, Staged, only_logged, tidy
+from cascade_dagster.driver.op_runs import OpRun, Staged, only_logged, tidy
+from cascade_dagster.driver.requests import Request
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical import nodes as n

@@ -8,9 +8,9 @@ from typing import Any
 
 import dagster as dg
 
-from cascade_dagster.driver.binding import AssetPart
 from cascade_dagster.driver.destinations import Destinations
 from cascade_dagster.driver.engine import Engine
+from cascade_dagster.driver.requests import AssetPart
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.logical import nodes as n

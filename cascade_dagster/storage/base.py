@@ -406,3 +406,8 @@ class Sink(ABC):
     @abstractmethod
     def begin(self, schema: Schema, destination: Destination, cleanup: ExitStack) -> Transaction:
         """Raises now, before any work, if the write would be refused. `cleanup` aborts what was not committed."""
+
+
+def content_of(rows: int, row_hashes: Sequence[int | None]) -> str:
+    """The same for the same rows, however they fell into files. Empty unless they were hashed."""
+    return "" if None in row_hashes else f"{rows} {sum(filter(None, row_hashes)) % 2**64}"

@@ -13,7 +13,16 @@ import polars as pl
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import MIB, Batches, Schema, require_columns
 from cascade_dagster.storage import leases
-from cascade_dagster.storage.base import DELETED, Destination, Merging, PartitionKey, Sink, Source, TableVersion
+from cascade_dagster.storage.base import (
+    DELETED,
+    Destination,
+    Merging,
+    PartitionKey,
+    Sink,
+    Source,
+    TableVersion,
+    content_of,
+)
 from cascade_dagster.storage.columns import as_in_sql, check_fit, check_no_objects
 from cascade_dagster.storage.databases import partitions
 from cascade_dagster.storage.databases.base import Database, StoredColumn, Uri, in_sql, listed
@@ -145,7 +154,7 @@ class _Commit(Staging):
     def commit(self) -> TableVersion:
         sink, to, partition = self._sink, self._to, self._partition
         rows, hashes = sum(each.file.rows for each in self._staged), [each.file.row_hash for each in self._staged]
-        content = "" if None in hashes else f"{rows} {sum(filter(None, hashes)) % 2**64}"
+        content = content_of(rows, hashes)
         with sink.uri.connect(writes=True, may_create=True) as database:
             writing = Writing(database, database.parts_of(to.path))
             database.lock(writing.table, keeps_writers_out=sink.mode != "append")

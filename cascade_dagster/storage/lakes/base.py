@@ -54,6 +54,11 @@ class DataFile:
         return self.rows and self.rows - int.from_bytes(self.deleted).bit_count()
 
 
+def as_path(uri: str) -> str:
+    """As the engine spells a location in a table's log."""
+    return "/" + uri.removeprefix("file:").lstrip("/") if uri.startswith("file:") else uri.replace("s3a://", "s3://", 1)
+
+
 def as_bits(positions: Any, earlier: bytes = b"") -> bytes:
     bits = np.zeros(max(8 * len(earlier), positions.max(initial=-1) + 1), np.uint8)
     bits[: 8 * len(earlier)] = np.unpackbits(np.frombuffer(earlier, np.uint8))

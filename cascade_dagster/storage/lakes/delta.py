@@ -94,10 +94,8 @@ class DeltaTable(base.Table):
             return pa.table(self._table.get_add_actions())
 
     def _located(self, uri: str) -> str:
-        path = unquote(uri)
-        if path.startswith("file:"):
-            return "/" + path.removeprefix("file:").lstrip("/")
-        return path.replace("s3a://", "s3://", 1) if "://" in path or path.startswith("/") else f"{self.name}/{path}"
+        path = base.as_path(unquote(uri))
+        return path if "://" in path or path.startswith("/") else f"{self.name}/{path}"
 
     @cached_property
     def files(self) -> Sequence[DataFile]:

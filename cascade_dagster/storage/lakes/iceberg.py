@@ -39,9 +39,7 @@ in_arrow.logger.addFilter(lambda record: "statistics missing" not in str(record.
 
 
 def _located(uri: str) -> str:
-    if uri.startswith("file:"):
-        return "/" + uri.removeprefix("file:").lstrip("/")
-    return files.absolute(uri.replace("s3a://", "s3://", 1))
+    return path if (path := base.as_path(uri)).startswith("/") else files.absolute(path)
 
 
 def _field(own: NestedField, mapped: Any) -> Field:

@@ -26,6 +26,7 @@ from cascade_dagster.storage.base import (
     Source,
     TableVersion,
     Transaction,
+    content_of,
 )
 from cascade_dagster.storage.columns import as_in_sql, check_fit, check_no_objects
 from cascade_dagster.storage.lakes import owners
@@ -151,7 +152,7 @@ class _Commit(Transaction):
     @property
     def _note(self) -> Note:
         rows, hashes = sum(each.rows for each in self._written), [each.row_hash for each in self._written]
-        content = "" if None in hashes else f"{rows} {sum(filter(None, hashes)) % 2**64}"
+        content = content_of(rows, hashes)
         return Note(
             self._to.writer, self._to.sink, self._mode, self._tag, rows, content, self._writer.names.transaction
         )
