@@ -189,6 +189,12 @@ def test_pivots_by_empty_text_and_nan(run):
         assert found.to_pylist() == [{"k": 1, names[0]: 10, names[1]: 20}]
 
 
+def test_a_pivot_that_is_joined_to_its_own_input_with_an_op_for_each_grouping(run):
+    rows = table(k=[1, 1, 2], c=["a", "b", "a"]).unique()
+    pipe = rows.group_by("k").pivot("c", cd.count()).join(rows.group_by("k").aggregate(n=cd.count()), on="k")
+    assert bag(run(pipe, flow={"ops": "groupings"})) == bag([(1, 1, 1, 2), (2, 1, 0, 1)])
+
+
 def test_a_pivot_calls_a_function_before_it_once(run):
     calls = []
     rows = table(k=[1, 1, 2], v=[1, 2, 3]).each(lambda v: calls.append(v) or v % 2, "v", {"c": int})

@@ -93,7 +93,7 @@ def cut_into_ops(outputs: Sequence[Output], by: str) -> list[Op]:
     cuts = {node for node in nodes if node.inputs} if by == "stages" else set(_stored(outputs))
     # A pivot reads its input once to find its values, and must not call a function twice.
     settled = frozenset(cuts)
-    for rows in (node.inputs[0] for node in nodes if isinstance(node, Pivot) and node.values is None):
+    for rows in (node.inputs[0] for node in nodes if _finds_values(node)):
         below = inputs_first([rows], stop=lambda node: node in settled or node.observes_rows)
         if (observed := [node for node in below if node.observes_rows and node not in cuts]) or by == "groupings":
             cuts |= {rows, *(node for node in observed if node.inputs)}
@@ -113,12 +113,18 @@ def cut_into_ops(outputs: Sequence[Output], by: str) -> list[Op]:
     ops = _cut(members, outputs, lambda child, _: child in cuts, together, places)
     if by == "groupings":
         bound = {node for own in together for node in own}
+        # A pivot whose input is in its own op finds its values from all the stages before it.
+        bound |= {each for op in ops for each in op.nodes if _finds_values(each) and each.inputs[0] in op.nodes}
         ops = [part for op in ops for part in (_by_groupings(op, places) if bound.isdisjoint(op.nodes) else [op])]
     names = Counter[str]()
     for place, op in enumerate(ops):
         names[name := _name(op, by)] += 1
         ops[place] = replace(op, name=name if names[name] == 1 else f"{name}__{names[name]}")
     return ops
+
+
+def _finds_values(node: Node) -> bool:
+    return isinstance(node, Pivot) and node.values is None
 
 
 def _stored(outputs: Sequence[Output]) -> dict[Node, Output]:
