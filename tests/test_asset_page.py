@@ -212,6 +212,7 @@ def test_an_op_for_each_grouping(materialize, shop, tmp_path):
     assert found["total"].sum() == count("select sum(v) n from orders join people using (k) where age > 60")
 
 
+@pytest.mark.slow
 def test_rows_that_were_handed_over_for_another_filter_do_not_serve(instance, tmp_path):
     (tmp_path / "edited.py").write_text(f"""
 import dagster as dg, polars as pl, cascade_dagster as cd

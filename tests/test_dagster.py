@@ -139,7 +139,7 @@ def test_re_execution_under_the_multiprocess_executor_resumes_and_appends_once(i
         with dg.execute_job(
             job, instance, reexecution_options=dg.ReexecutionOptions.from_failure(failed.run_id, instance)
         ) as again:
-            assert steps(again) == ["f.filter_out"]
+            assert steps(again) == ["f.out"]
     assert ((tmp_path / "calls").read_text(), sorted(pl.read_parquet(tmp_path / "out")["x"])) == ("..", [1, 2])
 
 

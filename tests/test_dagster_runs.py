@@ -128,6 +128,7 @@ def test_only_the_time_before_a_flows_first_partition_is_empty(materialize, inst
 
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("prefix", [None, "p"])
+@pytest.mark.slow
 def test_a_window_over_an_own_output_waits_for_today(materialize, tmp_path, optimize, prefix):
     window = dg.TimeWindowPartitionMapping(start_offset=-1)
     recent = cd.from_asset("events", partition_mapping=window, schema={"day": str}, missing="empty")

@@ -173,6 +173,7 @@ def test_loading_definitions_reads_no_data(tmp_path):
     assert not (tmp_path / "data").exists() and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_customers_history_has_each_days_rows(example, home, instance):
     definitions, days = example("definitions").defs, {}
     shop = example("assets.customers")
@@ -185,6 +186,7 @@ def test_the_customers_history_has_each_days_rows(example, home, instance):
     assert pl.read_csv(home / "out" / "customer_changes.csv").filter(valid_from="2025-01-03").height > 100
 
 
+@pytest.mark.slow
 def test_clickstream(example, home, instance):
     clicks = example("assets.clickstream")
     dg.materialize(

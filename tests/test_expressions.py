@@ -66,6 +66,7 @@ def test_a_seeded_sample_of_each_group(run):
 
 
 @pytest.mark.parametrize("join", [operator.or_, operator.and_, operator.add])
+@pytest.mark.slow
 def test_a_thousand_terms(run, tmp_path, join):
     pl.DataFrame({"v": [1, 2000]}).write_parquet(tmp_path / "in.parquet")
     terms = (v < cd.param("most", int, 2) + number for number in range(1000))

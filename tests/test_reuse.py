@@ -252,6 +252,7 @@ def test_mending_the_last_function_calls_only_that_one(engine, rows, calls):
 
 @pytest.mark.parametrize("kind", ["each", "buffer"])
 @pytest.mark.parametrize("resume", [True, False])
+@pytest.mark.slow
 def test_a_late_failure_loses_few_calls(engine, tmp_path, calls, kind, resume):
     source, flag = cd.read_parquet(Folder(tmp_path / "rows", files=1, rows=12_000).path), str(tmp_path / "flag")
 
@@ -270,6 +271,7 @@ def test_a_late_failure_loses_few_calls(engine, tmp_path, calls, kind, resume):
     assert calls.taken()["score"] < 3000 if resume else calls.taken() == {"score": 12_000}
 
 
+@pytest.mark.slow
 def test_dagster_goes_on_in_a_retry_and_shows_what_was_reused(materialize, rows, calls, tmp_path):
     flag = str(tmp_path / "flag")
 

@@ -120,6 +120,7 @@ def wide(rows, keys, width=400):
     return numbers.explode("n").select(k=keys(n), x=n * 7919 % rows, pad=n.cast(pl.String).str.zfill(width))
 
 
+@pytest.mark.slow
 def test_r15_one_key_larger_than_memory_on_each_side_of_a_buffer(run):
     def count(key, a, b, c):
         assert list(a.column("x")) == list(range(len(a)))

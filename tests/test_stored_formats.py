@@ -63,6 +63,7 @@ def test_the_format_2_sample_has_its_history_and_a_single_file(engine, run, tmp_
     assert engine().history(tmp_path / "lake/days/b")[0].rows == 1
 
 
+@pytest.mark.slow
 def test_format_1_on_s3(s3, tmp_path):
     upload_format_1(s3, "lake/orders")
     for path in ("lake/orders", "lake", "lake/*/*/*.parquet"):

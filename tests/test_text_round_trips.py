@@ -99,6 +99,7 @@ def test_a_random_table_reads_back_equal(run, tmp_path, writer, seed):
         assert pl.read_parquet(run(cd.read_ndjson(tmp_path / "in").select(*kept)).path("out")).equals(frame[kept])
 
 
+@pytest.mark.slow
 def test_mutated_files_give_rows_or_an_error():
     ran = subprocess.run(
         [sys.executable, Path(__file__).with_name("fuzz_text.py"), "0", "60"], capture_output=True, text=True
