@@ -238,6 +238,14 @@ def job(least, divisor):
     assert bag(pl.read_parquet(tmp_path / "storage/out").to_arrow()) == bag([(3,)])
 
 
+def test_a_subset_runs_only_the_groupings_that_it_needs(materialize):
+    rows = table(k=[1, 1], v=[2, 3]).unique(["k", "v"])
+    sinks = {name: rows.group_by(name).aggregate(n=cd.count()).sort("n") for name in "kv"}
+    result = materialize(cd.flow_assets(cd.Flow("f", sinks, ops="groupings")), selection=["v"])
+    assert [each.step_key for each in result.get_step_success_events()][:2] == ["f.unique_by_k_v", "f.aggregate_by_v"]
+    assert {name: page["dagster/row_count"] for name, page in pages(result).items()} == {"v": 2}
+
+
 def test_progress_names_the_slow_stage_and_the_time_left(engine, caplog, monkeypatch):
     monkeypatch.setattr("cascade_dagster.reporting.progress._LOG_EVERY_SECONDS", 0.5)
     slow = table(k=range(100)).filter(lambda k: time.sleep(0.025))

@@ -73,7 +73,9 @@ def test_social_is_materialized_from_the_ui_and_its_pages_explain_the_run(server
             assert "share one shuffle, on id" in entry(page, "planner").inner_text()
             assert "__cascade" not in page.inner_text("body")
             assert 300 < opened_image(page, "plan_drawing", "The plan") < 900
-            page.get_by_role("dialog").evaluate("dialog => dialog.style.marginLeft = '-720px'")  # beside the summary
+            page.get_by_role("dialog").evaluate(
+                "dialog => dialog.style.translate = '-440px 90px'"
+            )  # beside the summary
             page.add_style_tag(content="[class*=backdrop] { background: none !important }")
             folder = Path(os.environ.get("SCREENSHOTS", server.home))
             page.screenshot(path=folder / f"asset-page-{theme}.png", animations="disabled")

@@ -184,8 +184,7 @@ class _Partition:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """`memory` is for the machine, so ops that an executor starts side by side take turns. Ray has its own
-        queue."""
+        """`memory` is for the machine, so ops that start side by side take turns. Ray has its own queue."""
         settings = self.engine.settings
         lock = f"{node_folder()}/{digest(settings.storage)}.turn"
         waiting = partial(self.context.log.info, "waiting for its turn: another op has this machine's memory")

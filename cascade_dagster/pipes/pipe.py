@@ -56,8 +56,7 @@ class Pipe(Writable):
         return looks.as_html(self.node)
 
     def head(self, n: int = 10, *, engine: Any = None, params: Mapping[str, Any] | None = None) -> pl.DataFrame:
-        """Some rows, now: the first after a `sort`. It stops once it has them, so functions see few. Nothing is
-        stored."""
+        """Some rows, now: the first after a `sort`. It stops once it has them, and stores nothing."""
         with stage("head") as origin:
             check_count("n", n, 0)
             limited = _Limit(origin=origin, inputs=(self.node,), rows=n)
@@ -267,8 +266,7 @@ class Pipe(Writable):
             return Pipe(computed.after(ordered, origin))
 
     def group_by(self, *keys: Keyed, sort_by: SortBy = None, **named: Any) -> GroupBy:
-        """Group rows by equal keys, which may be expressions, each group ordered by `sort_by`. No keys make one
-        group."""
+        """Group rows by equal columns or expressions, each group ordered by `sort_by`. No keys make one group."""
         with stage("group_by") as origin:
             computed, given = Computed(), [*flatten(keys), *(as_expr(key).alias(name) for name, key in named.items())]
             columns, order = as_keys(computed.named(given)), as_order(computed.named(sort_by))
@@ -344,7 +342,7 @@ class Pipe(Writable):
 
         `direction` is "backward" (at or before it), "forward" or "nearest". `tolerance` is the greatest distance: a
         number, a `timedelta`, or text such as "5m". With `on`, that column is this pipe's; `left_on` and `right_on`
-        keep both. `how` is "left", "inner", "semi" or "anti".
+        keep both. Where the names of `by` differ, give a list for each side. `how` is "left", "inner", "semi" or "anti".
         """
         with stage("join_asof") as origin:
             check_choice("how", how, ("left", "inner", "semi", "anti"))

@@ -46,8 +46,7 @@ def declared(name: str, dtype: Any) -> str:
 
 @dataclass(frozen=True)
 class Kind:
-    """A column's type by its short name, or its elements'. A `numeric` may have no `digits`: a precision and a
-    scale."""
+    """A column's or its elements' type, by its short name. `digits` are a `numeric`'s precision and scale."""
 
     name: str
     is_array: bool = False

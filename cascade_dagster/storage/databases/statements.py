@@ -184,8 +184,7 @@ class Writing:
     def append(
         self, frames: Batches, schema: Schema, rows: int, to: Destination, column: str | None, *, is_new: bool
     ) -> None:
-        """A repeat replaces the earlier rows if a partition's column finds just those. If not, it must have the
-        same."""
+        """A repeat replaces the earlier rows if a partition's column finds just those, or else must equal them."""
         if not (to.writer.attempt or to.partition):
             return self.insert(frames, schema)
         earlier = None if is_new else self._noted(to)

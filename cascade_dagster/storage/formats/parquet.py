@@ -122,8 +122,7 @@ class Parquet(WritableFormat):
 
 
 def write_flat(frame: pl.DataFrame, destination: Any, stored: pa.Schema | None = None) -> None:
-    """By pyarrow, which can be told the columns that are worth a dictionary. `stored` gives their ids and
-    nullability."""
+    """By pyarrow, which can be told the columns that are worth a dictionary. `stored` has their ids."""
     rows = row_group_rows(frame)
     sample = frame.gather_every(1 + frame.height // min(_SAMPLE_ROWS, 1 + rows // 4))
     repeating = [column.name for column in sample if column.n_unique() < _REPEATING * len(column)]

@@ -28,8 +28,7 @@ class ConflictError(CascadeError):
 
 @dataclass(frozen=True)
 class Field:
-    """A column or a part of one. A file has it under its `id`, or if the file has no ids, under one of its
-    `aliases`."""
+    """A column or a part of one. A file has it under its `id`, or without ids, under one of its `aliases`."""
 
     name: str
     id: int | None
@@ -112,6 +111,7 @@ class Note(msgspec.Struct, frozen=True):
     rows: int
     content: str
     id: str
+    format_version: int = 1
 
 
 class Commit(NamedTuple):
@@ -120,6 +120,8 @@ class Commit(NamedTuple):
 
     @classmethod
     def of(cls, previous: int | None, note: str | None) -> Commit:
+        if note and msgspec.json.decode(note).get("format_version", 1) > 1:
+            raise CascadeError("a later release of cascade_dagster has written to this table; upgrade")
         return cls(previous, msgspec.json.decode(note, type=Note) if note else None)
 
 
