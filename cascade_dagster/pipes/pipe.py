@@ -342,7 +342,8 @@ class Pipe(Writable):
 
         `direction` is "backward" (at or before it), "forward" or "nearest". `tolerance` is the greatest distance: a
         number, a `timedelta`, or text such as "5m". With `on`, that column is this pipe's; `left_on` and `right_on`
-        keep both. Where the names of `by` differ, give a list for each side. `how` is "left", "inner", "semi" or "anti".
+        keep both. Where the names of `by` differ, give a list for each side.
+        `how` is "left", "inner", "semi" or "anti".
         """
         with stage("join_asof") as origin:
             check_choice("how", how, ("left", "inner", "semi", "anti"))
