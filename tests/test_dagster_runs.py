@@ -14,6 +14,8 @@ from oracle import table
 
 import cascade_dagster as cd
 
+pytestmark = pytest.mark.slow
+
 ONE_RUN = {"partitions_def": DAYS, "backfill_policy": dg.BackfillPolicy.single_run()}
 
 
@@ -88,7 +90,6 @@ def meddling_job():
     ).resolve_job_def("all")
 
 
-@pytest.mark.slow
 def test_ops_in_separate_processes_read_one_version_of_each_source(instance, run, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
@@ -128,7 +129,6 @@ def test_only_the_time_before_a_flows_first_partition_is_empty(materialize, inst
 
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("prefix", [None, "p"])
-@pytest.mark.slow
 def test_a_window_over_an_own_output_waits_for_today(materialize, tmp_path, optimize, prefix):
     window = dg.TimeWindowPartitionMapping(start_offset=-1)
     recent = cd.from_asset("events", partition_mapping=window, schema={"day": str}, missing="empty")

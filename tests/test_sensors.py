@@ -9,6 +9,8 @@ from oracle import table
 
 import cascade_dagster as cd
 
+pytestmark = pytest.mark.slow
+
 
 class Ticks:
     """Evaluates a sensor as the daemon would, rebuilding it each time as after a restart, and runs what it requests."""
@@ -105,7 +107,6 @@ def test_a_late_file_runs_its_own_partition(watch, arrive, tmp_path, builds_on_i
 
 
 @pytest.mark.parametrize("builds_on_itself", [False, True])
-@pytest.mark.slow
 def test_what_other_runs_have_read_is_not_run_again(watch, arrive, tmp_path, builds_on_itself):
     ticks = watch(days(tmp_path, builds_on_itself), partitions_def=DAYS)
     for day in (1, 2, 3):
