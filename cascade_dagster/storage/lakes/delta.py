@@ -139,10 +139,16 @@ class DeltaTable(base.Table):
         return low, high + _ABOVE_ANY_TEXT if dtype == pl.String else high
 
     def commits(self) -> Iterator[Commit]:
-        with _asking(self.name):
-            for each in self._table.history() if self.version is not None else ():
-                if each["version"] <= self.version:
-                    yield Commit.of(each["version"] - 1 if each["version"] else None, each.get(base.NOTE))
+        """From the log's files: deltalake's `history` gives wrong versions if another commit lands meanwhile."""
+        for version in range(-1 if self.version is None else self.version, -1, -1):
+            try:
+                lines = files.read_bytes(f"{self.name}/_delta_log/{version:020}.json").splitlines()
+            except FileNotFoundError:
+                return
+            with _asking(self.name):
+                found = (json.loads(line).get("commitInfo") or {} for line in lines if b'"commitInfo"' in line)
+                note = next(filter(None, found), {}).get(base.NOTE)
+            yield Commit.of(version - 1 if version else None, note)
 
     def rows_noted(self, tag: str) -> int:
         with _asking(self.name):
