@@ -176,10 +176,10 @@ class _Binder:
         return BoundOp(outputs, optimized, roots, rewrites, traps, key_sets, self.partly_absent)
 
     def _with_values(self, pivot: n.Pivot, rows: n.Node) -> n.Pivot:
-        origin, column = pivot.origin, pivot.column
-        if any(getattr(each, "stands_for", None) for each in inputs_first([rows])):
+        origin, column, before = pivot.origin, pivot.column, list(inputs_first([rows]))
+        if any(getattr(each, "stands_for", None) for each in before):
             raise CascadeError("its columns are known only once the ops before it have run; to plan it, give values=")
-        if any(isinstance(each, n.PythonStage) for each in inputs_first([rows])):
+        if any(isinstance(each, n.PythonStage) for each in before):
             raise CascadeError("finding its columns would call the functions before it twice; give values=")
         distinct = n.Unique(origin=origin, inputs=(narrowed(rows, [column]),), keys=(column,))
         ordered = n.Sort(

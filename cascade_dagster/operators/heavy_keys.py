@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import cache
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,7 +16,18 @@ from cascade_dagster.operators.tasks import Operator, Task
 
 HEAVY_SHARE, HEAVY_FROM_ROWS = 0.1, 1000
 _TIMES_THE_OTHERS, _MOST_KEYS, _LONGEST_PAUSE = 4, 3, 1 << 21
-_DRAWN = np.sort(np.random.default_rng(0).random(256))
+_DRAWN_ROWS = 256
+
+
+def drawn(rows: pl.DataFrame, count: int) -> pl.DataFrame:
+    """`count` of the rows, some maybe twice. The places are seeded, so a run's result does not vary."""
+    places: np.ndarray[Any, Any] = (_places(count) * rows.height).astype(np.uint32)
+    return rows[places]
+
+
+@cache
+def _places(count: int) -> np.ndarray[Any, Any]:
+    return np.sort(np.random.default_rng(0).random(count))
 
 
 class HeavyKeys:
@@ -31,7 +44,7 @@ class HeavyKeys:
         self._seen += rows.height
         if self._keys and rows.height and self._seen >= self._next_draw:
             self._next_draw = self._seen + min(self._seen, _LONGEST_PAUSE)
-            self._draw(rows[self._keys][(_DRAWN * rows.height).astype(np.uint32)])
+            self._draw(drawn(rows[self._keys], _DRAWN_ROWS))
         for text, key in self._found.items():
             self._counts[text] += int(np.all([rows[each.name].eq_missing(each).to_numpy() for each in key], 0).sum())
         return rows

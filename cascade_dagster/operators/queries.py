@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +21,7 @@ from cascade_dagster.errors import LIBRARY_ERRORS
 from cascade_dagster.frames import TEXT, Schema, Size, typical_width, weigher
 from cascade_dagster.hidden import hidden
 from cascade_dagster.logical.aggregations.base import Shortcut
-from cascade_dagster.operators.heavy_keys import HeavyKeys
+from cascade_dagster.operators.heavy_keys import HeavyKeys, drawn
 from cascade_dagster.operators.joins import CoGroup, Joining
 from cascade_dagster.operators.reading import Read
 from cascade_dagster.operators.reducers import Reducing
@@ -182,16 +182,11 @@ class Query:
         return rows + (groups + strangers) * self._top.added_bytes
 
 
-@cache
-def _drawn_places() -> np.ndarray[Any, Any]:
-    return np.sort(np.random.default_rng(0).random(_DRAWN_ROWS))
-
-
 def _unknown_keys(keys: pl.DataFrame, known: np.ndarray[Any, Any]) -> set[int]:
     """The hashes of a few rows' keys, but for those that are among the sorted `known`."""
     if keys.is_empty():
         return set()
-    hashes = keys[(_drawn_places() * keys.height).astype(np.uint32)].hash_rows().to_numpy()
+    hashes = drawn(keys, _DRAWN_ROWS).hash_rows().to_numpy()
     return set(
         (hashes[known.take(known.searchsorted(hashes), mode="clip") != hashes] if len(known) else hashes).tolist()
     )
