@@ -12,6 +12,8 @@ def environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled:",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: the node's address is 127.0.0.1
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # The head forks a process for each ray:// connection, which gRPC's fork handlers crash on a busy machine.
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_DEFAULT_REGION": "us-east-1",
         "DAGSTER_DISABLE_TELEMETRY": "1",

@@ -51,9 +51,11 @@ def _connect(address: str) -> str:
                 _own_connection[_job()] = address
             except Exception as error:
                 ray.shutdown()
-                # Ray's client server now and then fails to start a session, above all when it is busy.
-                if "Initialization failure" not in str(error) or not (attempts := attempts - 1):
-                    raise CascadeError(f"cannot connect to Ray at {address}: {error}") from None
+                # The head forks a process for each session, which gRPC's fork handlers may crash on a busy machine.
+                may_pass = "Initialization failure" in str(error)
+                if not may_pass or not (attempts := attempts - 1):
+                    hint = "; start Ray's head with GRPC_ENABLE_FORK_SUPPORT=0" * may_pass
+                    raise CascadeError(f"cannot connect to Ray at {address}: {str(error).strip()}{hint}") from None
             finally:
                 if on_termination and threading.current_thread() is threading.main_thread():
                     signal.signal(signal.SIGTERM, on_termination)  # Ray replaces Dagster's, which cancels the run
