@@ -166,3 +166,18 @@ def test_a_retry_gets_the_arguments_anew(run):
     assert bag(
         run(table(tags=[["a", "b"]]).each(last, declares={"t": str}, output="results", retries=1), workers=0)
     ) == bag([("b",)])
+
+
+@pytest.mark.parametrize("spill_threshold", [None, 1])
+def test_a_buffers_retry_gets_its_rows_anew(run, spill_threshold):
+    failures = [ConnectionError(), ConnectionError()]
+
+    def last(k, group):
+        found = [row.tags.pop() for row in group]
+        if k == 2 and failures:
+            raise failures.pop()
+        return "".join(sorted(found))
+
+    rows = table(k=[1, 2, 2], tags=[["x"], ["a", "b", "c"], ["d", "e", "f"]]).group_by("k")
+    found = run(rows.buffer(last, {"t": str}, retries=2), workers=0, spill_threshold=spill_threshold)
+    assert bag(found) == bag([(1, "x"), (2, "cf")])

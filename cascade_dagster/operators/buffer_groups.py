@@ -27,6 +27,9 @@ class _Rows(Protocol):
 
     def frames(self, start: int, stop: int) -> Batches: ...
 
+    def anew(self, start: int, stop: int) -> _Rows:
+        """Just these rows, sharing no Python value with any that were given before."""
+
 
 class Group:
     """The rows of one key in one input, in their `sort_by` order. Iterating gives named tuples."""
@@ -44,6 +47,9 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<Group of {len(self)} rows: {', '.join(self._rows.schema)}>"
+
+    def __deepcopy__(self, memo: object) -> Group:
+        return Group(self._rows.anew(self._start, self._stop), 0, len(self))
 
     def column(self, name: str) -> Sequence[Any]:
         """One column's plain values. For a large group they are fetched as they are used, so iterate, not index."""
@@ -93,6 +99,9 @@ class SmallGroups:
     def frames(self, start: int, stop: int) -> Batches:
         return iter([self._frame[start:stop]] if stop > start else [])
 
+    def anew(self, start: int, stop: int) -> SmallGroups:
+        return SmallGroups(self._frame[start:stop], self.schema, self._to_python)
+
 
 class StreamedGroup:
     """One group, in memory or on disk, that becomes Python values a batch at a time."""
@@ -110,6 +119,9 @@ class StreamedGroup:
 
     def frames(self, start: int, stop: int) -> Batches:
         return self._read()
+
+    def anew(self, start: int, stop: int) -> StreamedGroup:
+        return self
 
 
 class _LazyColumn(Sequence[Any]):

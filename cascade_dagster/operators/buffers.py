@@ -56,7 +56,10 @@ class Buffer(Operator):
 
     def batches(self, task: Task) -> Batches:
         function = task.code.functions[self.function]
-        caller = Caller(task, self, function, self.declares, self.trap, self.patience)
+        are_mutable = any(dtype.is_nested() for each in self.inputs for dtype in each.schema.values())
+        caller = Caller(
+            task, self, function, self.declares, self.trap, self.patience, has_mutable_arguments=are_mutable
+        )
         parts, room = [], float(task.hold)
         for index in range(len(self.inputs)):
             parts.append(collect(task, self, index, room))
