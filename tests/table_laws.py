@@ -123,3 +123,11 @@ def test_a_retry_never_applies_a_change_twice(materialize, run, target, options,
     assert bag(target.rows()) == bag([(1, 110), *[(2, 0)] * is_overtaken])
     assert result.success == (not is_overtaken and not hasattr(target, "uri"))
     assert result.success or "start a new run" in str(result.get_step_failure_events()[0].event_specific_data.error)
+
+
+def test_keys_alone_can_delete(run, target):
+    run(target.sink(table(v=["a", "b", "c"], k=[1, 2, None], w=[0.5, 1.5, 2.5])))
+    run(target.sink(table(k=[2, None, 9], why=["asked"] * 3), "merge", on="k", delete=True))
+    assert bag(target.rows()) == bag([("a", 1, 0.5)])
+    with pytest.raises(cd.CascadeError, match="'id'"):
+        run(target.sink(table(id=[1]), "merge", on="id", delete=True))

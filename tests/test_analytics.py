@@ -45,6 +45,16 @@ def test_as_of_joins(sized, direction, sign, by):
     assert bag(found) == bag(sql(f"select a.*, w from a asof left join b on {on}", a=a, b=b))
 
 
+@pytest.mark.parametrize("how", ["left", "inner", "semi", "anti"])
+def test_as_of_joins_by_expressions(run, how):
+    a, b = skewed(400), skewed(300, 1).select(j=k, u=t, w="v")
+    options = {"left_on": t - 20, "right_on": pl.col("u") * 2, "by": [[k % 3], [pl.col("j") % 3]], "how": how}
+    matched = "a asof left join b on k % 3 = j % 3 and t - 20 >= u * 2"
+    where = {"left": "true", "anti": "u is null"}.get(how, "u is not null")
+    expected = sql(f"select {'*' if how in ('left', 'inner') else 'a.*'} from {matched} where {where}", a=a, b=b)
+    assert bag(run(cd.from_table(a).join_asof(cd.from_table(b), **options))) == bag(expected)
+
+
 @pytest.mark.parametrize("tolerance", ["5m", dt.timedelta(minutes=5)])
 def test_the_nearest_row_within_a_tolerance(run, tolerance):
     def at(*minutes):

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import polars as pl
@@ -84,6 +85,28 @@ class Computed:
 
     def after(self, node: Node, origin: Origin) -> Node:
         return Rename(origin=origin, inputs=(node,), names=dict.fromkeys(self.formulas)) if self.formulas else node
+
+
+class Sides:
+    """`Computed`, for the two inputs of a join."""
+
+    def __init__(self) -> None:
+        self._left, self._right = Computed("left"), Computed("right")
+
+    def named(self, on: Any, left_on: Any = None, right_on: Any = None) -> Any:
+        """Columns that both sides have stay as they are. Anything else becomes a list of names for each side."""
+        if on is not None and not (left_on is None and right_on is None):
+            raise CascadeError("give either on, or left_on and right_on")
+        if on is not None and all(not isinstance(each, pl.Expr) or each.meta.is_column() for each in flatten(on)):
+            return on
+        given = (left_on, right_on) if on is None else on if is_per_input(on) else (on, on)
+        return [side.named(own) for side, own in zip(cycle((self._left, self._right)), given)]
+
+    def before(self, inputs: Sequence[Node], origin: Origin) -> tuple[Node, Node]:
+        return self._left.before(inputs[0], origin), self._right.before(inputs[1], origin)
+
+    def after(self, joined: Node, origin: Origin, *, has_right: bool) -> Node:
+        return self._left.after(self._right.after(joined, origin) if has_right else joined, origin)
 
 
 def computing(node: Node, origin: Origin, values: tuple[Formula, ...], *, keeps_rest: bool) -> Node:

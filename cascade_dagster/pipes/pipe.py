@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import polars as pl
@@ -22,6 +21,7 @@ from cascade_dagster.pipes.arguments import (
     Columns,
     Computed,
     Keyed,
+    Sides,
     SortBy,
     as_expr,
     as_formulas,
@@ -31,7 +31,6 @@ from cascade_dagster.pipes.arguments import (
     calling,
     computing,
     flatten,
-    is_per_input,
     keys_per_input,
     stage,
     without_order,
@@ -300,22 +299,15 @@ class Pipe(Writable):
         with stage("join") as origin:
             check_choice("how", how, ("inner", "left", "right", "full", "semi", "anti", "cross"))
             check_choice("strategy", strategy, ("auto", "cogroup", "hash", "bloom"))
-            if on is not None and (left_on, right_on) != (None, None):
-                raise CascadeError("give either on, or left_on and right_on")
-            sides = Computed("left"), Computed("right")
-            if on is None or any(isinstance(each, pl.Expr) and not each.meta.is_column() for each in flatten(on)):
-                given: Any = (left_on, right_on) if on is None else on if is_per_input(on) else (on, on)
-                on = [side.named(own) for side, own in zip(cycle(sides), given)]
-            keys, coalesce = keys_per_input(on, 2)
+            sides = Sides()
+            keys, coalesce = keys_per_input(sides.named(on, left_on, right_on), 2)
             if bool(keys[0]) == (how == "cross") and (keys[0] or where is None):
                 raise CascadeError("a cross join takes no keys; any other needs on, left_on and right_on, or where")
             if where is not None and how in ("right", "full"):
                 raise CascadeError(f"where does not apply to a {how} join")
             joined = n.Join(
                 origin=origin,
-                inputs=tuple(
-                    side.before(rows, origin) for side, rows in zip(sides, unordered([self, other]), strict=True)
-                ),
+                inputs=sides.before(unordered([self, other]), origin),
                 keys=keys,
                 coalesce=coalesce,
                 how="inner" if how == "cross" else how,
@@ -324,16 +316,16 @@ class Pipe(Writable):
                 where=None if where is None else Formula(as_expr(where)),
                 needs_bounds=not keys[0] and how != "cross",
             )
-            return Pipe(sides[0].after(joined if joined.only_filters else sides[1].after(joined, origin), origin))
+            return Pipe(sides.after(joined, origin, has_right=not joined.only_filters))
 
     def join_asof(
         self,
         other: Pipe,
-        on: str | None = None,
+        on: str | pl.Expr | None = None,
         *,
-        left_on: str | None = None,
-        right_on: str | None = None,
-        by: Columns | Sequence[Columns] = (),
+        left_on: str | pl.Expr | None = None,
+        right_on: str | pl.Expr | None = None,
+        by: Keyed | Sequence[Columns] = (),
         direction: str = "backward",
         tolerance: Any = None,
         how: str = "left",
@@ -342,19 +334,27 @@ class Pipe(Writable):
 
         `direction` is "backward" (at or before it), "forward" or "nearest". `tolerance` is the greatest distance: a
         number, a `timedelta`, or text such as "5m". With `on`, that column is this pipe's; `left_on` and `right_on`
-        keep both. Where the names of `by` differ, give a list for each side.
-        `how` is "left", "inner", "semi" or "anti".
+        keep both. Where the names of `by` differ, give a list for each side. Any of these may be an expression, which
+        adds no column. `how` is "left", "inner", "semi" or "anti".
         """
         with stage("join_asof") as origin:
             check_choice("how", how, ("left", "inner", "semi", "anti"))
             check_choice("direction", direction, ("backward", "forward", "nearest"))
-            columns = [as_keys(each) for each in ((left_on, right_on) if on is None else (on, on))]
-            if list(map(len, columns)) != [1, 1] or (on is not None and (left_on, right_on) != (None, None)):
+            sides = Sides()
+            columns, shares = keys_per_input(sides.named(on, left_on, right_on), 2)
+            if len(columns[0]) != 1:
                 raise CascadeError("give one column, either as on, or as left_on and right_on")
-            keys, coalesce = keys_per_input(by, 2)
-            nearest = n.Nearest((columns[0][0], columns[1][0]), direction, tolerance)
-            settings: dict[str, Any] = {"keys": keys, "coalesce": coalesce, "how": how, "shares": on is not None}
-            return Pipe(n.AsOf(origin=origin, inputs=unordered([self, other]), nearest=nearest, **settings))
+            keys, coalesce = keys_per_input(sides.named(by), 2)
+            joined = n.AsOf(
+                origin=origin,
+                inputs=sides.before(unordered([self, other]), origin),
+                keys=keys,
+                coalesce=coalesce,
+                how=how,
+                nearest=n.Nearest((columns[0][0], columns[1][0]), direction, tolerance),
+                shares=shares,
+            )
+            return Pipe(sides.after(joined, origin, has_right=how in ("left", "inner")))
 
     def keep(self, key: Columns, among: Pipe | KeySet) -> Pipe:
         """The rows whose key is in a key set or a pipe. A null key is in none."""

@@ -43,14 +43,14 @@ class Options:
     partition_by: Columns = ()
     evolve: bool = False
     on: Columns | None = None
-    delete: pl.Expr | None = None
+    delete: pl.Expr | bool | None = None
 
     def settings(self, modes: tuple[str, ...] = MODES) -> dict[str, Any]:
         check_choice("mode", self.mode, modes)
         if (self.mode == "merge") != bool(keys := as_keys(self.on)) or (self.delete is not None and not keys):
             raise CascadeError("mode='merge' needs on=, with the key's columns; on and delete go only with that mode")
         tested = () if self.delete is None else tuple(sorted(Formula(as_expr(self.delete)).reads))
-        merging = base.Merging(keys, tested) if keys else None
+        merging = base.Merging(keys, tested, self.delete is True) if keys else None
         return {
             "mode": self.mode,
             "partition_by": as_keys(self.partition_by),

@@ -47,7 +47,7 @@ class Writable:
         bucket_by: tuple[str, int] | None = None,
         evolve: bool = False,
         on: Columns | None = None,
-        delete: pl.Expr | None = None,
+        delete: pl.Expr | bool | None = None,
     ) -> Sink:
         """A sink for a folder of Parquet files: at `path`, or else under the engine's storage.
 
@@ -70,7 +70,7 @@ class Writable:
         bucket_by: None = None,
         evolve: bool = False,
         on: Columns | None = None,
-        delete: pl.Expr | None = None,
+        delete: pl.Expr | bool | None = None,
     ) -> Sink:
         """A sink for a Delta table, which is made if need be. The options are those of `write_parquet`, but buckets."""
         return sinks.delta_sink(self.node, path, sinks.Options(mode, partition_by, evolve, on, delete), bucket_by)
@@ -84,7 +84,7 @@ class Writable:
         partition_by: Columns = (),
         evolve: bool = False,
         on: Columns | None = None,
-        delete: pl.Expr | None = None,
+        delete: pl.Expr | bool | None = None,
     ) -> Sink:
         """A sink for the Iceberg table "namespace.name". See `read_iceberg` for `catalog`, and `write_parquet`."""
         return sinks.iceberg_sink(self.node, table, catalog, sinks.Options(mode, partition_by, evolve, on, delete))
@@ -98,7 +98,7 @@ class Writable:
         partition_by: Columns = (),
         evolve: bool = False,
         on: Columns | None = None,
-        delete: pl.Expr | None = None,
+        delete: pl.Expr | bool | None = None,
     ) -> Sink:
         """A sink for a table in PostgreSQL or SQLite, changed in one transaction. See `read_database` for `uri`.
 

@@ -276,9 +276,12 @@ class Merging:
 
     on: tuple[str, ...]
     tested: tuple[str, ...] = ()
+    only_deletes: bool = False
 
-    def columns(self, new: Schema, stored: Collection[str] | None) -> Schema:
+    def columns(self, new: Schema, stored: Schema | None) -> Schema:
         """A column that only marks deletions is left out of a table that lacks it."""
+        if self.only_deletes and stored:
+            return stored | {key: new[key] for key in self.on}
         marks = set(self.tested) - {*self.on, *stored} if stored else ()
         return {name: dtype for name, dtype in new.items() if name not in (*marks, DELETED)}
 

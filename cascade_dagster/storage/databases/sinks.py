@@ -106,7 +106,8 @@ class _Commit(Staging):
         self._partition = None if sink.merging else to.partition
         with sink.uri.connect(writes=True, may_create=True) as database:
             stored = database.columns_of(table := database.parts_of(to.path)) or {}
-            new = sink.merging.columns(schema, stored) if sink.merging else schema
+            shared = {name: dtype for name, dtype in schema.items() if name in stored}
+            new = sink.merging.columns(schema, shared) if sink.merging else schema
             self._check(Writing(database, table), stored, new)
         types = {name: (name in stored and stored[name].dtype) or as_in_sql(dtype) for name, dtype in new.items()}
         types |= {DELETED: pl.Boolean()} if sink.merging else {}
