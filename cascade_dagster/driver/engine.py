@@ -15,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.driver.destinations import Destinations, check_distinct
-from cascade_dagster.driver.execution import explain_op, run_op
+from cascade_dagster.driver.execution import Means, explain_op, run_op
 from cascade_dagster.driver.given import Given
 from cascade_dagster.driver.op_runs import OpRun, Staged, tidy
 from cascade_dagster.driver.requests import Request
@@ -247,11 +247,9 @@ class Engine:
         workers = runner.slots if runner else settings.workers or default_workers()
         memory = settings.memory or default_memory(runner.memory if isinstance(runner, Cluster) else None)
         budget = Budget(memory, workers, runner.is_one_machine if runner else not settings.ray_address)
-        return (
-            run_op(request, settings, budget, runner, log, progress)
-            if runner
-            else explain_op(request, settings, budget)
-        )
+        if runner is None:
+            return explain_op(request, settings, budget)
+        return run_op(request, Means(settings, budget, runner, log, progress))
 
     def _each_op(
         self,

@@ -8,7 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -56,31 +56,38 @@ from cascade_dagster.storage.file_sinks import FileSink
 _CLEARING_SECONDS = 10  # what is left on a machine that takes longer, its next run clears
 
 
-def run_op(
-    request: Request, settings: Settings, budget: Budget, runner: Runner, log: logging.Logger, progress: Progress
-) -> OpRun:
+@dataclass(frozen=True)
+class Means:
+    """What an op is run with, and where it says how it is going."""
+
+    settings: Settings
+    budget: Budget
+    runner: Runner
+    log: logging.Logger
+    progress: Progress
+
+
+def run_op(request: Request, means: Means) -> OpRun:
+    settings = means.settings
     started, keeping = time.perf_counter(), None
     with ExitStack() as reading:  # which ends before any commit, since a database's reader can hold that up
         with request.flow.origin.blame():
             scratch = request.transactions.enter_context(leases.working_folder(Store(settings.storage).scratch))
             if "reuse" not in request.flow.disabled:
                 keeping = Keeping(request, settings, scratch)
-        workspace = Workspace(scratch, reading, budget.slots)
+        workspace = Workspace(scratch, reading, means.budget.slots)
         request = replace(request, snapshots=replace(request.snapshots, memo=keeping, workspace=workspace))
         passes = list[Metrics]()
-        evaluate = partial(_evaluate, request, settings, budget, runner, log, progress, scratch, passes)
-        bound = bind(request, settings, evaluate)
+        bound = bind(request, settings, partial(_evaluate, request, means, scratch, passes))
         while True:
             with request.flow.origin.blame(), ExitStack() as cleanup:
                 cleanup.callback(leases.empty, scratch)
-                execution = _Execution(
-                    request, settings, bound, budget, runner, log, progress, cleanup, scratch, keeping
-                )
+                execution = _Execution(request, means, bound, cleanup, scratch, keeping)
                 try:
                     run = execution.run()
                 except CascadeError:
                     if keeping and execution.reuse and keeping.forget_damaged(execution.reuse.used):
-                        log.warning("a result that an earlier run kept is damaged or gone, so it is made again")
+                        means.log.warning("a result that an earlier run kept is damaged or gone, so it is made again")
                         continue
                     raise
             for each in passes:
@@ -92,32 +99,22 @@ def run_op(
 
 def explain_op(request: Request, settings: Settings, budget: Budget) -> OpRun:
     """The plan from estimates, and from samples of the sources."""
-    log = logging.getLogger(__name__)
     settings = replace(settings, retention_hours=0)  # so that no key set stays in the cache
     with request.flow.origin.blame(), ExitStack() as cleanup, closing(InlineRunner()) as runner:
         scratch = cleanup.enter_context(leases.working_folder(Store(settings.storage).scratch))
         request = replace(
             request, snapshots=replace(request.snapshots, workspace=Workspace(scratch, cleanup, budget.slots))
         )
-        bound = bind(request, settings, partial(_evaluate, request, settings, budget, runner, log, SILENT, scratch, []))
-        return _Execution(request, settings, bound, budget, runner, log, SILENT, cleanup, scratch).explain()
+        means = Means(settings, budget, runner, logging.getLogger(__name__), SILENT)
+        bound = bind(request, settings, partial(_evaluate, request, means, scratch, []))
+        return _Execution(request, means, bound, cleanup, scratch).explain()
 
 
-def _evaluate(
-    request: Request,
-    settings: Settings,
-    budget: Budget,
-    runner: Runner,
-    log: logging.Logger,
-    progress: Progress,
-    scratch: str,
-    passes: list[Metrics],
-    bound: BoundOp,
-) -> pl.DataFrame:
+def _evaluate(request: Request, means: Means, scratch: str, passes: list[Metrics], bound: BoundOp) -> pl.DataFrame:
     """What it measures is added to `passes`."""
     with ExitStack() as cleanup:
         request = replace(request, stops_early=False)
-        execution = _Execution(request, settings, bound, budget, runner, log, progress, cleanup, scratch)
+        execution = _Execution(request, means, bound, cleanup, scratch)
         rows = execution.rows()
         passes.append(Metrics(tasks=execution.scheduler.tasks, source_rows=execution.scheduler.source_rows))
         return rows
@@ -127,16 +124,13 @@ class _Execution:
     def __init__(
         self,
         request: Request,
-        settings: Settings,
+        means: Means,
         bound: BoundOp,
-        budget: Budget,
-        runner: Runner,
-        log: logging.Logger,
-        progress: Progress,
         cleanup: ExitStack,
         scratch: str,
         keeping: Keeping | None = None,
     ) -> None:
+        settings, budget, runner, log = means.settings, means.budget, means.runner, means.log
         self.request, self.settings, self.bound, self.budget, self.runner = request, settings, bound, budget, runner
         self.log, self.store, self.functions = log, Store(settings.storage), code.functions_of(bound.nodes)
         self.scratch, self.keeping = scratch, keeping
@@ -144,7 +138,7 @@ class _Execution:
         self.cache_folder = self.store.cache if settings.retention_seconds else self.scratch
         self.context, self.stages = self._context(), StageStore(settings.spill_rows)
         cleanup.callback(cache.forget if self.context.is_scratch_local else self._clear_machines, self.context.id)
-        self.scheduler = Scheduler(self.context, budget, self.stages.shuffles, runner, log, progress)
+        self.scheduler = Scheduler(self.context, budget, self.stages.shuffles, runner, log, means.progress)
         has_threshold, in_caller = bool(settings.spill_rows or settings.spill_bytes), settings.workers == 0
         planned = keeping.budget_for_plans(budget) if keeping and self.functions else budget
         options = Options(

@@ -23,7 +23,7 @@ from cascade_dagster.frames import MIB, Schema
 from cascade_dagster.logical import increments, nodes as n
 from cascade_dagster.logical.fingerprints import describe, digest
 from cascade_dagster.logical.graph import Roots, inputs_first, is_shared, rebuild, use_counts, with_inputs
-from cascade_dagster.operators.meters import Report, Tag
+from cascade_dagster.operators.meters import Report, Role, Tag
 from cascade_dagster.physical.aggregates import NotWorthKeepingError, state_schema
 from cascade_dagster.physical.planner import Target
 from cascade_dagster.reporting.metrics import Reused
@@ -125,7 +125,7 @@ class Reuse:
         name = f"{node.origin.label} {type(node).__name__} {getattr(getattr(node, 'function', None), '__name__', '')}"
         made = self._make(self._with_kept_sides(node), name, Target(node.origin, is_kept=True), None)
         source = n.StoredSource(
-            origin=node.origin, role="read kept", columns=node.schema, units=tuple(u.id for u in made.units)
+            origin=node.origin, role=Role.READ_KEPT, columns=node.schema, units=tuple(u.id for u in made.units)
         )
         self.blocks[source] = [
             UnitPart(unit.id, share)
@@ -246,7 +246,7 @@ class Reuse:
             return self.run(node, Target(buffer.origin, is_kept=True), ())
 
         def source(blocks: Blocks, columns: Schema) -> n.Node:
-            made = n.StoredSource(origin=buffer.origin, role="read kept", columns=columns, units=blocks.paths)
+            made = n.StoredSource(origin=buffer.origin, role=Role.READ_KEPT, columns=columns, units=blocks.paths)
             self.blocks[made] = [blocks]
             return made
 
@@ -350,7 +350,7 @@ def _why(now: Kept, old: Kept | None, sources: Sequence[n.Node]) -> str:
         source, before, after = sources[place], set(old.sources[place]), set(now.sources[place])
         if not isinstance(source, n.Scan):
             reasons.append(
-                f"the {getattr(source, 'role', 'table').replace('read kept', 'rows')} of {source.origin} changed"
+                f"the {getattr(source, 'role', 'table').replace(Role.READ_KEPT, 'rows')} of {source.origin} changed"
             )
             continue
         added, gone = ({each.partition("\0")[0] for each in own} for own in (after - before, before - after))

@@ -17,7 +17,7 @@ from cascade_dagster.frames import MIB
 from cascade_dagster.logical.wording import the
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget
-from cascade_dagster.operators.meters import Report
+from cascade_dagster.operators.meters import Report, Role
 from cascade_dagster.operators.pulses import Beat, last_beat
 from cascade_dagster.operators.reading import Read
 from cascade_dagster.operators.rowwise import Expect, ExpectationError
@@ -30,7 +30,7 @@ from cascade_dagster.runners.base import Runner, WorkerLostError
 
 _ATTEMPTS = 4
 _TICK_SECONDS = 0.25
-_READING_RESULTS = ("read kept", "read stored", "columns")
+_READING_RESULTS = (Role.READ_KEPT, Role.READ_STORED, Role.COLUMNS)
 
 
 @dataclass

@@ -19,19 +19,12 @@ from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Order, SortKey
 from cascade_dagster.logical.window_steps import VALUE, Program
 from cascade_dagster.operators.pieces import in_order
-from cascade_dagster.operators.spill import chunks, spilled
+from cascade_dagster.operators.spill import chunks, on_disk
 from cascade_dagster.operators.tasks import Operator, Part, Task
 from cascade_dagster.shuffle.blocks import Blocks
 
 _PLACE = hidden("place")
 _SAMPLED = 16_384
-
-
-def on_disk(task: Task, operator: Operator, batches: Iterable[pl.DataFrame]) -> Blocks:
-    writer = task.block_writer(task.own_disk)
-    for batch in batches:
-        writer.write(batch)
-    return spilled(task, operator, writer)
 
 
 @dataclass

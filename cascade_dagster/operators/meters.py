@@ -19,13 +19,22 @@ KEY_SET = "read key set"
 
 
 class Role(StrEnum):
-    """The roles whose figures are also totals of a run."""
+    """The roles that other code asks for. The first five have figures that are also totals of a run."""
 
     FUNCTION = "function"
     KEY_SET_FILTER = "key set filter"
     SIEVE = "keys passed down"
     BLOOM_FILTER = "Bloom filter"
     CO_GROUP = "cogroup"
+    COLUMNS = "columns"
+    CONVERT = "convert"
+    GATHER = "gather"
+    KEEP = "keep"
+    STORE = "store"
+    READ_KEPT = "read kept"
+    READ_STORED = "read stored"
+    READ_SHUFFLE = "read shuffle"
+    WITH_KEYS = "rows with keys"
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,13 @@ def spilled(task: Task, operator: Operator, writer: BlockWriter) -> Blocks:
     return blocks
 
 
+def on_disk(task: Task, operator: Operator, batches: Iterable[pl.DataFrame]) -> Blocks:
+    writer = task.block_writer(task.own_disk)
+    for batch in batches:
+        writer.write(batch)
+    return spilled(task, operator, writer)
+
+
 def spool(task: Task, operator: Operator, schema: Schema, batches: Iterable[pl.DataFrame], limit: float) -> Part:
     collected = Spool(task, operator, schema, limit)
     for batch in batches:

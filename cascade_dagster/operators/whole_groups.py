@@ -17,11 +17,11 @@ from cascade_dagster.logical.keys import Keys, Order, SortKey, sort
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.logical.window_steps import Program, program_for
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.large_groups import LargeGroup, on_disk
+from cascade_dagster.operators.large_groups import LargeGroup
 from cascade_dagster.operators.pieces import Piece, in_order, pieces
 from cascade_dagster.operators.reading import collect
 from cascade_dagster.operators.reducers import Aggregating
-from cascade_dagster.operators.spill import chunks, load, spool
+from cascade_dagster.operators.spill import chunks, load, on_disk, spool
 from cascade_dagster.operators.tasks import Operator, Task
 from cascade_dagster.shuffle.blocks import Blocks
 

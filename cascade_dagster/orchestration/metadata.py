@@ -27,7 +27,16 @@ from cascade_dagster.storage.manifests import Version
 
 _MOST_ROWS, _MOST_CHARTS, _MOST_COUNTERS, _MOST_ADVICE, _LONGEST_TEXT = 60, 3, 50, 10, 20_000
 _MOST_SOURCES, _NOTABLE_SHARE = 4, 0.05
-_PASSING_ON = ("columns", "convert", "gather", "keep", "store", "read stored", "read shuffle", "rows with keys")
+_PASSING_ON = (
+    Role.COLUMNS,
+    Role.CONVERT,
+    Role.GATHER,
+    Role.KEEP,
+    Role.STORE,
+    Role.READ_STORED,
+    Role.READ_SHUFFLE,
+    Role.WITH_KEYS,
+)
 _OTHER_ENTRIES = ("summary", "path", "checks", "table_version", "missing_columns", "missing_partitions")
 
 

@@ -10,7 +10,7 @@ from cascade_dagster.errors import Origin
 from cascade_dagster.frames import MIB, Schema, Size
 from cascade_dagster.logical.keys import Keys, Order, SortKey
 from cascade_dagster.operators.budget import SMALL
-from cascade_dagster.operators.meters import Tag
+from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.reading import Gather, Read
 from cascade_dagster.operators.sampling import TakeSample
 from cascade_dagster.operators.tasks import Operator, SideInput, substituted
@@ -143,11 +143,11 @@ class Builder:
         if rows.is_stored and tasks is None:
             return rows
         block_rows = tasks and max(1, int(rows.size.rows / (4 * tasks)))
-        writer = rows.then(WriteBlocks, self.tag(origin, "store"), block_rows=block_rows)
+        writer = rows.then(WriteBlocks, self.tag(origin, Role.STORE), block_rows=block_rows)
         stage = self.graph.add(Kind.STORE, writer.operator, order=rows.order, expects=rows.size)
         size = measured.size if (measured := self.measured(stage)) else rows.size
         count = tasks or self.task_count(size)
-        read = ReadStage(tag=self.tag(origin, "read stored"), schema=rows.schema, source=stage.digest)
+        read = ReadStage(tag=self.tag(origin, Role.READ_STORED), schema=rows.schema, source=stage.digest)
         return replace(
             self.reading(read, size, min(count, measured.blocks or 1) if measured else count), order=rows.order
         )
@@ -160,7 +160,7 @@ class Builder:
             return SideInput(stored.size, read.source)
         if len(read.parts) == 1 and isinstance(read.parts[0], Blocks):
             return SideInput(stored.size, blocks=read.parts[0])
-        writer = stored.then(WriteBlocks, self.tag(origin, "store"))
+        writer = stored.then(WriteBlocks, self.tag(origin, Role.STORE))
         return SideInput(stored.size, self.graph.add(Kind.STORE, writer.operator, expects=stored.size).digest)
 
     def sample(
@@ -220,11 +220,11 @@ class Builder:
             return rows
         is_parallel = self.budget.is_one_machine and not in_order and not self.options.runs_in_caller
         threads = min(self.budget.slots, rows.tasks or self.budget.slots) if is_parallel else 1
-        gathered = rows.then(Gather, self.tag(origin, "gather"), threads=threads)
+        gathered = rows.then(Gather, self.tag(origin, Role.GATHER), threads=threads)
         return replace(gathered, tasks=1, order=rows.order if in_order else ())
 
     def exchange(self, origin: Origin, rows: Rows, keys: Keys, **ranges: Any) -> Rows:
-        write, read = self.tag(origin, "shuffle"), self.tag(origin, "read shuffle")
+        write, read = self.tag(origin, "shuffle"), self.tag(origin, Role.READ_SHUFFLE)
         sent = rows.then(
             Exchange,
             write,

@@ -249,7 +249,7 @@ class _Join:
         words = min(bloom.words_for(distinct), int(max(self._room(many), builder.budget.batch_bytes) / 16))
         bits = self._bloom_filter(small.then(bloom.BuildBloom, self._tag("build Bloom filter"), keys=keys, words=words))
         if small.tasks != 1:
-            parts = ReadStage(tag=self._tag("read stored"), schema=bloom.SCHEMA, source=bits)
+            parts = ReadStage(tag=self._tag(Role.READ_STORED), schema=bloom.SCHEMA, source=bits)
             filters = builder.reading(parts, Size(), tasks=1)
             bits = self._bloom_filter(filters.then(bloom.UniteBlooms, self._tag("unite Bloom filters"), words=words))
         own = {"keys": node.keys[large], "side_input": SideInput(Size(words, 8 * words), bits)}
@@ -277,7 +277,7 @@ class _Join:
             if not (sample and sample.null_share >= _NULL_SHARE and sample.null_share * sample.size.rows >= _NULL_ROWS):
                 return None
         has_null = pl.any_horizontal(pl.col(key).is_null() for key in keys)
-        self.sides[side] = rows.then(Filter, self._tag("rows with keys"), condition=~has_null)
+        self.sides[side] = rows.then(Filter, self._tag(Role.WITH_KEYS), condition=~has_null)
         if not self.spec.unmatched[side]:
             return None
         self._note(

@@ -144,7 +144,7 @@ def _sieved_inputs(
 def _write(builder: Builder, rows: Rows, target: Target) -> list[Stage]:
     origin, budget, is_serial = target.origin, builder.budget, bool(target.writer and target.writer.is_serial)
     if target.is_kept:
-        stored = rows.then(WriteBlocks, builder.tag(origin, "keep")).operator
+        stored = rows.then(WriteBlocks, builder.tag(origin, Role.KEEP)).operator
         return [builder.graph.add(Kind.STORE, stored, order=rows.order)]
     if target.as_text:
         schema = rows.schema | dict.fromkeys(target.as_text, pl.String())
@@ -279,7 +279,7 @@ def _role(node: n.Node) -> str:
     if isinstance(node, n.Filter) and node.lenient:
         return "early copy"
     written = {n.Pick: ("rename", "drop", "select"), n.Compute: ("with_columns", "select", "drop")}
-    helper = {n.Pick: "columns", n.Compute: "convert", n.NumberRows: "number rows"}.get(type(node))
+    helper = {n.Pick: Role.COLUMNS, n.Compute: Role.CONVERT, n.NumberRows: "number rows"}.get(type(node))
     is_written = helper is None or node.origin.kind in written.get(type(node), ())
     return node.origin.kind if is_written else str(helper)
 
