@@ -84,16 +84,17 @@ def test_a_partition_touches_only_its_own_rows(materialize, target, mode):
 
 
 def test_a_retry_appends_once(materialize, target):
-    flow = cd.Flow("f", {"out": target.sink(table(k=[1, 2]), "append")})
+    flows = [cd.Flow("f", {"out": target.sink(table(k=keys), "append")}) for keys in ([1, 2], [3])]
 
     @dg.asset(retry_policy=dg.RetryPolicy(max_retries=1))
     def loading(context: dg.AssetExecutionContext, cascade: cd.CascadeResource):
-        cascade.run(flow, context)
+        for flow in flows:
+            cascade.run(flow, context)
         assert context.op_execution_context.retry_number
 
     for times in (1, 2):
         materialize(loading, run_config=QUIET)
-        assert bag(target.rows()) == bag([(1,), (2,)] * times)
+        assert bag(target.rows()) == bag([(1,), (2,), (3,)] * times)
 
 
 def test_later_assets_read_a_merged_table_once(materialize, target):

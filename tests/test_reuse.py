@@ -320,12 +320,12 @@ def test_on_s3(s3, rows, calls, tmp_path):
 
 
 LOOKUPS = """
-import dataclasses, enum, logging, os, pathlib, string, sys, threading
+import collections, dataclasses, enum, functools, logging, os, pathlib, string, sys, threading
 import numpy as np, pandas as pd, pyarrow as pa, pydantic
 import cascade_dagster as cd
 import settings
 sys.path.append("site-packages")
-from installed import released
+from installed import released, times
 
 K = int(os.environ["K"])
 VALUES = [0] * 1500 + [K] + [0] * 1500
@@ -343,16 +343,39 @@ class Text(string.Template):
 def attribute():
     return attribute.k
 
+class Scaled:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+    def __call__(self):
+        return K
+
+class Tier(enum.StrEnum):
+    GOLD = "gold"
+    def fee(self):
+        return K
+
+def holding(base, *contents):
+    value = type("Own", (base,), {"__module__": "__main__"})(*contents)
+    value.k = K
+    return lambda: value.k
+
+scaled, tier, decorated = Scaled(int), Tier.GOLD, times(K)(lambda: 1)
 attribute.k, text, model = K, Text(str(K)), Model()
 functions = [
     lambda: frame.a[1500], lambda: table["a"][1500].as_py(), lambda: len(shaped), lambda: template.substitute(),
     lambda: ufunc(0), lambda: Model().k, lambda: model.k, attribute, lambda: settings.K, lambda: text.substitute(),
-    lambda: log and lock and here and Colour.RED.value, released,
+    lambda: log and lock and here and Colour.RED.value, released, lambda: scaled(), lambda: tier.fee(), decorated,
+    *map(holding, [dict, list, set, str, int, collections.UserDict]),
 ]
 for number, function in enumerate(functions):
     pipe = cd.read_parquet("in").each(lambda function=function: int(function()), [], {"found": int}, reuse=True)
     result = cd.Engine("storage", workers=0).run(cd.Flow(f"f{number}", {f"out{number}": pipe}))
     print(result.table(f"out{number}")["found"][0], result.metrics.source_rows)
+"""
+DECORATOR = """
+import functools
+def times(k):
+    return lambda function: functools.wraps(function)(lambda: function() * k)
 """
 
 
@@ -363,9 +386,9 @@ def test_what_a_function_refers_to_counts_by_its_contents(tmp_path):
     (tmp_path / "main.py").write_text(LOOKUPS)
     for value, read in [(1, 3), (1, 0), (2, 3)]:
         (tmp_path / "site-packages").mkdir(exist_ok=True)
-        (tmp_path / "site-packages/installed.py").write_text(f"def released(): return {value}")
+        (tmp_path / "site-packages/installed.py").write_text(f"def released(): return {value}{DECORATOR}")
         options = {"cwd": tmp_path, "env": os.environ | {"K": str(value)}, "text": True}
-        assert subprocess.check_output([sys.executable, "main.py"], **options).splitlines() == [f"{value} {read}"] * 12
+        assert subprocess.check_output([sys.executable, "main.py"], **options).splitlines() == [f"{value} {read}"] * 21
 
 
 def test_an_edit_to_another_flows_output_is_seen(run, tmp_path):

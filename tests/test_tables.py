@@ -6,6 +6,7 @@ import struct
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from decimal import Decimal
 from pathlib import Path
 
@@ -407,3 +408,108 @@ def test_a_uri_that_would_show_its_password_is_refused(uri):
     with pytest.raises(cd.CascadeError, match="percent-encoded") as error:
         cd.read_database("t", uri)
     assert "hunter2" not in str(error.value)
+
+
+def rewritten(target):
+    """By its own library, after which its files' names say nothing."""
+    if isinstance(target, table_kit.Delta):
+        deltalake.DeltaTable(target.path).optimize.z_order(["v"])
+    elif isinstance(target, table_kit.Iceberg):
+        target.table.overwrite(target.rows())
+
+
+@pytest.mark.parametrize("kind", ["Delta", "Iceberg", "Sqlite"])
+@pytest.mark.parametrize("name", ["region", "other"])
+def test_a_day_of_one_region_leaves_the_other_regions(materialize, tmp_path, kind, name):
+    target, day = getattr(table_kit, kind)(tmp_path), cd.param("partition_start", pl.Date)
+    both = dg.MultiPartitionsDefinition({"date": DAYS, "region": dg.StaticPartitionsDefinition(["eu", "us"])})
+
+    def run(region, value):
+        rows = table(v=[value]).with_columns(day.alias("day"), cd.param("region").alias(name))
+        sink = target.sink(rows, partition_by="day" if kind == "Sqlite" else ["day", name])
+        key = dg.MultiPartitionKey({"date": DAY[0], "region": region})
+        materialize(
+            cd.flow_assets(cd.Flow("f", {"out": sink}), partitions_def=both), partition_key=key, run_config=QUIET
+        )
+
+    with nullcontext() if name == "region" else pytest.raises(cd.CascadeError, match="dimension"):
+        run("eu", 1), run("us", 2), rewritten(target), run("eu", 3)
+    expected = [2, 3] if name == "region" else [] if kind == "Sqlite" else [1, 2]
+    assert sorted(target.read().collect()["v"] if expected else target.query("select * from sqlite_master")) == expected
+
+
+def test_a_partitions_times_keep_their_zone_whatever_type_the_flow_wants(materialize, tmp_path):
+    target, zone = table_kit.Sqlite(tmp_path), "America/New_York"
+    times = pl.Series([dt.datetime(2025, 1, 1, 21), dt.datetime(2025, 1, 2, 10)]).dt.replace_time_zone(zone)
+    rows = cd.from_table({"v": [1, 2], "at": times})
+    rows = rows.filter(pl.col("at").dt.replace_time_zone(None).dt.truncate("1d") == cd.param("partition_start"))
+    days = dg.DailyPartitionsDefinition("2025-01-01", timezone=zone)
+    assets = cd.flow_assets(cd.Flow("f", {"out": target.sink(rows, partition_by="at")}), partitions_def=days)
+    for key in ("2025-01-01", "2025-01-02"):
+        materialize(assets, partition_key=key, run_config=QUIET)
+    assert target.query("select v from t order by v") == [(1,), (2,)]
+
+
+def test_a_column_that_once_strayed_from_its_partition_is_not_taken_for_the_key(engine, lake):
+    def run(day):
+        rows = table(v=[day], shipped=[dt.date(2025, 1, 3)])
+        engine().run(cd.Flow("f", {"out": lake.sink(rows, partition_by="shipped")}), partition_key=f"2025-01-0{day}")
+
+    run(1), run(2), rewritten(lake)
+    with pytest.raises(cd.CascadeError, match="no known partition"):
+        run(3)
+    assert sorted(lake.rows()["v"].to_pylist()) == [1, 2]
+
+
+def test_unchanged_partitions_of_a_table_are_not_written_again(run, lake, tmp_path):
+    (tmp_path / "in").mkdir()
+    sink, read = lake.sink(cd.read_parquet(tmp_path / "in"), "replace_partitions", partition_by="k"), []
+    lake_rows = []
+    for step, keys in enumerate([[1, 2], None, [2, 3]]):
+        if keys:
+            pl.DataFrame({"k": keys, "v": step}).write_parquet(tmp_path / f"in/{step}.parquet")
+            lake_rows += ((key, step) for key in keys)
+        read.append(run(sink).metrics.source_rows)
+        assert bag(lake.rows().select(["k", "v"])) == bag(lake_rows)
+    (tmp_path / "in/0.parquet").unlink()
+    run(sink)
+    assert read == [2, 0, 2] and bag(lake.rows().select(["k", "v"])) == bag([(1, 0), (2, 2), (3, 2)])
+
+
+def test_iceberg_partitions_by_the_time_of_day_and_takes_a_new_order_of_columns(run, tmp_path):
+    target, nine = table_kit.Iceberg(tmp_path), dt.time(9)
+    run(target.sink(table(slot=[nine], v=[0]), partition_by="slot"))
+    run(target.sink(table(slot=[nine], v=[1]), "merge", on="slot"))
+    assert bag(run(target.read().filter(pl.col("slot") == nine))) == bag([(nine, 1)])
+    run(target.sink(table(new=["a"], v=[2], slot=[nine])))
+    assert target.rows().to_pylist() == [{"new": "a", "v": 2, "slot": nine}]
+    assert target.rows().column_names == ["new", "v", "slot"]
+
+
+def test_a_null_struct_may_have_required_fields(run, lake):
+    inner = pa.struct([pa.field("a", pa.int64(), nullable=False)])
+    schema = pa.schema({"k": pa.int64(), "s": pa.struct({"inner": inner}), "l": pa.list_(inner)})
+    stored = [{"k": 1, "s": None, "l": [None, {"a": 1}]}, {"k": 2, "s": {"inner": None}, "l": None}]
+    lake.append(pa.Table.from_pylist([*stored, {"k": 3}], schema))
+    stored = lake.rows().to_pylist()[:2]  # PyIceberg makes a null list of structs empty
+    run(
+        lake.sink(
+            cd.from_table(pl.DataFrame([new := {"k": 3, "s": {"inner": {"a": 5}}, "l": [{"a": 6}]}])), "merge", on="k"
+        )
+    )
+    assert lake.rows().sort_by("k").to_pylist() == [*stored, new]
+    with pytest.raises(cd.CascadeError, match="no null in field 'a'"):
+        run(lake.sink(lake.read().with_columns(l=pl.concat_list(pl.struct(a=pl.lit(None, pl.Int64)))), "append"))
+
+
+@pytest.mark.parametrize(
+    ("declared", "stored", "keys", "cause"),
+    [("text collate nocase", "a", ["a", "A"], "takes for one"), ("boolean", "true", [True, False], "not 0 or 1")],
+)
+def test_sqlite_refuses_keys_that_it_would_compare_otherwise(run, tmp_path, declared, stored, keys, cause):
+    (target := table_kit.Sqlite(tmp_path)).run(
+        f"create table t (k {declared}, v int); insert into t values ('{stored}', 0)"
+    )
+    with pytest.raises(cd.CascadeError, match=cause):
+        run(target.sink(table(k=keys, v=[1, 2]), "merge", on="k"))
+    assert target.rows() == [(stored, 0)]

@@ -10,7 +10,7 @@ from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, fixed_folder, names_in, varying_part
-from cascade_dagster.storage.base import Destination, PartitionKey, Sink
+from cascade_dagster.storage.base import Destination, Sink
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,7 @@ class Destinations:
 
     def of(self, key: Sequence[str], sink: Sink, template: str | None = None) -> Destination:
         """Without a path of its own, an output lies in the storage under its key."""
-        partition, template = PartitionKey.of(self.run.params), template or sink.path
-        partition_key, window = partition or (None, None)
+        partition_key, template = self.run.partition_key, template or sink.path
         if template is None:
             path, root = (self.store.output_path(tuple(key), each) for each in (partition_key, None))
         else:
@@ -33,7 +32,7 @@ class Destinations:
         is_own = template is not None and (partition_key is None or bool({*PARTITION_PARAMS} & {*names_in(template)}))
         pattern = ".+" if template is None else varying_part(template)
         name, scratch = self.sink_name(key), self.store.scratch
-        return Destination(path, root, name, self.run.writer, partition_key, is_own, pattern, scratch, window)
+        return Destination(path, root, name, self.run.writer, self.run.partition, is_own, pattern, scratch)
 
     def sink_name(self, key: Sequence[str]) -> str:
         return "/".join([self.owner, *key])

@@ -267,7 +267,7 @@ class Engine:
         runs: dict[Op, OpRun] = {}
         with flow.origin.blame():
             hand_offs = transactions.enter_context(leases.working_folder(self.store.scratch))
-            snapshots, tables = Snapshots(given.param_values(flow), writer), given.tables(flow)
+            snapshots, tables = given.snapshots(flow, writer), given.tables(flow)
             places = Destinations(self.store, snapshots, owner + flow.name)
             paths = given.paths(flow)
             destinations = {
@@ -319,9 +319,7 @@ class Engine:
             raise CascadeError(
                 "only Dagster can apply a partition mapping; run the flow there, or pass the table in sources="
             )
-        paths = dict.fromkeys(
-            self.store.output_path(node.key, key) for key in (snapshots.params.get("partition_key"), None)
-        )
+        paths = dict.fromkeys(self.store.output_path(node.key, key) for key in (snapshots.partition_key, None))
         versions = (retention.current(path, snapshots.writer) for path in paths)
         version = snapshots.once(f"asset {node.key}", lambda: next(filter(None, versions), None))
         if version is None and len(paths) == 1 and any(files.files_below(next(iter(paths)))):

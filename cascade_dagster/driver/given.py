@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from cascade_dagster.driver.binding import source_names
+from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.errors import CascadeError
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, names_in, partition_params, written_path
 from cascade_dagster.pipes.sources import asset_path
 from cascade_dagster.runners import code
-from cascade_dagster.storage.base import Destination
+from cascade_dagster.storage.base import Destination, PartitionKey, Series
+from cascade_dagster.storage.manifests import Writer
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,15 @@ class Given:
     """Under which the flow's one output is stored, in place of its name."""
     is_look: bool = False
     stops_early: bool = False
+    series: Series = ()
 
-    def param_values(self, flow: Flow) -> dict[str, Any]:
+    def snapshots(self, flow: Flow, writer: Writer) -> Snapshots:
         # Hooks can read any parameter, so only a flow without functions can tell that one is a mistake.
         unknown = [name for name in self.params or {} if name not in flow.params and name not in PARTITION_PARAMS]
         if unknown and not code.functions_of(flow.nodes):
             raise CascadeError(f"the flow has no parameter {unknown[0]!r}; it has {list(flow.params)}")
-        return flow.param_values({**partition_params(self.partition_key), **(self.params or {})})
+        params = {**partition_params(self.partition_key), **(self.params or {})}
+        return Snapshots(flow.param_values(params), writer, PartitionKey.of(params, self.series))
 
     def tables(self, flow: Flow) -> dict[str, Any]:
         tables = {

@@ -68,4 +68,4 @@ class Request:
 
     @property
     def partition_key(self) -> str | None:
-        return self.params.get("partition_key")
+        return self.snapshots.partition_key

@@ -12,7 +12,7 @@ import polars as pl
 from cascade_dagster.frames import require_columns
 from cascade_dagster.pipes.params import fill
 from cascade_dagster.storage import files, leases
-from cascade_dagster.storage.base import Memo, Source, Workspace
+from cascade_dagster.storage.base import Memo, PartitionKey, Source, Workspace
 from cascade_dagster.storage.datasets import read_whole
 from cascade_dagster.storage.manifests import Writer
 
@@ -25,10 +25,15 @@ class Snapshots:
 
     params: Mapping[str, Any]
     writer: Writer
+    partition: PartitionKey | None = None
     found: dict[str, Any] = field(default_factory=dict)
     asked: set[str] = field(default_factory=set)
     memo: Memo | None = None
     workspace: Workspace | None = None
+
+    @property
+    def partition_key(self) -> str | None:
+        return self.partition.key if self.partition else None
 
     def filled(self, template: str) -> str:
         return fill(template, self.params)

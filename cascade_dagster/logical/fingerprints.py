@@ -93,7 +93,13 @@ def named_state(values: Iterable[Any]) -> Iterator[tuple[types.ModuleType | type
 
 
 def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, str | bytes | int | float | pl.DataType)
+    """Not of a subclass that the user wrote, which has methods and state of its own."""
+    is_builtin = value is None or type(value) in (str, bytes, int, float, bool)
+    return is_builtin or (isinstance(value, str | bytes | int | float | pl.DataType) and not _is_users_own(value))
+
+
+def _is_users_own(value: Any) -> bool:
+    return not _is_from_library(type(value)) and not is_ours(_file_of(type(value)))
 
 
 def _reached(pending: list[Any], is_exact: bool = False, enters_sets: bool = True) -> Iterator[tuple[Any, str]]:
@@ -127,7 +133,9 @@ def _parts(value: Any, is_exact: bool) -> Iterable[Any]:
         case types.SimpleNamespace():
             return [vars(value)]
         case np.vectorize():
-            return [value.pyfunc]
+            return [value.pyfunc, value.otypes, value.signature, value.excluded]
+        case str() | bytes() | int() | float():
+            return [*_own_class(value), *_state(value)]
         case Mapping() if value is not os.environ:
             items = (part for item in value.items() for part in item)
             return [*_own_class(value), getattr(value, "default_factory", None), *items]
@@ -137,7 +145,7 @@ def _parts(value: Any, is_exact: bool) -> Iterable[Any]:
             return [*_own_class(value), *tuple.__iter__(value)]  # Dagster's records refuse to be iterated
         case set() | frozenset():
             key = functools.partial(describe, is_exact=is_exact, enters_sets=False)  # a set can lead back to itself
-            return sorted(value, key=key)
+            return [*_own_class(value), *sorted(value, key=key)]
         case types.FunctionType() if not is_installed(value.__code__.co_filename):
             used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
             cells = list(map(_filled, value.__closure__ or ()))
@@ -174,22 +182,17 @@ def _parts(value: Any, is_exact: bool) -> Iterable[Any]:
             return []
         case types.ModuleType():
             return [value.__name__, *_sources([value.__name__])]
-    if isinstance(value, classmethod) or (callable(value) and "__wrapped__" in dir(value)):  # a library's decorator
-        return [value.__wrapped__, list(getattr(value, "registry", {}).values())]
+    if isinstance(value, classmethod) or (callable(value) and "__wrapped__" in dir(value)):  # a decorator
+        given = map(_filled, getattr(value, "__closure__", None) or ()) if is_exact else ()
+        return [value.__wrapped__, list(getattr(value, "registry", {}).values()), *_own_class(value), *given]
     if isinstance(value, types.FunctionType):
         held = [value.__code__, value.__defaults__, *map(_filled, value.__closure__ or ())] if is_exact else []
         return [value.__name__, *held]
     if isinstance(value, type):
         return [value.__name__]
-    if not _is_from_library(type(value)):
-        classes = type(value).__mro__
-        slots = {name: getattr(value, name, None) for base in classes for name in getattr(base, "__slots__", ())}
-        if slots or hasattr(value, "__dict__"):
-            may_hide_state = (
-                is_exact and any(map(_is_from_library, classes[:-1])) and not is_ours(_file_of(type(value)))
-            )
-            own = _undundered(slots | getattr(value, "__dict__", {}))
-            return [type(value), own, *(_state(value) if may_hide_state else ())]
+    if not _is_from_library(type(value)) and ((own := _own_attributes(value)) or hasattr(value, "__dict__")):
+        may_hide_state = is_exact and _is_users_own(value) and any(map(_is_from_library, type(value).__mro__[:-1]))
+        return [type(value), own, *(_state(value) if may_hide_state else ())]
     if is_exact:
         return [type(value), *_state(value)]
     text = value.tobytes() if isinstance(value, np.ndarray) and value.dtype != object else repr(value)
@@ -230,8 +233,18 @@ def _undundered(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: part for name, part in attributes.items() if not name.startswith("__")}
 
 
-def _own_class(value: Any) -> list[type]:
-    return [] if _is_from_library(type(value)) else [type(value)]
+def _own_class(value: Any) -> list[Any]:
+    """With the attributes that it gives the value, unless it is a library's."""
+    if _is_from_library(type(value)):
+        return []
+    return [type(value), *([_own_attributes(value)] if _is_users_own(value) else [])]
+
+
+def _own_attributes(value: Any) -> dict[str, Any]:
+    slots = {
+        name: getattr(value, name, None) for base in type(value).__mro__ for name in getattr(base, "__slots__", ())
+    }
+    return _undundered(slots | getattr(value, "__dict__", {}))
 
 
 def _sources(modules: Iterable[str]) -> list[str]:

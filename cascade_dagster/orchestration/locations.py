@@ -16,7 +16,7 @@ from cascade_dagster.errors import CascadeError
 from cascade_dagster.orchestration.specs import PATH_TEMPLATE, TABLE, TABLES
 from cascade_dagster.pipes.params import fill, names_in, partition_params
 from cascade_dagster.storage import files, retention
-from cascade_dagster.storage.base import PartitionKey, Sink
+from cascade_dagster.storage.base import PartitionKey, Series, Sink
 from cascade_dagster.storage.file_sinks import FileSink
 from cascade_dagster.storage.manifests import Version
 
@@ -47,12 +47,16 @@ def dimensions(partitions: dg.PartitionsDefinition[Any] | None) -> list[str]:
     return list(partitions.partition_dimension_names) if isinstance(partitions, dg.MultiPartitionsDefinition) else []
 
 
-def series_of(partitions: dg.PartitionsDefinition[Any] | None, key: str) -> tuple[str, ...]:
+def series_of(partitions: dg.PartitionsDefinition[Any] | None, key: str) -> Series:
     """Partitions with equal series follow each other in time: they differ in no other dimension."""
     if not isinstance(partitions, dg.MultiPartitionsDefinition) or not partitions.has_time_window_dimension:
         return ()
     parts = partitions.get_partition_key_from_str(key).keys_by_dimension
-    return tuple(value for name, value in parts.items() if name != partitions.time_window_dimension.name)
+    return tuple((name, value) for name, value in parts.items() if name != partitions.time_window_dimension.name)
+
+
+def partition_of(partitions: dg.PartitionsDefinition[Any] | None, key: str | None) -> PartitionKey | None:
+    return None if key is None else PartitionKey.of(params_of_partition(partitions, key), series_of(partitions, key))
 
 
 @dataclass(frozen=True)
@@ -117,14 +121,14 @@ class Asset:
 
     def has(self, path: str, partition_key: str | None) -> bool:
         if sink := self._table:
-            return sink.exists(path, PartitionKey.of(params_of_partition(self.partitions, partition_key)))
+            return sink.exists(path, partition_of(self.partitions, partition_key))
         return self.at(path, partition_key) is not None
 
     def stored(self, partition_key: str | None) -> Version | TablePart | None:
         """The last materialization knows best where, since that run may have had its own parameters or storage."""
         last, usual = self._last_metadata(partition_key) or {}, self.usual_path(partition_key)
         if sink := self._table:
-            partition = PartitionKey.of(params_of_partition(self.partitions, partition_key))
+            partition = partition_of(self.partitions, partition_key)
             is_there = OUTPUT_PATH in last or self.has(usual, partition_key)
             return TablePart(sink, last.get(OUTPUT_PATH, usual), partition) if is_there else None
         if OUTPUT_PATH not in last:

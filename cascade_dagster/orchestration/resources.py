@@ -1,6 +1,7 @@
 """The engine's settings, key sets and tokens as Dagster resources."""
 
 import os
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -18,7 +19,7 @@ from cascade_dagster.frames import as_schema
 from cascade_dagster.key_sets.sources import open_key_set
 from cascade_dagster.objects.tokens import TokenRegistry
 from cascade_dagster.orchestration.internals import KeepsSettings
-from cascade_dagster.orchestration.locations import params_of_partition
+from cascade_dagster.orchestration.locations import params_of_partition, series_of
 from cascade_dagster.orchestration.steps import goes_on, writer_in
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS
@@ -147,9 +148,10 @@ class CascadeResource(KeepsSettings):
             key = options.setdefault("partition_key", str(context.partition_key))
             known = params_of_partition(partitions, key) if key == context.partition_key else {}
             wanted = {name: value for name, value in known.items() if name in (*PARTITION_PARAMS, *flow.params)}
+            options["series"] = series_of(partitions, key) if known else ()
             options["params"] = wanted | dict(options.get("params") or {})
         if (op := _running_op(context)) is None:
-            return self.engine.run(flow, log=log, **options)
+            return self.engine.run_as(Writer(uuid.uuid4().hex), "", flow, Given(**options), log)
         options.setdefault("resume", goes_on(op))
         caller = f"{op.op_handle}{op.get_mapping_key() or ''} "
         writer = writer_in(op, f"{caller}{getattr(flow, 'name', '')} {options.get('partition_key')}", caller)

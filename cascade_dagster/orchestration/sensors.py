@@ -22,6 +22,7 @@ from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.orchestration.watched import Present
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.params import PARTITION_PARAMS, fill, names_in
+from cascade_dagster.storage.base import Series
 from cascade_dagster.storage.listing import Tree
 
 _WHOLE = ""  # the key of a flow without partitions
@@ -136,7 +137,7 @@ class _Tick:
         self._list_files()
         for name, record in events:
             self._note(name, record)
-        series: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        series: dict[Series, list[str]] = defaultdict(list)
         for key in self.present:
             series[series_of(self.specs.partitions, key)].append(key)
         reasons = [reason for keys in series.values() for reason in self._request(keys)] if is_complete else []

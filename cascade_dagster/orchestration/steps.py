@@ -38,7 +38,7 @@ from cascade_dagster.orchestration.checks import (
     to_record,
     worst,
 )
-from cascade_dagster.orchestration.locations import Asset, dimensions, params_of_partition
+from cascade_dagster.orchestration.locations import Asset, dimensions, params_of_partition, partition_of
 from cascade_dagster.orchestration.specs import FlowSpecs
 from cascade_dagster.orchestration.upstream import Upstream
 from cascade_dagster.reporting.explain import Plan
@@ -172,7 +172,7 @@ class _Partition:
         chosen = {name: config[name] for name in dimensions(partitions) if config.get(name) is not None}
         params = self.flow.param_values({**config, **params_of_partition(partitions, self.key), **chosen})
         writer = writer_in(self.context, digest(str(next(iter(self.specs.outputs.values())).key), self.key or ""))
-        self.snapshots = Snapshots(params, writer)
+        self.snapshots = Snapshots(params, writer, partition_of(partitions, self.key))
         self.upstream = Upstream(self.context, self.engine, self.specs, self.snapshots, self.key, running.outputs)
         folder = f"{self.engine.store.hand_offs}/{writer.run}/{writer.step}"
         self.notes = hand_offs.Notes(self.context, self.flow, running.op.name, folder)

@@ -186,6 +186,8 @@ def read_iceberg(
     """The Iceberg table "namespace.name". `catalog` is PyIceberg's name for a catalog, or a dict of its properties."""
     with stage("read_iceberg", name) as origin:
         lake = Iceberg.of(catalog)
+        if snapshot_id is not None:
+            check_count("snapshot_id", snapshot_id, 1)
         return _external(origin, LakeSource((table_name(table, lake),), lake, snapshot_id), deps)
 
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import polars as pl
@@ -215,16 +216,23 @@ class Source(ABC):
     def snapshot(self, reader: Reader) -> Snapshot: ...
 
 
+Series = tuple[tuple[str, str], ...]
+"""The name and key of each dimension that a time partition has beside its time."""
+
+
 class PartitionKey(NamedTuple):
     """With the start and end of a time partition."""
 
     key: str
-    window: tuple[Any, Any] | None = None
+    window: tuple[datetime, datetime] | None = None
+    series: Series = ()
 
     @classmethod
-    def of(cls, params: Mapping[str, Any]) -> PartitionKey | None:
-        window = (params["partition_start"], params["partition_end"]) if params.get("partition_start") else None
-        return None if params.get("partition_key") is None else cls(params["partition_key"], window)
+    def of(cls, params: Mapping[str, Any], series: Series = ()) -> PartitionKey | None:
+        """From a run's parameters as they were given: a flow may want them in types that lose the zone or the hour."""
+        window: Any = params.get("partition_start"), params.get("partition_end")
+        window = window if all(isinstance(each, datetime) for each in window) else None
+        return None if params.get("partition_key") is None else cls(params["partition_key"], window, series)
 
 
 @dataclass(frozen=True)
@@ -238,20 +246,19 @@ class Destination:
     root: str
     sink: str
     writer: Writer
-    partition_key: str | None
+    partition: PartitionKey | None
     may_be_one_file: bool = False
     """Whether the user chose the path, and for this partition key alone."""
     pattern: str = ".+"
     """A regular expression for the sink's paths below `root`."""
     scratch: str = ""
     """The folder for working folders."""
-    window: tuple[Any, Any] | None = None
     queries: tuple[str, ...] = ()
     """Those by which the op reads databases."""
 
     @property
-    def partition(self) -> PartitionKey | None:
-        return None if self.partition_key is None else PartitionKey(self.partition_key, self.window)
+    def partition_key(self) -> str | None:
+        return self.partition.key if self.partition else None
 
 
 @dataclass(frozen=True)

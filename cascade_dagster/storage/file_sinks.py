@@ -100,7 +100,7 @@ class FileSink(Sink):
 
     def begin(self, schema: Schema, destination: Destination, cleanup: ExitStack) -> Transaction:
         if self.merging:  # whose rows belong to their keys, and to no partition
-            return _Merge(self, schema, replace(destination, partition_key=None), cleanup)
+            return _Merge(self, schema, replace(destination, partition=None), cleanup)
         return _Commit(self, schema, destination, cleanup)
 
 

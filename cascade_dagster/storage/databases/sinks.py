@@ -146,9 +146,9 @@ class _Commit(Staging):
     def _frames(self, *, adds_key: bool) -> Batches:
         column, partition = self._sink.partition_by, self._partition
         for rows in open_versions([self.stage(self._staged)]).batches(list(self.schema), _BATCH_BYTES):
-            if partition and column and not inside(partition, rows[column]).all():
+            if partition and column and not inside(partition, rows, column).all():
                 raise CascadeError(
-                    f"a new row has a {column!r} outside the partition {partition.key}, so nothing is written"
+                    f"by its {column!r}, a new row is outside the partition {partition.key}, so nothing is written"
                 )
             yield rows.with_columns(pl.lit(partition.key).alias(partitions.COLUMN)) if adds_key and partition else rows
 

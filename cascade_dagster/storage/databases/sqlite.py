@@ -164,6 +164,10 @@ class Sqlite(Database):
 
     def comparing(self, table: str, name: str, column: StoredColumn) -> Callable[[str], str]:
         """Times are text, which programs spell with a T or a space, and with more or fewer digits."""
+        if column.dtype == pl.Boolean and self.rows(
+            f"SELECT 1 FROM {table} WHERE {quoted(name)} NOT IN (0, 1) LIMIT 1"
+        ):
+            raise CascadeError(f"column {name!r} has truth values that are not 0 or 1, and cannot be compared")
         if column.dtype not in (pl.Date, pl.Datetime, pl.Time):
             return str
         whole = "0000-00-00 " * (column.dtype != pl.Time) + "00:00:00.000000000"

@@ -6,6 +6,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import polars as pl
 
@@ -14,6 +15,7 @@ from cascade_dagster.frames import Batches, Schema
 from cascade_dagster.storage.base import DELETED, Destination, PartitionKey
 from cascade_dagster.storage.databases import partitions
 from cascade_dagster.storage.databases.base import Database, StoredColumn, in_sql, listed, quoted
+from cascade_dagster.storage.partition_values import ends_of
 
 LEDGER = "cascade_writes_v1"
 """Beside a table: the appends that Dagster may repeat, each with its number of rows."""
@@ -50,15 +52,23 @@ class Writing:
         values, stored = list[str](), self._stored
         if (column := partitions.column_of(column, stored)) is None:
             raise partitions.unknown_rows(self.table[-1])
-        own = stored[column]
-        comparable = self.database.comparing(self._name, column, own)
+        schema = {name: own.dtype or pl.String() for name, own in stored.items()}
+        comparing = cache(lambda name: self.database.comparing(self._name, name, stored[name]))
 
-        def bind(value: pl.Series) -> str:
+        def compared(operator: str, value: pl.Series) -> str:
             values.append(pl.Series(self.database.encoded(value.to_frame())[0]).cast(pl.String).item())
-            return comparable(self.database.converted(placeholder(len(values) - 1), own))
+            comparable, bound = comparing(value.name), placeholder(len(values) - 1)
+            return (
+                f"{comparable(quoted(value.name))} {operator} "
+                f"{comparable(self.database.converted(bound, stored[value.name]))}"
+            )
 
-        name, dtype = comparable(quoted(column)), own.dtype or pl.String()
-        return " OR ".join(partitions.as_sql(each, column, dtype, name, bind) for each in keys), values
+        def test(ends: pl.Series) -> str:
+            return (
+                compared("=", ends) if len(ends) == 1 else f"{compared('>=', ends[:1])} AND {compared('<', ends[1:])}"
+            )
+
+        return " OR ".join(f"({' AND '.join(map(test, ends_of(each, column, schema)))})" for each in keys), values
 
     def count(self) -> int:
         return int(self.database.rows(f"SELECT count(*) FROM {self._name}")[0][0])
@@ -100,8 +110,12 @@ class Writing:
         stored, converted = self._stored, ", ".join(values[key] for key in keys)
         for key in keys:
             database.respell(_NEW, table, key, stored[key])
-        may_meet = not all(database.takes_directly(stored[key]) for key in keys)
-        if may_meet and database.rows(f"SELECT 1 FROM {_NEW} n GROUP BY {converted} HAVING count(*) > 1 LIMIT 1"):
+        # A union compares as the table's own columns do, whose collation may ignore case.
+        distinct = f"SELECT {listed(keys)} FROM {table} WHERE false UNION SELECT {converted} FROM {_NEW} n"
+        may_meet = any(schema[key] == pl.String or not database.takes_directly(stored[key]) for key in keys)
+        if may_meet and database.rows(
+            f"SELECT count(*) FROM ({distinct}) u HAVING count(*) < (SELECT count(*) FROM {_NEW})"
+        ):
             raise CascadeError(f"two new rows have keys {list(keys)} that the database takes for one")
         database.prepare_join(_NEW, keys)
         has_null = f"({' OR '.join(f'n.{quoted(key)} IS NULL' for key in keys)})"
@@ -146,8 +160,8 @@ class Writing:
 
     def repeats(self, frames: Batches, schema: Schema, rows: int, to: Destination) -> bool:
         """For a flow that reads this table, whose retry has read what its earlier attempt wrote."""
-        to = replace(to, partition_key=None)
-        if self._noted(to) is None:
+        to = replace(to, partition=None)
+        if not self._noted(to):
             self.note(to, rows)
             return False
         if rows and not self._has_all(frames, schema):
@@ -157,18 +171,18 @@ class Writing:
             )
         return True
 
-    def _noted(self, to: Destination) -> int | None:
-        """The rows of the write that this one repeats."""
+    def _noted(self, to: Destination) -> list[int]:
+        """The rows of each write of the attempt that this one repeats."""
         if not self.database.columns_of(self._ledger):
-            return None
+            return []
         a, b, c = map(self.database.placeholder, range(3))
         noted = f"SELECT row_count FROM {in_sql(self._ledger)} WHERE table_name = {a} AND id = {b} AND attempt <> {c}"
         found = self.database.rows(noted, self.table[-1], self._id(to), _attempt(to))
-        return sum(rows for (rows,) in found) if found else None
+        return [rows for (rows,) in found]
 
     def was_written(self, to: Destination) -> bool:
         """By an earlier attempt of this run."""
-        return bool(to.writer.attempt) and to.partition_key is None and self._noted(to) is not None
+        return bool(to.writer.attempt) and to.partition_key is None and bool(self._noted(to))
 
     def note(self, to: Destination, rows: int) -> None:
         ledger, (a, b, c, d) = Writing(self.database, self._ledger), map(self.database.placeholder, range(4))
@@ -187,16 +201,20 @@ class Writing:
         """A repeat replaces the earlier rows if a partition's column finds just those, or else must equal them."""
         if not (to.writer.attempt or to.partition):
             return self.insert(frames, schema)
-        earlier = None if is_new else self._noted(to)
+        earlier = [] if is_new else self._noted(to)
         can_find = to.partition and partitions.column_of(column, self._stored)
         present = (
-            0 if not earlier else self.count_in(to.partition, column) if to.partition and can_find else self.count()
+            0
+            if not sum(earlier)
+            else self.count_in(to.partition, column)
+            if to.partition and can_find
+            else self.count()
         )
-        if can_find and present and present == earlier and not self._is_shared(to):
+        if can_find and present and present == sum(earlier) and not self._is_shared(to):
             self.delete(to.partition, column)
         elif present:
             # A flow that leaves out the rows that the table has finds none the second time.
-            if (rows == earlier and self._has_all(frames, schema)) or not (rows or to.partition):
+            if (rows in earlier and self._has_all(frames, schema)) or not (rows or to.partition):
                 return None
             raise CascadeError(
                 f"this repeats an append of other rows to {self.table[-1]}, which cannot be told from the rest, so "

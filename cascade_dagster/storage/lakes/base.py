@@ -178,9 +178,14 @@ class Table(ABC):
 
     @abstractmethod
     def commit(
-        self, layout: Layout, added: Sequence[Written], removed: Sequence[DataFile], note: Note, *, is_lasting: bool
+        self,
+        layout: Layout,
+        added: Sequence[Written],
+        removed: Sequence[DataFile],
+        note: Note,
+        lasting: Mapping[str, int],
     ) -> None:
-        """On top of this very version, or `ConflictError`. A note that `is_lasting` must outlive old commits."""
+        """On top of this very version, or `ConflictError`. The `lasting` counts, by tag, must outlive old commits."""
 
 
 class Lake(ABC):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -194,7 +194,12 @@ class DeltaTable(base.Table):
             raise CascadeError(f"Delta's type widening is not supported; cast {wider[0]!r} to {self.schema[wider[0]]}")
 
     def commit(
-        self, layout: Layout, added: Sequence[Written], removed: Sequence[DataFile], note: Note, *, is_lasting: bool
+        self,
+        layout: Layout,
+        added: Sequence[Written],
+        removed: Sequence[DataFile],
+        note: Note,
+        lasting: Mapping[str, int],
     ) -> None:
         now, names = int(time.time() * 1000), [each.name for each in layout.partition_by]
 
@@ -216,11 +221,8 @@ class DeltaTable(base.Table):
             AddAction(relative(each.path), each.size, texts(each.partition), now, True, _statistics(each))
             for each in added
         ]
-        counts = (
-            [Transaction(f"{base.NOTE}-{note.tag}", note.rows, now)]
-            if note.mode == "append" and (is_lasting or note.writer.attempt)
-            else None
-        )
+        noted = {note.tag: note.rows} if note.mode == "append" and note.writer.attempt else {}
+        counts = [Transaction(f"{base.NOTE}-{tag}", rows, now) for tag, rows in {**noted, **lasting}.items()] or None
         properties = CommitProperties({base.NOTE: msgspec.json.encode(note).decode()}, 0, counts)
         schema = deltalake.Schema.from_arrow(layout.schema)
         with _asking(self.name):

@@ -147,6 +147,12 @@ class IcebergTable(base.Table):
             if isinstance(each.transform, IdentityTransform) and each.source_id in self._names
         }
 
+    def constants(self, files: Sequence[DataFile], column: str) -> pl.Series:
+        if self.schema[column] != pl.Time:
+            return super().constants(files, column)
+        microseconds = pl.Series(column, [each.constants.get(column) for each in files], pl.Int64)
+        return (microseconds * 1000).cast(pl.Time)
+
     def _partition(self, file: Any) -> tuple[Any, ...] | None:
         """None for a file from before the table was partitioned as it is now."""
         is_current = file.spec_id == self._table.metadata.default_spec_id
@@ -192,6 +198,10 @@ class IcebergTable(base.Table):
             transaction.update_schema().delete_column((name,)).commit()
         if changed := [each for each in schema if self.schema.get(each.name) != types[each.name]]:
             transaction.update_schema().union_by_name(pa.schema(changed)).commit()
+        if [each.name for each in transaction.table_metadata.schema().fields] != schema.names:
+            with transaction.update_schema() as update:
+                for name in reversed(schema.names):
+                    update.move_first((name,))
         return transaction
 
     def layout(self, schema: Schema, partition_by: Sequence[str], mode: str) -> Layout:
@@ -225,7 +235,12 @@ class IcebergTable(base.Table):
             )
 
     def commit(
-        self, layout: Layout, added: Sequence[Written], removed: Sequence[DataFile], note: Note, *, is_lasting: bool
+        self,
+        layout: Layout,
+        added: Sequence[Written],
+        removed: Sequence[DataFile],
+        note: Note,
+        lasting: Mapping[str, int],
     ) -> None:
         gone, summary = {each.path for each in removed}, {base.NOTE: msgspec.json.encode(note).decode()}
         with self._asking():
@@ -234,10 +249,10 @@ class IcebergTable(base.Table):
             metadata = transaction.table_metadata
             if not in_arrow.schema_to_pyarrow(metadata.schema()).equals(layout.schema, check_metadata=True):
                 raise CascadeError(f"the columns of {self.name} changed during the run, which wrote nothing; run again")
-            if is_lasting:
-                transaction.set_properties({f"{base.NOTE}.rows.{note.tag}": str(note.rows)})
+            if lasting:
+                transaction.set_properties({f"{base.NOTE}.rows.{tag}": str(rows) for tag, rows in lasting.items()})
             update = transaction.update_snapshot(summary)
-            is_blind = note.mode == "append" and not gone and not is_lasting
+            is_blind = note.mode == "append" and not gone and not lasting
             with update.fast_append() if is_blind else update.overwrite() as snapshot:
                 for task in (task for task in self._tasks if _located(task.file.file_path) in gone):
                     snapshot.delete_data_file(task.file)

@@ -63,12 +63,22 @@ def tagged(table: Table, key: str) -> list[DataFile]:
     return [file for file in table.files if (names := Names.of(file.path)) and names.partition == own]
 
 
-def in_partitions(partitions: Collection[PartitionKey], values: pl.Series) -> pl.Series:
+def tag_of_strays(column: str) -> str:
+    """Of the note that a partition once had rows whose value in this column was not its own."""
+    return tag("strays", column, "")
+
+
+def in_partitions(partitions: Collection[PartitionKey], values: pl.DataFrame, column: str) -> pl.Series:
     """All false for a column that cannot tell."""
-    found = pl.repeat(False, len(values), eager=True)
+    found = pl.repeat(False, values.height, eager=True)
     with suppress(CascadeError, *LIBRARY_ERRORS):
-        return reduce(or_, (inside(each, values) for each in partitions), found)
+        return reduce(or_, (inside(each, values, column) for each in partitions), found)
     return found
+
+
+def may_hold_keys(table: Table, column: str) -> bool:
+    """Orders of one day may all be shipped on that day, so one write's rows cannot prove it."""
+    return not table.rows_noted(tag_of_strays(column))
 
 
 def files_of_partitions(
@@ -80,13 +90,15 @@ def files_of_partitions(
     """
     tags, found = {tag(each.key) for each in partitions}, []
     named = {name for file in table.files for name in file.constants}
-    are_inside = {name: in_partitions(partitions, table.constants(table.files, name)).to_list() for name in named}
+    values = pl.DataFrame([table.constants(table.files, name) for name in named])
+    are_inside = {name: in_partitions(partitions, values, name).to_list() for name in named}
     if columns is None:
-        columns = [name for name, own in are_inside.items() if any(own)]
+        columns = [name for name, own in are_inside.items() if any(own) and may_hold_keys(table, name)]
+    needed = {*columns, *(name for each in partitions for name, _ in each.series if name in named)}
     for place, file in enumerate(table.files):
         if (names := Names.of(file.path)) and names.partition != NOBODY:
             found += [file] * (names.partition in tags)
-        elif len(columns) == 1 and columns[0] in file.constants:
+        elif len(columns) == 1 and needed <= file.constants.keys():
             found += [file] * are_inside[columns[0]][place]
         else:
             raise of_no_partition(table, file)
@@ -96,5 +108,5 @@ def files_of_partitions(
 def of_no_partition(table: Table, file: DataFile) -> CascadeError:
     return CascadeError(
         f"{table.name} holds rows that belong to no known partition, such as those of {file.path}; partition it by a "
-        "column that holds the partition key, or use mode='merge'"
+        "column that holds the partition key or its time, and one for each other dimension, or use mode='merge'"
     )

@@ -84,9 +84,9 @@ class _Commit(Transaction):
     def __init__(self, sink: LakeSink, schema: Schema, to: Destination) -> None:
         self._sink, self._to, self._found = sink, to, sink.lake.open(to.path)
         self._key = None if sink.merging else to.partition_key
-        self._partitions = [] if self._key is None else [to.partition or PartitionKey(self._key)]
+        self._partitions = [to.partition] if to.partition and not sink.merging else []
         self._replaces_all = sink.mode in ("replace", "keep") and self._key is None
-        self.keeps_files = sink.mode == "replace"
+        self.keeps_files = sink.mode in ("replace", "replace_partitions")
         wanted = self._columns(sink.merging.columns(schema, self._found.schema) if sink.merging else schema)
         mode = "replace" if self._replaces_all else "replace_partitions" if sink.mode == "replace" else sink.mode
         self._mode, layout = mode, self._found.layout(wanted, sink.partition_by, mode)
@@ -168,8 +168,7 @@ class _Commit(Transaction):
                 return self._version(table)
             try:
                 self._may_have_landed = True
-                is_lasting = self._sink.mode == "append" and self._key is not None
-                table.commit(layout, added, removed, self._note, is_lasting=is_lasting)
+                table.commit(layout, added, removed, self._note, self._lasting_notes(table))
                 break
             except ConflictError:
                 if attempt == _ATTEMPTS - 1:
@@ -259,19 +258,33 @@ class _Commit(Transaction):
         return (
             table.files
             if self._key is None
-            else owners.files_of_partitions(table, self._partitions, self._key_columns())
+            else owners.files_of_partitions(table, self._partitions, self._key_columns(table))
         )
 
-    def _key_columns(self) -> list[str] | None:
-        """The partition columns in which every new row has the partition key."""
-        if not self._written:
-            return None
-        values = (
-            pl.Series(each.column, [file.partition[place] for file in self._written], self.schema[each.column])
-            for place, each in enumerate(self._writer.layout.partition_by)
-            if not each.transform
+    @property
+    def _has_key(self) -> dict[str, bool]:
+        """For each partition column, whether every new row has the partition key in it."""
+        values = pl.DataFrame(
+            [
+                pl.Series(each.column, [file.partition[place] for file in self._written], self.schema[each.column])
+                for place, each in enumerate(self._writer.layout.partition_by)
+                if not each.transform
+            ]
         )
-        return [each.name for each in values if owners.in_partitions(self._partitions, each).all()]
+        return {name: owners.in_partitions(self._partitions, values, name).all() for name in values.columns}
+
+    def _key_columns(self, table: Table) -> list[str] | None:
+        found = [name for name, has_key in self._has_key.items() if has_key and owners.may_hold_keys(table, name)]
+        return found if self._written else None
+
+    def _lasting_notes(self, table: Table) -> dict[str, int]:
+        """Those that must outlive old commits, by their tags."""
+        if self._key is None:
+            columns = (each.column for each in self._writer.layout.partition_by if self._replaces_all)
+            return {owners.tag_of_strays(name): 0 for name in columns if not owners.may_hold_keys(table, name)}
+        strays = (name for name, has_key in self._has_key.items() if not has_key and owners.may_hold_keys(table, name))
+        appended = {self._tag: self._note.rows} if self._sink.mode == "append" else {}
+        return dict.fromkeys(map(owners.tag_of_strays, strays), 1) | appended
 
     def _in_new_partitions(self, table: Table) -> list[DataFile]:
         if any(file.partition is None for file in table.files):
@@ -281,7 +294,7 @@ class _Commit(Transaction):
         if self._key is None:
             return inside
         tags = {file.path: getattr(Names.of(file.path), "partition", NOBODY) for file in inside}
-        if (untagged := [file for file in inside if tags[file.path] == NOBODY]) and not self._key_columns():
+        if (untagged := [file for file in inside if tags[file.path] == NOBODY]) and not self._key_columns(table):
             raise owners.of_no_partition(table, untagged[0])
         return [file for file in inside if tags[file.path] in (NOBODY, self._writer.names.partition)]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cascade_dagster.errors import CascadeError
@@ -83,7 +84,26 @@ class LakeWriter:
                 options = {"compression": "snappy", "store_decimal_as_integer": True}
                 with pq.ParquetWriter(destination, stored, **options) as writer:
                     for group in rows.iter_slices(row_group_rows(rows)):
-                        writer.write_table(group.to_arrow().cast(stored))
+                        columns = map(_as_type, (each.to_arrow() for each in group.rechunk()), stored.types)
+                        writer.write_table(pa.Table.from_arrays(list(columns), schema=stored))
         files.start_sync(path)
         with files.open_input(path) as stream:
             return Written(path, stream.size(), rows.height, partition, row_hash, b"PAR1" + footer_of(stream))
+
+
+def _as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """A cast refuses a null in a required field even where its whole struct is null, so those are set aside for it."""
+    if pa.types.is_struct(kind):
+        present = values.drop_null()
+        fields = [_as_type(present.field(each.name), each.type) for each in kind]
+        for each in (each for each, own in zip(kind, fields, strict=True) if own.null_count and not each.nullable):
+            raise CascadeError(f"the table allows no null in field {each.name!r}, and a new row has one")
+        choices = pa.concat_arrays([pa.array([None], kind), pa.StructArray.from_arrays(fields, fields=list(kind))])
+        is_valid = values.is_valid().to_numpy(zero_copy_only=False)
+        return choices.take(is_valid.cumsum() * is_valid)
+    if pa.types.is_large_list(values.type):
+        offsets = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(values.value_lengths().fill_null(0))])
+        values = pa.LargeListArray.from_arrays(
+            offsets, _as_type(values.flatten(), kind.value_type), mask=values.is_null()
+        )
+    return values.cast(kind)
