@@ -226,7 +226,14 @@ def compacted(frame: pl.DataFrame) -> pl.DataFrame:
 
 def serialized(frame: pl.DataFrame) -> bytes:
     """An Arrow IPC stream. In the newest layout, a slice of nested text would bring all of its source along."""
-    return frame.clone().write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
+    return without_masked_text(frame).write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
+
+
+def without_masked_text(frame: pl.DataFrame) -> pl.DataFrame:
+    """`when().then()` leaves the text behind its nulls. No size counts that, and yet a conversion would copy it."""
+    masked = [column for column in frame if column.dtype in TEXT and column.has_nulls()]
+    cleared = (each.fill_null("" if each.dtype == pl.String else b"").set(each.is_null(), None) for each in masked)
+    return frame.with_columns(cleared) if masked else frame.clone()
 
 
 def tick_ns(dtype: pl.DataType) -> int:

@@ -15,6 +15,10 @@ def hidden_as(name: str, purpose: object) -> str:
     return hidden(f"{zlib.crc32(str(purpose).encode()):08x} {shown(name)}")
 
 
+def is_hidden_as(name: str) -> bool:
+    return bool(re.match(rf"{hidden('')}[0-9a-f]{{8}} ", name))
+
+
 def shown(text: str) -> str:
     """With each such column under the name that users know it by."""
     return re.sub(rf"{hidden('')}(?:[0-9a-f]{{8}} )?", "", text)

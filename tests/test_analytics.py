@@ -1,9 +1,11 @@
 """As-of and range joins, windows and quantiles on groups of any size, pivots, and expressions as keys."""
 
 import datetime as dt
+from decimal import Decimal
 
 import numpy as np
 import polars as pl
+import polars.selectors as cs
 import pytest
 from oracle import bag, in_order, sql, table
 from random_flows import scaled_down
@@ -240,3 +242,69 @@ def test_a_keys_literals_are_not_shown(run):
     grouped = table(email=["a"]).group_by(id=(pl.col("email") + "s3cr3t").hash()).aggregate(n=cd.count()).sort("n")
     plan = run(grouped, flow={"ops": "groupings"}, partitions=2).plan
     assert "s3cr3t" not in str(plan) + plan.to_dot() + plan.to_svg()
+
+
+def test_a_selector_sees_the_columns_that_polars_would(run):
+    frame, row = pl.DataFrame({"k": [1, 1], "x": [1, 2], "y": [10, 20]}), pl.sum_horizontal(cs.integer())
+    rows, x = cd.from_table(frame), pl.col("x")
+    totals = [
+        pl.all().max(),
+        pl.nth(1).sum().alias("nth"),
+        row.sum().alias("row"),
+        pl.col("k", "y").min().name.prefix("_"),
+    ]
+    expected = frame.group_by("k").agg(*totals, more=(x * 100).sum())
+    assert pl.DataFrame(run(rows.group_by("k").aggregate(*totals, more=cd.sum(x * 100))).table("out")).equals(expected)
+    assert bag(run(rows.group_by(z=x * 0 + 1000).aggregate(s=cd.sum(row)))) == bag([(1000, 35)])
+    in_window = rows.group_by(x % 1, sort_by=-x).with_columns(pl.all().max().name.prefix("max_"), s=row)
+    assert in_order(run(in_window.sort(pl.col("k", "x")))) == [(1, 1, 10, 1, 2, 20, 12), (1, 2, 20, 1, 2, 20, 23)]
+    assert bag(run(rows.select(row.max().over(cs.starts_with("k"))))) == bag([(23,), (23,)])
+    with pytest.raises(cd.CascadeError, match="must be named"):
+        rows.sort(cs.integer())
+
+
+def test_an_expression_is_not_refused_for_what_it_would_make_of_no_rows(run):
+    frame, n = pl.DataFrame({"k": [1, 1], "price": [Decimal("1.50"), Decimal("2.50")], "n": [1, 3]}), pl.col("n")
+    values = {"a": (pl.col("price") * n).sum() / n.sum(), "b": n.get(0), "c": (n.sum() / pl.len()).cast(pl.Int64)}
+    for keys in (["k"], []):
+        groups, expected = cd.from_table(frame).group_by(keys, sort_by="n"), (Decimal("2.25"), 1, 2)
+        assert in_order(run(groups.aggregate(**values).select(*values))) == [expected]
+        assert in_order(run(groups.with_columns(**values).select(*values))) == [expected] * 2
+    assert in_order(run(cd.from_table(frame).select(values["a"].over("k")))) == [expected[:1]] * 2
+
+
+def test_more_totals_of_a_large_group(sized):
+    frame = skewed(4000).with_columns(e=(t % 3).cast(str).cast(pl.Enum(["2", "0", "1"])), d=v.cast(pl.Duration("ms")))
+    totals = {
+        "gap": pl.col("d").diff().mean(),
+        "some": v.filter(t > 3000).n_unique(),
+        "filled": v.drop_nulls().n_unique(),
+        "last": v.drop_nulls().last(),
+        "most": pl.col("e").max().cast(str),
+        "spread": (v > 5).std().round(6),
+        "across": pl.sum_horizontal(pl.col("t", "v")).sum(),
+    }
+    rows, in_time = cd.from_table(frame).group_by("k", sort_by="t"), frame.sort("t")
+    assert bag(sized(rows.aggregate(**totals))) == bag(in_time.group_by("k").agg(**totals).to_arrow())
+    beside = in_time.select("t", **{name: each.over("k") for name, each in totals.items()})
+    assert bag(sized(rows.with_columns(**totals).select("t", *totals))) == bag(beside.to_arrow())
+
+
+def test_rolling_windows_that_polars_copies_are_taken_a_few_groups_at_a_time(run):
+    frame = pl.select(t=pl.int_range(3000)).with_columns(k=t % 30, v=t % 97)
+    value = (v - v.mean()).abs().max().round(6).rolling("t", period="900i")
+    with scaled_down(hold=200_000):
+        found = run(cd.from_table(frame).select("t", value.over("k", order_by="t")), workers=0)
+        assert bag(found) == bag(frame.select("t", value.over("k")).to_arrow()) and found.metrics.spill_rows
+        with pytest.raises(cd.CascadeError, match="copies each window"):
+            run(cd.from_table(frame).group_by(sort_by="t").with_columns(value), workers=0)
+
+
+def test_text_behind_nulls_is_not_shuffled(run):
+    frame = pl.select(t=pl.int_range(3000)).with_columns(
+        k=t % 10, v=pl.when(t % 10 == 0).then(pl.lit("x" * 999)).otherwise(pl.lit(""))
+    )
+    blanked = cd.from_table(frame).with_columns(pl.when(t == 0).then(v).alias("v"))
+    found = run(blanked.with_columns(t.shift().over("k", order_by="t").alias("before")), partitions=3)
+    assert bag(found) == bag([(n, n % 10, None if n else "x" * 999, n - 10 if n > 9 else None) for n in range(3000)])
+    assert found.metrics.shuffle_bytes < 200_000

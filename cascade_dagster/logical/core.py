@@ -43,9 +43,10 @@ def core_form(node: n.Node, params: Mapping[str, pl.Expr]) -> n.Node:
         case n.AsOf():
             return _as_of(node)
         case n.Aggregate():
-            whole = {name: each for name, each in node.aggregations.items() if isinstance(each, Expression)}
+            aggregations = node.resolved(source.schema)
+            whole = {name: each for name, each in aggregations.items() if isinstance(each, Expression)}
             filled = {name: Expression(settled([each.formula])[0]) for name, each in whole.items()}
-            return replace(node, aggregations={**node.aggregations, **filled})
+            return replace(node, aggregations=aggregations | filled)
         case n.Unique() if not node.keys:
             return replace(node, keys=tuple(source.schema))
         case n.Each() if node.args is None:

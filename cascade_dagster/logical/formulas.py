@@ -5,16 +5,17 @@ from __future__ import annotations
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.frames import Schema, contains, empty, require_columns
-from cascade_dagster.hidden import hidden_as
+from cascade_dagster.hidden import hidden_as, is_hidden_as
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.trees import Tree, function_name, is_constant, rewrite, unaliased, walk
 from cascade_dagster.modules import user_modules
@@ -27,6 +28,8 @@ _AND = {"And", "LogicalAnd"}
 _OR = {"Or", "LogicalOr"}
 _CONNECTIVES = {"Not", "AllHorizontal", "AnyHorizontal"}
 _TESTS = {"IsNull", "IsNotNull", "IsNan", "IsNotNan", "IsIn", "IsBetween", "StartsWith", "EndsWith", "Contains"}
+_ACROSS_COLUMNS = {f"{kind}Horizontal" for kind in ("All", "Any", "Concat", "Max", "Mean", "Min", "Sum")}
+_ACROSS_COLUMNS |= {"AsStruct", "Coalesce"}
 _LENGTHS = {"RepeatBy": 16, "PadStart": 1, "PadEnd": 1, "ZFill": 1}  # bytes for each unit of the second argument
 _LONGEST_REWRITTEN = 1000  # tags; a longer expression is left where it was written
 
@@ -164,15 +167,28 @@ class Formula:
 
         return formula_of(rewrite(self.tree, source))
 
-    def resolved(self, schema: Schema) -> list[Formula]:
-        """Formulas that name their columns, so that they mean the same after other columns are dropped."""
+    def resolved(self, schema: Schema, keys: Collection[str] = ()) -> list[Formula]:
+        """Formulas that name their columns, so that they mean the same after other columns are dropped.
+
+        Unless it names them, a selector passes over the engine's own columns, and an aggregate's `keys`.
+        """
         if "Selector" not in self.tags:
             return [self]
+        seen = {name: dtype for name, dtype in schema.items() if name in self.reads or not is_hidden_as(name)}
+        rows, keys = pl.LazyFrame(schema=seen), [key for key in keys if key in seen]
 
         def names(selector: Tree) -> list[str]:
-            return pl.LazyFrame(schema=schema).select(formula_of({"Selector": selector}).expr).collect_schema().names()
+            chosen = formula_of({"Selector": selector}).expr.name.prefix("\0")
+            query = rows.group_by(keys).agg(chosen) if keys else rows.select(chosen)
+            return [name[1:] for name in query.collect_schema().names()[len(keys) :]]
 
         def by_name(tag: str, value: Tree) -> Tree | None:
+            if tag == "Function" and function_name(value["function"]) in _ACROSS_COLUMNS:
+                spelled = (
+                    ([{"Column": name} for name in names(each["Selector"])] or [each]) if "Selector" in each else [each]
+                    for each in value["input"]
+                )
+                return {tag: value | {"input": rewrite(list(chain.from_iterable(spelled)), by_name)}}
             return {"Selector": {"ByName": {"names": names(value), "strict": True}}} if tag == "Selector" else None
 
         if "Selector" in self.tree:
@@ -201,7 +217,8 @@ class Formula:
 
     def name_as(self, purpose: str) -> str:
         """Users see the name that Polars gives it, and none of its literals, which may be secrets."""
-        return hidden_as(self.expr.meta.output_name(raise_if_undetermined=False) or "", (purpose, self.serialized))
+        name = self.expr.meta.output_name(raise_if_undetermined=False) or "columns"
+        return hidden_as(name if "Alias" in self.tree else f"computed {name}", (purpose, self.serialized))
 
     def output(self, schema: Schema) -> Schema:
         """The columns that a resolved, row-wise formula gives."""

@@ -130,6 +130,14 @@ def unaliased(tree: Tree) -> Tree:
     return tree
 
 
+def named_by(tree: Tree) -> list[str] | None:
+    """The columns of a selector that lists them."""
+    match tree:
+        case {"Selector": {"ByName": {"names": list(names)}}}:
+            return names
+    return None
+
+
 def is_constant(tree: Tree) -> bool:
     return not any(tag in ("Column", "Selector") for tag, _ in walk(tree))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,6 +117,8 @@ class _Parser:
             return {tag: value}
         if tag not in ("Len", "Agg", "Function", "Rolling"):
             return None
+        if tag != "Len" and (plainer := _plainer({tag: value})) is not None:
+            return trees.rewrite(Formula(plainer).tree, self._replaced)
         tree = tag if tag == "Len" else {tag: value if tag == "Rolling" else trees.rewrite(value, self._replaced)}
         if (formula := formula_of(tree)).serialized not in self._made:
             dtype = self._type_of(trees.expression(tag if tag == "Len" else {tag: value}))
@@ -208,6 +211,8 @@ class _Parser:
                 self._values(operands[0])
                 return self._in_time(formula, self._values(operands[1]), period, own)
             case "Rolling", {"period": period, "offset": offset} if offset == period | {"negative": True}:
+                if _copies_windows(formula.tree, self.schema):
+                    return None
                 return self._in_time(formula, self._values(settings["index_column"]), period, own)
         return None
 
@@ -225,6 +230,36 @@ class _Parser:
 
 
 _ROW = pl.int_range(1, pl.len() + 1)
+
+
+def _plainer(tree: Tree) -> pl.Expr | None:
+    """The same values, in terms that have steps."""
+    kind, _, operands = trees.parts(tree)
+    if kind == "DropNulls":
+        return (values := trees.expression(operands[0])).filter(values.is_not_null())
+    if kind == "NUnique" and (inner := trees.parts(operands[0]))[0] in ("Filter", "DropNulls"):
+        values, *conditions = map(trees.expression, inner[2])
+        is_kept = conditions[0] if conditions else values.is_not_null()
+        masked = pl.when(is_kept).then(values)
+        return masked.n_unique() - masked.is_null().any() + (values.is_null() & is_kept).any()
+    return None
+
+
+def copied_rows(formula: Formula, schema: Schema) -> list[pl.Expr]:
+    """The length of each row's window, for each `.rolling(...)` whose windows Polars builds."""
+    found = ({tag: value} for tag, value in trees.walk(formula.tree) if tag == "Rolling")
+    copying = (each["Rolling"] for each in found if _copies_windows(each, schema))
+    return [trees.expression({"Rolling": each | {"function": "Len"}}) for each in copying]
+
+
+def _copies_windows(rolling: Tree, schema: Schema) -> bool:
+    """Whether Polars builds each row's window for a `.rolling(...)`. It does not for totals of row-wise values."""
+    function = formula_of(rolling["Rolling"]["function"])
+    totals = (trees.parts({tag: value}) for tag, value in trees.walk(function.tree) if tag == "Agg")
+    with suppress(CascadeError):
+        are_plain = all(kind != "Implode" and formula_of(operands[0]).output(schema) for kind, _, operands in totals)
+        return not (are_plain and function.expr.meta.is_scalar(schema=schema))
+    return True
 
 
 def _starts_run(values: pl.Expr) -> pl.Expr:

@@ -212,9 +212,10 @@ class Task:
             if not failed:
                 self.report.trapped += ((name, writer.finish()) for name, writer in self._traps.items())
 
-    def holding(self, hold: int) -> Task:
+    def holding(self, hold: int, batch_bytes: int | None = None) -> Task:
         """The same attempt, for an operator with a share of memory of its own."""
-        (same := copy.copy(self)).hold = hold
+        same = copy.copy(self)
+        same.hold, same.batch_bytes = hold, batch_bytes or self.batch_bytes
         return same
 
     def meter(self, operator: Operator) -> Meter:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, copied_bytes, runs_of
+from cascade_dagster.frames import MIB, Batches, Size, copied_bytes, runs_of, typical_width
 from cascade_dagster.hidden import hidden, shown
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.formulas import Formula
@@ -21,9 +22,11 @@ from cascade_dagster.operators.large_groups import LargeGroup
 from cascade_dagster.operators.pieces import Piece, in_order, pieces
 from cascade_dagster.operators.reading import collect
 from cascade_dagster.operators.reducers import Aggregating
-from cascade_dagster.operators.spill import chunks, load, on_disk, spool
+from cascade_dagster.operators.spill import InMemory, chunks, load, on_disk, spool
 from cascade_dagster.operators.tasks import Operator, Task
 from cascade_dagster.shuffle.blocks import Blocks
+
+_COPIED_BYTES = 8  # for a row in a window, as a share of what an operator holds
 
 
 @node
@@ -87,6 +90,23 @@ class Window(WholeGroups):
     lists: tuple[pl.Expr, ...]
     one_by_one: tuple[Formula, ...]
     """All the same values, each for one group by itself."""
+    makes: Keys
+    copied_rows: pl.Expr | None
+    """For each row, the rows in those of its rolling windows that Polars builds."""
+
+    @property
+    def _growth(self) -> float:
+        """Its reservation has room for new columns half as wide as the rows. For more, it takes fewer rows at once."""
+        made = typical_width({name: self.schema[name] for name in self.makes})
+        return max(1, 0.5 + made / Size(1, typical_width(self.schema) - made).working)
+
+    def reservation(self, budget: Budget) -> Reservation:
+        return replace(own := WholeGroups.reservation(self, budget), expected=own.expected * self._growth)
+
+    def batches(self, task: Task) -> Batches:
+        return WholeGroups.batches(
+            self, task.holding(int(task.hold / self._growth), int(task.batch_bytes / self._growth))
+        )
 
     def one(self, piece: Piece, task: Task) -> Batches:
         program = program_for(self.one_by_one, self.inputs[0].schema)
@@ -96,6 +116,22 @@ class Window(WholeGroups):
             yield rows.with_columns(each.expr for each in program.results)
 
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
+        copied = 0 if self.copied_rows is None else sort(groups, self.order).select(self.copied_rows.sum()).item()
+        if (excess := copied * _COPIED_BYTES / task.hold) <= 1:
+            yield from self._computed(groups, task)
+            return
+        if not self.keys or groups.n_unique(self.keys) == 1:
+            raise CascadeError(
+                f"Polars copies each window of this rolling(), which takes {copied * _COPIED_BYTES / MIB:,.0f} MiB for "
+                "one group; raise memory, or use a plain aggregation in it, or rolling_mean_by() and its kin"
+            )
+        fewer = task.holding(int(Size.of(groups).working / excess))
+        for piece in pieces(fewer, self, [InMemory(groups)], [self.keys]):
+            yield from (
+                self.apply(load(task, piece.parts[0], self.inputs[0].schema), task) if piece.parts[0].size.rows else ()
+            )
+
+    def _computed(self, groups: pl.DataFrame, task: Task) -> Batches:
         # The streaming engine is the faster, but for a sort by several columns.
         is_one_query = len(self.order) == 1 and not self.lists
         groups = groups if is_one_query else sort(groups, self.order)

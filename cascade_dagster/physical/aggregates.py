@@ -7,11 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import polars as pl
+
 from cascade_dagster.frames import MIB, Schema, Size, typical_width
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.aggregations.sums import Sum
+from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys
+from cascade_dagster.logical.window_steps import copied_rows
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.buffers import Buffer
 from cascade_dagster.operators.distinct_counts import CountingValues
@@ -135,7 +139,10 @@ def plan_window(builder: Builder, node: n.Window, rows: Rows) -> Rows:
         "lists": tuple(value.expr for value in lists),
     }
     own["one_by_one"] = tuple(each for value, types in made.items() for each in value.one_by_one(list(types)))
-    passes = [name for name in rows.schema if not any(name in types for types in made.values())]
+    own["makes"] = tuple(name for types in made.values() for name in types)
+    lengths = [node.over_group(Formula(each)) for value in node.values for each in copied_rows(value, rows.schema)]
+    own["copied_rows"] = pl.sum_horizontal(each.cast(pl.Int64) for each in lengths) if lengths else None
+    passes = [name for name in rows.schema if name not in own["makes"]]
     build = _holding(Window, builder.tag(node.origin, "window"), node, is_opaque=node.observes_rows, **own)
     return _grouped(builder, node, [rows], [node.keys], build, passes)
 

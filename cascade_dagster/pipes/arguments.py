@@ -12,6 +12,7 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError, Origin, check_count
+from cascade_dagster.logical import trees
 from cascade_dagster.logical.aggregations.base import Aggregation
 from cascade_dagster.logical.formulas import Formula, readable
 from cascade_dagster.logical.keys import Keys, Order, SortKey
@@ -71,9 +72,13 @@ class Computed:
                 return replace(value, column=name(value.column))
             if not isinstance(value, pl.Expr) or value.meta.is_column():
                 return value
-            return self.add(Formula(value))
+            if "Selector" not in (formula := Formula(value)).tree:
+                return self.add(formula)
+            if (names := trees.named_by(formula.tree)) is None:
+                raise CascadeError(f"keys and sort keys must be named, and not chosen by the selector {value}")
+            return names
 
-        return list(map(name, flatten(given)))
+        return flatten(list(map(name, flatten(given))))
 
     def add(self, formula: Formula) -> str:
         self.formulas[name := formula.name_as(self._side) if self._side else formula.name] = formula

@@ -16,6 +16,7 @@ from cascade_dagster.logical.aggregations.base import Aggregation
 from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, Order
+from cascade_dagster.logical.nodes.groups import SAME_NAME
 from cascade_dagster.pipes import looks, sinks
 from cascade_dagster.pipes.arguments import (
     Columns,
@@ -414,9 +415,12 @@ class GroupBy:
     def aggregate(self, *exprs: pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
         """One row for each group: its keys, then each aggregator. That may be a Polars aggregation."""
         with stage("aggregate") as origin:
-            given: dict[str, Any] = {as_expr(expr).meta.output_name(): expr for expr in flatten(exprs)}
+            given: dict[str, Any] = {
+                as_expr(expr).meta.output_name(raise_if_undetermined=False) or Formula(expr).name: expr
+                for expr in flatten(exprs)
+            }
             if len(given | aggregators) < len(flatten(exprs)) + len(aggregators):
-                raise CascadeError("two aggregates have the same name; name each, as in aggregate(total=...)")
+                raise CascadeError(SAME_NAME)
             aggregations = {name: _as_aggregation(name, each) for name, each in (given | aggregators).items()}
             return self._with_named_keys(self._aggregated(origin, self.keys, aggregations, Computed()), origin)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import Schema, is_flat, require_columns
 from cascade_dagster.hidden import hidden
 from cascade_dagster.logical import trees
@@ -15,6 +15,19 @@ from cascade_dagster.logical.aggregations import moments
 from cascade_dagster.logical.aggregations.base import Aggregation, StateName, Steps
 from cascade_dagster.logical.formulas import Formula, Total
 from cascade_dagster.logical.keys import Order
+
+_NO_GROUP = hidden("no group")
+
+
+def types_in_a_group(
+    formula: Formula, schema: Schema, query: Callable[[pl.LazyFrame, pl.Expr], pl.LazyFrame]
+) -> Schema:
+    """Of a `query` of rows and their key. One empty group shows them best, but a sound expression can fail on it."""
+    try:
+        return formula.types(schema, lambda rows: query(rows, pl.lit(0)))
+    except LIBRARY_ERRORS:
+        keyed = pl.int_range(pl.len()).alias(_NO_GROUP)
+        return formula.types(schema, lambda rows: query(rows.with_columns(keyed), pl.col(_NO_GROUP)))
 
 
 class Expression(Aggregation):
@@ -38,7 +51,7 @@ class Expression(Aggregation):
         is_scalar = self.formula.expr.meta.is_scalar(schema=schema)
         ordered = not is_scalar or self.formula.depends_on_order(beside_rows=True)
         value = self._value(schema).alias(state("value"))
-        return Steps([value], None, pl.col(state("value")), ordered or not is_flat({"": _type_of(value, schema)}))
+        return Steps([value], None, pl.col(state("value")), ordered or not _is_plain(_type_of(value, schema)))
 
     def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
         whole, parts = self._whole(schema, state), list[Steps]()
@@ -64,7 +77,11 @@ class Expression(Aggregation):
         require_columns(schema, self.reads)
         check_order(self.formula, order)
         value = self._value(schema).alias(hidden("value"))
-        return self.formula.types(schema, lambda frame: frame.group_by(pl.lit(0)).agg(value))[hidden("value")]
+        return types_in_a_group(self.formula, schema, lambda rows, key: rows.group_by(key).agg(value))[hidden("value")]
+
+
+def _is_plain(dtype: pl.DataType) -> bool:
+    return is_flat({"": dtype}) or dtype in (pl.Enum, pl.Categorical)
 
 
 def _type_of(total: pl.Expr, schema: Schema) -> pl.DataType:
@@ -75,8 +92,11 @@ def _in_parts(total: Total, schema: Schema, state: StateName) -> Steps | None:
     """With Polars' own meaning: a sum of nothing is 0, `max` passes over NaN, and null is a distinct value."""
     values: Sequence[pl.Expr] = [each.expr for each in total.inputs]
     types = [pl.LazyFrame(schema=schema).select(each).collect_schema().dtypes()[0] for each in values]
-    own, are_numbers = pl.col(name := state("total")), all(dtype.is_numeric() for dtype in types)
-    if not all(is_flat({"": dtype}) for dtype in types):
+    own, are_numbers = (
+        pl.col(name := state("total")),
+        all(dtype.is_numeric() for dtype in types) or types == [pl.Boolean],
+    )
+    if not all(map(_is_plain, types)):
         return None
     settings: Any = total.settings
     match total.kind:
@@ -91,10 +111,11 @@ def _in_parts(total: Total, schema: Schema, state: StateName) -> Steps | None:
             return Steps([total.expr.alias(name)], [merged], own)
         case "Any" | "All" if settings["ignore_nulls"]:
             return Steps([total.expr.alias(name)], [getattr(own, total.kind.lower())()], own)
-        case "Mean" if are_numbers or types == [pl.Boolean]:
-            count = pl.col(counted := state("count"))
-            partial = [values[0].cast(pl.Float64).sum().alias(name), values[0].count().cast(pl.Int64).alias(counted)]
-            return Steps(partial, [own.sum(), count.sum()], pl.when(count > 0).then(own / count))
+        case "Mean" if are_numbers or types == [pl.Duration]:
+            count, numbers = pl.col(counted := state("count")), values[0] if are_numbers else values[0].to_physical()
+            partial = [numbers.cast(pl.Float64).sum().alias(name), numbers.count().cast(pl.Int64).alias(counted)]
+            mean = pl.when(count > 0).then(own / count)
+            return Steps(partial, [own.sum(), count.sum()], mean if are_numbers else mean.cast(pl.Int64))
         case "NUnique" if column := total.inputs[0].column:
             partial, counted = [values[0].null_count().cast(pl.Int64).alias(name)], state("count")
             return Steps(partial, [own.sum()], pl.col(counted) + (own > 0), distinct={counted: column})

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import repeat
 from typing import Any
 
 import polars as pl
 
 from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import Schema, check_schema, has_objects, joined_schema, require_columns
-from cascade_dagster.hidden import hidden, shown
+from cascade_dagster.hidden import hidden, is_hidden_as, shown
 from cascade_dagster.logical.aggregations.base import Aggregation, Steps
 from cascade_dagster.logical.aggregations.custom import Aggregator
-from cascade_dagster.logical.aggregations.expressions import Expression, check_order
+from cascade_dagster.logical.aggregations.expressions import Expression, check_order, types_in_a_group
 from cascade_dagster.logical.formulas import Formula
 from cascade_dagster.logical.keys import Keys, Order, columns_of, key_schema
 from cascade_dagster.logical.nodes.base import Node, node
@@ -95,7 +96,11 @@ class Window(Grouping):
 
     def made_by(self, value: Formula, schema: Schema) -> Schema:
         check_order(value, self.order, beside_rows=True)
-        return value.types(schema, lambda frame: frame.select(self.over_group(value)))
+        return types_in_a_group(
+            value,
+            schema,
+            lambda rows, key: rows.select(value.expr.over(key) if key.meta.is_column() else self.over_group(value)),
+        )
 
     def over_group(self, value: Formula) -> pl.Expr:
         return value.expr.over(self.keys) if self.keys else value.expr
@@ -106,6 +111,7 @@ class Window(Grouping):
 
 
 MOST_PIVOTED = 1000
+SAME_NAME = "two aggregates have the same name; name each, as in aggregate(total=...)"
 
 
 @node
@@ -148,8 +154,25 @@ class Aggregate(Grouping):
 
     def derive(self, *inputs: Schema) -> Schema:
         schema = Grouping.derive(self, *inputs)
-        results = {name: each.dtype(schema, self.order) for name, each in self.aggregations.items()}
+        results = {name: each.dtype(schema, self.order) for name, each in self.resolved(schema).items()}
         return joined_schema({key: schema[key] for key in self.keys}, results)
+
+    def resolved(self, schema: Schema) -> dict[str, Aggregation]:
+        """With an aggregator for each column of a selector. As in Polars, those leave the keys out."""
+        found = list[tuple[str, Aggregation]]()
+        for name, each in self.aggregations.items():
+            if not isinstance(each, Expression) or "Selector" not in each.formula.tags:
+                found.append((name, each))
+                continue
+            for part in each.formula.resolved(schema, self.keys):
+                names = list(pl.LazyFrame(schema=schema).select(part.expr).collect_schema())
+                parts = list(map(Expression, part.one_by_one(names)))
+                if len(parts) < len(names):
+                    raise CascadeError(f"{each.formula} gives several columns by several selectors; write each apart")
+                found += zip(names if is_hidden_as(name) else repeat(name), parts, strict=False)
+        if len(dict(found)) < len(found):
+            raise CascadeError(SAME_NAME)
+        return dict(found)
 
     @cached_property
     def steps(self) -> dict[str, Steps]:

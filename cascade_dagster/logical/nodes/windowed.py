@@ -90,7 +90,8 @@ class Windowed(Node):
 
 
 def _columns_in(tree: Tree) -> list[Tree]:
-    return [{"Column": name} for name in tree["Selector"]["ByName"]["names"]] if "Selector" in tree else [tree]
+    names = trees.named_by(tree)
+    return [tree] if names is None else [{"Column": name} for name in names]
 
 
 def _sorted_by(order_by: Tree) -> list[tuple[Tree, bool, bool]]:
