@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import random
 from collections import Counter
 from functools import cache
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -21,13 +21,14 @@ _DRAWN_ROWS = 256
 
 def drawn(rows: pl.DataFrame, count: int) -> pl.DataFrame:
     """`count` of the rows, some maybe twice. The places are seeded, so a run's result does not vary."""
-    places: np.ndarray[Any, Any] = (_places(count) * rows.height).astype(np.uint32)
-    return rows[places]
+    return rows[(_places(count).clone() * rows.height).cast(pl.UInt32)]
 
 
 @cache
-def _places(count: int) -> np.ndarray[Any, Any]:
-    return np.sort(np.random.default_rng(0).random(count))
+def _places(count: int) -> pl.Series:
+    """Not through NumPy, for which a process's first aggregate would wait on two more imports."""
+    draw = random.Random(0)
+    return pl.Series(sorted(draw.random() for _ in range(count)))
 
 
 class HeavyKeys:
