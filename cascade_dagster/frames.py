@@ -226,14 +226,25 @@ def compacted(frame: pl.DataFrame) -> pl.DataFrame:
 
 def serialized(frame: pl.DataFrame) -> bytes:
     """An Arrow IPC stream. In the newest layout, a slice of nested text would bring all of its source along."""
-    return without_masked_text(frame).write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
+    return without_masked_values(frame).write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
 
 
-def without_masked_text(frame: pl.DataFrame) -> pl.DataFrame:
-    """`when().then()` leaves the text behind its nulls. No size counts that, and yet a conversion would copy it."""
-    masked = [column for column in frame if column.dtype in TEXT and column.has_nulls()]
-    cleared = (each.fill_null("" if each.dtype == pl.String else b"").set(each.is_null(), None) for each in masked)
-    return frame.with_columns(cleared) if masked else frame.clone()
+def without_masked_values(frame: pl.DataFrame) -> pl.DataFrame:
+    """Polars leaves values behind its nulls: text that no size counts and a copy would take, or an invalid Enum
+    code."""
+
+    def blank(dtype: Any) -> Any:
+        return (
+            next(iter(dtype.categories), None) if dtype == pl.Enum else {pl.String: "", pl.Binary: b""}.get(type(dtype))
+        )
+
+    masked = {each.name: blank(each.dtype) for each in frame if each.has_nulls()}
+    cleared = [
+        pl.when(pl.col(name).is_not_null()).then(pl.col(name).fill_null(value))
+        for name, value in masked.items()
+        if value is not None
+    ]
+    return frame.with_columns(cleared) if cleared else frame.clone()
 
 
 def tick_ns(dtype: pl.DataType) -> int:

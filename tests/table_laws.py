@@ -6,7 +6,7 @@ import dagster as dg
 import polars as pl
 import pyarrow as pa
 import pytest
-from dagster_kit import DAY, DAYS, QUIET, made
+from dagster_kit import DAY, DAYS, QUIET, backfill, made
 from oracle import bag, table
 
 import cascade_dagster as cd
@@ -127,8 +127,31 @@ def test_a_retry_never_applies_a_change_twice(materialize, run, target, options,
 
 
 def test_keys_alone_can_delete(run, target):
+    with pytest.raises(cd.CascadeError, match="no table"):
+        run(target.sink(table(k=[1]), "merge", on="k", delete=True))
     run(target.sink(table(v=["a", "b", "c"], k=[1, 2, None], w=[0.5, 1.5, 2.5])))
-    run(target.sink(table(k=[2, None, 9], why=["asked"] * 3), "merge", on="k", delete=True))
+    run(target.sink(table(k=[2, None, 9], w=["asked"] * 3), "merge", on="k", delete=True))
     assert bag(target.rows()) == bag([("a", 1, 0.5)])
     with pytest.raises(cd.CascadeError, match="'id'"):
         run(target.sink(table(id=[1]), "merge", on="id", delete=True))
+
+
+def test_a_retried_backfill_never_adds_to_a_total_twice(materialize, run, target):
+    run(target.sink(table(k=[1], n=[0])))
+    stored, failures = target.read(), [ValueError()]
+    if hasattr(target, "uri"):
+        target.run("create view totals as select * from t")
+        stored = cd.read_database("totals", target.uri)
+
+    def one(day):
+        if day == DAY[2] and failures:
+            raise failures.pop()
+        return 1
+
+    added = stored.with_columns(day=cd.param("partition_key")).each(one, ["day"], {"one": int})
+    flow = cd.Flow("f", {"out": target.sink(added.select("k", pl.col("n") + pl.col("one")), "merge", on="k")})
+    policies = {"backfill_policy": dg.BackfillPolicy.single_run(), "retry_policy": dg.RetryPolicy(max_retries=1)}
+    options = {"tags": backfill(DAY[0], DAY[2]), "settings": {"workers": 0}, "raise_on_error": False}
+    result = materialize(cd.flow_assets(flow, partitions_def=DAYS, **policies), run_config=QUIET, **options)
+    assert bag(target.rows()) == bag([(1, 2)])
+    assert "start a new run" in str(result.get_step_failure_events()[0].event_specific_data.error)

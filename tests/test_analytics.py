@@ -259,8 +259,12 @@ def test_a_selector_sees_the_columns_that_polars_would(run):
     in_window = rows.group_by(x % 1, sort_by=-x).with_columns(pl.all().max().name.prefix("max_"), s=row)
     assert in_order(run(in_window.sort(pl.col("k", "x")))) == [(1, 1, 10, 1, 2, 20, 12), (1, 2, 20, 1, 2, 20, 23)]
     assert bag(run(rows.select(row.max().over(cs.starts_with("k"))))) == bag([(23,), (23,)])
-    with pytest.raises(cd.CascadeError, match="must be named"):
+    with pytest.raises(cd.CascadeError, match="must choose one column"):
         rows.sort(cs.integer())
+    assert in_order(run(rows.sort(cd.desc(pl.nth(1))).select("x"))) == [(2,), (1,)]
+    assert bag(run(rows.group_by(k % 2).aggregate(pl.all().max()))) == bag([(1, 2, 20)])
+    has_nulls = pl.any_horizontal(pl.all().is_null()).sum().over("k")
+    assert bag(run(rows.select(n=has_nulls))) == bag([(0,), (0,)])
 
 
 def test_an_expression_is_not_refused_for_what_it_would_make_of_no_rows(run):
@@ -296,8 +300,11 @@ def test_rolling_windows_that_polars_copies_are_taken_a_few_groups_at_a_time(run
     with scaled_down(hold=200_000):
         found = run(cd.from_table(frame).select("t", value.over("k", order_by="t")), workers=0)
         assert bag(found) == bag(frame.select("t", value.over("k")).to_arrow()) and found.metrics.spill_rows
-        with pytest.raises(cd.CascadeError, match="copies each window"):
+        with pytest.raises(cd.CascadeError, match="a window this wide"):
             run(cd.from_table(frame).group_by(sort_by="t").with_columns(value), workers=0)
+        tied, value = frame.with_columns(u=t // 2), v.filter(v > 5).sum().rolling("u", period="30i")
+        found = run(cd.from_table(tied).group_by(sort_by="t").with_columns(value), workers=0)
+        assert bag(found) == bag(tied.with_columns(value).to_arrow()) and found.metrics.spill_rows
 
 
 def test_text_behind_nulls_is_not_shuffled(run):

@@ -213,11 +213,11 @@ def test_an_op_for_each_grouping(materialize, shop, tmp_path):
 
 
 @pytest.mark.slow
-def test_rows_that_were_handed_over_for_another_filter_do_not_serve(instance, tmp_path):
+def test_rows_that_were_handed_over_for_other_code_do_not_serve(instance, tmp_path):
     (tmp_path / "edited.py").write_text(f"""
 import dagster as dg, polars as pl, cascade_dagster as cd
-def job(least, divisor):
-    kept = cd.from_table({{"k": [1, 2, 3]}}).unique("k").sort("k").filter(pl.col("k") > least)
+def job(least, divisor, factor):
+    kept = cd.from_table({{"k": [1, 2, 3]}}).with_columns(pl.col("k") * factor).unique("k").sort("k").filter(pl.col("k") > least)
     flow = cd.Flow("f", {{"out": kept.filter(lambda k: 1 / divisor)}}, ops="groupings")
     cascade = cd.CascadeResource(storage={str(tmp_path / "storage")!r}, workers=0)
     resources = {{"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade)}}
@@ -225,15 +225,14 @@ def job(least, divisor):
     return dg.Definitions([cd.flow_assets(flow)], jobs=jobs, resources=resources, executor=executor).resolve_job_def("job")
 """)
 
-    def attempt(least, divisor, after=None):
-        job = dg.build_reconstructable_job("edited", "job", (least, divisor), None, str(tmp_path))
+    def attempt(least, divisor, after=None, factor=1):
+        job = dg.build_reconstructable_job("edited", "job", (least, divisor, factor), None, str(tmp_path))
         options = after and dg.ReexecutionOptions.from_failure(after.run_id, instance)
         return dg.execute_job(job, instance, reexecution_options=options)
 
     failed = attempt(2, 0)
-    assert "run the whole flow again" in str(
-        attempt(1, 1, failed).get_step_failure_events()[0].event_specific_data.error
-    )
+    for edited in (attempt(1, 1, failed), attempt(2, 1, failed, factor=5)):
+        assert "run the whole flow again" in str(edited.get_step_failure_events()[0].event_specific_data.error)
     assert [each.step_key for each in attempt(2, 1, failed).get_step_success_events()] == ["f.sort_by_k"]
     assert bag(pl.read_parquet(tmp_path / "storage/out").to_arrow()) == bag([(3,)])
 

@@ -11,7 +11,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from dagster_kit import DAYS, backfill, checks, made, resources, rows, steps
+from dagster_kit import DAY, DAYS, QUIET, backfill, checks, made, resources, rows, steps
 from oracle import table
 
 import cascade_dagster as cd
@@ -372,3 +372,16 @@ def test_a_job_of_one_plain_flow_runs_as_the_ui_and_sensors_launch_it(instance, 
     job = dg.Definitions(assets, resources=resources(tmp_path)).resolve_implicit_global_asset_job_def()
     subset = job.get_subset(asset_selection={dg.AssetKey("a")})
     assert subset.run_config_schema and set(made(subset.execute_in_process(instance=instance))) == {"a"}
+
+
+def test_a_path_never_stands_for_other_partitions_rows_and_bytes_survive_the_config(materialize, tmp_path):
+    rows = cd.from_table({"b": [b"ab"]}).filter(pl.col("b") == cd.param("wanted", pl.Binary, default=b"ab"))
+    shared = cd.flow_assets(cd.Flow("f", {"shared": rows.write_parquet(tmp_path / "shared")}), partitions_def=DAYS)
+
+    @dg.asset(partitions_def=DAYS)
+    def counted(shared: Path):
+        assert pl.read_parquet(shared).height == 1
+
+    materialize(shared, counted, partition_key=DAY[0], run_config=QUIET)
+    with pytest.raises(cd.CascadeError, match="other partitions' rows"):
+        materialize(shared, counted, partition_key=DAY[1], run_config=QUIET)

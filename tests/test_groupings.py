@@ -146,3 +146,14 @@ def test_co_group_coalesces_one_key_and_is_one_shuffle(run, partitions):
             flow={"optimize": optimize},
         )
         assert (bag(result), result.metrics.shuffles) == (bag(rows[1:4]), 1 if partitions else 0)
+
+
+def test_the_least_of_an_enum_that_one_file_has_only_nulls_of(run, partitions, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for number, levels in enumerate([["high", "low", None], [None, "mid", None]]):
+        frame = pl.DataFrame(
+            {"k": [0, 1, 2] * 50, "level": pl.Series(levels * 50, dtype=pl.Enum(["low", "mid", "high"]))}
+        )
+        frame.write_parquet(folder / f"{number}.parquet")
+    least = cd.read_parquet(folder).group_by("k").aggregate(m=cd.min("level"))
+    assert bag(run(least, partitions=partitions)) == bag([(0, "high"), (1, "low"), (2, None)])

@@ -320,7 +320,7 @@ def test_on_s3(s3, rows, calls, tmp_path):
 
 
 LOOKUPS = """
-import collections, dataclasses, enum, functools, logging, os, pathlib, string, sys, threading
+import collections, dataclasses, enum, functools, logging, os, pathlib, string, sys, threading, types
 import numpy as np, pandas as pd, pyarrow as pa, pydantic
 import cascade_dagster as cd
 import settings
@@ -359,6 +359,17 @@ def holding(base, *contents):
     value.k = K
     return lambda: value.k
 
+class Space(types.SimpleNamespace):
+    get = lambda self: K
+
+class Bound(functools.partial):
+    __call__ = lambda self: K
+
+class Made(metaclass=type("Meta", (type,), {"get": lambda cls: K, "__module__": "__main__"})):
+    pass
+
+space, bound, layers, cached = Space(), Bound(int), collections.ChainMap({"k": 0}, {"k": K}), functools.cache(int)
+cached.k, UNUSED = K, os.getpid()
 scaled, tier, decorated = Scaled(int), Tier.GOLD, times(K)(lambda: 1)
 attribute.k, text, model = K, Text(str(K)), Model()
 functions = [
@@ -366,6 +377,8 @@ functions = [
     lambda: ufunc(0), lambda: Model().k, lambda: model.k, attribute, lambda: settings.K, lambda: text.substitute(),
     lambda: log and lock and here and Colour.RED.value, released, lambda: scaled(), lambda: tier.fee(), decorated,
     *map(holding, [dict, list, set, str, int, collections.UserDict]),
+    lambda: space.get(), lambda: bound(), lambda: Made.get(), lambda: layers.maps[1]["k"], lambda: cached.k,
+    pydantic.validate_call(lambda: K),
 ]
 for number, function in enumerate(functions):
     pipe = cd.read_parquet("in").each(lambda function=function: int(function()), [], {"found": int}, reuse=True)
@@ -388,7 +401,7 @@ def test_what_a_function_refers_to_counts_by_its_contents(tmp_path):
         (tmp_path / "site-packages").mkdir(exist_ok=True)
         (tmp_path / "site-packages/installed.py").write_text(f"def released(): return {value}{DECORATOR}")
         options = {"cwd": tmp_path, "env": os.environ | {"K": str(value)}, "text": True}
-        assert subprocess.check_output([sys.executable, "main.py"], **options).splitlines() == [f"{value} {read}"] * 21
+        assert subprocess.check_output([sys.executable, "main.py"], **options).splitlines() == [f"{value} {read}"] * 27
 
 
 def test_an_edit_to_another_flows_output_is_seen(run, tmp_path):

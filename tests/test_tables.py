@@ -513,3 +513,42 @@ def test_sqlite_refuses_keys_that_it_would_compare_otherwise(run, tmp_path, decl
     with pytest.raises(cd.CascadeError, match=cause):
         run(target.sink(table(k=keys, v=[1, 2]), "merge", on="k"))
     assert target.rows() == [(stored, 0)]
+
+
+def test_a_table_for_each_region_needs_no_column_for_it(materialize, tmp_path):
+    target, rows = table_kit.Sqlite(tmp_path), table(v=[1]).with_columns(day=cd.param("partition_start", pl.Date))
+    both = dg.MultiPartitionsDefinition({"date": DAYS, "region": dg.StaticPartitionsDefinition(["eu", "us"])})
+    flow = cd.Flow("f", {"out": rows.write_database("t_{region}", target.uri, partition_by="day")})
+    assets = [
+        cd.flow_assets(each, partitions_def=both) for each in (flow, cd.Flow("g", {"copy": cd.from_asset("out")}))
+    ]
+    for region in ("eu", "us", "eu"):
+        key = dg.MultiPartitionKey({"date": DAY[0], "region": region})
+        assert made(materialize(*assets, partition_key=key, run_config=QUIET))["copy"]["dagster/row_count"] == 1
+    assert target.query("select * from t_eu union all select * from t_us") == [(1, DAY[0])] * 2
+
+
+def test_without_dagster_a_window_may_be_text_and_other_dimensions_are_not_guessed(engine, tmp_path):
+    target, rows = table_kit.Sqlite(tmp_path), table(v=[1]).with_columns(at=cd.param("partition_start"))
+    flow = cd.Flow("f", {"out": target.sink(rows.filter(pl.col("at") < cd.param("partition_end")), partition_by="at")})
+    window = {"partition_start": "2025-01-01T00:00:00", "partition_end": "2025-01-02T00:00:00"}
+    for _ in range(2):
+        engine().run(flow, partition_key="new year", params=window)
+    with pytest.raises(cd.CascadeError, match="cannot hold the partition key"):
+        engine().run(flow, partition_key="2025-01-01|eu", params=window)
+    assert len(target.rows()) == 1
+
+
+def test_partition_keys_that_differ_in_case_stay_apart_in_sqlite(engine, tmp_path):
+    (target := table_kit.Sqlite(tmp_path)).run("create table t (p text collate nocase)")
+    flow = cd.Flow("f", {"out": target.sink(table(v=[1]).select(p=cd.param("partition_key")), partition_by="p")})
+    for key in "aAa":
+        engine().run(flow, partition_key=key)
+    assert sorted(target.rows()) == [("A",), ("a",)]
+
+
+def test_keys_alone_delete_from_partitioned_parquet(run, tmp_path):
+    target = table_kit.Parquet(tmp_path)
+    run(target.sink(table(k=[1, 2], p=["a", "b"]), partition_by="p"))
+    run(target.sink(table(k=[1]), "merge", on="k", delete=True, partition_by="p"))
+    assert bag(target.rows()) == bag([(2, "b")])

@@ -31,8 +31,9 @@ class Destinations:
             root = path if folder is None else self.run.path(folder)
         is_own = template is not None and (partition_key is None or bool({*PARTITION_PARAMS} & {*names_in(template)}))
         pattern = ".+" if template is None else varying_part(template)
+        partition = self.run.partition and self.run.partition.at_path_by(names_in(template or ""))
         name, scratch = self.sink_name(key), self.store.scratch
-        return Destination(path, root, name, self.run.writer, self.run.partition, is_own, pattern, scratch)
+        return Destination(path, root, name, self.run.writer, partition, is_own, pattern, scratch)
 
     def sink_name(self, key: Sequence[str]) -> str:
         return "/".join([self.owner, *key])

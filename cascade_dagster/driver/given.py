@@ -38,7 +38,9 @@ class Given:
         if unknown and not code.functions_of(flow.nodes):
             raise CascadeError(f"the flow has no parameter {unknown[0]!r}; it has {list(flow.params)}")
         params = {**partition_params(self.partition_key), **(self.params or {})}
-        return Snapshots(flow.param_values(params), writer, PartitionKey.of(params, self.series))
+        typed = flow.param_values(params)
+        parsed = {name: typed[name] for name in PARTITION_PARAMS[1:] if isinstance(params.get(name), str)}
+        return Snapshots(typed, writer, PartitionKey.of(params | parsed, self.series))
 
     def tables(self, flow: Flow) -> dict[str, Any]:
         tables = {

@@ -131,14 +131,14 @@ def _parts(value: Any, is_exact: bool) -> Iterable[Any]:
         case re.Pattern():
             return [value.pattern, value.flags]
         case types.SimpleNamespace():
-            return [vars(value)]
+            return [vars(value), *_own_class(value)]
         case np.vectorize():
             return [value.pyfunc, value.otypes, value.signature, value.excluded]
         case str() | bytes() | int() | float():
             return [*_own_class(value), *_state(value)]
         case Mapping() if value is not os.environ:
             items = (part for item in value.items() for part in item)
-            return [*_own_class(value), getattr(value, "default_factory", None), *items]
+            return [*_own_class(value), *(getattr(value, each, None) for each in ("default_factory", "maps")), *items]
         case list():
             return [*_own_class(value), *value]
         case tuple():
@@ -163,7 +163,7 @@ def _parts(value: Any, is_exact: bool) -> Iterable[Any]:
         case types.MethodType():
             return [value.__func__, value.__self__]
         case functools.partial() | functools.partialmethod():
-            return [value.func, value.args, value.keywords]
+            return [value.func, value.args, value.keywords, *_own_class(value)]
         case property():
             return [value.fget, value.fset]
         case functools.cached_property() | functools.singledispatchmethod():
@@ -173,6 +173,7 @@ def _parts(value: Any, is_exact: bool) -> Iterable[Any]:
             members = (item for base in bases for item in vars(base).items())
             return [
                 value.__qualname__,
+                *([type(value)] if _is_users_own(value) else []),
                 vars(value).get("__pydantic_fields__"),
                 *(item for item in members if callable(item[1]) or not item[0].startswith(("__", "_abc"))),
             ]
@@ -183,7 +184,8 @@ def _parts(value: Any, is_exact: bool) -> Iterable[Any]:
         case types.ModuleType():
             return [value.__name__, *_sources([value.__name__])]
     if isinstance(value, classmethod) or (callable(value) and "__wrapped__" in dir(value)):  # a decorator
-        given = map(_filled, getattr(value, "__closure__", None) or ()) if is_exact else ()
+        held = [*map(_filled, getattr(value, "__closure__", None) or ()), *_own_attributes(value).values()]
+        given = [each for each in held if is_exact and (_is_plain(each) or type(each) is tuple)]  # and not its caches
         return [value.__wrapped__, list(getattr(value, "registry", {}).values()), *_own_class(value), *given]
     if isinstance(value, types.FunctionType):
         held = [value.__code__, value.__defaults__, *map(_filled, value.__closure__ or ())] if is_exact else []
@@ -270,7 +272,8 @@ def _file_of(cls: type) -> str:
 
 def _is_from_library(cls: type) -> bool:
     """A library's objects, such as loggers and clients, hold state that is no part of the flow's logic."""
-    return cls.__module__ in sys.builtin_module_names or (is_installed(_file_of(cls)) and not is_ours(_file_of(cls)))
+    is_compiled = cls.__module__ in sys.builtin_module_names or not isinstance(cls.__module__, str)  # as in Cython
+    return is_compiled or (is_installed(_file_of(cls)) and not is_ours(_file_of(cls)))
 
 
 def _filled(cell: types.CellType) -> Any:

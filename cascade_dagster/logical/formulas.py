@@ -20,6 +20,9 @@ from cascade_dagster.logical import trees
 from cascade_dagster.logical.trees import Tree, function_name, is_constant, rewrite, unaliased, walk
 from cascade_dagster.modules import user_modules
 
+COMPUTED = "computed "
+"""Before the name of a column that stands for an expression without an alias."""
+
 _PARAM = "\0param:"
 _FLIPPED = {"Eq": "Eq", "Lt": "Gt", "LtEq": "GtEq", "Gt": "Lt", "GtEq": "LtEq"}
 _SIGNS = {"Eq": "=", "Lt": "<", "LtEq": "<=", "Gt": ">", "GtEq": ">="}
@@ -191,6 +194,9 @@ class Formula:
                 return {tag: value | {"input": rewrite(list(chain.from_iterable(spelled)), by_name)}}
             return {"Selector": {"ByName": {"names": names(value), "strict": True}}} if tag == "Selector" else None
 
+        match self.tree:
+            case {"Alias": [{"Selector": selector}, name]} if is_hidden_as(name) and len(names(selector)) != 1:
+                raise CascadeError(f"a key's selector must choose one column, not {names(selector)}; name them")
         if "Selector" in self.tree:
             return [Formula(pl.col(name)) for name in names(self.tree["Selector"])]
         return [formula_of(rewrite(self.tree, by_name))]
@@ -198,7 +204,7 @@ class Formula:
     def one_by_one(self, names: Sequence[str]) -> list[Formula]:
         """A formula for each of the columns with these names, if a selector makes it give several."""
         chosen = {tuple(value["ByName"]["names"]) for tag, value in walk(self.tree) if tag == "Selector"}
-        if not chosen and len(names) == 1:
+        if len(names) == 1 and {len(each) for each in chosen} != {1}:
             return [Formula(self.expr.alias(names[0]))]
         if len(chosen) != 1 or len(columns := chosen.pop()) != len(names):
             return [self]
@@ -218,7 +224,7 @@ class Formula:
     def name_as(self, purpose: str) -> str:
         """Users see the name that Polars gives it, and none of its literals, which may be secrets."""
         name = self.expr.meta.output_name(raise_if_undetermined=False) or "columns"
-        return hidden_as(name if "Alias" in self.tree else f"computed {name}", (purpose, self.serialized))
+        return hidden_as(name if "Alias" in self.tree else COMPUTED + name, (purpose, self.serialized))
 
     def output(self, schema: Schema) -> Schema:
         """The columns that a resolved, row-wise formula gives."""

@@ -61,6 +61,7 @@ class Nearby(Step):
     before: int
     after: int = 0
     by: Formula | None = None
+    copied_rows: Sequence[pl.Expr] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,8 +212,6 @@ class _Parser:
                 self._values(operands[0])
                 return self._in_time(formula, self._values(operands[1]), period, own)
             case "Rolling", {"period": period, "offset": offset} if offset == period | {"negative": True}:
-                if _copies_windows(formula.tree, self.schema):
-                    return None
                 return self._in_time(formula, self._values(settings["index_column"]), period, own)
         return None
 
@@ -224,7 +223,13 @@ class _Parser:
         """A day may have 25 hours, and a month 31 days."""
         dtype, days = self._type_of(by.expr), 31 * period["months"] + 7 * period["weeks"] + period["days"]
         reach = (days * DAY_NS + period["nsecs"] + bool(days) * DAY_NS // 12) // tick_ns(dtype) + 1
-        step = Nearby(formula=formula, before=reach, by=Formula(pl.col(VALUE)), **own)
+        step = Nearby(
+            formula=formula,
+            before=reach,
+            by=Formula(pl.col(VALUE)),
+            copied_rows=copied_rows(formula, self.schema),
+            **own,
+        )
         program = Program([step], [Formula(pl.col(step.name))])
         return Resorted(by=by, descending=False, reads=formula.reads, program=program, **own)
 

@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import Batches, Schema, Size, compacted, side_by_side
+from cascade_dagster.frames import Batches, Schema, Size, compacted, runs_of, side_by_side
 from cascade_dagster.hidden import hidden
 from cascade_dagster.logical import window_steps as steps
 from cascade_dagster.logical.formulas import Formula
@@ -25,6 +25,8 @@ from cascade_dagster.shuffle.blocks import Blocks
 
 _PLACE = hidden("place")
 _SAMPLED = 16_384
+COPIED_BYTES = 8
+"""What a row in a window that Polars copies counts towards an operator's share."""
 
 
 @dataclass
@@ -116,10 +118,24 @@ class LargeGroup:
             held = pl.concat([held, rows]) if held.width else rows
             ready, needed = _reach(step, held)
             if (ready := held.height if is_last else ready) > given:
-                yield held.select(step.formula.expr).to_series()[given:ready]
+                yield from self._near(step, held, given, ready)
                 held, given = compacted(held[needed:]), ready - needed
             if not is_last and Size.of(held).working > self.task.hold:
                 raise self.too_wide()
+
+    def _near(self, step: steps.Nearby, rows: pl.DataFrame, start: int, stop: int) -> Iterator[pl.Series]:
+        """The values of some of the rows. Where Polars copies each row's window, it gets few rows at a time."""
+        if not (step.copied_rows and step.by):
+            yield rows.select(step.formula.expr).to_series()[start:stop]
+            return
+        sizes = rows.select(pl.sum_horizontal(step.copied_rows)).to_series().cast(pl.Int64).to_numpy() * COPIED_BYTES
+        times = rows.select(step.by.expr.to_physical().cast(pl.Int64)).to_series().to_numpy()
+        for run in runs_of(sizes[start:stop], self.task.hold / 2):
+            first, last = start + run.start, start + run.stop
+            low, high = times.searchsorted(times[first] - step.before), times.searchsorted(times[last - 1], "right")
+            if sizes[low:high].sum() > 2 * self.task.hold:
+                raise self.too_wide()
+            yield rows[low:high].select(step.formula.expr).to_series()[first - low : last - low]
 
     def _resorted(self, step: steps.Resorted) -> pl.Series | Iterator[pl.Series]:
         key = SortKey(VALUE, step.descending, nulls_last=True)

@@ -18,15 +18,13 @@ from cascade_dagster.logical.keys import Keys, Order, SortKey, sort
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.logical.window_steps import Program, program_for
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.large_groups import LargeGroup
-from cascade_dagster.operators.pieces import Piece, in_order, pieces
+from cascade_dagster.operators.large_groups import COPIED_BYTES, LargeGroup
+from cascade_dagster.operators.pieces import Piece, describe_key, in_order, pieces
 from cascade_dagster.operators.reading import collect
 from cascade_dagster.operators.reducers import Aggregating
 from cascade_dagster.operators.spill import InMemory, chunks, load, on_disk, spool
 from cascade_dagster.operators.tasks import Operator, Task
 from cascade_dagster.shuffle.blocks import Blocks
-
-_COPIED_BYTES = 8  # for a row in a window, as a share of what an operator holds
 
 
 @node
@@ -67,7 +65,7 @@ class WholeGroups(Holding):
         rows, schema = piece.parts[0], self.inputs[0].schema
         if order or not isinstance(rows, Blocks):
             rows = on_disk(task, self, in_order(task, self, rows, schema, order) if order else task.read(rows))
-        group = LargeGroup(task, self, rows, schema, order, lambda: piece.too_large(task, "a window this wide"))
+        group = LargeGroup(task, self, rows, schema, order, lambda: _too_wide(piece, task))
         group.run(program)
         return group
 
@@ -79,6 +77,14 @@ class WholeGroups(Holding):
             )
             for rows in made:
                 yield rows.select(list(self.schema)).cast(pl.Schema(self.schema))
+
+
+def _too_wide(piece: Piece, task: Task) -> CascadeError:
+    group = describe_key(piece.key, piece.parts[0].size.rows, task.run.show_keys)
+    return CascadeError(
+        f"a window this wide, over {group}, does not fit in its share of the budget, {task.hold / MIB:,.1f} MiB; raise "
+        "memory, or narrow it"
+    )
 
 
 @node
@@ -110,21 +116,19 @@ class Window(WholeGroups):
 
     def one(self, piece: Piece, task: Task) -> Batches:
         program = program_for(self.one_by_one, self.inputs[0].schema)
-        group = self._large(piece, task, self.order, program)
+        group = self._large(piece, task.holding(int(task.hold * self._growth)), self.order, program)  # a step at a time
         assert program is not None
         for rows in group.frames({*group.schema, *(name for each in program.results for name in each.reads)}):
             yield rows.with_columns(each.expr for each in program.results)
 
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
         copied = 0 if self.copied_rows is None else sort(groups, self.order).select(self.copied_rows.sum()).item()
-        if (excess := copied * _COPIED_BYTES / task.hold) <= 1:
+        if (excess := copied * COPIED_BYTES / task.hold) <= 1:
             yield from self._computed(groups, task)
             return
         if not self.keys or groups.n_unique(self.keys) == 1:
-            raise CascadeError(
-                f"Polars copies each window of this rolling(), which takes {copied * _COPIED_BYTES / MIB:,.0f} MiB for "
-                "one group; raise memory, or use a plain aggregation in it, or rolling_mean_by() and its kin"
-            )
+            yield from self.one(Piece([InMemory(groups)], groups.select(self.keys).head(1)), task)
+            return
         fewer = task.holding(int(Size.of(groups).working / excess))
         for piece in pieces(fewer, self, [InMemory(groups)], [self.keys]):
             yield from (

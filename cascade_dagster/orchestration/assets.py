@@ -183,6 +183,8 @@ def _config_schema(flow: Flow, defaults: Mapping[str, Any], from_partition: Sequ
 def _as_config(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_as_config, value))
+    if isinstance(value, bytes):
+        return value.decode()
     if isinstance(value, timedelta):
         return value.total_seconds()
     return value if value is None or isinstance(value, str | int | float | dict) else str(value)

@@ -14,11 +14,12 @@ import polars as pl
 
 from cascade_dagster.driver.store import Store
 from cascade_dagster.errors import CascadeError
+from cascade_dagster.logical.fingerprints import code_versions, describe, digest
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.storage import files
 
 UNFINISHED = [dg.DagsterRunStatus[name] for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
-_SUFFIX = ".notes-1"  # the number is the format's
+_SUFFIX = ".notes-2"  # the number is the format's
 _LONGEST_RUN_SECONDS = 3 * 24 * 3600  # of a run that this instance does not know
 
 
@@ -26,13 +27,20 @@ _LONGEST_RUN_SECONDS = 3 * 24 * 3600  # of a run that this instance does not kno
 class Notes:
     """One file for each op that has succeeded, in a folder for the flow and partition within the first run's.
 
-    A re-execution is a new run, which reads its sources anew, unless it goes on from an unoptimised stage's rows.
+    A re-execution is a new run, which reads its sources anew, unless it goes on from rows that an op handed over. It
+    may only if that op's code and the `params` are still the same.
     """
 
     context: dg.OpExecutionContext
     flow: Flow
     op: str
     folder: str
+    params: Mapping[str, Any]
+
+    def _logic(self, name: str) -> str | None:
+        ops = [op for op in self.flow.ops if op.name == name]
+        roots = [output.node for op in ops for output in op.outputs]
+        return digest(describe(self.params), *map(code_versions(roots).__getitem__, roots)) if ops else None
 
     def of_other_ops(self) -> dict[str, Any]:
         run, found = self.context.run, dict[str, Any]()
@@ -42,9 +50,9 @@ class Notes:
             if op in (entry.name, self.op):
                 continue
             with suppress(FileNotFoundError):
-                run_id, step, notes = pickle.loads(files.read_bytes(entry.path))
+                run_id, step, logic, notes = pickle.loads(files.read_bytes(entry.path))
                 runs_again = run.step_keys_to_execute is None or step in run.step_keys_to_execute
-                if run_id == run.run_id or (is_unoptimised and not runs_again):
+                if run_id == run.run_id or (is_unoptimised and not runs_again and logic == self._logic(op)):
                     found |= notes
         return found
 
@@ -54,7 +62,7 @@ class Notes:
             return
         path, step = f"{self.folder}/{self.op}{_SUFFIX}", str(self.context.op_handle)
         files.make_folder(self.folder, private=True)
-        files.replace_bytes(path, pickle.dumps((self.context.run_id, step, dict(notes))))
+        files.replace_bytes(path, pickle.dumps((self.context.run_id, step, self._logic(self.op), dict(notes))))
         others = self.of_other_ops() if read else {}
         for key in (key for key in read if key in notes and key in others and not _same(notes[key], others[key])):
             files.remove(path)

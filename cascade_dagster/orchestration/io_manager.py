@@ -19,7 +19,7 @@ from cascade_dagster.orchestration.locations import Asset
 from cascade_dagster.orchestration.resources import CascadeResource
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import from_table
-from cascade_dagster.storage import files
+from cascade_dagster.storage import files, retention
 from cascade_dagster.storage.datasets import open_versions, read_whole
 from cascade_dagster.storage.manifests import Version, Writer
 from cascade_dagster.tables import as_pandas
@@ -78,6 +78,16 @@ def _load(engine: Engine, parts: list[Version | TablePart], wanted: Any, columns
     if wanted in (Path, str) and len(parts) == 1:
         if wanted is Path and files.is_remote(parts[0].path):
             raise CascadeError("a Path cannot hold a URI such as s3://; annotate the input as str")
+        if (
+            isinstance(parts[0], Version)
+            and (whole := retention.current(parts[0].path))
+            and _keys(whole) - _keys(parts[0])
+        ):
+            raise CascadeError(
+                f"{parts[0].path} holds other partitions' rows too; annotate the input as a frame or a LazyFrame, or "
+                "put "
+                "{partition_key} in the sink's path"
+            )
         return wanted(parts[0].path)
     if tables := sources_of(each for each in parts if isinstance(each, TablePart)):
         frames = (read_source(each, engine.store.scratch, columns) for each in tables)
@@ -92,6 +102,10 @@ def _load(engine: Engine, parts: list[Version | TablePart], wanted: Any, columns
     if _is_dataset(wanted) and columns == list(dataset.schema) and dataset.lazy(columns) is not None:
         return _arrow_dataset([member.file.entry.path for member in dataset.members])
     return _as_wanted(read_whole(dataset, columns), wanted)
+
+
+def _keys(version: Version) -> set[str | None]:
+    return {write.partition_key for write in version.manifest.writes if write.files}
 
 
 def _is_dataset(wanted: Any) -> bool:

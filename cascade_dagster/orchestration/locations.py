@@ -119,16 +119,20 @@ class Asset:
         version = version and version.for_keys(None if partition_key is None else [partition_key])
         return version if version and version.manifest.writes else None
 
+    def _within_table(self, partition_key: str | None) -> PartitionKey | None:
+        partition = partition_of(self.partitions, partition_key)
+        return partition and partition.at_path_by(names_in(self._template or ""))
+
     def has(self, path: str, partition_key: str | None) -> bool:
         if sink := self._table:
-            return sink.exists(path, partition_of(self.partitions, partition_key))
+            return sink.exists(path, self._within_table(partition_key))
         return self.at(path, partition_key) is not None
 
     def stored(self, partition_key: str | None) -> Version | TablePart | None:
         """The last materialization knows best where, since that run may have had its own parameters or storage."""
         last, usual = self._last_metadata(partition_key) or {}, self.usual_path(partition_key)
         if sink := self._table:
-            partition = partition_of(self.partitions, partition_key)
+            partition = self._within_table(partition_key)
             is_there = OUTPUT_PATH in last or self.has(usual, partition_key)
             return TablePart(sink, last.get(OUTPUT_PATH, usual), partition) if is_there else None
         if OUTPUT_PATH not in last:

@@ -175,7 +175,7 @@ class _Partition:
         self.snapshots = Snapshots(params, writer, partition_of(partitions, self.key))
         self.upstream = Upstream(self.context, self.engine, self.specs, self.snapshots, self.key, running.outputs)
         folder = f"{self.engine.store.hand_offs}/{writer.run}/{writer.step}"
-        self.notes = hand_offs.Notes(self.context, self.flow, running.op.name, folder)
+        self.notes = hand_offs.Notes(self.context, self.flow, running.op.name, folder, params)
 
     @property
     def _earlier(self) -> Figures:

@@ -72,11 +72,7 @@ class Computed:
                 return replace(value, column=name(value.column))
             if not isinstance(value, pl.Expr) or value.meta.is_column():
                 return value
-            if "Selector" not in (formula := Formula(value)).tree:
-                return self.add(formula)
-            if (names := trees.named_by(formula.tree)) is None:
-                raise CascadeError(f"keys and sort keys must be named, and not chosen by the selector {value}")
-            return names
+            return trees.named_by((formula := Formula(value)).tree) or self.add(formula)
 
         return flatten(list(map(name, flatten(given))))
 
@@ -100,6 +96,7 @@ class Sides:
 
     def named(self, on: Any, left_on: Any = None, right_on: Any = None) -> Any:
         """Columns that both sides have stay as they are. Anything else becomes a list of names for each side."""
+        on = list(on) if isinstance(on, Iterator) else on
         if on is not None and not (left_on is None and right_on is None):
             raise CascadeError("give either on, or left_on and right_on")
         if on is not None and all(not isinstance(each, pl.Expr) or each.meta.is_column() for each in flatten(on)):

@@ -71,7 +71,8 @@ class Options:
 
 def check(target: base.Sink, schema: Schema) -> None:
     require_columns(schema, target.merging.on if target.merging else ())
-    target.check(schema)
+    if not (target.merging and target.merging.only_deletes):
+        target.check(schema)
 
 
 def file_sink(

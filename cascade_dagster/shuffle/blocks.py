@@ -16,7 +16,7 @@ import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.errors import CascadeError
-from cascade_dagster.frames import MIB, Batches, Size, is_flat, serialized, shares_of, slices, without_masked_text
+from cascade_dagster.frames import MIB, Batches, Size, is_flat, serialized, shares_of, slices, without_masked_values
 from cascade_dagster.storage import files
 
 _WRITE_BYTES = 2 * MIB  # the system caches, writes back and frees a file in pieces of the size that it was given
@@ -117,7 +117,7 @@ def _damaged(path: str, how: str) -> CascadeError:
 
 def _as_record_batch(frame: pl.DataFrame) -> pa.RecordBatch:
     """pyarrow cuts and writes converted rows at half Polars' cost."""
-    (batch,) = without_masked_text(frame).to_arrow().to_batches()
+    (batch,) = without_masked_values(frame).to_arrow().to_batches()
     columns = [each.cast(_NARROWER[each.type]) if each.type in _NARROWER else each for each in batch.columns]
     return pa.record_batch(columns, batch.column_names)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import polars as pl
 
+from cascade_dagster.errors import CascadeError
 from cascade_dagster.frames import Batches, Schema, Size
 from cascade_dagster.hidden import hidden
 from cascade_dagster.storage import files
@@ -231,8 +232,15 @@ class PartitionKey(NamedTuple):
     def of(cls, params: Mapping[str, Any], series: Series = ()) -> PartitionKey | None:
         """From a run's parameters as they were given: a flow may want them in types that lose the zone or the hour."""
         window: Any = params.get("partition_start"), params.get("partition_end")
-        window = window if all(isinstance(each, datetime) for each in window) else None
-        return None if params.get("partition_key") is None else cls(params["partition_key"], window, series)
+        if (key := params.get("partition_key")) is None:
+            return None
+        has_unknown_dimensions = "|" in key and not series  # as Dagster joins them
+        is_timed = all(isinstance(each, datetime) for each in window) and not has_unknown_dimensions
+        return cls(key, window if is_timed else None, series)
+
+    def at_path_by(self, names: Collection[str]) -> PartitionKey:
+        """Within a table whose path has these parameters, and so tells those dimensions apart."""
+        return self._replace(series=tuple(each for each in self.series if not {each[0], "partition_key"} & {*names}))
 
 
 @dataclass(frozen=True)
@@ -287,7 +295,9 @@ class Merging:
 
     def columns(self, new: Schema, stored: Schema | None) -> Schema:
         """A column that only marks deletions is left out of a table that lacks it."""
-        if self.only_deletes and stored:
+        if self.only_deletes:
+            if not stored:
+                raise CascadeError(f"there is no table with the key {list(self.on)} to delete from")
             return stored | {key: new[key] for key in self.on}
         marks = set(self.tested) - {*self.on, *stored} if stored else ()
         return {name: dtype for name, dtype in new.items() if name not in (*marks, DELETED)}

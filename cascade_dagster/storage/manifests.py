@@ -44,6 +44,11 @@ class Writer(msgspec.Struct, frozen=True):
     def repeats(self, other: Writer) -> bool:
         return (self.run, self.step) == (other.run, other.step) and self.attempt != other.attempt
 
+    @property
+    def is_retry(self) -> bool:
+        """An `attempt` is its own run's id, its op and the number of retries before it."""
+        return bool(self.attempt) and not (self.attempt.startswith(f"{self.run} ") and self.attempt.endswith(" 0"))
+
     def must_not_see(self, other: Writer) -> bool:
         is_same_caller = bool(self.caller) and (self.run, self.caller) == (other.run, other.caller)
         return self.repeats(other) or (is_same_caller and self.attempt != other.attempt)

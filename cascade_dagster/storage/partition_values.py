@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import polars as pl
 
-from cascade_dagster.errors import CascadeError
+from cascade_dagster.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.frames import Schema
 from cascade_dagster.storage.base import PartitionKey
 
@@ -30,10 +32,10 @@ def ends_of(partition: PartitionKey, column: str, schema: Schema) -> list[pl.Ser
 
 
 def _as_value(key: str, column: str, dtype: pl.DataType) -> pl.Series:
-    value = pl.Series(column, [key]).cast(dtype, strict=False)
-    if value.cast(pl.String).item() != key:
-        raise CascadeError(f"column {column!r} is {dtype}, and cannot hold the partition key {key!r}")
-    return value
+    with suppress(*LIBRARY_ERRORS):
+        if (value := pl.Series(column, [key]).cast(dtype)).cast(pl.String).item() == key:
+            return value
+    raise CascadeError(f"column {column!r} is {dtype}, and cannot hold the partition key {key!r}")
 
 
 def inside(partition: PartitionKey, rows: pl.DataFrame, column: str) -> pl.Series:

@@ -60,9 +60,11 @@ def visible_to(history: History, writer: Writer | None) -> tuple[State, Version 
                 "retained; start a new run"
             )
         version = history.version(before, state.own)
-    is_of_others = version and writer and version.manifest.committed_by.attempt != writer.attempt
-    for write in version.manifest.writes if version and is_of_others else ():
-        if writer and writer.must_not_see(write.writer) and not write.is_append:
+    if version and writer and version.manifest.committed_by.attempt != writer.attempt:
+        # A later commit may have rewritten the earlier attempt's files, so that only an old manifest shows it.
+        manifests = [version.manifest, *(history.retained(state.head) if state.head and writer.is_retry else ())]
+        writes = (write for each in manifests if each.version <= version.manifest.version for write in each.writes)
+        if any(writer.must_not_see(write.writer) and not write.is_append for write in writes):
             raise overtaken(history.path)
     return state, version and version.only(
         lambda write: not (write.is_append and writer and writer.must_not_see(write.writer))

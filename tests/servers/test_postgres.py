@@ -188,3 +188,61 @@ def test_a_query_that_may_vary_is_read_once(run, target):
     query = "select n, now() as at from generate_series(1, 1000) n order by random() limit 100"
     found = run(cd.read_database(query, target.uri, split_by="n"), workers=2).table("out")
     assert found.num_rows == 100 and len(set(found["at"].to_pylist())) == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "write"),
+    [
+        (
+            "create table t (k int primary key, p text) partition by hash (k); create table part partition of t for values with (modulus 1, remainder 0); insert into t values (1, 'a'); create table child (k int references part on delete cascade); insert into child values (1)",
+            {},
+        ),
+        (
+            "create table t (k int primary key, p text, up int references t on delete cascade); insert into t values (1, 'a', null), (2, 'b', 1); create view child as select up from t where k = 2",
+            {"partition_by": "p"},
+        ),
+        (
+            "create table t (k int primary key, p text); insert into t values (1, 'a'), (2, 'a'); create table child (k int references t on delete cascade); insert into child values (1)",
+            {"mode": "merge", "on": "p"},
+        ),
+    ],
+    ids=["to a partition", "to itself", "a key twice"],
+)
+def test_no_cascade_deletes_other_rows(engine, target, script, write):
+    target.run(script)
+    flow = cd.Flow("f", {"out": target.sink(table(k=[1], p=["a"]), **write)})
+    with pytest.raises(cd.CascadeError, match="foreign key"):
+        engine().run(flow, partition_key="a" if "partition_by" in write else None)
+    assert target.query("select * from child") == [(1,)]
+
+
+def test_a_repeated_append_keeps_the_rows_that_refer_to_its_own(engine, target):
+    target.run("create table t (k int primary key, p text); create table child (k int references t on delete cascade)")
+    flow = cd.Flow("f", {"out": target.sink(table(k=[1], p=["a"]), "append", partition_by="p")})
+    engine().run(flow, partition_key="a")
+    target.run("insert into child values (1)")
+    engine().run(flow, partition_key="a")
+    assert target.query("select * from t join child using (k)") == [(1, "a")]
+
+
+def test_split_by_reads_a_varying_view_once_and_takes_any_date(run, target):
+    target.run(
+        "create view drawn as select k from generate_series(1, 1000) k order by random() limit 100; "
+        "create view above as select * from drawn"
+    )
+    for _ in range(3):
+        assert len(bag(run(cd.read_database("above", target.uri, split_by="k"), workers=2))) == 100
+    days = "select x::date from unnest(array['0044-03-15 BC', '2020-01-01', '2021-01-01', '12000-01-01']) x"
+    years = cd.read_database(days, target.uri, split_by="x").select(pl.col("x").dt.year())
+    assert bag(run(years, workers=2)) == bag([(-43,), (2020,), (2021,), (12000,)])
+
+
+def test_a_numeric_keeps_every_digit_of_a_float_and_no_column_rounds_or_cuts(run, target):
+    target.run("create table t (x numeric)")
+    run(target.sink(table(x=[1234567890123456.0, 0.1 + 0.2])))
+    assert target.query("select x::text from t order by t.x") == [("0.30000000000000004",), ("1234567890123456",)]
+    for declared, fits, too_much in [("numeric(5, -2)", 12300, 12345), ("name[]", ["a"], ["a" * 70])]:
+        target.run(f"drop table t; create table t (x {declared})")
+        run(target.sink(table(x=[fits])))
+        with pytest.raises(cd.CascadeError, match="would change"):
+            run(target.sink(table(x=[too_much])))

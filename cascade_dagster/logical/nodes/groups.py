@@ -16,7 +16,7 @@ from cascade_dagster.hidden import hidden, is_hidden_as, shown
 from cascade_dagster.logical.aggregations.base import Aggregation, Steps
 from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.aggregations.expressions import Expression, check_order, types_in_a_group
-from cascade_dagster.logical.formulas import Formula
+from cascade_dagster.logical.formulas import COMPUTED, Formula
 from cascade_dagster.logical.keys import Keys, Order, columns_of, key_schema
 from cascade_dagster.logical.nodes.base import Node, node
 from cascade_dagster.logical.nodes.rows import PythonStage
@@ -160,11 +160,12 @@ class Aggregate(Grouping):
     def resolved(self, schema: Schema) -> dict[str, Aggregation]:
         """With an aggregator for each column of a selector. As in Polars, those leave the keys out."""
         found = list[tuple[str, Aggregation]]()
+        keys = {shown(key).removeprefix(COMPUTED) if is_hidden_as(key) else key for key in self.keys}
         for name, each in self.aggregations.items():
             if not isinstance(each, Expression) or "Selector" not in each.formula.tags:
                 found.append((name, each))
                 continue
-            for part in each.formula.resolved(schema, self.keys):
+            for part in each.formula.resolved(schema, keys):
                 names = list(pl.LazyFrame(schema=schema).select(part.expr).collect_schema())
                 parts = list(map(Expression, part.one_by_one(names)))
                 if len(parts) < len(names):

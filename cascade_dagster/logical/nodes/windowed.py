@@ -68,7 +68,7 @@ class Windowed(Node):
                 raise CascadeError(f"{value} depends on the order of the rows: write .over(keys, order_by=...)")
             frame = _Frame(tuple(dict.fromkeys(keys)), order)
             windows.setdefault(frame, {})[name] = Formula(value.expr.alias(name))
-            return {"Alias": [{"Column": name}, value.expr.meta.output_name()]}
+            return {"Alias": [{"Column": name}, value.expr.meta.output_name(raise_if_undetermined=False) or name]}
 
         def without_windows(value: Formula) -> list[Formula]:
             if "Over" not in value.tags:

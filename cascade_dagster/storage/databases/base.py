@@ -77,6 +77,10 @@ class StoredColumn:
     dtype: pl.DataType | None
 
 
+def mentions(sql: str, name: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE))
+
+
 class Database(ABC):
     """One transaction. Closing it without a commit undoes it."""
 
@@ -84,6 +88,8 @@ class Database(ABC):
     connection: Any
     same: str
     """The operator for equality under which two nulls are equal."""
+    in_any_collation = ""
+    """After a comparison, it keeps a column's own collation from taking two texts for one."""
 
     def __init__(self, uri: Uri) -> None:
         self.uri, self.name = uri, uri.name
@@ -202,8 +208,20 @@ class Database(ABC):
         """Makes the new keys equal to the stored ones that mean the same."""
 
     @abstractmethod
-    def dependants(self, table: Sequence[str]) -> list[str]:
-        """The other tables that deleting its rows would change, by a foreign key."""
+    def dependants(self, table: Sequence[str]) -> list[tuple[str, bool]]:
+        """The tables that deleting its rows would change, by a foreign key, each with whether it is this very one."""
+
+    @abstractmethod
+    def views_like(self, text: str) -> list[tuple[str, str]]:
+        """The name and definition of each view whose name is part of the text."""
+
+    def with_views(self, query: str) -> str:
+        """The query's text, followed by that of every view that it may read."""
+        text, seen = query, set[tuple[str, str]]()
+        while new := [each for each in self.views_like(text) if each not in seen and mentions(text, each[0])]:
+            text = " ".join([text, *(definition for _, definition in new)])
+            seen.update(new)
+        return text
 
     def prepare_join(self, temporary: str, keys: Sequence[str]) -> None:  # noqa: B027
         """Before a temporary table is joined on these columns."""

@@ -87,7 +87,7 @@ class Postgres(Database):
             database=self,
             whole=_Range(self.uri, exported, query, kinds, values=tuple(values)),
             split_by=split_by,
-            ranges=1 if _MAY_VARY.search(query) else workspace.slots,
+            ranges=1 if not split_by or _MAY_VARY.search(self.with_views(query)) else workspace.slots,
         )
 
     def parts_of(self, table: str) -> tuple[str, ...]:
@@ -96,7 +96,9 @@ class Postgres(Database):
     def columns_of(self, table: Sequence[str]) -> Mapping[str, StoredColumn] | None:
         found = self.rows(
             "SELECT attname::text, format_type(atttypid, -1), atttypmod, format_type(atttypid, atttypmod), "
-            "typcategory::text, typtype = 'd' FROM pg_attribute JOIN pg_type ON pg_type.oid = atttypid "
+            "coalesce(e.typcategory, t.typcategory)::text, t.typtype = 'd' OR coalesce(e.typtype = 'd', false) "
+            "FROM pg_attribute JOIN pg_type t ON t.oid = atttypid "
+            "LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typcategory = 'A' "
             "WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
             in_sql(table),
         )
@@ -108,7 +110,11 @@ class Postgres(Database):
             dtype = None if kind.read_as == "numeric" and not kind.digits else kind.dtype
             is_plain, changes = dtype is not None and kind.is_sent_as_it_is, None
             if category in "SZ" and (is_domain or kind.name not in types.TEXTS):  # these cut text short
-                changes = f"rtrim(\0::{declared}::text) <> rtrim(\0)"
+                changes = (
+                    f"\0::{declared}::text[] <> \0" if kind.is_array else f"rtrim(\0::{declared}::text) <> rtrim(\0)"
+                )
+            elif dtype is None and typmod >= 0:
+                changes = f"\0::text::{whole} <> \0::text::{declared}"
             elif (category in "DT" or kind.name.startswith(("time", "interval"))) and (is_domain or typmod >= 0):
                 changes = f"\0::{whole} <> \0"
             columns[name] = _Column(declared, dtype, is_plain and not changes, changes)
@@ -153,18 +159,26 @@ class Postgres(Database):
 
     def converted(self, value: str, column: StoredColumn) -> str:
         """To the type without its length, since a cast would cut text short where an assignment refuses it."""
-        return f"{value}::{column.declared}"
+        exactly = "::text" * (column.dtype is None)  # a float's own cast to numeric drops digits
+        return f"{value}{exactly}::{column.declared}"
 
     def changes(self, value: str, dtype: pl.DataType, column: StoredColumn) -> str | None:
         return column.changes.replace("\0", value) if isinstance(column, _Column) and column.changes else None
 
-    def dependants(self, table: Sequence[str]) -> list[str]:
-        found = self.rows(
-            "SELECT conrelid::regclass::text FROM pg_constraint "
-            "WHERE confrelid = to_regclass($1) AND conrelid <> confrelid AND confdeltype IN ('c', 'n', 'd')",
+    def dependants(self, table: Sequence[str]) -> list[tuple[str, bool]]:
+        return self.rows(
+            "WITH own AS (SELECT to_regclass($1) AS id UNION SELECT relid FROM pg_partition_tree(to_regclass($1))) "
+            "SELECT conrelid::regclass::text, conrelid IN (SELECT id FROM own) FROM pg_constraint "
+            "WHERE confrelid IN (SELECT id FROM own) AND confdeltype IN ('c', 'n', 'd')",
             in_sql(table),
         )
-        return [name for (name,) in found]
+
+    def views_like(self, text: str) -> list[tuple[str, str]]:
+        return self.rows(
+            "SELECT relname::text, pg_get_viewdef(oid) FROM pg_class WHERE relkind = 'v' AND "
+            "strpos(lower($1), lower(relname)) > 0",
+            text,
+        )
 
     def prepare_join(self, temporary: str, keys: Sequence[str]) -> None:
         self.run(f"ANALYZE {temporary}")
@@ -298,8 +312,8 @@ class _Query(Snapshot):
             return [whole], 0
         column, kind = quoted(self.split_by), self.whole.kinds[self.split_by]
         self.database.bind(whole.values)
-        finite = whole.where(f"isfinite({column})") if kind.faults(column) else whole
-        ends = self.database.rows(finite.select([f"{end}({kind.selected(column)})" for end in ("min", "max")]))[0]
+        usual = whole.where(f"{column} BETWEEN '0001-01-02' AND '9999-12-30'") if kind.faults(column) else whole
+        ends = self.database.rows(usual.select([f"{end}({kind.selected(column)})" for end in ("min", "max")]))[0]
         if ends[0] is None:
             return [whole], 0
         low, high = pl.Series(ends, dtype=kind.dtype).to_physical()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -25,7 +24,7 @@ from cascade_dagster.storage.base import (
 )
 from cascade_dagster.storage.columns import as_in_sql, check_fit, check_no_objects
 from cascade_dagster.storage.databases import partitions
-from cascade_dagster.storage.databases.base import Database, StoredColumn, Uri, in_sql, listed
+from cascade_dagster.storage.databases.base import Database, StoredColumn, Uri, in_sql, listed, mentions
 from cascade_dagster.storage.databases.sources import Query
 from cascade_dagster.storage.databases.statements import Writing
 from cascade_dagster.storage.datasets import open_versions
@@ -59,7 +58,7 @@ class DatabaseSink(Sink):
         return path
 
     def place(self, path: str) -> str:
-        return f"{path} in {self.uri.name}"
+        return f"{path.removeprefix('public.')} in {self.uri.name}"
 
     def exists(self, path: str, partition: PartitionKey | None = None) -> bool:
         with suppress(FileNotFoundError), self.uri.connect() as database:
@@ -107,6 +106,8 @@ class _Commit(Staging):
         with sink.uri.connect(writes=True, may_create=True) as database:
             stored = database.columns_of(table := database.parts_of(to.path)) or {}
             shared = {name: dtype for name, dtype in schema.items() if name in stored}
+            if sink.merging and sink.merging.only_deletes:  # a database needs no whole rows
+                shared = {key: shared[key] for key in sink.merging.on if key in shared}
             new = sink.merging.columns(schema, shared) if sink.merging else schema
             self._check(Writing(database, table), stored, new)
         types = {name: (name in stored and stored[name].dtype) or as_in_sql(dtype) for name, dtype in new.items()}
@@ -131,7 +132,7 @@ class _Commit(Staging):
             and (self._partition is None or writing.count_in(self._partition, self._sink.partition_by))
         ):
             raise CascadeError(f"{name} is already written, and mode='keep' leaves it; remove it to write anew")
-        for other in writing.database.dependants(writing.table) if mode == "replace" else ():
+        for other in writing.dependants(of_all_rows=self._partition is None) if mode == "replace" else ():
             raise CascadeError(f"replacing its rows would change those of {other}, by a foreign key; use mode='merge'")
 
     @property
@@ -164,8 +165,13 @@ class _Commit(Staging):
             own: Schema = {partitions.COLUMN: pl.String()} if adds_key else {}
             writing.make_columns(self._columns | own)
             frames, schema = self._frames(adds_key=adds_key), self.schema | own
-            is_read = any(re.search(rf"\b{re.escape(writing.table[-1])}\b", each, re.IGNORECASE) for each in to.queries)
-            if sink.mode != "append" and is_read and to.writer.attempt and writing.repeats(frames, schema, rows, to):
+            are_read = (mentions(database.with_views(each), writing.table[-1]) for each in to.queries)
+            if (
+                sink.mode != "append"
+                and to.writer.attempt
+                and any(are_read)
+                and writing.repeats(frames, schema, rows, to)
+            ):
                 pass
             elif sink.merging:
                 writing.merge(frames, schema, sink.merging.on)

@@ -63,6 +63,7 @@ def _carrier(dtype: pl.DataType) -> type[pl.DataType]:
 
 class Sqlite(Database):
     same = "IS"
+    in_any_collation = " COLLATE BINARY"
 
     def __init__(self, uri: Uri, path: str, writes: bool, may_create: bool) -> None:
         super().__init__(uri)
@@ -192,14 +193,17 @@ class Sqlite(Database):
             raise CascadeError(f"column {name!r} has one time in two spellings, and so cannot be a key")
         self.run(f"UPDATE {temporary} AS n SET {key} = least FROM {matched}")
 
-    def dependants(self, table: Sequence[str]) -> list[str]:
-        found = self.rows(
-            "SELECT m.name FROM sqlite_master m, pragma_foreign_key_list(m.name) k WHERE m.type = 'table' AND "
-            'k."table" = ?1 COLLATE NOCASE AND m.name <> ?1 COLLATE NOCASE '
-            "AND on_delete NOT IN ('NO ACTION', 'RESTRICT')",
+    def dependants(self, table: Sequence[str]) -> list[tuple[str, bool]]:
+        return self.rows(
+            "SELECT m.name, m.name = ?1 COLLATE NOCASE FROM sqlite_master m, pragma_foreign_key_list(m.name) k WHERE "
+            "m.type = 'table' AND k.\"table\" = ?1 COLLATE NOCASE AND on_delete NOT IN ('NO ACTION', 'RESTRICT')",
             table[0],
         )
-        return [name for (name,) in found]
+
+    def views_like(self, text: str) -> list[tuple[str, str]]:
+        return self.rows(
+            "SELECT name, sql FROM sqlite_master WHERE type = 'view' AND instr(lower(?), lower(name))", text
+        )
 
     def lock(self, table: Sequence[str], *, keeps_writers_out: bool) -> None:
         """A transaction that began by reading would fail, and not wait, if another were writing."""

@@ -65,10 +65,16 @@ class Writing:
 
         def test(ends: pl.Series) -> str:
             return (
-                compared("=", ends) if len(ends) == 1 else f"{compared('>=', ends[:1])} AND {compared('<', ends[1:])}"
+                compared("=", ends) + self.database.in_any_collation
+                if len(ends) == 1
+                else f"{compared('>=', ends[:1])} AND {compared('<', ends[1:])}"
             )
 
         return " OR ".join(f"({' AND '.join(map(test, ends_of(each, column, schema)))})" for each in keys), values
+
+    def dependants(self, *, of_all_rows: bool = False) -> list[str]:
+        """The tables in which deleting its rows could change others, by a foreign key."""
+        return [name for name, is_itself in self.database.dependants(self.table) if not (is_itself and of_all_rows)]
 
     def count(self) -> int:
         return int(self.database.rows(f"SELECT count(*) FROM {self._name}")[0][0])
@@ -127,10 +133,15 @@ class Writing:
             matches = " AND ".join([applies, *(f"t.{quoted(key)} {equals} {values[key]}" for key in keys)])
             # Of several stored rows with one key, one would be updated and the others stay. So all are removed.
             removed = (
-                f"SELECT {listed(keys, 'n.')} FROM {table} t, {_NEW} n WHERE {matches} GROUP BY "
+                f"SELECT {listed([*keys, DELETED], 'n.')} FROM {table} t, {_NEW} n WHERE {matches} GROUP BY "
                 f"{listed([*keys, DELETED], 'n.')} HAVING count(*) > 1 OR {gone}"
             )
             database.run(f"CREATE TEMP TABLE cascade_removed AS {removed}")
+            is_repeated = database.rows(f"SELECT 1 FROM cascade_removed n WHERE NOT {gone} LIMIT 1")
+            for other in self.dependants() if is_repeated else ():
+                raise CascadeError(
+                    f"a key is stored several times, and removing those rows would change {other}, by a foreign key"
+                )
             if database.rows("SELECT 1 FROM cascade_removed LIMIT 1"):
                 database.run(database.deleting(table, "cascade_removed", matches))
             database.run("DROP TABLE cascade_removed")
@@ -210,7 +221,7 @@ class Writing:
             if to.partition and can_find
             else self.count()
         )
-        if can_find and present and present == sum(earlier) and not self._is_shared(to):
+        if can_find and present and present == sum(earlier) and not self._is_shared(to) and not self.dependants():
             self.delete(to.partition, column)
         elif present:
             # A flow that leaves out the rows that the table has finds none the second time.

@@ -25,7 +25,7 @@ from cascade_dagster.tables import Column, columns_of, imported, is_known_zone, 
 
 DAMAGED = "its footer is damaged"
 MOST_ROWS = 131_072
-_MOST_UNEVEN_ROWS = 2048
+_MOST_UNEVEN_ROWS, _LONG_LIST_BYTES = 2048, 16_384
 _PAGES_PER_BATCH = 12
 _PROBE_ROWS, _INT96_SAMPLE = 16, 8192
 _COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
@@ -232,7 +232,9 @@ def _most_rows(chunk: Any, limit: int) -> int:
     if not (chunk.physical_type == "BYTE_ARRAY" or "." in chunk.path_in_schema):
         return MOST_ROWS
     filled = chunk.num_values - ((chunk.statistics.null_count or 0) if chunk.is_stats_set and chunk.statistics else 0)
-    return int(max(1, min(_MOST_UNEVEN_ROWS, limit * max(filled, 1) / max(chunk.total_uncompressed_size, 1))))
+    has_many_items = "." in chunk.path_in_schema and 8 * chunk.num_values > limit  # which a few rows could hold
+    most = min(_MOST_UNEVEN_ROWS, limit // _LONG_LIST_BYTES) if has_many_items else _MOST_UNEVEN_ROWS
+    return int(max(1, min(most, limit * max(filled, 1) / max(chunk.total_uncompressed_size, 1))))
 
 
 def _streamed(

@@ -106,7 +106,10 @@ def files_of_partitions(
 
 
 def of_no_partition(table: Table, file: DataFile) -> CascadeError:
+    advice = "partition it by a column that holds the partition key or its time, and one for each other dimension"
+    if strayed := [name for name in file.constants if not may_hold_keys(table, name)]:
+        advice += f" (if {strayed[0]!r} does now, write the table anew: a partition once had other values in it)"
     return CascadeError(
-        f"{table.name} holds rows that belong to no known partition, such as those of {file.path}; partition it by a "
-        "column that holds the partition key or its time, and one for each other dimension, or use mode='merge'"
+        f"{table.name} holds rows that belong to no known partition, such as those of {file.path}; {advice}, or use "
+        "mode='merge'"
     )
