@@ -230,13 +230,12 @@ def serialized(frame: pl.DataFrame) -> bytes:
 
 
 def without_masked_values(frame: pl.DataFrame) -> pl.DataFrame:
-    """Polars leaves values behind its nulls: text that no size counts and a copy would take, or an invalid Enum
-    code."""
+    """Behind its nulls, Polars may leave text that no size counts and a copy would take, or an invalid Enum code."""
 
     def blank(dtype: Any) -> Any:
-        return (
-            next(iter(dtype.categories), None) if dtype == pl.Enum else {pl.String: "", pl.Binary: b""}.get(type(dtype))
-        )
+        if dtype == pl.Enum:
+            return next(iter(dtype.categories), None)
+        return "" if dtype == pl.String else b"" if dtype == pl.Binary else None
 
     masked = {each.name: blank(each.dtype) for each in frame if each.has_nulls()}
     cleared = [

@@ -82,8 +82,8 @@ class WholeGroups(Holding):
 def _too_wide(piece: Piece, task: Task) -> CascadeError:
     group = describe_key(piece.key, piece.parts[0].size.rows, task.run.show_keys)
     return CascadeError(
-        f"a window this wide, over {group}, does not fit in its share of the budget, {task.hold / MIB:,.1f} MiB; raise "
-        "memory, or narrow it"
+        f"a window this wide, over {group}, needs more rows in memory at once than fit in its share of the budget, "
+        f"{task.hold / MIB:,.1f} MiB; raise memory, or narrow it"
     )
 
 
@@ -131,9 +131,8 @@ class Window(WholeGroups):
             return
         fewer = task.holding(int(Size.of(groups).working / excess))
         for piece in pieces(fewer, self, [InMemory(groups)], [self.keys]):
-            yield from (
-                self.apply(load(task, piece.parts[0], self.inputs[0].schema), task) if piece.parts[0].size.rows else ()
-            )
+            if piece.parts[0].size.rows:
+                yield from self.apply(load(task, piece.parts[0], self.inputs[0].schema), task)
 
     def _computed(self, groups: pl.DataFrame, task: Task) -> Batches:
         # The streaming engine is the faster, but for a sort by several columns.

@@ -92,10 +92,8 @@ def _in_parts(total: Total, schema: Schema, state: StateName) -> Steps | None:
     """With Polars' own meaning: a sum of nothing is 0, `max` passes over NaN, and null is a distinct value."""
     values: Sequence[pl.Expr] = [each.expr for each in total.inputs]
     types = [pl.LazyFrame(schema=schema).select(each).collect_schema().dtypes()[0] for each in values]
-    own, are_numbers = (
-        pl.col(name := state("total")),
-        all(dtype.is_numeric() for dtype in types) or types == [pl.Boolean],
-    )
+    own = pl.col(name := state("total"))
+    are_numbers = all(dtype.is_numeric() for dtype in types) or types == [pl.Boolean]
     if not all(map(_is_plain, types)):
         return None
     settings: Any = total.settings
