@@ -37,14 +37,20 @@ class Notes:
     folder: str
     params: Mapping[str, Any]
 
+    @property
+    def _hands_over_rows(self) -> bool:
+        return any(output.is_hand_off for op in self.flow.ops for output in op.outputs)
+
     def _logic(self, name: str) -> str | None:
-        ops = [op for op in self.flow.ops if op.name == name]
-        roots = [output.node for op in ops for output in op.outputs]
-        return digest(describe(self.params), *map(code_versions(roots).__getitem__, roots)) if ops else None
+        """None where no later run could go on from the op, which spares describing its functions."""
+        roots = [output.node for op in self.flow.ops if op.name == name for output in op.outputs]
+        if not (roots and self._hands_over_rows):
+            return None
+        versions = code_versions(roots)
+        return digest(describe(self.params), *(versions[root] for root in roots))
 
     def of_other_ops(self) -> dict[str, Any]:
         run, found = self.context.run, dict[str, Any]()
-        is_unoptimised = any(output.is_hand_off for op in self.flow.ops for output in op.outputs)
         for entry in files.children(self.folder) if len(self.flow.ops) > 1 else ():
             op = entry.name.removesuffix(_SUFFIX)
             if op in (entry.name, self.op):
@@ -52,7 +58,7 @@ class Notes:
             with suppress(FileNotFoundError):
                 run_id, step, logic, notes = pickle.loads(files.read_bytes(entry.path))
                 runs_again = run.step_keys_to_execute is None or step in run.step_keys_to_execute
-                if run_id == run.run_id or (is_unoptimised and not runs_again and logic == self._logic(op)):
+                if run_id == run.run_id or (self._hands_over_rows and not runs_again and logic == self._logic(op)):
                     found |= notes
         return found
 

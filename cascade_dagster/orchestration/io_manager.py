@@ -76,19 +76,7 @@ class CascadeIOManager(dg.ConfigurableIOManager):
 def _load(engine: Engine, parts: list[Version | TablePart], wanted: Any, columns: list[str] | None) -> Any:
     wanted = next((each for each in get_args(wanted) if each is not type(None)), wanted)
     if wanted in (Path, str) and len(parts) == 1:
-        if wanted is Path and files.is_remote(parts[0].path):
-            raise CascadeError("a Path cannot hold a URI such as s3://; annotate the input as str")
-        if (
-            isinstance(parts[0], Version)
-            and (whole := retention.current(parts[0].path))
-            and _keys(whole) - _keys(parts[0])
-        ):
-            raise CascadeError(
-                f"{parts[0].path} holds other partitions' rows too; annotate the input as a frame or a LazyFrame, or "
-                "put "
-                "{partition_key} in the sink's path"
-            )
-        return wanted(parts[0].path)
+        return _as_path(parts[0], wanted)
     if tables := sources_of(each for each in parts if isinstance(each, TablePart)):
         frames = (read_source(each, engine.store.scratch, columns) for each in tables)
         return _as_wanted(pl.concat(frames, how="diagonal"), wanted)
@@ -102,6 +90,17 @@ def _load(engine: Engine, parts: list[Version | TablePart], wanted: Any, columns
     if _is_dataset(wanted) and columns == list(dataset.schema) and dataset.lazy(columns) is not None:
         return _arrow_dataset([member.file.entry.path for member in dataset.members])
     return _as_wanted(read_whole(dataset, columns), wanted)
+
+
+def _as_path(part: Version | TablePart, wanted: Any) -> Any:
+    if wanted is Path and files.is_remote(part.path):
+        raise CascadeError("a Path cannot hold a URI such as s3://; annotate the input as str")
+    if isinstance(part, Version) and (whole := retention.current(part.path)) and _keys(whole) - _keys(part):
+        raise CascadeError(
+            f"{part.path} holds other partitions' rows too; annotate the input as a frame or a LazyFrame, or put "
+            "{partition_key} in the sink's path"
+        )
+    return wanted(part.path)
 
 
 def _keys(version: Version) -> set[str | None]:

@@ -50,10 +50,8 @@ class Param:
             converted, faults = convert(pl.Series(self.name, [value]), dtype, Spelling())
             if faults is not None:
                 raise CascadeError(f"the value of parameter {self.name!r} is no valid {dtype}")
-            if (
-                getattr(dtype, "time_unit", "ns" * (dtype == pl.Time)) == "ns"
-                and (converted.to_physical() % 1000).sum()
-            ):
+            has_nanoseconds = dtype == pl.Time or getattr(dtype, "time_unit", None) == "ns"
+            if has_nanoseconds and (converted.to_physical() % 1000).sum():
                 raise CascadeError(
                     f"the value of parameter {self.name!r} has nanoseconds; parameters keep microseconds"
                 )

@@ -213,16 +213,12 @@ class Writing:
         if not (to.writer.attempt or to.partition):
             return self.insert(frames, schema)
         earlier = [] if is_new else self._noted(to)
-        can_find = to.partition and partitions.column_of(column, self._stored)
-        present = (
-            0
-            if not sum(earlier)
-            else self.count_in(to.partition, column)
-            if to.partition and can_find
-            else self.count()
-        )
-        if can_find and present and present == sum(earlier) and not self._is_shared(to) and not self.dependants():
-            self.delete(to.partition, column)
+        own = to.partition if partitions.column_of(column, self._stored) else None
+        present = 0
+        if sum(earlier):
+            present = self.count_in(own, column) if own else self.count()
+        if own and present and present == sum(earlier) and not self._is_shared(to) and not self.dependants():
+            self.delete(own, column)
         elif present:
             # A flow that leaves out the rows that the table has finds none the second time.
             if (rows in earlier and self._has_all(frames, schema)) or not (rows or to.partition):
