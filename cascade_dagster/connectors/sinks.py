@@ -99,6 +99,15 @@ Stored = Version | TableVersion
 
 
 @dataclass(frozen=True)
+class RowChanges:
+    """How many rows a commit changed. Only a merge has keys, and so rows that count as updated."""
+
+    rows_added: int
+    rows_removed: int
+    rows_updated: int | None = None
+
+
+@dataclass(frozen=True)
 class MergeSpec:
     """`on` is a merge's key, and `tested` are the columns that decide which rows are `DELETED`."""
 
@@ -151,6 +160,8 @@ class Transaction(ABC):
     schema: Schema
     """The columns that tasks write. With `DELETED` among them, the table merges the new rows by itself."""
     can_reuse_committed_files = True
+    row_changes: RowChanges | None = None
+    """After the commit: how the table's rows differ from those before it, or None if they were not compared."""
 
     @property
     def version_read(self) -> VersionRead | None:

@@ -64,7 +64,13 @@ class FlowRun:
         metrics = Metrics()
         for op_run in self._op_runs.values():
             metrics.add(op_run.metrics)
-        return Result(metrics, self._plan(), outputs, traps, self._storage)
+        changes = {
+            name: staged.row_changes
+            for op_run in self._op_runs.values()
+            for name, staged in op_run.outputs.items()
+            if staged.row_changes and name in outputs
+        }
+        return Result(metrics, self._plan(), outputs, changes, traps, self._storage)
 
     def explain(self) -> Plan:
         with ExitStack() as transactions:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors.files.datasets import open_versions, read_whole
 from cascade_dagster.connectors.manifests import Version
-from cascade_dagster.connectors.sinks import Stored
+from cascade_dagster.connectors.sinks import RowChanges, Stored
 from cascade_dagster.driver.snapshots import read_source
 from cascade_dagster.driver.storage import Storage
 from cascade_dagster.reporting.advice import Advice
@@ -28,6 +28,8 @@ class Result:
     metrics: Metrics
     plan: Plan
     outputs: Mapping[str, Stored]
+    changes: Mapping[str, RowChanges]
+    """The `rows_added`, `rows_updated` and `rows_removed` of each output that was merged, appended to or updated."""
     _traps: Mapping[str, Stored]
     _storage: Storage
 

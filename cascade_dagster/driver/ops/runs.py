@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.connectors.manifests import Version
-from cascade_dagster.connectors.sinks import Stored, Transaction
+from cascade_dagster.connectors.sinks import RowChanges, Stored, Transaction
 from cascade_dagster.driver.ops.binding import BoundOp
 from cascade_dagster.driver.ops.requests import Foreseen
 from cascade_dagster.logical.ops import Output
@@ -30,6 +30,11 @@ class Staged:
         """The `rows`, for a caller who knows that the sink writes files."""
         assert self.rows is not None
         return self.rows
+
+    @property
+    def row_changes(self) -> RowChanges | None:
+        """After the commit: the rows that it added, updated and removed, or None if they were not compared."""
+        return self.transaction.row_changes
 
     def check(self) -> None:
         with self.origin.blame():
