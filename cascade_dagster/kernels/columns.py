@@ -1,0 +1,141 @@
+"""Hands Polars columns to kernels without a copy, and makes columns of the words that kernels leave."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from cascade_dagster.kernels import lanes
+from cascade_dagster.kernels.native import Integers
+
+Flags = np.ndarray[Any, np.dtype[np.bool_]]
+
+_TEXT = (pl.String, pl.Binary, pl.Categorical, pl.Enum)
+_NARROW = (pl.Boolean, pl.Null, pl.Int8, pl.Int16, pl.UInt8, pl.UInt16)
+_MIN_CHUNK_ROWS = 4096
+_MAX_DIGITS_IN_A_WORD = 18
+
+
+@dataclass(frozen=True)
+class Lane:
+    """How a kernel reads the column at a position, and what it does with it. `lanes.py` describes the fields."""
+
+    column: int
+    encoding: int = lanes.LOW_WORD
+    flip: int = 0
+    filler: int = 0
+    operation: int = 0
+    word: int = 0
+    word_count: int = 1
+
+
+def is_text(dtype: pl.DataType) -> bool:
+    """Categories count as text, since their codes depend on what a process has seen."""
+    return dtype in _TEXT
+
+
+def is_wide(dtype: pl.DataType) -> bool:
+    """Returns whether the type's values may need more than one word."""
+    return dtype == pl.Int128 or (isinstance(dtype, pl.Decimal) and dtype.precision > _MAX_DIGITS_IN_A_WORD)
+
+
+def can_read(dtype: pl.DataType) -> bool:
+    is_number = dtype.is_numeric() and dtype != pl.UInt128
+    return is_number or dtype.is_temporal() or dtype in _TEXT or dtype in _NARROW
+
+
+def sort_lane(column: int, dtype: pl.DataType, *, descending: bool, nulls_last: bool) -> Lane | None:
+    """Returns a lane whose words rise in sort order, if the type has one. A null ties with the most extreme integer."""
+    if not can_read(dtype) or is_text(dtype) or is_wide(dtype):
+        return None
+    flip = (lanes.MIN_WORD if dtype == pl.UInt64 else 0) ^ (-1 if descending else 0)
+    encoding = lanes.FLOAT_KEY if dtype.is_float() else lanes.LOW_WORD
+    return Lane(column, encoding, flip, filler=lanes.MAX_WORD if nulls_last else lanes.MIN_WORD)
+
+
+def _readable(column: pl.Series) -> pl.Series:
+    """Returns the column in one of the few layouts that kernels read."""
+    dtype = column.dtype
+    if dtype in (pl.Categorical, pl.Enum):
+        return column.cast(pl.String)
+    if dtype in _NARROW:
+        return column.cast(pl.Int32)
+    if dtype == pl.UInt32:
+        return column.cast(pl.Int64)
+    if dtype.is_float() and dtype != pl.Float64:
+        return column.cast(pl.Float64)
+    if dtype == pl.Int128:  # Arrow has no such type.
+        return column.reinterpret(dtype=pl.Decimal(38, 0))
+    return column
+
+
+def in_chunks(columns: Sequence[pl.Series], chosen: Sequence[Lane]) -> Iterator[tuple[slice, Integers]]:
+    """Yields each run of rows that is contiguous in all the columns, with the lanes' records for it.
+
+    The records hold addresses, which are valid until the next run is asked for.
+    """
+    readable = [_readable(column).alias(str(position)) for position, column in enumerate(columns)]
+    frame = pl.DataFrame(readable)
+    if max(frame.n_chunks("all")) > 1 + frame.height / _MIN_CHUNK_ROWS:
+        frame = frame.rechunk()
+    start = 0
+    for batch in frame.to_arrow(compat_level=pl.CompatLevel.newest()).to_batches():
+        if not batch.num_rows:
+            continue
+        text_buffers: list[Integers] = []
+        places = [_place_of(array, text_buffers) for array in batch.columns]
+        records = [
+            (*places[lane.column], lane.encoding, lane.flip, lane.filler, lane.operation, lane.word, lane.word_count)
+            for lane in chosen
+        ]
+        yield slice(start, start + batch.num_rows), np.array(records, np.int64).ravel()
+        start += batch.num_rows
+
+
+def _place_of(array: pa.Array, text_buffers: list[Integers]) -> tuple[int, ...]:
+    """Returns the first fields of a lane. It adds the list of the array's buffers of text to those kept alive."""
+    validity, values, *texts = array.buffers()
+    is_view = array.type in (pa.string_view(), pa.binary_view())
+    value_bytes = 16 if is_view else array.type.byte_width
+    listed = np.array([(text.address, text.size) if text is not None else (0, 0) for text in texts], np.int64)
+    text_buffers.append(listed)
+    return (
+        values.address + array.offset * value_bytes,
+        value_bytes,
+        len(array),
+        validity.address if array.null_count else 0,
+        array.offset,
+        listed.ctypes.data if texts else 0,
+        len(texts),
+    )
+
+
+def column_of(words: Integers, dtype: pl.DataType, is_valid: Flags | None = None, arena: Any = None) -> pl.Series:
+    """Returns the column for a copy of some words, two for each row if they are wide or text.
+
+    Floats are in their ordered encoding. Views of long text point into the `arena`.
+    """
+    if dtype == pl.Null:
+        return pl.Series(dtype=pl.Null).clear(len(words))
+    validity = None if is_valid is None or is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    if dtype.is_float():
+        stored, words = pa.float64(), words ^ ((words >> 63) & lanes.MAX_WORD)
+        floats = words.view(np.float64)
+        floats[np.isnan(floats)] = np.nan
+    elif is_text(dtype):
+        stored = pa.binary_view() if dtype == pl.Binary else pa.string_view()
+    elif is_wide(dtype) or dtype.is_decimal():
+        stored = pa.decimal128(38, 0)
+        words = words if words.ndim == 2 else np.stack([words, words >> 63], axis=1)
+    else:
+        stored = pa.uint64() if dtype == pl.UInt64 else pa.int64()
+    buffers = [validity, pa.py_buffer(np.ascontiguousarray(words)), *([] if arena is None else [pa.py_buffer(arena)])]
+    column = pl.Series(pa.Array.from_buffers(stored, len(words), buffers))
+    if is_wide(dtype) or dtype.is_decimal():
+        return column.to_physical().reinterpret(dtype=dtype) if dtype.is_decimal() else column.to_physical()
+    return column.cast(dtype)
