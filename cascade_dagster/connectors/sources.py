@@ -35,6 +35,13 @@ class Comparison(NamedTuple):
     values: pl.Series
 
 
+class Compaction(NamedTuple):
+    """The files with the identities `after` hold exactly the rows of those `before`, which they have replaced."""
+
+    before: frozenset[str]
+    after: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Workspace:
     """For sources that hold something while an op reads: a `folder` that tasks can see, and `connections` to share."""
@@ -129,6 +136,8 @@ class Snapshot(ABC):
     """Whether later versions are likely to have these files and more."""
     is_read_once: bool = False
     """Whether a second reading would be costly, or could give other rows. The sizes of its splits may be guesses."""
+    compactions: Sequence[Compaction] = ()
+    """Those of files that the last run read, oldest first."""
 
     @property
     def files(self) -> Mapping[str, int] | None:

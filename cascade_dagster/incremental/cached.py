@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from cascade_dagster.columns.frames import MIB
+from cascade_dagster.connectors.sources import Compaction
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.meters import Meter, Role, Tag, TaskReport
 from cascade_dagster.shuffle.blocks import Blocks
@@ -101,6 +102,11 @@ class Fragment:
             records=tuple(record for part in parts for record in part.records),
         )
 
+    def with_files_replaced(self, old_files: Set[InputFile], new_files: Sequence[InputFile]) -> Fragment:
+        if old_files.isdisjoint(self.files):
+            return self
+        return replace(self, files=(*(file for file in self.files if file not in old_files), *new_files))
+
     @property
     def bookkeeping(self) -> list[Blocks]:
         """The blocks without which it cannot be reused, even by a run that does not read its rows."""
@@ -112,7 +118,7 @@ class CachedResult:
     """The rows of one node of a plan, in fragments.
 
     The fragments share out the files of the `driving` sources, and each has met all the files of the other sources.
-    Without driving sources, every fragment depends on every file. Fragments that have the same files hold their rows
+    Without driving sources, every fragment depends on every file. Fragments that have a file in common hold its rows
     between them, so they stay or go together.
     """
 
@@ -154,8 +160,31 @@ class CachedResult:
     def without(self, lost: Sequence[Fragment]) -> CachedResult:
         if not lost:
             return self
-        lost_files = {fragment.files for fragment in lost}
-        return replace(self, fragments=[fragment for fragment in self.fragments if fragment.files not in lost_files])
+        lost_groups = {fragment.files for fragment in lost}
+        while True:
+            lost_files = {file for files in lost_groups for file in files}
+            kept = [fragment for fragment in self.fragments if fragment.files not in lost_groups]
+            tied_groups = {fragment.files for fragment in kept if not lost_files.isdisjoint(fragment.files)}
+            if not tied_groups:
+                return replace(self, fragments=kept)
+            lost_groups |= tied_groups
+
+    def after_compaction(self, compaction: Compaction) -> CachedResult:
+        """Returns the same rows, as those of the new files. The fragments of the old files now share them."""
+        result = self
+        for position, identities in enumerate(self.sources):
+            if not compaction.before.issubset(identities):
+                continue
+            old_files = {InputFile(position, identity) for identity in compaction.before}
+            new_files = [InputFile(position, identity) for identity in compaction.after]
+            fragments = [fragment.with_files_replaced(old_files, new_files) for fragment in result.fragments]
+            sources = list(result.sources)
+            sources[position] = [*(name for name in identities if name not in compaction.before), *compaction.after]
+            # Rows that no fragment had must not count as covered now.
+            is_complete = old_files.isdisjoint(result.missing_files)
+            incomplete = [] if is_complete else [part for part in fragments if new_files[0] in part.files]
+            result = replace(result, sources=sources, fragments=fragments).without(incomplete)
+        return result
 
     def changed_sources(self, previous: CachedResult) -> set[int]:
         pairs = enumerate(zip(self.sources, previous.sources, strict=True))

@@ -64,13 +64,15 @@ def plan(
     *,
     declined: Mapping[n.Node, str],
     started: Collection[PointKey] = (),
+    cached_roots: Collection[str] = (),
 ) -> IncrementalPlan:
-    """`targets` has the outputs whose files a later run may keep.
+    """`targets` has the outputs whose files a later run may keep. The `cached_roots` keep their rows in the cache.
 
     When a run finds a grouping's states too many, it plans again with that grouping among the `declined`. The points
     that it has `started` by then stay in the plan.
     """
     cached = {key.node for key in started if key.content is Content.ROWS}
+    cached |= {roots[name] for name in cached_roots}
     joins_by_key = previous.joins_by_key
     while True:
         # With `partitions`, the user wants every grouping to be shuffled.

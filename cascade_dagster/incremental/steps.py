@@ -215,8 +215,9 @@ def plan_step(logic: Logic, inputs: Mapping[n.Node, Available], previous: Cached
         step = replace(step, reused=valid.without(failed), retried=retried)
         if not step.runs:
             return replace(step, reused=replace(step.reused, has_row_hashes=previous.has_row_hashes))
-        if logic.point.key.content is Content.STATES:
-            return replace(step, folds=folding.plan_folds(step.reused, previous, logic.sources))
+        stored_files = logic.point.target.stored_files
+        if logic.point.key.content is Content.STATES or stored_files:
+            return replace(step, folds=folding.plan_folds(step.reused, previous, logic.sources, stored_files))
     return replace(step, reused=_with_placeholder(result, logic)) if _skips_index(step) else step
 
 
@@ -231,8 +232,9 @@ def _with_valid_fragments(result: CachedResult, previous: CachedResult, logic: L
         old_files = tuple(previous.files_of(driving))
         fragments = [replace(fragment, files=old_files) for fragment in fragments]
     present = set(result.files_of(driving))
-    valid = [fragment for fragment in fragments if present.issuperset(fragment.files)]
-    return replace(result, driving=driving, fragments=valid) if valid else result
+    outdated = [fragment for fragment in fragments if not present.issuperset(fragment.files)]
+    valid = replace(result, driving=driving, fragments=fragments).without(outdated)
+    return valid if valid.fragments else result
 
 
 def _skips_index(step: Step) -> bool:

@@ -224,7 +224,7 @@ class _FileTransaction(Staging):
         if write.files not in self._shared_rows:
             stored = open_versions([version.only(lambda other: other is write)])
             new = open_versions([staged_version(self._destination.path, self._writer.layout, self._staged)])
-            self._shared_rows[write.files] = count_shared_rows(stored, new, write.rows + self._new_rows)
+            self._shared_rows[write.files] = count_shared_rows(stored, new, write.rows, self._new_rows)
         return self._shared_rows[write.files]
 
     def _decide(self, state: State) -> tuple[Scope, list[Write]]:

@@ -347,7 +347,7 @@ class _LakeTransaction(Transaction):
         paths = tuple(file.path for file in stored)
         if paths not in self._shared_rows:
             both = LakeSnapshot.of(table, stored), LakeSnapshot.of(table, map(self._as_data_file, self._written))
-            self._shared_rows[paths] = count_shared_rows(*both, rows_in(stored) + self._new_rows)
+            self._shared_rows[paths] = count_shared_rows(*both, rows_in(stored), self._new_rows)
         return self._shared_rows[paths]
 
     def _as_data_file(self, file: WrittenFile) -> DataFile:

@@ -35,7 +35,7 @@ class Done:
 
 
 class IncrementalRun:
-    """`keeps_files` names the outputs whose files a later run may keep."""
+    """`keeps_files` names the outputs whose files a later run may keep, and `cached_roots` those whose rows it may."""
 
     def __init__(
         self,
@@ -44,12 +44,14 @@ class IncrementalRun:
         targets: Mapping[str, Target],
         keeps_files: Collection[str],
         previous: PreviousRun | None,
+        cached_roots: Collection[str] = (),
     ) -> None:
         """Without a `previous` run, not even an empty one, nothing is cached."""
         self._driver = driver
         self._roots = roots
         self._targets = targets
         self._keeps_files = keeps_files
+        self._cached_roots = cached_roots
         self._previous = previous
         self._running: dict[QueryRun, tuple[Update, Queries] | None] = {}
         self._started: set[PointKey] = set()
@@ -64,7 +66,14 @@ class IncrementalRun:
             self.plan = planner.without_reuse(self._roots)
         else:
             targets = {name: self._targets[name] for name in self._keeps_files}
-            self.plan = planner.plan(self._roots, targets, self._previous, declined=declined, started=self._started)
+            self.plan = planner.plan(
+                self._roots,
+                targets,
+                self._previous,
+                declined=declined,
+                started=self._started,
+                cached_roots=self._cached_roots,
+            )
         self._waiting = [step for step in self.plan.steps if step.point.key not in self._started]
 
     def run(self) -> None:

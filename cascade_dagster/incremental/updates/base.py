@@ -33,6 +33,8 @@ class Outcome:
     delta: Delta | None = None
     pending: Size | None = None
     """In a plan that is only explained: the estimated size of the rows that the result still lacks."""
+    rows_added: int | None = None
+    """For an output, if the update can tell: how many of its rows the last run's result did not have."""
 
     @classmethod
     def of_reusing(cls, reused: CachedResult, pending: Size | None = None) -> Outcome:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from cascade_dagster.incremental import states
+from cascade_dagster.incremental import regions, states
 from cascade_dagster.incremental.cached import CachedResult, Fragment, InputFile, SideEffects
 from cascade_dagster.incremental.steps import Step
 from cascade_dagster.incremental.updates.base import ROWS, Outcome, Queries, Update, stored_rows
@@ -63,9 +63,9 @@ class UpdateByFile(Update):
         root = with_sources({ROWS: step.point.root}, sources)[ROWS]
         if isinstance(root, n.Partial) and not step.is_on_trial:
             root = replace(root, is_on_trial=False)
-        folds = Query.to_blocks({_fold_name(fold): _folded(step, fold) for fold in step.folds})
+        roots = {ROWS: root} | {_fold_name(fold): _folded(step, fold) for fold in step.folds}
         by_file = {sources[step.logic.sources[position]] for choice in self._driving_choices for position in choice}
-        return Query({ROWS: root, **folds.roots}, {ROWS: step.point.target, **folds.targets}, by_file)
+        return Query(roots, dict.fromkeys(roots, step.point.target), by_file)
 
     def _completed(self, cached: CachedResult, sources: _Sources, result: QueryResult) -> CachedResult:
         """Returns the result with fragments for the files that it was missing."""
@@ -118,10 +118,11 @@ class UpdateByFile(Update):
         """Returns the fragments, with each fold in the place of its first."""
         fragments = {fragment.id: fragment for fragment in unfolded}
         for fold in self.step.folds:
-            files = [file for fragment in fold for file in fragment.files]
+            files = dict.fromkeys(file for fragment in fold for file in fragment.files)
+            folded = written[_fold_name(fold)]
             fold_id = self.fragment_id(SideEffects(), *(fragment.id for fragment in fold))
             fragments[fold[0].id] = replace(
-                Fragment.combined(fold_id, files, fold), blocks=written[_fold_name(fold)].blocks
+                Fragment.combined(fold_id, files, fold), blocks=folded.blocks, records=tuple(folded.records)
             )
             for fragment in fold[1:]:
                 del fragments[fragment.id]
@@ -133,6 +134,10 @@ def _fold_name(fold: Sequence[Fragment]) -> str:
 
 
 def _folded(step: Step, fold: Sequence[Fragment]) -> n.Node:
+    if files := step.point.target.stored_files:
+        snapshot = files.snapshot([record for fragment in fold for record in fragment.records])
+        origin = regions.internal_origin(step.point.origin, "earlier rows")
+        return n.Scan(origin=origin, snapshot=snapshot, columns=tuple(step.point.root.schema), counts_as_source=False)
     partial = step.point.root
     blocks = Blocks.joined([fragment.blocks for fragment in fold])
     return states.merged(partial, stored_rows(partial.origin, partial.schema, blocks))

@@ -11,12 +11,14 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from cascade_dagster.columns.frames import MIB, Size
+from cascade_dagster.columns.frames import Size
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.common.lazy import cached_property
+from cascade_dagster.connectors import shared_rows
 from cascade_dagster.incremental import regions
 from cascade_dagster.incremental.cached import Fragment, SideEffects
 from cascade_dagster.incremental.changes import Available, Delta
+from cascade_dagster.incremental.folding import MAX_SMALL_FRAGMENTS, SMALL_FRAGMENT_BYTES
 from cascade_dagster.incremental.updates.base import ROWS, Outcome, Queries, Update, stored_fragments, stored_rows
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import inputs_first, narrowed, rebuild, with_inputs, with_sources
@@ -25,8 +27,6 @@ from cascade_dagster.physical.query import Query, QueryResult, Target, Written
 from cascade_dagster.shuffle.blocks import Blocks
 
 _MAX_CHANGED_SHARE = 0.5  # Of the result's rows. Beyond it, fetching and rewriting cost more than a whole run.
-_SMALL_FRAGMENT_BYTES = 4 * MIB
-_MAX_SMALL_FRAGMENTS = 24
 _KEYS, _OUTDATED, _SURVIVORS = "keys", "outdated", "survivors"
 
 
@@ -54,14 +54,33 @@ class UpdateByKey(Update):
         roots = {ROWS: self._region(lambda entry: _fetch(entry, keys, search.sources_with_keys(entry, searched)))}
         if rewritten:
             roots[_SURVIVORS] = regions.filtering_join("anti", self.rows_of(rewritten), self.step.point.keys, keys)
-        result = yield Query(roots, dict.fromkeys(roots, self.step.point.target))
+        targets = dict.fromkeys(roots, self.step.point.target)
+        if self.step.point.target.stored_files and outdated.size.rows:  # The search read only their keys.
+            old_rows = self.rows_of(search.outdated_fragments(searched))
+            roots[_OUTDATED] = regions.filtering_join("semi", old_rows, self.step.point.keys, keys)
+            targets[_OUTDATED] = Target(self.keys_origin, to_blocks=True)
+        result = yield Query(roots, targets)
 
         new = self._fragments(result.written[ROWS])
         survivors = self._fragments(result.written[_SURVIVORS]) if rewritten else []
         rewritten_ids = {fragment.id for fragment in rewritten}
         kept = [fragment for fragment in old if fragment.id not in rewritten_ids]
         changed_rows = Blocks.joined([outdated, *(fragment.blocks for fragment in new)])
-        return self._outcome(kept, [*survivors, *new], changed_rows, changed_share)
+        outcome = self._outcome(kept, [*survivors, *new], changed_rows, changed_share)
+        return replace(outcome, rows_added=self._count_added_rows(result))
+
+    def _count_added_rows(self, result: QueryResult) -> int | None:
+        """Most rows of a changed key often come out as they were. The rows of other keys need no comparing."""
+        if (files := self.step.point.target.stored_files) is None:
+            return None
+        records = result.written[ROWS].records
+        new_rows = int(sum(files.size(record).rows for record in records))
+        if not new_rows or _OUTDATED not in result.written:
+            return new_rows
+        outdated = result.written[_OUTDATED].blocks
+        new = shared_rows.rows_of(files.snapshot(records), self.step.point.root.schema)
+        old = outdated.read(shared_rows.BATCH_BYTES)
+        return shared_rows.count_unmatched_rows(old, new, outdated.size.rows + new_rows)[0]
 
     def foreseen_query(self) -> Query:
         """Which keys have changed is not known without reading rows, so it may have to read every file."""
@@ -129,8 +148,8 @@ class UpdateByKey(Update):
     def _with_small_fragments(self, outdated: Sequence[Fragment]) -> list[Fragment]:
         """Each update leaves small fragments. Once they are many they are rewritten too, and so become few."""
         old = self.step.fragments_by_key
-        small = [fragment for fragment in old if self.size_of(fragment).bytes < _SMALL_FRAGMENT_BYTES]
-        ids = {fragment.id for fragment in (*outdated, *(small if len(small) >= _MAX_SMALL_FRAGMENTS else ()))}
+        small = [fragment for fragment in old if self.size_of(fragment).bytes < SMALL_FRAGMENT_BYTES]
+        ids = {fragment.id for fragment in (*outdated, *(small if len(small) >= MAX_SMALL_FRAGMENTS else ()))}
         return [fragment for fragment in old if fragment.id in ids]
 
     def _fragments(self, written: Written) -> list[Fragment]:
