@@ -15,6 +15,7 @@ import psutil
 from benchmarks import data
 from benchmarks.analytics import ANALYTICS, ON_ONE_KEY
 from benchmarks.daily import measure_daily
+from benchmarks.driver import measure_driver
 from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.fixed_costs import measure_fixed_costs
 from benchmarks.measure import job, measure
@@ -131,6 +132,10 @@ def fixed_costs(options: argparse.Namespace) -> Rows:
     return measure_fixed_costs()
 
 
+def driver(options: argparse.Namespace) -> Rows:
+    return measure_driver()
+
+
 def tables(options: argparse.Namespace) -> Rows:
     """`--only` takes parquet, delta, iceberg and postgres."""
     return measure_tables(options.rows, options.repeats, options.seed, options.only)
@@ -186,8 +191,8 @@ def ray(options: argparse.Namespace) -> Rows:
         local, on_ray = measure(
             [job(engine, name, options.rows, options.seed) for engine in ("cascade", "ray")], options.repeats
         )
-        driver = (f"{on_ray.figures[figure]:.1f}" for figure in ("driver_seconds", "driver_mb"))
-        yield [name, local, on_ray, f"{on_ray.seconds / local.seconds:.2f}", *driver]
+        of_driver = (f"{on_ray.figures[figure]:.1f}" for figure in ("driver_seconds", "driver_mb"))
+        yield [name, local, on_ray, f"{on_ray.seconds / local.seconds:.2f}", *of_driver]
 
 
 def techniques(options: argparse.Namespace) -> Rows:
@@ -211,7 +216,7 @@ SUITES = {
     each.__name__: each
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
-        *(analytics, analytics_limited, reruns, daily, fixed_costs),
+        *(analytics, analytics_limited, reruns, daily, fixed_costs, driver),
         *(tables, text, python, budget, techniques, parts, random, ray, scale),
     )
 }

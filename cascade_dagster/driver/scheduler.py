@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,11 +14,12 @@ from typing import Any
 from cascade_dagster.columns.frames import Size
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.common.lazy import cached_property
+from cascade_dagster.connectors import filesystem
 from cascade_dagster.logical.descriptions import the
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.fused import Fused
-from cascade_dagster.operators.heartbeats import TaskProgress, last_progress
+from cascade_dagster.operators.heartbeats import last_progress
 from cascade_dagster.operators.meters import TaskReport
 from cascade_dagster.operators.scan.reading import Read
 from cascade_dagster.operators.tasks import Assignment, Operator, RunContext, run_task
@@ -28,6 +29,7 @@ from cascade_dagster.runners.base import Runner, WorkerLostError
 
 _MAX_ATTEMPTS = 4
 _POLL_SECONDS = 0.25
+_MAX_WATCHED_TASKS = 16  # Of one stage at once. Their heartbeats stand for those of all its running tasks.
 _MEMORY_PER_INPUT_BYTE = 8  # No operator reserves more than this for the rows that it holds.
 
 
@@ -86,6 +88,7 @@ class _Attempt:
     count: int = 1
     peers: int = 1
     spare: int = 1
+    heartbeat_path: str | None = None
 
     @property
     def task(self) -> Operator:
@@ -112,6 +115,10 @@ class Scheduler:
         self._finished: list[TaskSet] = []
         self._waiting = deque[_Attempt]()
         self._running: dict[Any, _Attempt] = {}
+        # These totals of the running tasks spare each turn of the loop a pass over thousands of them.
+        self._share_taken = Fraction()
+        self._running_counts = Counter[TaskSet]()
+        self._watched_counts = Counter[TaskSet]()
         # Another machine can unpickle a task only once it has received the code.
         self._packer = None if runner.is_one_machine else code.Packer(workers_see_files=False)
 
@@ -133,7 +140,7 @@ class Scheduler:
             self._start_tasks()
             self._progress(self._status)
             for handle in self._runner.wait(list(self._running), _POLL_SECONDS):
-                attempt = self._running.pop(handle)
+                attempt = self._note_ended(handle)
                 with attempt.task_set.origin.blame():
                     try:
                         self._finish(attempt, self._runner.result(handle))
@@ -148,30 +155,48 @@ class Scheduler:
         state.stopped = True
         unfinished = list(self._sets)
         for handle in self._runner.wait(list(self._running), 0) if self._running else ():
-            attempt = self._running.pop(handle)
+            attempt = self._note_ended(handle)
             with suppress(BaseException):
                 self._finish(attempt, self._runner.result(handle))
         self._runner.cancel(list(self._running))
         state.stopped = False
-        self._running.clear()
+        for handle in list(self._running):
+            self._note_ended(handle)
         self._waiting.clear()
         self._sets.clear()
         self._finished.clear()
         return unfinished
 
     def _start_tasks(self) -> None:
-        taken = sum(attempt.share for attempt in self._running.values())
-        active = {attempt.task_set for attempt in self._running.values()}
         while self._waiting:
             attempt = self._waiting[0]
+            task_set = attempt.task_set
             attempt.peers = self._peers(attempt)
-            if taken + attempt.share > 1 or any(map(attempt.task_set.conflicts_with, active)):
+            if self._share_taken + attempt.share > 1 or any(map(task_set.conflicts_with, self._running_counts)):
                 return
             self._waiting.popleft()
-            with attempt.task_set.origin.blame():
-                self._running[self._submit(attempt)] = attempt
-            taken += attempt.share
-            active.add(attempt.task_set)
+            with task_set.origin.blame():
+                self._start(attempt)
+
+    def _start(self, attempt: _Attempt) -> None:
+        task_set = attempt.task_set
+        is_watched = self._watched_counts[task_set] < _MAX_WATCHED_TASKS
+        attempt.heartbeat_path = (
+            self._context.heartbeat_path(attempt.set_number, attempt.number) if is_watched else None
+        )
+        self._running[self._submit(attempt)] = attempt
+        self._share_taken += attempt.share
+        self._running_counts[task_set] += 1
+        if is_watched:
+            self._watched_counts[task_set] += 1
+
+    def _note_ended(self, handle: Any) -> _Attempt:
+        attempt = self._running.pop(handle)
+        self._share_taken -= attempt.share
+        self._running_counts -= Counter([attempt.task_set])  # Unlike a decrement, this drops a count of zero.
+        if attempt.heartbeat_path:
+            self._watched_counts -= Counter([attempt.task_set])
+        return attempt
 
     def _peers(self, attempt: _Attempt) -> int:
         """Returns among how many tasks the memory is divided for this one.
@@ -199,6 +224,7 @@ class Scheduler:
             number=attempt.number,
             memory_limit=budget.memory_limit(task.reservations(budget), attempt.peers),
             process_bytes=budget.usable if shares_process else memory,
+            heartbeat_path=attempt.heartbeat_path,
         )
         work = (assignment, self._packer.dumps(task)[0] if self._packer else task)
         isolated = any(operator.calls_python for operator in task.tree())
@@ -239,12 +265,12 @@ class Scheduler:
         for report in task_set.reports.values():
             for tag, meter in report.meters.items():
                 seconds[the(tag.origin)] += meter.seconds
-        for attempt in self._running.values():
-            if attempt.task_set is task_set:
-                heartbeat_path = self._context.heartbeat_path(attempt.set_number, attempt.number)
-                progress = last_progress(heartbeat_path) or TaskProgress()
-                rows += min(progress.rows, sizes[attempt.number])
-                for stage, stage_seconds in progress.seconds.items():
-                    seconds[stage] += stage_seconds
+        running = [attempt for attempt in self._running.values() if attempt.task_set is task_set]
+        watched = {attempt.heartbeat_path: sizes[attempt.number] for attempt in running if attempt.heartbeat_path}
+        for size, progress in zip(watched.values(), filesystem.in_parallel(last_progress, watched), strict=True):
+            tasks_represented = len(running) / len(watched)
+            rows += min(progress.rows, size) * tasks_represented
+            for stage, stage_seconds in progress.seconds.items():
+                seconds[stage] += stage_seconds * tasks_represented
         slowest = max(seconds, key=seconds.__getitem__, default=None)
-        return Status(task_set.name(), rows, sum(sizes), time.monotonic() - task_set.started, slowest)
+        return Status(task_set.name(), min(rows, sum(sizes)), sum(sizes), time.monotonic() - task_set.started, slowest)

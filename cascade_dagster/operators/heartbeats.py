@@ -39,7 +39,11 @@ class Heartbeat:
     _polls: Counter[str] = field(default_factory=Counter)
 
     @contextmanager
-    def beating(self, path: str) -> Iterator[None]:
+    def beating(self, path: str | None) -> Iterator[None]:
+        """Without a `path` nothing is written. The driver watches only a sample of a large cluster's tasks."""
+        if path is None:
+            yield
+            return
         ended = threading.Event()
         thread = threading.Thread(target=self._beat, args=(path, ended), name="cascade-heartbeat", daemon=True)
         thread.start()
@@ -60,8 +64,8 @@ class Heartbeat:
                     filesystem.write_bytes(path, msgspec.json.encode(progress))
 
 
-def last_progress(path: str) -> TaskProgress | None:
-    """Returns None before the first heartbeat, and while one is being written."""
+def last_progress(path: str) -> TaskProgress:
+    """Returns no progress before the first heartbeat, and while one is being written."""
     with suppress(OSError, CascadeError, msgspec.DecodeError):
         return msgspec.json.decode(filesystem.read_bytes(path), type=TaskProgress)
-    return None
+    return TaskProgress()

@@ -241,6 +241,7 @@ class Assignment:
     number: int
     memory_limit: int
     process_bytes: float = 0
+    heartbeat_path: str | None = None
 
 
 class Task:
@@ -416,7 +417,7 @@ def run_task(work: tuple[Assignment, Operator | bytes]) -> TaskReport:
     with task.state.running_task(assignment.stage, spare_bytes=run.batch_bytes), operator.tag.origin.blame(), task:
         run.check_hashing()
         try:
-            with running(task), task.heartbeat.beating(run.heartbeat_path(assignment.stage, assignment.number)):
+            with running(task), task.heartbeat.beating(assignment.heartbeat_path):
                 for _ in task.pull(operator):
                     pass
         except SystemExit:  # passed on, it would end the driver as if the run had succeeded

@@ -13,6 +13,9 @@ WORKER_ENVIRONMENT = {
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # a worker that grows is using its budget, and restarting it loses its cache
 }
 
+Ask = Callable[[Callable[[Any], Any], Any, float], dict[str, Any]]
+"""Like `Cluster.on_each_machine`, but for only some of the machines."""
+
 
 class WorkerLostError(Exception):
     """A task ended without an answer, so it may run again."""
@@ -62,6 +65,10 @@ class Cluster(Runner):
     @abstractmethod
     def on_each_machine(self, function: Callable[[Any], Any], argument: Any, timeout: float) -> dict[str, Any]:
         """Returns the function's value or exception by machine, without those that do not answer in time."""
+
+    @abstractmethod
+    def require(self, probe: Callable[[Ask], None]) -> None:
+        """Runs the probe on the present machines, and on any that joins later before that runs its first task."""
 
     @abstractmethod
     def check_room(self, memory: int) -> None:

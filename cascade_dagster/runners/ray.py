@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import pickle
 import signal
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent import futures
 from contextlib import suppress
@@ -15,8 +17,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import cloudpickle
+
 from cascade_dagster.common.errors import CascadeError, needing
-from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Cluster, WorkerLostError
+from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Ask, Cluster, WorkerLostError
 
 # Under `uv run`, Ray would upload the whole working folder, data and secrets too. It reads this when it is imported.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
@@ -27,6 +31,7 @@ with needing("ray", "ray_address"):
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _MAX_CONNECTION_ATTEMPTS = 3
+_MAX_UNANSWERED_PROBES = 3
 _WATCH_SECONDS = 1
 _MAX_ANSWER_SECONDS = 5
 PATIENCE_SECONDS = 120
@@ -90,10 +95,18 @@ def _remotes(connection: str) -> tuple[Any, Any, Any]:
     def call(function: Callable[[Any], Any], argument: Any) -> Any:
         return function(argument)
 
-    def cascade_task(locations: Any, name: str, function: Callable[[Any], Any], task: Any) -> Any:
+    def cascade_task(locations: Any, name: str, probed_nodes: Collection[str], work: bytes) -> tuple[str, Any]:
+        """Returns its node and its value. A node that has not been probed hands it back, without even unpickling it.
+
+        Ray could keep it off such nodes, but then its autoscaler would never add one for it.
+        """
         context = ray.get_runtime_context()
-        locations.note.remote(context.get_worker_id(), name, context.get_node_id())
-        return function(task)
+        node = context.get_node_id()
+        if node not in probed_nodes:
+            return node, None
+        locations.note.remote(context.get_worker_id(), name, node)
+        function, task = pickle.loads(work)
+        return node, function(task)
 
     remote: Any = ray.remote
     return (
@@ -111,6 +124,8 @@ class _Handle:
     reference: Any
     future: futures.Future[Any]
     memory: int
+    probed_nodes: frozenset[str]
+    """As they were when the task was submitted."""
     lost: WorkerLostError | None = None
 
 
@@ -124,6 +139,37 @@ class RayRunner(Cluster):
         self.slots = slots or sum(int(capacity["CPU"]) for capacity in capacities)
         self.memory = int(self.slots * min(capacity.get("memory", 0) / capacity["CPU"] for capacity in capacities))
         self._watched = self._last_had_room = time.monotonic()
+        self._probe: Callable[[Ask], None] = lambda ask: None
+        self._probed_nodes = frozenset[str]()
+        self._unanswered_probes = Counter[str]()
+
+    def require(self, probe: Callable[[Ask], None]) -> None:
+        self._probe, self._probed_nodes = probe, frozenset()
+        self._probe_new_nodes()
+        if not self._probed_nodes:
+            raise CascadeError("no node of the cluster could start a worker; see the nodes' logs")
+
+    def _probe_new_nodes(self) -> None:
+        self._nodes |= _working_nodes()  # Only `_watch` drops a node, since it must give up on that node's tasks.
+        new_nodes = self._nodes.keys() - self._probed_nodes
+        answering = set(new_nodes)
+
+        def ask(function: Callable[[Any], Any], argument: Any, timeout: float) -> dict[str, Any]:
+            answers = self._call_on(answering, function, argument, timeout)
+            answering.intersection_update(answers)
+            return {_name_of(self._nodes[node]): answer for node, answer in answers.items()}
+
+        self._probe(ask)
+        self._probed_nodes = frozenset([*self._probed_nodes, *answering])
+
+    def _handed_back(self, handle: _Handle, node: str) -> WorkerLostError:
+        if handle.probed_nodes is self._probed_nodes:  # Otherwise a probe has run since the task was submitted.
+            self._probe_new_nodes()
+            if node not in self._probed_nodes:
+                self._unanswered_probes[node] += 1
+            if self._unanswered_probes[node] >= _MAX_UNANSWERED_PROBES:
+                raise CascadeError(f"the node {node[:8]} takes tasks but does not answer the probe; see its logs")
+        return WorkerLostError("its node had only just joined", had_started=False)
 
     @property
     def _largest_node_memory(self) -> int:
@@ -143,8 +189,9 @@ class RayRunner(Cluster):
         if self._nodes:  # A retry asks for more room, and gets at most a whole node.
             memory = min(memory, self._largest_node_memory)
         name = uuid.uuid4().hex
-        reference = self._task.options(memory=memory).remote(self._locations, name, function, task)
-        return _Handle(name, reference, reference.future(), memory)
+        work = cloudpickle.dumps((function, task))
+        reference = self._task.options(memory=memory).remote(self._locations, name, self._probed_nodes, work)
+        return _Handle(name, reference, reference.future(), memory, self._probed_nodes)
 
     def wait(self, handles: Collection[_Handle], timeout: float) -> list[_Handle]:
         futures.wait([handle.future for handle in handles], timeout, futures.FIRST_COMPLETED)
@@ -173,7 +220,7 @@ class RayRunner(Cluster):
             ray.cancel(handle.reference, force=True)
             raise handle.lost
         try:
-            return handle.future.result()
+            node, value = handle.future.result()
         except exceptions.RayTaskError as error:
             if isinstance(error.cause, CascadeError):
                 raise error.cause from None
@@ -186,6 +233,9 @@ class RayRunner(Cluster):
             raise WorkerLostError("its node died") from None
         except exceptions.RayError as error:
             raise CascadeError(f"Ray could not run a task: {error}") from None
+        if node not in handle.probed_nodes:
+            raise self._handed_back(handle, node)
+        return value
 
     def cancel(self, handles: Collection[_Handle]) -> None:
         """Cancels by force, since nothing else stops Polars. The driver removes what the tasks leave."""
@@ -194,7 +244,14 @@ class RayRunner(Cluster):
         futures.wait([handle.future for handle in handles], _MAX_ANSWER_SECONDS)
 
     def on_each_machine(self, function: Callable[[Any], Any], argument: Any, timeout: float) -> dict[str, Any]:
-        nodes, deadline, calls = _working_nodes(), time.monotonic() + timeout, {}
+        nodes = _working_nodes()
+        answers = self._call_on(nodes, function, argument, timeout)
+        return {_name_of(nodes[node]): answer for node, answer in answers.items()}
+
+    def _call_on(
+        self, nodes: Collection[str], function: Callable[[Any], Any], argument: Any, timeout: float
+    ) -> dict[str, Any]:
+        deadline, calls = time.monotonic() + timeout, {}
         for node in nodes:
             call_on_node = self._call.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
             calls[node] = call_on_node.remote(function, argument).future()
@@ -202,16 +259,19 @@ class RayRunner(Cluster):
             calls = {node: calls[node] for node in calls.keys() & _working_nodes().keys()}
         answers = {}
         for node, call in calls.items():
-            name = f"{nodes[node]['NodeManagerHostname']} ({node[:8]})"
             try:
-                answers[name] = call.result(0)
+                answers[node] = call.result(0)
             except exceptions.RayTaskError as error:
-                answers[name] = error.cause
+                answers[node] = error.cause
             except exceptions.RuntimeEnvSetupError as error:
-                answers[name] = error
+                answers[node] = error
             except (exceptions.RayError, TimeoutError):
                 continue  # the node has died or frozen
         return answers
+
+
+def _name_of(node: dict[str, Any]) -> str:
+    return f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})"
 
 
 def _working_nodes() -> dict[str, Any]:

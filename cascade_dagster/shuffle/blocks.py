@@ -121,7 +121,7 @@ class Blocks:
     @property
     def identity(self) -> str:
         """No two files of blocks ever have the same name, so equal identities mean equal rows."""
-        return digest(*self.paths, self.index.tobytes())
+        return digest("\0".join(self.paths), self.index.tobytes())
 
     def may_overlap(self, columns: Sequence[str], other: Blocks, other_columns: Sequence[str]) -> bool:
         """Returns False only if their bounds show that no row has the same values as one of the other's."""

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import cascade_dagster
 from benchmarks import offline_ray
 
 SECRET = "a-secret-that-must-not-travel"
@@ -38,7 +39,10 @@ def surroundings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in offline_ray.environment(home).items():
             patch.setenv(name, value)
-        patch.delenv("PYTHONPATH", raising=False)
+        # Nodes import the package that is being tested, and nothing that lies beside it.
+        (installed := home / "installed").mkdir()
+        (installed / "cascade_dagster").symlink_to(cascade_dagster.__path__[0])
+        patch.setenv("PYTHONPATH", str(installed))
         patch.chdir(home)
         yield patch
 

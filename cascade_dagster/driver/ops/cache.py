@@ -60,9 +60,6 @@ class OpCache:
         self._footers[key] = value
         self._has_new_footers |= is_new
 
-    def checkpoint_paths(self) -> list[str]:
-        return [path for path in self.file_sizes if path.endswith(checkpoints.SUFFIX)]
-
     def forget_early_failures(self) -> None:
         """Keeps only the last failed run's tasks, since a flow that keeps failing would otherwise fill the disk."""
         saved = [file for file in self._listing if file.name.endswith(checkpoints.SUFFIX)]
@@ -77,13 +74,6 @@ class OpCache:
     def forget(self, paths: Iterable[str]) -> None:
         for path in paths:
             self.file_sizes.pop(path, None)
-
-    def forget_damaged(self, used: Iterable[Blocks]) -> bool:
-        """Checks those of the blocks that an earlier run wrote. Returns whether any was damaged, or has gone."""
-        earlier = (blocks for blocks in used if not self.file_sizes.keys().isdisjoint(blocks.paths))
-        damaged = [path for blocks in earlier if not blocks.is_intact() for path in blocks.paths]
-        self.forget(damaged)
-        return bool(damaged)
 
     def save(self, manifest: Manifest, too_large: Collection[int]) -> int:
         """Replaces the entry's manifests, removes the files that they do not list, and returns the bytes added.

@@ -20,6 +20,7 @@ from cascade_dagster.connectors.files.staging import staged_version
 from cascade_dagster.connectors.sinks import Destination, Sink, Transaction
 from cascade_dagster.driver.ops.binding import BoundOp, bind
 from cascade_dagster.driver.ops.cache import Manifest
+from cascade_dagster.driver.ops.damage import damaged_files
 from cascade_dagster.driver.ops.incremental_run import IncrementalRun
 from cascade_dagster.driver.ops.merging import Merger
 from cascade_dagster.driver.ops.requests import Foreseen, Request
@@ -63,8 +64,8 @@ def _run_despite_damage(session: OpSession, bound: BoundOp) -> OpRun:
             try:
                 with execution.driver.cancelling_on_error():
                     return execution.explain() if session.context.only_explains else execution.run()
-            except CascadeError:
-                if not (session.cache and session.cache.forget_damaged(execution.blocks_in_use())):
+            except CascadeError as error:
+                if not execution.forget_damaged(error):
                     raise
         session.context.log.warning("a result that an earlier run kept is damaged or gone, so it is made again")
 
@@ -129,12 +130,24 @@ class _Execution:
         foreseen = {output.name: self._foreseen(output, incremental) for output in passed_on}
         return OpRun(self.bound, self._plan(physical, metrics), foreseen=foreseen)
 
-    def blocks_in_use(self) -> list[Blocks]:
+    def forget_damaged(self, error: CascadeError) -> bool:
+        """If the error names an earlier run's file, checks all such files in use. Returns whether any was bad."""
+        cache = self.session.cache
+        if cache is None:
+            return False
+        earlier = [blocks for blocks in self._blocks_in_use() if not cache.file_sizes.keys().isdisjoint(blocks.paths)]
+        damaged = damaged_files(error, earlier, self.driver)
+        cache.forget(damaged)
+        return bool(damaged)
+
+    def _blocks_in_use(self) -> list[Blocks]:
         """Returns the blocks that it has set out to read, and that may be an earlier run's."""
         sources = (source for run in self.driver.runs for source in run.statistics.sources)
         blocks = [part for source in sources if isinstance(source, n.StoredSource) for part in source.blocks.values()]
         for done in self.incremental.done.values() if self.incremental else ():
             blocks += (trapped for _, trapped in done.outcome.effects.trapped)
+        if self.driver.checkpoints:
+            blocks += self.driver.checkpoints.restored_blocks
         return blocks
 
     def _begin_output(self, output: Output) -> Transaction:

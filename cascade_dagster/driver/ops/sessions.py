@@ -150,8 +150,9 @@ class OpSession:
         if self.cache and digests:
             past_sizes = PastSizes(digests, self.cache.previous.row_counts)
         if self.cache and digests and not self.context.only_explains:
-            earlier = self.cache.checkpoint_paths()
+            earlier = self.cache.file_sizes
             checkpoints = Checkpoints(self._results_folder, earlier, digests, budget, resumes=self.request.resume)
+            cleanup.callback(checkpoints.wait_for_writes)  # The commit moves the files that they link to.
             if code.functions_of(bound.nodes):
                 budget = checkpoints.budget_for_plans
         tables = self._call_tables(bound, digests, cleanup)

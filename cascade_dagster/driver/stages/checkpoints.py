@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 import uuid
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.sinks import TaskWriter, Transaction
 from cascade_dagster.incremental.digests import Digests
 from cascade_dagster.logical.identity import describe
@@ -28,6 +32,8 @@ from cascade_dagster.user_code.digests import digest
 SUFFIX = f".tasks{manifests.SUFFIX}"
 
 _MAX_UNSAVED_SECONDS = 0.5  # Of the tasks' work, which a killed driver would lose.
+_MAX_TASKS_PER_CHECKPOINT = 256  # A map's report can take 200 kB, and a checkpoint is pickled in memory.
+_PAUSE_SECONDS_ON_A_CLUSTER = 1  # Between two writes, so that the many tasks which finish meanwhile share one.
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,27 @@ class _SavedTask:
 
     report: TaskReport
     meters: Mapping[tuple[tuple[int, int], str], Meter]
+
+    @property
+    def blocks(self) -> list[Blocks]:
+        return [self.report.blocks, *self.report.events, *(blocks for _, blocks in self.report.trapped)]
+
+
+@dataclass(frozen=True)
+class _QueuedTask:
+    """For a task that wrote an output's files, `keep_files` makes them outlast the run and returns their records."""
+
+    name: str
+    task: _SavedTask
+    keep_files: Callable[[], Sequence[object] | None] | None
+
+    def with_files_kept(self) -> _SavedTask | None:
+        if self.keep_files is None:
+            return self.task
+        with suppress(OSError, CascadeError):
+            if (records := self.keep_files()) is not None:
+                return replace(self.task, report=replace(self.task.report, records=list(records)))
+        return None
 
 
 @dataclass(frozen=True)
@@ -49,13 +76,16 @@ class _Checkpoint:
 class Checkpoints:
     """Of one op. A run that succeeds quickly writes none: tasks are saved once they amount to much, or on a failure.
 
-    A `lineage` is a run and those that resume it. Work that must be done in every run is restored only within one.
+    They are written on a thread, so that the scheduler never waits for the storage. `file_sizes` has the files that
+    earlier runs left. A `lineage` is a run and those that resume it. Work that must be done in every run is restored
+    only within one.
     """
 
     def __init__(
-        self, folder: str, earlier_paths: Sequence[str], digests: Digests, budget: Budget, *, resumes: bool
+        self, folder: str, file_sizes: Mapping[str, int], digests: Digests, budget: Budget, *, resumes: bool
     ) -> None:
-        earlier: list[_Checkpoint] = list(filter(None, map(manifests.read, earlier_paths)))
+        earlier_paths = [path for path in file_sizes if path.endswith(SUFFIX)]
+        earlier: list[_Checkpoint] = list(filter(None, filesystem.in_parallel(manifests.read, earlier_paths)))
         latest = max(earlier, key=lambda checkpoint: checkpoint.written_ns) if earlier and resumes else None
         self.folder = folder
         self.transactions: list[Transaction] = []
@@ -69,6 +99,13 @@ class Checkpoints:
         for checkpoint in earlier:
             for name, task in checkpoint.tasks.items():
                 self.earlier_tasks[name].append(task)
+        self.restored_blocks: list[Blocks] = []
+        self._file_sizes = file_sizes
+        self._queue = deque[_QueuedTask]()
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="cascade-checkpoints")
+        self._writes: list[Future[None]] = []
+        self._is_awaited = threading.Event()
+        self._pause_seconds = 0 if budget.is_one_machine else _PAUSE_SECONDS_ON_A_CLUSTER
         self._unsaved: list[tuple[StageCheckpoints, int, TaskReport]] = []
         self._unsaved_seconds = 0.0
         if earlier and not latest:  # From now on this is the run to resume, even if it finishes no task.
@@ -87,18 +124,43 @@ class Checkpoints:
         self._unsaved.append((stage, number, report))
         self._unsaved_seconds += report.seconds
         if self._unsaved_seconds > _MAX_UNSAVED_SECONDS or _calls_python(stage.tasks[number]):
-            self.flush()
+            self._queue_unsaved()
 
     def flush(self) -> None:
-        """A failure here costs only time, and only if the run fails too."""
+        """Saves every task that has finished, and returns once that is done."""
+        self._queue_unsaved()
+        self.wait_for_writes()
+
+    def wait_for_writes(self) -> None:
+        self._is_awaited.set()
+        writes, self._writes = self._writes, []
+        for write in writes:
+            write.result()
+        self._is_awaited.clear()
+
+    def has_files_of(self, saved: _SavedTask) -> bool:
+        """Only their sizes are compared. Whoever reads a block checks its checksum, and damage runs the op again."""
+        ends = (end for blocks in saved.blocks for end in blocks.file_ends().items())
+        return all(self._file_sizes.get(path, -1) >= end for path, end in ends)
+
+    def _queue_unsaved(self) -> None:
         unsaved, self._unsaved, self._unsaved_seconds = self._unsaved, [], 0
-        tasks = {}
         for stage, number, report in unsaved:
             with suppress(OSError, CascadeError):
-                if saved := stage.saved(number, report):
-                    tasks[stage.name(number)] = saved
-        if tasks:
-            self._write(f"{self.folder}/{uuid.uuid4().hex[:12]}", tasks)
+                if queued := stage.queued(number, report):
+                    self._queue.append(queued)
+        if self._queue:
+            self._writes.append(self._writer.submit(self._write_queued))
+
+    def _write_queued(self) -> None:
+        """A failure here costs only time, and only if the run fails too."""
+        while self._queue:
+            batch = [self._queue.popleft() for _ in range(min(len(self._queue), _MAX_TASKS_PER_CHECKPOINT))]
+            kept = filesystem.in_parallel(_QueuedTask.with_files_kept, batch)
+            if tasks := {queued.name: task for queued, task in zip(batch, kept, strict=True) if task}:
+                self._write(f"{self.folder}/{uuid.uuid4().hex[:12]}", tasks)
+            if len(batch) < _MAX_TASKS_PER_CHECKPOINT:
+                self._is_awaited.wait(self._pause_seconds)
 
     def _write(self, path: str, tasks: Mapping[str, _SavedTask]) -> None:
         checkpoint = _Checkpoint(time.time_ns(), self.lineage, self.budget_for_plans, tasks)
@@ -128,37 +190,42 @@ class StageCheckpoints:
     def add(self, number: int, report: TaskReport) -> None:
         self.checkpoints.add(self, number, report)
 
-    def saved(self, number: int, report: TaskReport) -> _SavedTask | None:
-        """Returns None if what the task wrote cannot be made to outlast the run."""
-        task, records = self.tasks[number], report.records
+    def queued(self, number: int, report: TaskReport) -> _QueuedTask | None:
+        """Returns the task in the form in which it is saved, or None if it must run again in any case."""
+        task = self.tasks[number]
         python_meters = (report.meters.get(operator.tag) for operator in task.tree() if operator.calls_python)
         if not self.query.is_volatile and any(meter and meter.failed_rows for meter in python_meters):
             return None  # Its failed calls must be tried again. The others are remembered, and cost nothing twice.
+        keep_files = None
         if isinstance(task, WriteOutput) and task.writer:
-            transaction = self.checkpoints.transaction_of(task.writer)
-            checkpointed = transaction.checkpoint(records, self.checkpoints.folder, may_copy=_calls_python(task))
-            if checkpointed is None:
-                return None
-            records = list(checkpointed)
+            transaction, folder = self.checkpoints.transaction_of(task.writer), self.checkpoints.folder
+            keep_files = partial(transaction.checkpoint, report.records, folder, may_copy=_calls_python(task))
         meters = {(tag.position, tag.role): replace(meter, seconds=0) for tag, meter in report.meters.items()}
-        return _SavedTask(replace(report, meters=defaultdict(Meter), heavy_rows=Counter(), records=records), meters)
+        # Two threads that use one handle of a frame can deadlock between its lock and the GIL.
+        heavy = {key: value.clone() for key, value in report.heavy.items()}
+        bare_report = replace(report, meters=defaultdict(Meter), heavy_rows=Counter(), heavy=heavy)
+        return _QueuedTask(self.name(number), _SavedTask(bare_report, meters), keep_files)
 
     def restore(self) -> dict[int, TaskReport]:
         """Returns the reports of the tasks that an earlier run finished, by number."""
-        if not self.checkpoints.earlier_tasks:  # This spares naming the tasks.
+        earlier_tasks = self.checkpoints.earlier_tasks
+        if not earlier_tasks:  # This spares naming the tasks.
             return {}
-        restored = {}
-        for number, task in enumerate(self.tasks):
-            for saved in self.checkpoints.earlier_tasks.get(self.name(number), ()):
-                if report := self._restored(saved, task):
-                    restored[number] = report
-                    break
-        return restored
+        numbers = [number for number in range(len(self.tasks)) if self.name(number) in earlier_tasks]
+        reports = filesystem.in_parallel(self._first_restored, numbers)
+        return {number: report for number, report in zip(numbers, reports, strict=True) if report}
+
+    def _first_restored(self, number: int) -> TaskReport | None:
+        for saved in self.checkpoints.earlier_tasks[self.name(number)]:
+            if report := self._restored(saved, self.tasks[number]):
+                self.checkpoints.restored_blocks.extend(saved.blocks)
+                return report
+        return None
 
     def _restored(self, saved: _SavedTask, task: Operator) -> TaskReport | None:
-        """Returns None if any of the task's files is no longer intact."""
+        """Returns None if any of the task's files has gone."""
         report = saved.report
-        if not all(map(Blocks.is_intact, [report.blocks, *report.events, *(blocks for _, blocks in report.trapped)])):
+        if not self.checkpoints.has_files_of(saved):
             return None
         records: Sequence[object] | None = report.records
         if isinstance(task, WriteOutput) and task.writer:

@@ -1,4 +1,4 @@
-"""Before an op's first task on a cluster: can every machine run it as the driver would?"""
+"""Before a machine of a cluster runs an op's first task: can it run the op as the driver would?"""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cascade_dagster.common.errors import CascadeError, explain
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.tasks import Assignment, RunContext, Task
-from cascade_dagster.runners.base import Cluster
+from cascade_dagster.runners.base import Ask, Cluster
 from cascade_dagster.user_code.modules import user_modules
 
 _PACKAGES = ("polars", "pyarrow", "numpy", "cloudpickle", "msgspec", "mmh3", "cascade_dagster")
@@ -58,26 +58,28 @@ def check_cluster(
     cluster: Cluster, context: RunContext, budget: Budget, packages: Collection[str], paths: Sequence[str]
 ) -> None:
     """`packages` are those that the user's functions refer to, and `paths` what the tasks must see."""
-
-    def ask(function: Callable[[Any], Any], argument: Any) -> dict[str, Any]:
-        answers = cluster.on_each_machine(function, argument, _TIMEOUT_SECONDS)
-        if not answers:
-            raise CascadeError("no node of the cluster could start a worker; see the nodes' logs")
-        for machine, answer in answers.items():
-            if isinstance(answer, BaseException):
-                cause = f"{explain(answer)}{_CREDENTIALS_HINT if 'credentials' in str(answer) else ''}"
-                raise CascadeError(f"the node {machine} cannot run this flow: {cause}")
-        return answers
-
     cluster.check_room(int(budget.per_task(budget.slots)))
     # What the driver has not imported may be optional, or installed only where it runs.
     installed = (set(packages) & sys.modules.keys()) - user_modules().keys() - sys.stdlib_module_names
     names = [*_PACKAGES, *sorted(name for name in installed if getattr(sys.modules[name], "__file__", None))]
     versions = _version_reader()
     here = versions(names)
-    for machine, there in ask(versions, names).items():
-        differing = [name for name in here if there[name] != here[name]]
-        if differing:
-            details = "; ".join(f"{name} is {there[name]} there and {here[name]} here" for name in differing)
-            raise CascadeError(f"the node {machine} has other packages than the driver: {details}")
-    ask(_try_out, (context, paths))
+
+    def probe(ask: Ask) -> None:
+        for machine, there in _answers(ask, versions, names).items():
+            differing = [name for name in here if there[name] != here[name]]
+            if differing:
+                details = "; ".join(f"{name} is {there[name]} there and {here[name]} here" for name in differing)
+                raise CascadeError(f"the node {machine} has other packages than the driver: {details}")
+        _answers(ask, _try_out, (context, paths))
+
+    cluster.require(probe)
+
+
+def _answers(ask: Ask, function: Callable[[Any], Any], argument: Any) -> dict[str, Any]:
+    answers = ask(function, argument, _TIMEOUT_SECONDS)
+    for machine, answer in answers.items():
+        if isinstance(answer, BaseException):
+            cause = f"{explain(answer)}{_CREDENTIALS_HINT if 'credentials' in str(answer) else ''}"
+            raise CascadeError(f"the node {machine} cannot run this flow: {cause}")
+    return answers
