@@ -69,9 +69,18 @@ def _readable(column: pl.Series) -> pl.Series:
         return column.cast(pl.Int64)
     if dtype.is_float() and dtype != pl.Float64:
         return column.cast(pl.Float64)
-    if dtype == pl.Int128:  # Arrow has no such type.
-        return column.reinterpret(dtype=pl.Decimal(38, 0))
-    return column
+    return _as_decimal(column) if dtype == pl.Int128 else column
+
+
+def _as_decimal(integers: pl.Series) -> pl.Series:
+    """Arrow has no 128-bit integers. Polars relabels them only if they have 38 digits at most, but imports any."""
+    try:
+        return integers.reinterpret(dtype=pl.Decimal(38, 0))
+    except pl.exceptions.ComputeError:
+        values = integers.fill_null(0)
+        low = values.cast(pl.Int64, wrap_numerical=True)
+        high = (values // pl.Series([2**64], dtype=pl.Int128)).cast(pl.Int64)
+        return _imported(pa.decimal128(38, 0), np.stack([low, high], axis=1), integers.is_not_null().to_numpy())
 
 
 def in_chunks(columns: Sequence[pl.Series], chosen: Sequence[Lane]) -> Iterator[tuple[slice, Integers]]:
@@ -122,7 +131,6 @@ def column_of(words: Integers, dtype: pl.DataType, is_valid: Flags | None = None
     """
     if dtype == pl.Null:
         return pl.Series(dtype=pl.Null).clear(len(words))
-    validity = None if is_valid is None or is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
     if dtype.is_float():
         stored, words = pa.float64(), words ^ ((words >> 63) & lanes.MAX_WORD)
         floats = words.view(np.float64)
@@ -134,8 +142,13 @@ def column_of(words: Integers, dtype: pl.DataType, is_valid: Flags | None = None
         words = words if words.ndim == 2 else np.stack([words, words >> 63], axis=1)
     else:
         stored = pa.uint64() if dtype == pl.UInt64 else pa.int64()
-    buffers = [validity, pa.py_buffer(np.ascontiguousarray(words)), *([] if arena is None else [pa.py_buffer(arena)])]
-    column = pl.Series(pa.Array.from_buffers(stored, len(words), buffers))
+    column = _imported(stored, words, is_valid, arena)
     if is_wide(dtype) or dtype.is_decimal():
         return column.to_physical().reinterpret(dtype=dtype) if dtype.is_decimal() else column.to_physical()
     return column.cast(dtype)
+
+
+def _imported(stored: pa.DataType, words: Integers, is_valid: Flags | None, arena: Any = None) -> pl.Series:
+    validity = None if is_valid is None or is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    buffers = [validity, pa.py_buffer(np.ascontiguousarray(words)), *([] if arena is None else [pa.py_buffer(arena)])]
+    return pl.Series(pa.Array.from_buffers(stored, len(words), buffers))

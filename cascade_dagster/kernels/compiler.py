@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils
 from numba.extending import lower_builtin, register_jitable, type_callable
 
 from cascade_dagster.kernels import instructions
@@ -17,6 +17,7 @@ from cascade_dagster.kernels.native import INLINED, Kernel, host_machine
 
 # Without its runtime and Python's errors, Numba's code refers to nothing outside itself but the C library.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True}
+types: Any = numba.types
 _INT32, _INT64, _INT128 = ir.IntType(32), ir.IntType(64), ir.IntType(128)
 
 

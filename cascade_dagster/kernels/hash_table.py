@@ -33,9 +33,8 @@ HEADER_FIELDS = 7
 INSERT, LOOK_UP, LOOK_UP_WITHOUT_NULLS = range(3)
 
 # The operations of lanes. The lanes of keys come first. An OPERAND is the first half of the next lane's operation.
-KEY, TEXT_TAIL, COUNT_ROWS, COUNT_NULLS, ADD_INTEGER, ADD_WIDE, ADD_FLOAT, GREATEST, CONTEND, COVARY, OPERAND = range(
-    11
-)
+KEY, TEXT_TAIL, OPERAND = range(3)
+COUNT_ROWS, COUNT_NULLS, ADD_INTEGER, ADD_WIDE, ADD_FLOAT, GREATEST, CONTEND, COVARY = range(3, 11)
 
 _LOW_HALF = 0xFFFFFFFF
 _MAX_WIDTH = 0xFFFFFF  # Masking with it tells the compiler that no index is negative.
@@ -82,10 +81,8 @@ def _read_keys(header: Integers, lanes: Integers, start: int, scratch: Integers,
             null_bits[row] = 0
             hashes[row] = _SEED
     for number in range(header[KEY_WORDS] - null_words):
-        lane, words = (
-            part(lanes, LANE_FIELDS * number, LANE_FIELDS),
-            part(scratch, KEYS + BLOCK_ROWS * (null_words + number), count),
-        )
+        lane = part(lanes, LANE_FIELDS * number, LANE_FIELDS)
+        words = part(scratch, KEYS + BLOCK_ROWS * (null_words + number), count)
         read_words(lane, start, words)
         if lane[lane_of.VALIDITY]:
             null_bits = part(scratch, KEYS + BLOCK_ROWS * (number >> 6), count)
@@ -184,7 +181,7 @@ def _contend(states: Integers, width: int, best_count: int, groups: RowNumbers, 
 
 
 @inlined
-def _covary(states: Integers, at: int, first: float, second: float) -> None:
+def _covary(states: Integers, at: Any, first: float, second: float) -> None:
     """Welford's update of a count, two means, and the sum of their deviations' products."""
     moments = as_floats(states)
     moments[at] += 1
@@ -222,11 +219,8 @@ def _accumulate(
     elif operation == CONTEND:
         _contend(states, width, lane[WORD_COUNT], groups, words)
     elif operation == COVARY:
-        firsts, seconds, first_lane = (
-            as_floats(operands),
-            as_floats(words),
-            part(lanes, LANE_FIELDS * (number - 1), LANE_FIELDS),
-        )
+        firsts, seconds = as_floats(operands), as_floats(words)
+        first_lane = part(lanes, LANE_FIELDS * (number - 1), LANE_FIELDS)
         has_nulls = lane[lane_of.VALIDITY] | first_lane[lane_of.VALIDITY]
         for row in range(count):
             if not (has_nulls and (is_null(lane, start + row) or is_null(first_lane, start + row))):

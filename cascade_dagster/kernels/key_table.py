@@ -14,11 +14,12 @@ from cascade_dagster.kernels.columns import Flags, Lane, column_of, in_chunks, i
 from cascade_dagster.kernels.hash_table import ARENA_NEEDED, ARENA_USED, BLOCK_ROWS, GROUPS, MAX_GROUPS
 from cascade_dagster.kernels.native import Integers, RowNumbers
 
+MIN_ROWS = 1_000_000
+"""For fewer rows, Polars is done in the time that it takes to load the kernels."""
 MAX_TABLE_BYTES = 1 << 30
 """A table whose keys are to be read back stays about this small, since a view of text has a 31-bit offset."""
-DIRECTORY_BYTES_PER_GROUP = 24
-"""The mean. The directory is between a quarter and a half full."""
 
+_DIRECTORY_BYTES_PER_GROUP = 24  # This is the mean, since the directory is between a quarter and a half full.
 _HASH_MASK = 0xFFFFFFFF
 _MIN_SLOTS = 4096
 _MAX_SPARSE_SLOTS = 1 << 16  # While the directory fits the processor's caches, it is kept emptier, for fewer probes.
@@ -75,7 +76,7 @@ class KeyTable:
     @property
     def group_bytes(self) -> int:
         """What one more group takes, apart from long text."""
-        return self._blank_row.nbytes + DIRECTORY_BYTES_PER_GROUP
+        return self._blank_row.nbytes + _DIRECTORY_BYTES_PER_GROUP
 
     @property
     def bytes(self) -> int:
@@ -132,10 +133,7 @@ class KeyTable:
         for dtype, lane in zip(self._key_types, self._first_lanes, strict=True):
             word, arena = self._null_words + lane, None
             is_valid = (rows[:, lane // 64] >> lane % 64) & 1 == 0
-            if is_text(dtype) or is_wide(dtype):
-                words = rows[:, word : word + 2].copy()
-            else:
-                words = rows[:, word].copy()
+            words = (rows[:, word : word + 2] if is_text(dtype) or is_wide(dtype) else rows[:, word]).copy()
             if is_text(dtype) and self._header[ARENA_USED]:
                 is_long = words[:, 0].astype(np.uint32) > hash_table.MAX_INLINE_BYTES
                 arena = self._point_into_arena(words, is_long)
