@@ -19,7 +19,13 @@ from cascade_dagster.logical.aggregations.sums import mean as mean, sum as sum
 from cascade_dagster.logical.nodes import Trap as Trap
 from cascade_dagster.operators.python.buffer_groups import Group as Group
 from cascade_dagster.pipes.arguments import asc as asc, desc as desc
-from cascade_dagster.pipes.combining import co_group as co_group, merge as merge, multi_group_by as multi_group_by
+from cascade_dagster.pipes.combining import (
+    co_group as co_group,
+    concat as concat,
+    diff as diff,
+    merge as merge,
+    multi_group_by as multi_group_by,
+)
 from cascade_dagster.pipes.flow import Flow as Flow
 from cascade_dagster.pipes.params import param as param
 from cascade_dagster.pipes.pipe import GroupBy as GroupBy, MultiGroupBy as MultiGroupBy, Pipe as Pipe

@@ -15,8 +15,10 @@ from cascade_dagster.common.hidden import hidden, hidden_as
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.expressions.exact import exact_forms
 from cascade_dagster.logical.expressions.formulas import Formula
-from cascade_dagster.logical.graph import narrowed, with_inputs
+from cascade_dagster.logical.graph import inputs_first, narrowed, with_inputs
 from cascade_dagster.logical.nodes.base import bind_all
+from cascade_dagster.logical.nodes.composite import Composite
+from cascade_dagster.logical.nodes.grouping_sets import GroupingSets
 
 
 def lower(node: n.Node, params: Mapping[str, pl.Expr]) -> n.Node:
@@ -28,6 +30,8 @@ def lower(node: n.Node, params: Mapping[str, pl.Expr]) -> n.Node:
 
     if not node.inputs:
         return node
+    if isinstance(node, Composite):
+        return _lower_composite(node, params)
     rows = node.inputs[0]
     if isinstance(node, n.Windowed):
         return node.expanded(rows, bind_all(node.values, rows.schema, bind))
@@ -37,6 +41,8 @@ def lower(node: n.Node, params: Mapping[str, pl.Expr]) -> n.Node:
             return rows
         case n.Rename():
             return n.Pick(origin=node.origin, inputs=node.inputs, passes=dict(node.new_and_old_names(rows.schema)))
+        case GroupingSets():
+            return node.lowered()
         case n.Sample():
             return _lower_sample(node)
         case n.Unpivot():
@@ -60,6 +66,15 @@ def lower(node: n.Node, params: Mapping[str, pl.Expr]) -> n.Node:
         case n.Membership():
             return _lower_membership(node)
     return node
+
+
+def _lower_composite(node: Composite, params: Mapping[str, pl.Expr]) -> n.Node:
+    root = node.expanded(*node.inputs)
+    lowered = {child: child for child in node.inputs}
+    for part in inputs_first([root], stop=node.inputs.__contains__):
+        if part not in lowered:
+            lowered[part] = lower(with_inputs(part, [lowered[child] for child in part.inputs]), params)
+    return lowered[root]
 
 
 def _widened(column: str, source: pl.DataType, target: pl.DataType, alias: str) -> Formula:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
@@ -37,6 +38,8 @@ from cascade_dagster.logical.nodes.properties import (
     Determinism,
     FilterRoute,
 )
+
+_MAX_COLUMNS_IN_A_NAME = 3
 
 
 @node
@@ -114,9 +117,23 @@ class Expect(Conditional):
     """Fails the run, or traps the row, where the condition is not true."""
 
     level: str
+    warns: bool = False
+    """Whether it only counts the rows that fail, and keeps them."""
+    wording: str | None = None
+    """What it expects, where the condition would not tell the user."""
 
     cost = STREAMING
     has_side_effects = True
+
+    @property
+    def description(self) -> str:
+        return self.wording or str(self.condition)
+
+    @property
+    def check_name(self) -> str:
+        """The name that the user gave it, or else one such as `expect_unique_id`, in characters that Dagster takes."""
+        columns = [] if self.origin.name else sorted(self.condition.reads)[:_MAX_COLUMNS_IN_A_NAME]
+        return re.sub(r"\W+", "_", "_".join([self.origin.label, *columns]), flags=re.ASCII)
 
     def filter_routes(self, columns: Set[str]) -> list[FilterRoute]:
         return []
