@@ -76,9 +76,12 @@ class Meter:
     rows_out: int = 0
     seconds: float = 0
     failed_rows: int = 0
+    warned_rows: int = 0
+    """The rows that failed an `expect` with `warn=True`, and went on."""
     spill_rows: int = 0
     spill_bytes: int = 0
     spill_files: int = 0
+    spill_seconds: float = 0
     groups: int = 0
     loads: int = 0
     matched_rows: int = 0
@@ -87,7 +90,13 @@ class Meter:
 
     def only_rows(self) -> Meter:
         """Returns the figures that follow from the rows alone, and not from how they were computed."""
-        return Meter(rows_in=self.rows_in, rows_out=self.rows_out, failed_rows=self.failed_rows, groups=self.groups)
+        return Meter(
+            rows_in=self.rows_in,
+            rows_out=self.rows_out,
+            failed_rows=self.failed_rows,
+            warned_rows=self.warned_rows,
+            groups=self.groups,
+        )
 
     def add(self, other: Meter) -> None:
         for figure in fields(self):

@@ -13,7 +13,7 @@ from cascade_dagster.columns.keys import Keys, Order, columns_of, sort
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.hidden import hidden, shown
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.operators.spill import chunks, load, spilled
+from cascade_dagster.operators.spill import chunks, load, spill_time, spilled
 from cascade_dagster.operators.tasks import Operator, Part, Task
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.shuffle.routing import AroundPivots, ByRange, Router
@@ -28,7 +28,8 @@ _SAMPLE_ROWS = 4096
 def _split(task: Task, operator: Operator, part: Part, router: Router, count: int) -> list[Blocks]:
     writer = task.block_writer(task.spill_folder)
     for chunk, _ in chunks(task, task.read(part), task.memory_limit):
-        router.route(chunk).write(chunk, writer)
+        with spill_time(task.meter(operator)):
+            router.route(chunk).write(chunk, writer)
     return spilled(task, operator, writer).by_partition(count)
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import polars as pl
 
 from cascade_dagster.columns.frames import MIB, TEXT, Batches, Schema, Size, compacted, concat, serialized, slices
 from cascade_dagster.connectors import filesystem
+from cascade_dagster.operators.meters import Meter
 from cascade_dagster.operators.tasks import Operator, Part, Task
 from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
 
@@ -107,7 +110,8 @@ class Spool:
             self._room = self._task.batch_bytes / 2
 
     def _flush(self, writer: BlockWriter) -> None:
-        writer.write(concat(self._frames, self._schema))
+        with spill_time(self._task.meter(self._operator)):
+            writer.write(concat(self._frames, self._schema))
         self._frames.clear()
 
     def finish(self) -> Part:
@@ -117,20 +121,47 @@ class Spool:
         return spilled(self._task, self._operator, self._writer)
 
 
+@contextmanager
+def spill_time(meter: Meter) -> Iterator[None]:
+    """Counts the block's duration as a cost of spilling."""
+    started = time.perf_counter()
+    yield
+    meter.spill_seconds += time.perf_counter() - started
+
+
+@dataclass(frozen=True, eq=False)
+class _SpilledBlocks(Blocks):
+    """Blocks that count the time of reading them back as a cost of spilling."""
+
+    meter: Meter = field(default_factory=Meter)
+
+    def read(self, batch_bytes: int) -> Batches:
+        batches = super().read(batch_bytes)
+        while True:
+            with spill_time(self.meter):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
+
+
 def spilled(task: Task, operator: Operator, writer: BlockWriter) -> Blocks:
     """Finishes a spill file, counts it for the operator, and has it removed when the task ends."""
-    blocks, meter = writer.finish(), task.meter(operator)
+    meter = task.meter(operator)
+    with spill_time(meter):
+        blocks = writer.finish()
     meter.spill_rows += int(blocks.size.rows)
     meter.spill_bytes += int(blocks.size.bytes)
     meter.spill_files += len(blocks.paths)
     task.cleanup.callback(filesystem.remove, writer.path)
-    return blocks
+    return _SpilledBlocks(blocks.paths, blocks.index, blocks.header, blocks.ranges, meter)
 
 
 def on_disk(task: Task, operator: Operator, batches: Iterable[pl.DataFrame]) -> Blocks:
     writer = task.block_writer(task.spill_folder)
     for batch in batches:
-        writer.write(batch)
+        with spill_time(task.meter(operator)):
+            writer.write(batch)
     return spilled(task, operator, writer)
 
 

@@ -23,7 +23,8 @@ class DatabaseQuery(Source):
 
     @property
     def label(self) -> str:
-        return self.uri.name
+        """The table's name. A query's text is not shown, since it may hold values."""
+        return self.sql if identifiers_in(self.sql) else f"query of {self.uri.name.rpartition('/')[2]}"
 
     def snapshot(self, reader: ReadContext) -> Snapshot:
         assert reader.workspace is not None

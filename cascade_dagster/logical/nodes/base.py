@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Self, TypeVar, dataclass_transform
 
 import polars as pl
@@ -18,6 +19,8 @@ from cascade_dagster.logical.nodes.properties import ChangeRule, ColumnSource, C
 from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 
 T = TypeVar("T")
+
+SERIALS = count()
 
 BindFormula = Callable[[Formula, Schema], list[Formula]]
 """Returns a formula as it will run on these columns: with parameters filled in, selectors expanded, and exact."""
@@ -64,6 +67,8 @@ class Node(Decorated):
     trap: Trap | None = None
     known_schema: Schema | None = field(init=False, metadata=DECIDES_NO_ROWS)
     """None until the schemas of all the sources below it are known."""
+    serial: int = field(default_factory=SERIALS.__next__, metadata=DECIDES_NO_ROWS)
+    """It stays when the node is rebuilt over other inputs, so that reports can follow the node into each query."""
 
     def __post_init__(self) -> None:
         schemas = [child.known_schema for child in self.inputs if child.known_schema is not None]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cascade_dagster.logical.graph import Roots, inputs_first, rebuild, use_counts, with_inputs
 from cascade_dagster.logical.nodes import Node
+from cascade_dagster.logical.nodes.base import SERIALS
 
 _MAX_REPEATED_NODES = 20
 
@@ -30,4 +31,4 @@ def _is_cheap_branch(top: Node) -> bool:
 
 
 def _copy_of(top: Node) -> Node:
-    return rebuild({"": top}, lambda node, inputs: replace(node, inputs=tuple(inputs)))[""]
+    return rebuild({"": top}, lambda node, inputs: replace(node, inputs=tuple(inputs), serial=next(SERIALS)))[""]

@@ -21,7 +21,7 @@ from cascade_dagster.logical.expressions.join_ranges import RowRanges
 from cascade_dagster.logical.nodes import Nearest
 from cascade_dagster.operators.join.sorted_index import SortedIndex
 from cascade_dagster.operators.pieces import in_order
-from cascade_dagster.operators.spill import chunks, spilled, spool
+from cascade_dagster.operators.spill import chunks, spill_time, spilled, spool
 from cascade_dagster.operators.tasks import Operator, Part, Task
 
 Finder = Callable[[pl.DataFrame], Iterator[tuple[Any, Any]]]
@@ -73,7 +73,8 @@ class Search(ABC):
         """Cuts a build side that does not fit. With the probe side sorted too, each of its chunks needs few blocks."""
         writer, spans = task.block_writer(task.spill_folder), []
         for number, (rows, start, end) in enumerate(self._sorted_chunks(task, operator, side, build, schema)):
-            writer.write(rows, number)
+            with spill_time(task.meter(operator)):
+                writer.write(rows, number)
             spans.append((start, end))
         parts = spilled(task, operator, writer).by_partition(len(spans))
         return [SortedBlock(part, start, end) for part, (start, end) in zip(parts, spans, strict=True)]
