@@ -184,7 +184,9 @@ class Driver:
     def _start(self, run: QueryRun, stage: Stage) -> None:
         maker = TaskMaker(run.finished, self.options.budget, self.context.show_keys)
         goes_by_file = bool(run.query.by_file) and run.is_last(stage)
-        by_file = maker.by_file(stage.pipelines[0], run.files_of_parts) if goes_by_file else None
+        by_file = None
+        if goes_by_file:
+            by_file = maker.by_file(stage.pipelines[0], run.files_of_parts, may_group=run.query.groups_small_files)
         if by_file:
             by_pipeline = [[task for task, _ in by_file]]
             run.file_groups[stage.id] = [group for _, group in by_file]

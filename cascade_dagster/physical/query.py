@@ -56,6 +56,8 @@ class Query:
     targets: Mapping[str, Target]
     by_file: Collection[Node] = ()
     """Sources whose files should get tasks of their own in the last stage, so that their rows can be cached apart."""
+    groups_small_files: bool = True
+    """Whether small files of those sources may share their tasks, where they are many."""
     is_volatile: bool = False
     """Whether it must run in every run. Only a run that resumes this one may then take over its finished tasks."""
 

@@ -50,14 +50,18 @@ class TaskMaker:
         """Returns the pipeline's tasks, in the order of their rows."""
         return self._expanded(substituted(pipeline, self._with_side_input))
 
-    def by_file(self, pipeline: Operator, files: FilesOfParts) -> list[tuple[Operator, FileGroup]] | None:
+    def by_file(
+        self, pipeline: Operator, files: FilesOfParts, *, may_group: bool
+    ) -> list[tuple[Operator, FileGroup]] | None:
         """Returns tasks that each read one group of files, with that group, or None if the pipeline mixes files."""
         _, *operators = pipeline.tree()
         reads = [operator for operator in operators if isinstance(operator, Read)]
         parts = list(chain.from_iterable(read.parts for read in reads))
         if not (parts and all(map(_keeps_files_apart, operators)) and all(id(part) in files for part in parts)):
             return None
-        groups = _file_groups(parts, files, operators)
+        groups: list[FileGroup] = [(file,) for file in dict.fromkeys(files[id(part)] for part in parts)]
+        if may_group:
+            groups = _file_groups(parts, files, operators)
         group_of_file: dict[tuple[Node, str | None], int] = {}
         for number, group in enumerate(groups):
             group_of_file |= dict.fromkeys(group, number)

@@ -83,6 +83,8 @@ class BoundSource(Leaf):
 
     pending: Size | None = None
     """In a plan that is only explained: the estimated size of further rows, which do not exist yet."""
+    counts_as_source: bool = True
+    """Whether a table's or a scan's rows count in `source_rows`. Those read for the engine's own ends do not."""
 
     detail = ""
 
@@ -135,8 +137,6 @@ class Scan(BoundSource):
     snapshot: Snapshot
     columns: Keys
     hints: tuple[Formula, ...] = ()
-    counts_as_source: bool = True
-    """Whether its rows count in `source_rows`. Those that the engine reads for its own ends do not."""
 
     def derive_schema(self, *inputs: Schema) -> Schema:
         return {name: self.snapshot.schema[name] for name in self.columns}

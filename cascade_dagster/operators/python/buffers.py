@@ -19,7 +19,7 @@ from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.pieces import Piece, describe_key, in_order, is_past_threshold, pieces
 from cascade_dagster.operators.python.buffer_groups import Group, GroupedRows, SmallGroups, StreamedGroup
 from cascade_dagster.operators.python.call_keys import combined_keys, group_sums, row_keys
-from cascade_dagster.operators.python.call_logs import CALL, ERROR, CallLog
+from cascade_dagster.operators.python.call_logs import CALL, COUNTS, EFFECTS, ERROR, CallLog
 from cascade_dagster.operators.python.calls import PYTHON_BYTES, Caller
 from cascade_dagster.operators.python.functions import PYTHON_VALUES
 from cascade_dagster.operators.python.remembering import StageCalls, Window, claim_unit
@@ -72,7 +72,7 @@ class Buffer(Operator):
     expected: float
     call_policy: CallPolicy
     logs_keys: bool = False
-    """Whether it reports the keys that counted or failed, each with its `COUNTS` and `ERROR`."""
+    """Whether it reports each key, and again each that counted or failed, with its `COUNTS` and `ERROR`."""
 
     @property
     def calls_python(self) -> bool:
@@ -113,6 +113,9 @@ class Buffer(Operator):
                 split = self._groups_in_memory if piece.key is None else self._one_large_key
                 for groups in split(task, caller, piece):
                     task.meter(self).groups += len(groups)
+                    if events:
+                        no_effects = (pl.lit(None, EFFECTS[name]).alias(name) for name in (COUNTS, ERROR))
+                        events.write(groups.keys.with_columns(no_effects))
                     window = Window(
                         size=len(groups),
                         keys=groups.call_keys,

@@ -95,6 +95,8 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
     max_fragments = int(rows_per_state / _ROWS_PER_STATE_OF_A_FRAGMENT)
     states = Size(groups, groups * typical_width(node.schema))
     by_fragment = not is_large or (max_fragments >= _MIN_FRAGMENTS and states.working < budget.batch_bytes)
+    if is_large and reducer.keys and not rows.can_run_again and not rows.calls_python:
+        by_fragment = False  # No sample can tell how many the states are, so they are made as few as can be.
     counts_distinct = isinstance(reducer, CountingValues)
     reduces_enough = rows_per_state >= (_MIN_ROWS_PER_CACHED_STATE if is_large else 2)
     pays = reduces_enough and (by_fragment or not counts_distinct)
