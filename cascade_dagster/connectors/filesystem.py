@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import io
 import os
 import re
 import shutil
@@ -19,12 +18,20 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from cascade_dagster.common import concurrency
+from cascade_dagster.common.concurrency import CONNECTIONS, in_parallel as in_parallel
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import names, object_stores
-from cascade_dagster.connectors.object_stores.base import CONNECTIONS, DeniedError, Object
+from cascade_dagster.connectors.object_stores import copies, objects
+from cascade_dagster.connectors.object_stores.objects import Object
+from cascade_dagster.connectors.object_stores.requests import DeniedError
+from cascade_dagster.connectors.object_stores.streams import Download, Upload
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+MARK = b"\n"
+"""The content of a file that only has to exist. A listing cannot tell an empty object from a folder's marker."""
 
 _HAS_FADVISE = hasattr(os, "posix_fadvise")
 _READ_AHEAD_BYTES = 512 * 1024
@@ -86,8 +93,8 @@ def _remote_entry(path: str, stored: Object | None) -> FileInfo:
     return FileInfo(path, False, stored.size, stored.seconds * 10**9, stored.tag)
 
 
-def _remote_entries(prefix: str, *, deep: bool, limit: int | None = None) -> Iterator[FileInfo]:
-    return starmap(_remote_entry, object_stores.store_of(prefix).listing(prefix, deep=deep, limit=limit))
+def _remote_entries(folder: str, *, deep: bool) -> Iterator[FileInfo]:
+    return starmap(_remote_entry, objects.listing(folder, deep=deep))
 
 
 def _local_entry(path: str, status: os.stat_result) -> FileInfo:
@@ -96,7 +103,7 @@ def _local_entry(path: str, status: os.stat_result) -> FileInfo:
 
 
 def is_folder(path: str) -> bool:
-    return any(_remote_entries(f"{path}/", deep=True, limit=1)) if is_remote(path) else os.path.isdir(path)
+    return objects.has_objects_below(path) if is_remote(path) else os.path.isdir(path)
 
 
 def unless_denied() -> AbstractContextManager[None]:
@@ -110,11 +117,42 @@ def is_visible_folder(path: str) -> bool:
     return False
 
 
+def both(path: str, first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
+    """Makes two independent calls about the path: together in an object store, and in turn on a disk."""
+    return concurrency.both(first, second) if is_remote(path) else (first(), second())
+
+
+def for_each(path: str, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Makes many independent calls about the path: together in an object store, and in turn on a disk."""
+    return in_parallel(function, items) if is_remote(path) else list(map(function, items))
+
+
+def tidy(path: str, call: Callable[[], object]) -> None:
+    """Tidies up at the path, and ignores a failure. In an object store the run goes on meanwhile."""
+
+    def attempt() -> None:
+        with suppress(OSError, CascadeError):
+            call()
+
+    if is_remote(path):
+        concurrency.chore(attempt)
+    else:
+        attempt()
+
+
+def stat_file(path: str) -> FileInfo | None:
+    """Returns None for a folder too. In an object store that spares a listing."""
+    if is_remote(path):
+        stored = None if names.is_top(path) else objects.head(path)
+        return stored and _remote_entry(path, stored)
+    entry = stat(path)
+    return None if entry is None or entry.is_folder else entry
+
+
 def stat(path: str) -> FileInfo | None:
     if is_remote(path):
-        if not names.is_top(path) and (stored := object_stores.store_of(path).head(path)):
-            return _remote_entry(path, stored)
-        return FileInfo(path, is_folder=True) if is_folder(path) else None
+        file, has_files = concurrency.both(lambda: stat_file(path), lambda: is_visible_folder(path))
+        return file or (FileInfo(path, is_folder=True) if has_files else None)
     try:
         return _local_entry(path, os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -124,11 +162,15 @@ def stat(path: str) -> FileInfo | None:
 def children(folder: str) -> list[FileInfo]:
     """Returns what the folder holds, sorted by name, or nothing if it does not exist. Links are followed."""
     if is_remote(folder):
-        entries = _remote_entries(f"{folder}/", deep=False)
-        # Consoles mark a folder with an object that has no name.
-        return sorted((entry for entry in entries if entry.is_folder or entry.name), key=lambda entry: entry.path)
-    parent = folder.rstrip("/")
-    return list(filter(None, (stat(f"{parent}/{name}") for name in child_names(folder))))
+        return sorted(_remote_entries(folder, deep=False), key=lambda entry: entry.path)
+    parent, entries = folder.rstrip("/"), []
+    for name in child_names(folder):
+        path = f"{parent}/{name}"
+        try:
+            entries.append(_local_entry(path, os.stat(path)))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+    return entries
 
 
 def child_names(folder: str) -> list[str]:
@@ -144,7 +186,7 @@ def child_names(folder: str) -> list[str]:
 def files_below(folder: str) -> Iterator[FileInfo]:
     """Yields the files at any depth. A link inside the folder counts as a file."""
     if is_remote(folder):
-        yield from (entry for entry in _remote_entries(f"{folder}/", deep=True) if entry.name)
+        yield from _remote_entries(folder, deep=True)
         return
     for name in child_names(folder):
         try:
@@ -158,18 +200,25 @@ def files_below(folder: str) -> Iterator[FileInfo]:
 
 
 def open_input(path: str) -> pa.NativeFile:
-    if is_remote(path):
-        return pa.PythonFile(io.BufferedReader(object_stores.Download(path, names.moved_to), _READ_AHEAD_BYTES), "r")
-    return pa.OSFile(path)
+    return open_listed(FileInfo(path))
+
+
+def open_listed(file: FileInfo) -> pa.NativeFile:
+    """Opens a file. In an object store, reading fails unless it is still the version that was listed."""
+    return pa.PythonFile(download(file), "r") if is_remote(file.path) else pa.OSFile(file.path)
+
+
+def download(file: FileInfo) -> Download:
+    return Download(file.path, names.moved_to(file.path), file.size, file.stamp)
 
 
 def open_output(path: str) -> pa.NativeFile:
-    return pa.PythonFile(object_stores.store_of(path).upload(path), "w") if is_remote(path) else pa.OSFile(path, "wb")
+    return pa.PythonFile(Upload(path), "w") if is_remote(path) else pa.OSFile(path, "wb")
 
 
 def read_bytes(path: str) -> bytes:
     if is_remote(path):
-        return object_stores.store_of(path).get(path)[0]
+        return objects.get(path)[0]
     with open(path, "rb", buffering=0) as file:
         return file.readall()
 
@@ -191,15 +240,6 @@ def replace_bytes(path: str, data: bytes, *, may_revert: bool = False) -> None:
     os.replace(f"{path}.tmp", path)
     if not may_revert:
         sync(os.path.dirname(path))
-
-
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Maps in threads, for calls that mostly wait for an object store or a disk."""
-    items = list(items)
-    if len(items) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
-        return list(pool.map(function, items))
 
 
 @contextmanager
@@ -231,7 +271,7 @@ def same_bytes(entry: FileInfo, copy: str) -> bool:
 def duplicate(source: str, destination: str, size: int) -> None:
     """Gives an immutable file a second name: by a hard link where the disk allows one, or else by a copy."""
     if is_remote(source):
-        return object_stores.copy(source, destination, size)
+        return copies.copy(source, destination, size)
     try:
         os.link(source, destination)
     except OSError as error:
@@ -273,7 +313,7 @@ def start_sync(path: str) -> None:
 
 def remove(*paths: str) -> None:
     if paths and is_remote(paths[0]):
-        return object_stores.store_of(paths[0]).remove(paths)
+        return objects.remove(*paths)
     for path in paths:
         with suppress(FileNotFoundError):
             os.unlink(path)
@@ -281,7 +321,7 @@ def remove(*paths: str) -> None:
 
 def remove_tree(path: str) -> None:
     if is_remote(path):
-        remove(*(entry.path for entry in _remote_entries(f"{path}/", deep=True)))
+        remove(*(entry.path for entry in _remote_entries(path, deep=True)))
     else:
         shutil.rmtree(path, ignore_errors=True)
 
@@ -311,7 +351,7 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
     """Yields the bytes at each path, start and length. On S3 the requests overlap, since each mostly waits."""
     if is_remote(ranges[0][0]):
         with ThreadPoolExecutor(CONNECTIONS) as pool:
-            yield from map(pa.py_buffer, pool.map(object_stores.read_range, *zip(*ranges, strict=True)))
+            yield from map(pa.py_buffer, pool.map(objects.read_range, *zip(*ranges, strict=True)))
         return
     for path, ranges_of_file in groupby(ranges, key=itemgetter(0)):
         with open_input(path) as stream:

@@ -38,19 +38,35 @@ def locked(path: str, how: int = fcntl.LOCK_EX, before_waiting: Callable[[], Non
 
 
 @contextmanager
-def working_folder(parent: str, may_remove: Callable[[], bool] = lambda: True) -> Iterator[str]:
+def working_folder(parent: str, may_remove: Callable[[], bool] = lambda: True, name: str = "") -> Iterator[str]:
     """Yields a new folder, and removes it on exit. Making one clears away those that dead runs left beside it."""
-    folder = path_for(parent, uuid.uuid4().hex[:16])
-    filesystem.make_folder(parent)
-    with suppress(CascadeError):
-        remove_abandoned(parent)
-    try:
-        with held(folder):
-            yield folder
-    finally:
-        with suppress(OSError, CascadeError):  # A later run clears what is left, or `vacuum` reports it.
+    folder = f"{parent}/{name or new_name()}"
+
+    def clear_others() -> None:
+        with suppress(CascadeError):
+            remove_abandoned(parent, but=folder)
+
+    def remove() -> None:  # A later run clears what is left, or `vacuum` reports it.
+        if not filesystem.is_remote(folder):
             if may_remove():
                 filesystem.remove_tree(folder)
+            return
+        files, is_allowed = filesystem.both(folder, lambda: list(filesystem.files_below(folder)), may_remove)
+        if is_allowed:
+            filesystem.remove(*(file.path for file in files))
+
+    filesystem.make_folder(parent)
+    try:
+        with ExitStack() as lease:
+            filesystem.both(parent, clear_others, lambda: lease.enter_context(held(folder)))
+            yield folder
+    finally:
+        filesystem.tidy(folder, remove)
+
+
+def new_name() -> str:
+    """Returns a name for a working folder."""
+    return _PREFIX + uuid.uuid4().hex[:16]
 
 
 def held(folder: str) -> AbstractContextManager[None]:
@@ -65,9 +81,9 @@ def _renewed_lease(lease: str) -> Iterator[None]:
     def renew() -> None:
         while not released.wait(min(RENEWAL_SECONDS, _REMOTE_LEASE_SECONDS / 4)):
             with suppress(OSError, CascadeError):  # The next renewal may get through.
-                filesystem.write_bytes(lease, b"")
+                filesystem.write_bytes(lease, filesystem.MARK)
 
-    filesystem.write_bytes(lease, b"")
+    filesystem.write_bytes(lease, filesystem.MARK)
     renewal = threading.Thread(target=renew, name="cascade-lease", daemon=True)
     renewal.start()
     try:
@@ -121,7 +137,7 @@ def is_in_use(folder: str, renewed_within: float | None = None) -> bool:
     """In an object store, `renewed_within` shortens the seconds for which a lease lasts."""
     lease = f"{folder}/{_LEASE}"
     if filesystem.is_remote(folder):
-        entry = filesystem.stat(lease)
+        entry = filesystem.stat_file(lease)
         return entry is not None and time.time() - entry.modified_ns / 1e9 < (renewed_within or _REMOTE_LEASE_SECONDS)
     try:
         with locked(f"{os.path.dirname(folder)}/lock"), open(lease, "r+") as handle:
@@ -133,7 +149,7 @@ def is_in_use(folder: str, renewed_within: float | None = None) -> bool:
     return False
 
 
-def remove_abandoned(parent: str) -> None:
+def remove_abandoned(parent: str, but: str = "") -> None:
     for name in filesystem.child_names(parent):
-        if is_working_folder(name) and not is_in_use(f"{parent}/{name}"):
+        if is_working_folder(name) and f"{parent}/{name}" != but and not is_in_use(f"{parent}/{name}"):
             filesystem.remove_tree(f"{parent}/{name}")

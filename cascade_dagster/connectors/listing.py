@@ -7,11 +7,14 @@ import glob
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import compress
+from typing import Any
 
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem, names
 from cascade_dagster.connectors.filesystem import FileInfo
+from cascade_dagster.connectors.object_stores.requests import DeniedError
 
 _UNFINISHED = (
     *(".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".download", ".inprogress", ".pending"),
@@ -28,6 +31,9 @@ _MARKERS = (
     *("thumbs.db", "desktop.ini", "success", "manifest", "manifest.json", "__macosx"),
     *("done", "ready", "complete", "completed", "finished", "lock"),
 )
+_NO_DATA_SUFFIXES = (*_UNFINISHED, *_NOT_DATA, *_DOWNLOAD_MARKS)
+_TEMPORARY = re.compile(r"\.(?:parquet|csv|tsv|jsonl?|gz)[.#][0-9a-z]{6,8}$")
+_NUMBER = re.compile("([0-9]+)")
 _BY_HAND = "and pass the rows to cd.from_table"
 _TABLES = {
     "_delta_log": "a Delta table. Read it with cd.read_delta",
@@ -44,6 +50,7 @@ class Tree:
         self.listed: dict[str, dict[str, FileInfo]] = {}
         self._fully_listed: set[str] = set()
         self._sorted: dict[str, list[str]] = {}
+        self._statuses: dict[str, FileInfo | None] = {}
 
     def hold(self, folder: str, entries: Iterable[FileInfo]) -> None:
         """Takes these files for all that is below the folder."""
@@ -66,6 +73,34 @@ class Tree:
         if filesystem.is_remote(folder) and not self._is_held(folder):
             self.hold(folder, filesystem.files_below(folder))
 
+    def look_ahead(self, path: str) -> None:
+        """Sends together the first requests that finding the files at a remote path or glob would send in turn."""
+        parts = path.split("/")
+        fixed = _first_pattern(parts)
+        top = "/".join(parts[:fixed])
+        if not filesystem.is_remote(top) or self._is_held(top) or path in self._statuses:
+            return
+
+        def list_top() -> DeniedError | None:
+            try:
+                if top == path or parts[fixed] == "**":
+                    self.load(top)
+                else:
+                    self.children(top)
+            except DeniedError as refusal:
+                return refusal
+            return None
+
+        def find_literal() -> FileInfo | None:
+            return filesystem.stat_file(path) if top == path else filesystem.stat(path)
+
+        refusal, literal = filesystem.both(path, list_top, find_literal)
+        if refusal and not literal:  # A policy may allow reading a file, but no listing.
+            raise refusal
+        self._statuses[top] = FileInfo(top, is_folder=True) if self.listed.get(top) else None
+        if literal or top != path:
+            self._statuses[path] = literal
+
     def load_around(self, paths: Sequence[str]) -> None:
         """Lists the paths' common folder at once, before many are looked up, such as an asset's partitions."""
         if len(paths) > 1:
@@ -83,9 +118,13 @@ class Tree:
             self._sorted[folder] = sorted(held)
         paths = self._sorted[folder]
         paths = paths[bisect_left(paths, start) : bisect_left(paths, f"{start}\U0010ffff")]
+        if pattern == "*":
+            return [held[path] for path in paths]
         return [held[path] for path in paths if longest in path and fnmatch.fnmatchcase(held[path].name, pattern)]
 
     def stat(self, path: str) -> FileInfo | None:
+        if path in self._statuses:
+            return self._statuses[path]
         if not self._is_held(path):
             return filesystem.stat(path)
         if self.listed.get(path):
@@ -93,10 +132,15 @@ class Tree:
         return self.listed.get(path.rpartition("/")[0], {}).get(path)
 
 
+def _first_pattern(parts: Sequence[str]) -> int:
+    return next((index for index, name in enumerate(parts) if glob.has_magic(name)), len(parts))
+
+
 def fixed_part(path: str, tree: Tree) -> tuple[str, list[str]]:
     """Returns the start of the path that has no wildcard, and the patterns after it."""
     parts = path.split("/")
-    fixed = next((index for index, name in enumerate(parts) if glob.has_magic(name)), len(parts))
+    fixed = _first_pattern(parts)
+    tree.look_ahead(path)
     if fixed < len(parts) and tree.stat(path):  # It is a plain name, such as `data[1].csv`.
         return path, []
     return "/".join(parts[:fixed]) or "/", parts[fixed:]
@@ -114,17 +158,20 @@ def find_files(path: str, tree: Tree) -> list[tuple[FileInfo, str]]:
     return [(by_name[relative], relative) for relative in sorted(by_name, key=_natural_order)]
 
 
-def _natural_order(name: str) -> list[str | int]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))]
+def _natural_order(name: str) -> list[Any]:
+    parts = _NUMBER.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts
 
 
 def _is_data(name: str) -> bool:
     """False for a half-written file, a backup, and a marker or checksum that a program leaves beside its data."""
     name = name.lower()
-    is_temporary = ".inprogress." in name or re.search(r"\.(?:parquet|csv|tsv|jsonl?|gz)[.#][0-9a-z]{6,8}$", name)
-    if is_temporary or name.endswith(_UNFINISHED) or _BACKUP.search(name):
+    if name.startswith("readme") or name in _MARKERS or ".inprogress." in name:
         return False
-    return not (name.endswith((*_NOT_DATA, *_DOWNLOAD_MARKS)) or name.startswith("readme") or name in _MARKERS)
+    if name.endswith(".parquet") and name.count(".") == 1:  # The usual name needs no further test.
+        return True
+    return not (name.endswith(_NO_DATA_SUFFIXES) or _TEMPORARY.search(name) or _BACKUP.search(name))
 
 
 def _is_data_folder(name: str) -> bool:
@@ -139,13 +186,13 @@ def _matches_below(tree: Tree, folder: str, patterns: Sequence[str], prefix: str
     if patterns and patterns[0] == "**":
         yield from _matches_below(tree, folder, patterns[1:], prefix)
     has_pattern = bool(patterns) and patterns[0] != "**"
+    rest = patterns[1:] if has_pattern else patterns
+    is_asked_for = has_pattern and not patterns[0].endswith(("*", "?", "]"))  # By its suffix or its whole name.
     for entry in tree.children(folder, patterns[0] if has_pattern else "*"):
         name = entry.name
         is_hidden = name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
         if is_hidden and not (has_pattern and patterns[0][0] == name[0]):
             continue
-        rest = patterns[1:] if has_pattern else patterns
-        is_asked_for = has_pattern and not patterns[0].endswith(("*", "?", "]"))  # By its suffix or its whole name.
         if entry.is_folder:
             if is_asked_for or _is_data_folder(name):
                 yield from _matches_below(tree, entry.path, rest, f"{prefix}{name}/")
@@ -165,12 +212,11 @@ def refuse_tables(folders: Iterable[str], tree: Tree) -> None:
 
 
 def _table_kind(folder: str, tree: Tree) -> str | None:
-    listed = tree.listed.get(folder)
+    paths = [f"{folder}/{name}" for name in ("metadata", *_TABLES)]
+    present: Collection[str] | None = tree.listed.get(folder)
+    if present is None:
+        present = list(compress(paths, filesystem.for_each(folder, filesystem.is_visible_folder, paths)))
 
-    def has(name: str) -> bool:
-        path = f"{folder}/{name}"
-        return filesystem.is_visible_folder(path) if listed is None else path in listed
-
-    if has("metadata") and any(".metadata.json" in entry.name for entry in tree.children(f"{folder}/metadata")):
+    if paths[0] in present and any(".metadata.json" in entry.name for entry in tree.children(f"{folder}/metadata")):
         return _ICEBERG
-    return next((kind for name, kind in _TABLES.items() if has(name)), None)
+    return next((kind for name, kind in _TABLES.items() if f"{folder}/{name}" in present), None)

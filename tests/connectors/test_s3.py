@@ -9,6 +9,7 @@ from kits import mock_s3
 from oracles.rows import bag, table
 
 import cascade_dagster as cd
+from cascade_dagster.connectors.object_stores import clients
 
 
 def test_sources_key_sets_shuffles_and_commits(s3):
@@ -90,19 +91,27 @@ def test_a_file_of_several_parts(s3, run):
     assert run(cd.read_parquet("s3://data/one.parquet")).table("out").equals(rows.to_arrow())
 
 
-def test_keys_with_empty_names_and_folder_markers(s3, run):
-    for key, body in (("in/", b""), ("in//a.csv", b"k\n1\n"), ("in/b//c/", b""), ("in/b//c/d.csv", b"k\n2\n")):
+def test_folder_markers_are_no_files_and_an_empty_name_is_refused(s3, run):
+    for key in ("in/", "in/b/", "in/b/c.csv/", "in/empty/"):
+        s3.put_object(Bucket="data", Key=key, Body=b"")
+    for key, body in (("in/a.csv", b"k\n1\n"), ("in/b/c.csv/d%20 #?.csv", b"k\n2\n")):
         s3.put_object(Bucket="data", Key=key, Body=body)
     for path in ("s3://data/in", "s3://data/in/**/*.csv"):
         assert bag(run(cd.read_csv(path))) == bag([("1",), ("2",)])
+    s3.put_object(Bucket="data", Key="in//e.csv", Body=b"k\n3\n")
+    with pytest.raises(cd.CascadeError, match=r"'in//e.csv' has an empty name"):
+        run(cd.read_csv("s3://data/in"))
 
 
 def test_a_key_that_a_delete_refuses_is_reported(s3, run, engine):
     write(run, [1])
     write(run, [2])
-    refusal = b"<DeleteResult><Error><Key>lake/locked</Key><Code>AccessDenied</Code></Error></DeleteResult>"
+    key = "lake/.out.versions/_000001.manifest"
+    refusal = (
+        f"<DeleteResult><Error><Key>{key}</Key><Code>AccessDenied</Code><Message/></Error></DeleteResult>".encode()
+    )
     mock_s3.overrides.append(lambda request: request["QUERY_STRING"].startswith("delete") and ("200 OK", refusal))
-    with pytest.raises(cd.CascadeError, match=r"cannot delete s3://data/lake/locked.*AccessDenied"):
+    with pytest.raises(cd.CascadeError, match=rf"cannot delete s3://data/{key}.*AccessDenied"):
         engine().vacuum()
 
 
@@ -133,6 +142,27 @@ def test_every_request_is_signed_by_an_assumed_role(s3, run, tmp_path, monkeypat
     mock_s3.requests.clear()
     assert bag(write(run, [1])) == bag([(1,)])
     assert all("HTTP_X_AMZ_SECURITY_TOKEN" in request for _, path, request in mock_s3.requests if path != "/")
+
+
+def test_a_profile_names_the_endpoint(s3, run, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(
+        f"[profile job]\nservices = own\n[services own]\ns3 =\n  endpoint_url = {s3.meta.endpoint_url}\n"
+    )
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "job")
+    # This comes before any request, so that a mistake sends none to AWS.
+    assert s3.meta.endpoint_url in clients.client_of("s3://data").config.values()
+    assert bag(write(run, [1])) == bag([(1,)])
+
+
+def test_a_bucket_in_another_region_is_found(s3, run):
+    s3.create_bucket(Bucket="far", CreateBucketConfiguration={"LocationConstraint": "eu-west-1"})
+    refusal = ("400 Bad Request", b"<Error><Code>AuthorizationHeaderMalformed</Code></Error>")
+    mock_s3.overrides.append(
+        lambda request: request["RAW_URI"] != "/far" and "/eu-west-1/" not in request["HTTP_AUTHORIZATION"] and refusal
+    )
+    assert bag(write(run, [1], path="s3://far/out")) == bag([(1,)])
 
 
 @pytest.mark.parametrize("path", ["hdfs://host/out", Path("ftp://host/out")])

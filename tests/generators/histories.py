@@ -30,11 +30,11 @@ from oracles.rows import sql
 
 import cascade_dagster as cd
 from cascade_dagster.connectors.files import swaps
-from cascade_dagster.connectors.object_stores import s3
+from cascade_dagster.connectors.object_stores import copies, objects
 
 # Every call by which the engine changes a name or an object.
 POINTS = [(os, name) for name in ("link", "replace", "unlink", "mkdir", "rmdir", "fsync")]
-POINTS += [(swaps, "exchange"), *((s3, name) for name in ("_put", "put_if_unchanged", "copy", "remove"))]
+POINTS += [(swaps, "exchange"), (copies, "copy"), *((objects, name) for name in ("put", "put_if_unchanged", "remove"))]
 NO_LOGS = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
 INSTANCE = {"telemetry": {"enabled": False}, "compute_logs": NO_LOGS}
 SYSTEMS = ("disk", "disk", "disk that cannot swap", "s3")

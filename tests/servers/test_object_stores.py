@@ -21,7 +21,7 @@ from kits import table_kit
 from oracles.rows import bag, table
 
 import cascade_dagster as cd
-from cascade_dagster.connectors.object_stores import azure_and_google
+from cascade_dagster.connectors.object_stores import clients, copies
 
 pytestmark = pytest.mark.servers
 
@@ -119,7 +119,7 @@ class LateCopies(BaseHTTPRequestHandler):
 @pytest.mark.parametrize("name", ["out", "one.parquet"])
 def test_a_commit_outlasts_a_copy_that_is_late_or_fails(container, azurite, run, monkeypatch, name, copies_succeed):
     top, client = container
-    monkeypatch.setattr(azure_and_google, "_COPY_SECONDS", 5 if copies_succeed else 0.1)
+    monkeypatch.setattr(copies, "_COPY_SECONDS", 5 if copies_succeed else 0.1)
     with ThreadingHTTPServer(("127.0.0.1", 0), LateCopies) as server:
         server.azurite = urlsplit(azurite.partition("BlobEndpoint=")[2]).netloc
         server.client, server.copies_succeed = client, copies_succeed
@@ -148,7 +148,7 @@ def test_a_commit_outlasts_a_copy_that_is_late_or_fails(container, azurite, run,
 def test_a_connection_string_names_its_cloud(monkeypatch, more, endpoint):
     """Nothing is sent, since no server can stand at such a name."""
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"AccountName=shop;AccountKey=a2V5;{more}")
-    assert azure_and_google.options("az://data/t")["azure_storage_endpoint"] == endpoint
+    assert clients.options("az://data/t")["azure_storage_endpoint"] == endpoint
 
 
 def merged(run, target):

@@ -20,11 +20,13 @@ from dataclasses import dataclass
 import msgspec
 
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.connectors import filesystem, leases, manifests, names, object_stores
+from cascade_dagster.connectors import filesystem, leases, manifests, names
 from cascade_dagster.connectors.files import remote_installs
 from cascade_dagster.connectors.files.history import History, State
 from cascade_dagster.connectors.files.swaps import Swap
+from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.manifests import Manifest, Version, Writer
+from cascade_dagster.connectors.object_stores import objects
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def recover(history: History) -> State:
         if head is None or head.pending is None:
             return state
         if history.is_remote:
-            _finish_remotely(history, head, state.head_etag)
+            _finish_remotely(history, head, state.head_etag, None)
         elif history.shows(head, history.listing()):
             _finish_on_disk(history, head)
         elif previous := history.manifest(head.version - 1):
@@ -176,10 +178,9 @@ def _attempt(history: History, state: State, manifest: Manifest) -> Version | No
     if state.head:  # Nobody reads this file while its version is the head, so it can be written in place.
         filesystem.write_bytes(history.superseded_path(state.head.version), manifests.encode(state.head))
     if history.is_remote:
-        store = object_stores.store_of(history.path)
-        if not store.put_if_unchanged(history.head_path, manifests.encode(manifest), state.head_etag):
+        if not (etag := objects.put_if_unchanged(history.head_path, manifests.encode(manifest), state.head_etag)):
             return outcome(history, manifest.commit_id)
-        listing = recover(history).engine_files
+        listing = _finish_remotely(history, manifest, etag, state)
     else:
         _commit_on_disk(history, state, manifest)
         listing = history.listing()
@@ -226,14 +227,14 @@ def _finish_on_disk(history: History, head: Manifest) -> None:
     filesystem.replace_bytes(history.head_path, manifests.encode(head.but(pending=None)), may_revert=True)
 
 
-def _finish_remotely(history: History, head: Manifest, etag: str | None) -> None:
-    """Each step can be repeated, and the last removes the reason to."""
-    if not head.is_single_file:
-        barrier = names.barrier(head.version, head.file_format)
-        filesystem.write_bytes(f"{history.path}/{barrier}", names.BARRIER_CONTENT)
-    remote_installs.install(history)
-    if head.version == 1:
+def _finish_remotely(history: History, head: Manifest, etag: str | None, before: State | None) -> dict[str, FileInfo]:
+    """Returns the files at the path. `before` is the state that the commit was made on, if this process made it.
+
+    Each step can be repeated, and the last removes the reason to.
+    """
+    listing = remote_installs.install(history, head, before.engine_files if before else None)
+    if head.version == 1 and any(map(history.is_of_unrecorded, listing)):
         history.remove_unrecorded(is_imported=True)
-    remote_installs.remove_barriers(history, head.version)
-    store = object_stores.store_of(history.path)
-    store.put_if_unchanged(history.head_path, manifests.encode(head.but(pending=None)), etag)
+    remote_installs.remove_barriers(listing.values(), head.version)
+    objects.put_if_unchanged(history.head_path, manifests.encode(head.but(pending=None)), etag)
+    return listing

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache
 from itertools import chain, groupby, repeat
 from typing import cast
 
@@ -18,6 +18,7 @@ from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.files import folders, source_files
+from cascade_dagster.connectors.files.constants import with_constants
 from cascade_dagster.connectors.files.history import plain_listing, real_path
 from cascade_dagster.connectors.files.retention import version_name
 from cascade_dagster.connectors.files.source_files import Listing, SourceFile
@@ -28,17 +29,30 @@ from cascade_dagster.connectors.formats.base import (
     FormatSplit,
     Inspected,
     Reject,
-    Scannable,
     WritableFormat,
 )
+from cascade_dagster.connectors.formats.parquet import splits as row_group_splits
+from cascade_dagster.connectors.formats.parquet.format import Parquet
+from cascade_dagster.connectors.formats.parquet.splits import RowGroupSplit
 from cascade_dagster.connectors.formats.spellings import Spelling, convert
 from cascade_dagster.connectors.listing import Tree
 from cascade_dagster.connectors.manifests import Manifest, Version
 from cascade_dagster.connectors.sinks import version_key
-from cascade_dagster.connectors.sources import MayMatch, MetadataCache, ReadContext, Snapshot, Source, listing_key
+from cascade_dagster.connectors.sources import (
+    MayMatch,
+    MetadataCache,
+    ReadContext,
+    Snapshot,
+    Source,
+    Split,
+    listing_key,
+)
 from cascade_dagster.connectors.write_policy import VersionRead
+from cascade_dagster.user_code.digests import digest
 
 _BATCH_BYTES = 16 * MIB
+_NO_TOKENS = frozenset[int]()
+_NO_CONSTANTS = pl.DataFrame()
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,7 @@ def note_output_read(reader: ReadContext, path: str, manifest: Manifest | None) 
 def check_unchanged(file: SourceFile) -> None:
     if not file.may_change:
         return
-    present = filesystem.stat(file.entry.path)
+    present = filesystem.stat_file(file.entry.path)
     if present is None or present.state != file.entry.state:
         raise CascadeError(f"{file.display_path} was changed or removed during the run; run again once it is complete")
 
@@ -165,11 +179,32 @@ class FileSplit:
         return self.split.first_row
 
     @property
+    def is_remote(self) -> bool:
+        return filesystem.is_remote(self.file.entry.path)
+
+    @property
     def can_scan(self) -> bool:
-        return isinstance(self.split, Scannable) and not self.constants.width and self.split.can_scan(self.schema)
+        if not isinstance(self.split, RowGroupSplit):
+            return False
+        if not self.constants.width:
+            return self.split.can_scan(self.schema)
+        # If only constants are wanted, the split still reads a column, which tells the number of rows.
+        stored = self.split.schema
+        has_all = self.schema.items() <= (stored | dict(self.constants.schema)).items()
+        return has_all and self.split.can_scan(stored)
 
     def scan(self, splits: Sequence[FileSplit]) -> pl.LazyFrame:
-        return cast(Scannable, self.split).scan([file_split.split for file_split in splits], self.schema)
+        scans = []
+        for _, alike in groupby(splits, _scanned_together):
+            run = list(alike)
+            parts = cast(list[RowGroupSplit], [file_split.split for file_split in run])
+            first = parts[0]
+            if run[0].constants.width:
+                constants = [(file_split.constants, file_split.size.rows) for file_split in run]
+                scans.append(with_constants(first.scan(parts, first.schema), constants).select(list(self.schema)))
+            else:
+                scans.append(first.scan(parts, self.schema))
+        return pl.concat(scans)
 
     def read(self, batch_bytes: int, reject: Reject | None = None) -> Batches:
         def rejected(lines: pl.DataFrame, faults: pl.Series) -> None:
@@ -184,7 +219,33 @@ class FileSplit:
                         pl.coalesce(name, value) if name in frame else value for name, value in values
                     )
                 yield in_schema(frame, self.schema)
-        check_unchanged(self.file)
+        if not (isinstance(self.split, RowGroupSplit) and self.is_remote):  # There each request names the version.
+            check_unchanged(self.file)
+
+
+def _scanned_together(split: FileSplit) -> object:
+    """Returns a value that is equal for neighbouring splits which one scan can read."""
+    if not split.constants.width:
+        return split.is_remote
+    return split.is_remote, split.constants.columns, cast(RowGroupSplit, split.split).schema
+
+
+def fetched_ahead(splits: Sequence[Split], batch_bytes: int) -> Iterator[Split]:
+    """Yields the splits, ready to be read. Those in an object store are fetched together, and ahead of their turn."""
+
+    def can_fetch(split: Split) -> bool:
+        return isinstance(split, FileSplit) and split.is_remote and isinstance(split.split, RowGroupSplit)
+
+    for are_fetched, alike in groupby(splits, can_fetch):
+        if not are_fetched:
+            yield from alike
+            continue
+        run = cast(list[FileSplit], list(alike))
+        parts = row_group_splits.fetched_ahead(
+            [cast(RowGroupSplit, file_split.split) for file_split in run], batch_bytes
+        )
+        for file_split, part in zip(run, parts, strict=True):
+            yield replace(file_split, split=part)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -215,15 +276,20 @@ class Dataset(Snapshot):
         self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
     ) -> tuple[list[FileSplit], int]:
         schema = {name: self.schema[name] for name in columns}
-        splits = [split for member in self.members for split in self._splits_of(member, schema, split_bytes, may_match)]
+        splits: list[FileSplit] = []
+        # Files of one folder share their constants, and nearly always their columns.
+        for _, alike in groupby(self.members, lambda member: (id(member.constants), member.inspected.schema)):
+            splits += self._splits_of(list(alike), schema, split_bytes, may_match)
         if may_match is None:
             return splits, 0
         all_rows = sum(member.inspected.rows for member in self.members)
         return splits, max(0, round(all_rows - sum(split.size.rows for split in splits)))
 
     def _splits_of(
-        self, member: Member, schema: Schema, split_bytes: int, may_match: MayMatch | None
+        self, members: Sequence[Member], schema: Schema, split_bytes: int, may_match: MayMatch | None
     ) -> list[FileSplit]:
+        """The members have the same constants and the same columns."""
+        member = members[0]
         stored = member.inspected.schema
         constants = [column for column in member.constants if column.name not in stored]
         if may_match and constants and not may_match(pl.DataFrame(constants), "folder").item():
@@ -231,9 +297,6 @@ class Dataset(Snapshot):
         if not member.format.keeps_types:  # In a text file, a constant also fills the blanks of a stored column.
             constants = list(member.constants)
         columns = [name for name in schema if name in stored]
-        if not columns:  # Any one column says how many rows there are.
-            unreadable = member.format.unreadable(member.inspected)
-            columns = [name for name in stored if name not in unreadable][:1]
 
         def is_as_stored(name: str) -> bool:
             return name not in stored or stored[name] == self.schema[name]
@@ -242,19 +305,22 @@ class Dataset(Snapshot):
             assert may_match is not None
             return may_match(pl.DataFrame([column for column in bounds if is_as_stored(column.name)]), "bounds")
 
-        with naming_errors(member.file):
-            parts = member.inspected.splits(columns, split_bytes, may_match and may_match_bounds)
-        file_split = partial(
-            FileSplit,
-            file=member.file,
-            file_identity=member.identity,
-            schema=schema,
-            constants=pl.DataFrame([column for column in constants if column.name in schema]),
-            bucket=member.file.stored.bucket if self.buckets and member.file.stored else None,
-            tokens=frozenset(member.inspected.tokens),
-        )
-        cuts = hash(tuple((part.first_row, part.size) for part in parts))  # A hash of numbers is equal in any process.
-        return [file_split(split=part, place=f"{index} of {cuts}") for index, part in enumerate(parts)]
+        wanted_constants = pl.DataFrame([column for column in constants if column.name in schema])
+        splits = []
+        for member in members:
+            file, inspected = member.file, member.inspected
+            try:
+                parts = inspected.splits(columns or _any_column(member), split_bytes, may_match and may_match_bounds)
+            except BaseException:  # Entering the context for every file would cost as much as a small file's split.
+                with naming_errors(file):
+                    raise
+            bucket = file.stored.bucket if self.buckets and file.stored else None
+            tokens = frozenset(inspected.tokens) if inspected.tokens else _NO_TOKENS
+            cuts = hash(tuple([(part.first_row, part.size) for part in parts]))  # It is equal in any process.
+            for index, part in enumerate(parts):
+                place = f"{index} of {cuts}"
+                splits.append(FileSplit(file, member.identity, part, place, schema, wanted_constants, bucket, tokens))
+        return splits
 
     def bounds(self, splits: Sequence[FileSplit], column: str) -> list[Bounds | None]:
         members = {member.file.display_path: member for member in self.members}
@@ -270,14 +336,19 @@ class Dataset(Snapshot):
     def check_fits(self, splits: Sequence[FileSplit], memory_limit: float) -> None:
         formats = {member.file.display_path: member.format for member in self.members}
         for split in splits:
-            with naming_errors(split.file):
+            try:
                 formats[split.name].check_fits(split.split, memory_limit)
+            except BaseException:
+                with naming_errors(split.file):
+                    raise
 
     def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
         """Returns a scan of the columns by Polars' own reader, if that gives the same rows."""
         splits = self.splits(columns, 1 << 60)[0]
-        with suppress(*LIBRARY_ERRORS):
-            return splits[0].scan(splits) if splits and all(split.can_scan for split in splits) else None
+        # The caller may keep the scan, or send it to another process, so it must name plain files and call no Python.
+        if splits and all(split.can_scan and not (split.is_remote or split.constants.width) for split in splits):
+            with suppress(*LIBRARY_ERRORS):
+                return splits[0].scan(splits)
         return None
 
     def tokens(self) -> Iterable[tuple[str, Mapping[int, str]]]:
@@ -288,8 +359,14 @@ class Dataset(Snapshot):
 
     def check_unchanged(self) -> None:
         for member in self.members:
-            if not filesystem.is_remote(member.file.entry.path):  # There, each split has checked after its last row.
+            if not filesystem.is_remote(member.file.entry.path):  # There, each split has checked as it read.
                 check_unchanged(member.file)
+
+
+def _any_column(member: Member) -> list[str]:
+    """Any one column says how many rows there are."""
+    unreadable = member.format.unreadable(member.inspected)
+    return [name for name in member.inspected.schema if name not in unreadable][:1]
 
 
 def open_dataset(
@@ -303,8 +380,16 @@ def open_dataset(
     declared = format.declared if declared is None else declared
     members = _members(files, format, declared, file_column, memo)
     first = files[0]
-    tables = [(member.file.display_path, member.schema, bool(member.inspected.rows)) for member in members]
-    schema, unreadable = unite(tables, declared)
+    tables: list[tuple[str, Schema, bool]] = []
+    distinct_tables = []
+    for _, alike in groupby(
+        members, lambda member: (id(member.constants), member.inspected.schema, not member.inspected.rows)
+    ):
+        run = list(alike)
+        columns, has_rows = run[0].schema, bool(run[0].inspected.rows)
+        distinct_tables.append((run[0].file.display_path, columns, has_rows))
+        tables += [(member.file.display_path, columns, has_rows) for member in run]
+    schema, unreadable = unite(distinct_tables, declared)
     if not schema.keys() - {file_column}:
         raise CascadeError(f"{first.display_path} is empty, so its columns are unknown; declare them with schema=")
     stored = first.manifest.schema if first.manifest else {}
@@ -313,9 +398,9 @@ def open_dataset(
     for member in reversed(members):
         for name, cause in format.unreadable(member.inspected).items():
             unreadable[name] = _naming(member.file, cause)
-    with_rows = [(path, columns) for path, columns, has_rows in tables if has_rows]
+    with_rows = [(path, columns) for path, columns, has_rows in distinct_tables if has_rows]
     for name, dtype in schema.items():
-        if with_rows and not any(name in columns for _, columns, _ in tables):
+        if with_rows and not any(name in columns for _, columns, _ in distinct_tables):
             path, columns = with_rows[0]
             unreadable[name] = f"no file has the declared column {name!r}; {path} has {list(columns)}"
         try:
@@ -343,27 +428,33 @@ def _members(
     file_column: str | None,
     memo: MetadataCache | None = None,
 ) -> list[Member]:
-    folder_texts = [folders.values_in(file.relative) for file in files]
+    texts_by_folder = cache(lambda folder: folders.values_in(f"{folder}/"))
+    folder_texts = [texts_by_folder(file.relative.rpartition("/")[0]) for file in files]
     inspections = _inspect(files, folder_texts, format, memo)
+    # Files that have the same folder and the same columns share one row of constants.
+    runs = [list(run) for _, run in groupby(range(len(files)), lambda at: (folder_texts[at], inspections[at].schema))]
+    run_texts, run_schemas = [folder_texts[run[0]] for run in runs], [inspections[run[0]].schema for run in runs]
     if format.keeps_types:  # A column that the file holds needs nothing of its folder.
-        for texts, inspected in zip(folder_texts, inspections, strict=True):
-            for name in texts.keys() & inspected.schema.keys():
-                del texts[name]
+        run_texts = [
+            {name: text for name, text in texts.items() if name not in schema}
+            for texts, schema in zip(run_texts, run_schemas, strict=True)
+        ]
     types: Schema = {}
-    if any(folder_texts):
-        for inspected in inspections:
-            types |= {name: dtype for name, dtype in inspected.schema.items() if dtype != pl.Null}
+    if any(run_texts):
+        for schema in run_schemas:
+            types |= {name: dtype for name, dtype in schema.items() if dtype != pl.Null}
         types |= (files[0].manifest.schema if files[0].manifest else {}) | declared
-    folder_values = _folder_values(files, folder_texts, types, format)
+    folder_values = _folder_values([files[run[0]] for run in runs], run_texts, types, format)
 
-    no_constants = pl.DataFrame()
     members = []
-    for file, inspected, constants in zip(files, inspections, folder_values, strict=True):
-        if file_column:
-            if file_column in (*inspected.schema, *(column.name for column in constants)):
-                raise CascadeError(f"the files have a column {file_column!r} of their own; choose another file_column")
-            constants.append(pl.Series(file_column, [file.display_path]))
-        members.append(Member(file, format, inspected, pl.DataFrame(constants) if constants else no_constants))
+    for run, schema, values in zip(runs, run_schemas, folder_values, strict=True):
+        if file_column in (*schema, *(column.name for column in values)):
+            raise CascadeError(f"the files have a column {file_column!r} of their own; choose another file_column")
+        constants = pl.DataFrame(values) if values else _NO_CONSTANTS
+        for position in run:
+            if file_column:
+                constants = pl.DataFrame([*values, pl.Series(file_column, [files[position].display_path])])
+            members.append(Member(files[position], format, inspections[position], constants))
     return members
 
 
@@ -371,24 +462,34 @@ def _inspect(
     files: Sequence[SourceFile], folder_texts: Sequence[Collection[str]], format: Format, memo: MetadataCache | None
 ) -> Sequence[Inspected]:
     """Returns each file's footer or header, as the format settles them all together. Only new files are opened."""
+    memo_key = f"{format} {files[0].display_path.removesuffix(files[0].relative)}"
+    file_keys = [f"{file.identity} {file.entry.path}" if file.stored else file.identity for file in files]
+    cached = (memo and memo.recall(memo_key)) or {}
+    new = [index for index, key in enumerate(file_keys) if key not in cached]
+    inspect_file = format.inspector(len(new)) if isinstance(format, Parquet) else format.inspect
 
     def inspect(index: int) -> Inspected:
-        file = files[index]
-        with naming_errors(file):
-            return format.inspect(replace(file.entry, folder_columns=tuple(folder_texts[index])), file.manifest)
+        file, entry = files[index], files[index].entry
+        if not format.keeps_types:
+            entry = replace(entry, folder_columns=tuple(folder_texts[index]))
+        try:
+            return inspect_file(entry, file.manifest)
+        except BaseException:
+            with naming_errors(file):
+                raise
 
-    memo_key = f"{format} {files[0].display_path.removesuffix(files[0].relative)}"
-    file_keys = [f"{file.identity} {file.entry.path}" for file in files]
-    cached, cached_settled = (memo and memo.recall(memo_key)) or ({}, ())
-    new = [index for index, key in enumerate(file_keys) if key not in cached]
     # A footer on a disk takes less time to read than threads lose to each other over it.
     mostly_waits = filesystem.is_remote(files[0].entry.path) or not format.keeps_types
     new_inspections = filesystem.in_parallel(inspect, new) if mostly_waits else map(inspect, new)
-    by_key = cached | dict(zip((file_keys[index] for index in new), new_inspections, strict=True))
-    is_unchanged = list(cached) == file_keys
-    settled = cached_settled if is_unchanged else format.settled([by_key[key] for key in file_keys])
+    by_key = {key: cached.get(key) for key in file_keys}
+    by_key.update(zip((file_keys[index] for index in new), new_inspections, strict=True))
+    inspections = cast(list[Inspected], [by_key[key] for key in file_keys])
+    settled_key = digest("\n".join(file_keys))
+    settled: Sequence[Inspected] = cached.get(settled_key) or format.settled(inspections)
+    if settled is not inspections:
+        by_key[settled_key] = settled
     if memo:
-        memo.note(memo_key, ({key: by_key[key] for key in file_keys}, settled), is_new=not is_unchanged)
+        memo.note(memo_key, by_key, is_new=by_key.keys() != cached.keys())
     return settled
 
 

@@ -7,20 +7,25 @@ It is read like any other, and the first commit imports it. This is the only mod
 from __future__ import annotations
 
 import fcntl
+import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import compress
 
 from cascade_dagster.common.lazy import cached_property
-from cascade_dagster.connectors import filesystem, leases, manifests, names, object_stores
+from cascade_dagster.connectors import filesystem, leases, manifests, names
 from cascade_dagster.connectors.files import format_1
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.listing import Tree, find_files
 from cascade_dagster.connectors.manifests import Manifest, StoredFile, Version, etag_of
+from cascade_dagster.connectors.object_stores import objects
+from cascade_dagster.connectors.object_stores.requests import DeniedError
 
 _SUPERSEDED = re.compile(r"_(\d+)\.manifest")
+_START_OF_ENGINE_FILE = re.compile(rf"/(?:part-|_|{names.BARRIER_PREFIX})[^/]*$")
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,21 @@ class History:
     root: str
 
     @classmethod
-    def find(cls, path: str, is_folder: Callable[[str], bool] = filesystem.is_visible_folder) -> History | None:
+    def find(cls, path: str) -> History | None:
         """Returns the history of the output at this path, if it has one with a commit."""
         path = real_path(path)
-        candidates = (cls(path, root) for root in names.upwards(path) if is_folder(names.beside(root)))
-        return next((history for history in candidates if history.read_head()[0]), None)
+        candidates = [cls(path, root) for root in names.upwards(path)]
+        have_commits = filesystem.for_each(path, cls._has_commit, candidates)
+        return next(compress(candidates, have_commits), None)
+
+    def _has_commit(self) -> bool:
+        try:
+            return self.read_head()[0] is not None
+        except (DeniedError, PermissionError):
+            # A policy may allow only some prefixes. But a history that can be listed must not be passed over.
+            if filesystem.is_visible_folder(names.beside(self.root)):
+                raise
+            return False
 
     @classmethod
     def of(cls, path: str, root: str | None = None) -> History:
@@ -102,7 +117,7 @@ class History:
         path, etag = self.head_path, None
         try:
             if self.is_remote:
-                data, etag = object_stores.store_of(path).get(path)
+                data, etag = objects.get(path)
             else:
                 data = filesystem.read_bytes(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -114,6 +129,15 @@ class History:
         matches = map(_SUPERSEDED.fullmatch, filesystem.child_names(self.folder))
         versions = (int(match[1]) for match in matches if match)
         return sorted((version for version in versions if version < head.version), reverse=True)
+
+    def earliest_replacement_ns(self) -> float:
+        """Returns when the oldest retained version was replaced, or infinity if none has been."""
+        if self.is_remote:
+            files = [entry for entry in filesystem.children(self.folder) if _SUPERSEDED.fullmatch(entry.name)]
+        else:  # On a disk each file's time costs a call.
+            oldest = sorted(filter(_SUPERSEDED.fullmatch, filesystem.child_names(self.folder)))[:1]
+            files = list(filter(None, (filesystem.stat(f"{self.folder}/{name}") for name in oldest)))
+        return min((file.modified_ns for file in files), default=math.inf)
 
     def manifest(self, version: int) -> Manifest | None:
         """Returns the manifest of a superseded version, unless it has been removed."""
@@ -129,18 +153,26 @@ class History:
 
     def listing(self) -> dict[str, FileInfo]:
         """Returns the files at the path, by their paths below it. An output that is one file has the name ""."""
-        below = {entry.path[len(self.path) + 1 :]: entry for entry in filesystem.files_below(self.path)}
-        itself = None if below else filesystem.stat(self.path)
-        return {"": itself} if itself and not itself.is_folder else below
+        files, itself = filesystem.both(
+            self.path, lambda: list(filesystem.files_below(self.path)), lambda: filesystem.stat_file(self.path)
+        )
+        below = {entry.path[len(self.path) + 1 :]: entry for entry in files}
+        return {"": itself} if itself and not below else below
 
     def state(self) -> State:
         """On a disk, the caller holds the lock."""
+        head_and_etag, listing = filesystem.both(self.path, self.read_head, self.listing)
+        head, etag = head_and_etag
+        is_settled = not self.is_remote or (head is None and not listing)
         while True:
-            (head, etag), listing = self.read_head(), self.listing()
             if head and head.pending is None and self.shows(head, listing):
                 return self._state(head, etag, head, listing)
-            if not self.is_remote or self.read_head()[1] == etag:  # Otherwise a commit came between the requests.
+            if is_settled:
                 break
+            # In an object store, any other listing belongs to the head only if no commit came around it.
+            listing, earlier_etag = self.listing(), etag
+            head, etag = self.read_head()
+            is_settled = etag == earlier_etag
         if head is None:
             return self._state(None, None, None, listing)
         if head.pending is None:
@@ -182,7 +214,8 @@ class History:
         must_be_shown: bool = True,
     ) -> State:
         has_no_commit = head is None or (head.pending is not None and head.previous is None)
-        unrecorded = format_1.current(self.path) if has_no_commit and shown is None else None
+        may_be_unrecorded = has_no_commit and shown is None and (bool(listing) or not self.is_remote)
+        unrecorded = format_1.current(self.path) if may_be_unrecorded else None
         written = written_for(shown or head, listing) if head else {}
 
         def is_of_this_output(name: str) -> bool:
@@ -226,6 +259,10 @@ class History:
         path = f"{self.path}/{foreign_name}"
         return is_engine_file(path) or format_1.linked_folder(path) is not None
 
+    def is_of_unrecorded(self, name: str) -> bool:
+        """Whether a file below a remote path belongs to the records of an unrecorded version."""
+        return format_1.is_bookkeeping(name)
+
     def unrecorded_neighbours(self) -> set[str]:
         """Returns the paths below the root, such as other partitions', that may show an unrecorded version."""
         return format_1.outputs_below(self.root, self.path.count("/") - self.root.count("/"))
@@ -266,6 +303,11 @@ def is_data_file(path: str) -> bool:
 def is_engine_file(path: str) -> bool:
     """Whether the name is that of any file which the engine puts in an output's folder."""
     return is_data_file(path) or format_1.is_pointer(path) or bool(names.barrier_version(path))
+
+
+def has_engine_file(paths: Iterable[str]) -> bool:
+    """Whether any is such a file. There may be very many, and most are ruled out by their names' first letters."""
+    return any(map(is_engine_file, filter(_START_OF_ENGINE_FILE.search, paths)))
 
 
 def plain_listing(path: str, tree: Tree) -> list[tuple[FileInfo, str]]:

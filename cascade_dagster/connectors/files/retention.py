@@ -147,11 +147,9 @@ def remove_superseded(history: History, retention_seconds: float) -> None:
         entry = filesystem.stat(history.superseded_path(version))
         return entry is None or entry.modified_ns <= cutoff_ns
 
-    if retention_seconds:  # Most runs end here, since not even the oldest version has expired.
-        head, _ = history.read_head()
-        superseded = history.superseded(head) if head else []
-        if not (superseded and has_expired(superseded[-1])):
-            return
+    # Most runs end here, since not even the oldest version has expired.
+    if retention_seconds and history.earliest_replacement_ns() > cutoff_ns:
+        return
     with history.locked():
         # This is listed first, since in an object store a rival commit may keep further files at any time.
         unused = {entry.path for entry in filesystem.files_below(history.kept_folder)}
@@ -176,4 +174,4 @@ def vacuum(history: History) -> None:
     head, _ = history.read_head()
     history.remove_unrecorded(is_imported=head is not None)
     if history.is_remote and not (head and head.pending is not None):
-        remote_installs.remove_barriers(history, math.inf)
+        remote_installs.remove_barriers(filesystem.children(history.path), math.inf)

@@ -6,13 +6,14 @@ import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem, names
 from cascade_dagster.connectors.files import commits, retention
 from cascade_dagster.connectors.files.history import (
     History,
+    has_engine_file,
     is_data_file,
     is_engine_file,
     plain_listing,
@@ -50,11 +51,12 @@ class SourceFile:
     def may_change(self) -> bool:
         return bool(self.entry.stamp)
 
-    @property
+    @cached_property
     def identity(self) -> str:
         if self.stored:
             return stored_identity(self.stored, self.etag)
-        return f"{self.display_path}\0{self.entry.state} {self.entry.stamp}{self.version_salt}"
+        entry = self.entry
+        return f"{self.display_path}\0{entry.size} {entry.modified_ns} {entry.stamp}{self.version_salt}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def find(path: str, writer: Writer | None = None) -> Listing:
     is_one_file = not patterns and [entry.path for entry, _ in plain] == [top]
     if not is_one_file:
         refuse_tables({entry.path.rpartition("/")[0] for entry, _ in plain}, tree)
-    outputs = _outputs(top, tree, writer)
+    outputs = _outputs(top, tree, writer, is_folder_of_files=bool(plain) and not is_one_file)
     if not outputs:
         return _listing(path, [SourceFile(entry, entry.path, name) for entry, name in plain], plain)
 
@@ -148,11 +150,10 @@ def _with_reliable_identities(files: list[SourceFile]) -> list[SourceFile]:
     now = time.time_ns()
     if waits := [changed + _TICK_NS - now for changed in change_times if 0 <= now - changed < _TICK_NS]:
         time.sleep(max(waits) / 1e9)
-    reliable = []
-    for file, changed in zip(files, change_times, strict=True):
-        settled_at = changed + _COARSE_TICK_NS if changed % 10**7 == 0 else changed
-        reliable.append(replace(file, version_salt=f" {uuid.uuid4().hex}") if now < settled_at else file)
-    return reliable
+    for position, changed in enumerate(change_times):
+        if now < (changed + _COARSE_TICK_NS if changed % 10**7 == 0 else changed):
+            files[position] = replace(files[position], version_salt=f" {uuid.uuid4().hex}")
+    return files
 
 
 def _change_time_ns(file: SourceFile) -> int:
@@ -162,16 +163,18 @@ def _change_time_ns(file: SourceFile) -> int:
     return int(file.entry.stamp.partition(":")[2] or 0)
 
 
-def _outputs(top: str, tree: Tree, writer: Writer | None) -> Mapping[str, Version | None]:
+def _outputs(top: str, tree: Tree, writer: Writer | None, *, is_folder_of_files: bool) -> Mapping[str, Version | None]:
     """Returns the outputs that the listing met. None is one that did not exist before this run's first attempt."""
-    folders = [top, top.rpartition("/")[0]] if is_data_file(top) else [top]
     # A folder looks empty to a listing that a commit overtakes.
-    folders += (folder for folder, paths in tree.listed.items() if not paths or any(map(is_engine_file, paths)))
+    folders = [folder for folder, paths in tree.listed.items() if not paths or has_engine_file(paths)]
+    if folders or not is_folder_of_files:  # Otherwise all the files are other programs', and no history says more.
+        folders.insert(0, top)
+    if is_data_file(top):
+        folders.insert(1, top.rpartition("/")[0])
     candidates = list(dict.fromkeys(path for folder in folders for path in names.outputs_holding(folder)))
-    is_folder = cache(filesystem.is_visible_folder)
 
     def output_at(path: str) -> dict[str, Version | None]:
-        if (history := History.find(path, is_folder)) is None:
+        if (history := History.find(path)) is None:
             version = unrecorded_version(path)
             return {path: version} if version else {}
         state = commits.read_state(history)

@@ -105,7 +105,7 @@ class TableFiles(Format):
 
     def inspect(self, file: FileInfo, manifest: Manifest | None) -> _File:
         try:
-            footer = Footer.read(file.path, is_ours=False, has_index=False)
+            footer = Footer.read(file, is_ours=False, has_index=False)
         except FileNotFoundError:
             raise CascadeError(
                 f"the table lists the data file {file.path}, which is missing: it was deleted or moved, or this is an "

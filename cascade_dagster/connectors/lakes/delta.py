@@ -24,12 +24,13 @@ from deltalake.transaction import AddAction, CommitProperties, RemoveAction, Tra
 from cascade_dagster.columns.frames import Schema, contains, empty
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.lazy import cached_property
-from cascade_dagster.connectors import filesystem, object_stores
+from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.lakes import base
 from cascade_dagster.connectors.lakes.base import Commit, ConflictError, DataFile, Field, Note, TableLayout, WrittenFile
 from cascade_dagster.connectors.lakes.evolution import can_evolve, evolved
 from cascade_dagster.connectors.lakes.owners import Names
 from cascade_dagster.connectors.lakes.statistics import ColumnStatistics, above_prefix
+from cascade_dagster.connectors.object_stores import clients
 
 _READABLE_FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "v2Checkpoint", "vacuumProtocolCheck"),
@@ -82,7 +83,7 @@ class DeltaTable(base.Table):
     def __init__(self, name: str, version: int | None) -> None:
         self.name, self.version, self.arrow_schema, self.fields = name, None, pa.schema([]), ()
         self.location = name
-        self._options = object_stores.store_of(name).options(name) if filesystem.is_remote(name) else None
+        self._options = clients.options(name) if filesystem.is_remote(name) else None
         if not filesystem.is_folder(f"{name}/_delta_log"):  # deltalake would make the folder
             return
         with _translating_errors(name), suppress(TableNotFoundError):

@@ -19,7 +19,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from cascade_dagster.connectors import filesystem, leases, object_stores
+from cascade_dagster.connectors import filesystem, leases
+from cascade_dagster.connectors.object_stores import objects
 from cascade_dagster.operators.tasks import StoppedError, Task
 from cascade_dagster.store.call_files import PREFIX_TYPE, Array, CallFile
 
@@ -94,7 +95,7 @@ class Claims:
         """Writes a file unless it exists. Readers see all of it or none."""
         path = self._path(number, kind)
         if filesystem.is_remote(path):
-            return object_stores.store_of(path).put_if_unchanged(path, data, None)
+            return objects.put_if_unchanged(path, data, None) is not None
         with leases.locked(f"{self._folder}/lock"):
             if os.path.exists(path):
                 return False

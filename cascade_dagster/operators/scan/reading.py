@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, ClassVar
 
 import polars as pl
@@ -17,6 +17,8 @@ from cascade_dagster.columns.frames import MIB, Batches, Size, concat, empty, ha
 from cascade_dagster.columns.keys import Keys, with_keys
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.common.lazy import cached_property
+from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors.files.datasets import fetched_ahead
 from cascade_dagster.connectors.sources import Split
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.operators.budget import Budget, Reservation
@@ -27,6 +29,9 @@ from cascade_dagster.user_code.objects.tokens import census
 
 _MAX_HEAD_BYTES = 4 * MIB
 _MAX_HEAD_ROWS = 16_384
+_MAX_SMALL_SPLIT_BYTES = 1 << 16
+_MIN_SPLITS_SCANNED_TOGETHER = 16
+_BYTES_PER_SCANNED_FILE = 4096  # Polars holds each file's footer.
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +90,7 @@ class Read(Operator):
     def batches(self, task: Task) -> Batches:
         task.reading.append((0, "the stage's input", self.first_row))
         self.count(task, 0)
-        for part in self.parts:
+        for part in self.parts if self.only_heads else _fetched_together(self.parts):
             for batch in self._batches_of(task, part.read):
                 self.count(task, batch.height)
                 yield batch
@@ -96,12 +101,19 @@ class Read(Operator):
         return read(task.batch_bytes)
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return concat([load(task, part, self.schema) for part in self.parts], self.schema).lazy()
+        return concat([load(task, part, self.schema) for part in _fetched_together(self.parts)], self.schema).lazy()
 
     def count(self, task: Task, rows: int) -> None:
         if self.shuffle is not None:
             task.report.shuffle_rows_read[self.shuffle] += rows
             task.report.shuffle_rows_copied[self.shuffle] += rows if self.is_replica else 0
+
+
+def _fetched_together(parts: Sequence[Part]) -> Sequence[Part]:
+    """Joins blocks that lie in an object store, so that the requests for small ones do not wait for each other."""
+    blocks = [part for part in parts if isinstance(part, Blocks) and any(map(filesystem.is_remote, part.paths))]
+    can_join = len(blocks) == len(parts) and len({part.header for part in blocks}) == 1
+    return [Blocks.joined(blocks)] if can_join else parts
 
 
 def first_read(pipeline: Operator) -> Read:
@@ -131,20 +143,25 @@ class ReadFiles(Read):
         reject = partial(task.trap, self, self.trap) if self.trap else None
         objects = [] if self.may_hold_pickles else [name for name, dtype in self.schema.items() if has_objects(dtype)]
         rows = 0
-        for part in self.parts:
-            task.reading.append((rows, part.name, part.first_row))
-            for batch in self._head(task, part) or self._batches_of(task, partial(part.read, reject=reject)):
-                for name in objects:
-                    tokens, unregistered = census(batch[name])
-                    if unregistered is not None or not tokens <= part.tokens:
-                        raise CascadeError(f"{part.name} holds objects without a recorded token in {name!r}")
-                rows += batch.height
-                yield batch
+        runs = [self.parts] if objects or self.only_heads else _runs_of_small_splits(self.parts, task.batch_bytes)
+        for run in runs:
+            if not (objects or self.only_heads) and (together := _scanned_together(run)) is not None:
+                for part in run:
+                    task.reading.append((rows, part.name, part.first_row))
+                    rows += int(part.size.rows)
+                yield together
+                continue
+            for part in fetched_ahead(run, task.batch_bytes):
+                task.reading.append((rows, part.name, part.first_row))
+                for batch in self._head(task, part) or self._batches_of(task, partial(part.read, reject=reject)):
+                    _check_tokens(batch, objects, part)
+                    rows += batch.height
+                    yield batch
 
     def _head(self, task: Task, part: Split) -> list[pl.DataFrame]:
         """Returns a sample's batch where Polars can decode just the first rows, though it fetches all the split."""
         if self.only_heads and part.can_scan and part.size.bytes <= 8 * task.batch_bytes:
-            with suppress(OSError, *LIBRARY_ERRORS):
+            with suppress(OSError, CascadeError, *LIBRARY_ERRORS):
                 rows = min(_MAX_HEAD_ROWS, 1 + int(task.batch_bytes / max(part.size.width, 1)))
                 key, size = (self.tag, part.identity), rows * part.size.width
                 # No memory is reserved for it, so it stays for later samples only while it is among the smallest.
@@ -154,6 +171,40 @@ class ReadFiles(Read):
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return self.parts[0].scan(self.parts) if self.parts else empty(self.schema).lazy()
+
+
+def _check_tokens(batch: pl.DataFrame, objects: Sequence[str], part: Split) -> None:
+    for name in objects:
+        tokens, unregistered = census(batch[name])
+        if unregistered is not None or not tokens <= part.tokens:
+            raise CascadeError(f"{part.name} holds objects without a recorded token in {name!r}")
+
+
+def _is_small(split: Split) -> bool:
+    return split.size.bytes <= _MAX_SMALL_SPLIT_BYTES and split.can_scan
+
+
+def _runs_of_small_splits(splits: Sequence[Split], batch_bytes: int) -> Iterator[Sequence[Split]]:
+    """Cuts the splits into runs: small ones that fill a batch together, and all the others that lie between those."""
+    for are_small, alike in groupby(splits, _is_small):
+        run: list[Split] = []
+        run_bytes = 0.0
+        for split in alike:
+            if are_small and run_bytes > batch_bytes:
+                yield run
+                run, run_bytes = [], 0
+            run.append(split)
+            run_bytes += split.size.bytes + _BYTES_PER_SCANNED_FILE
+        yield run
+
+
+def _scanned_together(run: Sequence[Split]) -> pl.DataFrame | None:
+    """Returns many small splits as one batch. At a fault it returns None, so that the split at fault can be named."""
+    if len(run) >= _MIN_SPLITS_SCANNED_TOGETHER and _is_small(run[0]):
+        with suppress(OSError, CascadeError, *LIBRARY_ERRORS):
+            batch = run[0].scan(run).collect().rechunk()
+            return batch if batch.height == sum(split.size.rows for split in run) else None
+    return None
 
 
 def collect(task: Task, operator: Operator, index: int, limit: float) -> Part:

@@ -19,9 +19,11 @@ from cascade_dagster.columns.tables import check_readable
 from cascade_dagster.common.errors import LIBRARY_ERRORS
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import Bounds, MayMatch
 from cascade_dagster.connectors.formats.parquet.bounds import row_group_bounds
 from cascade_dagster.connectors.formats.parquet.columns import StoredColumn, is_commonly_encoded, read_columns
+from cascade_dagster.connectors.formats.parquet.local_copies import RemoteFile
 from cascade_dagster.connectors.formats.parquet.opening import naming_file, parse_footer, row_groups
 from cascade_dagster.connectors.formats.parquet.pages import byte_span, has_checksums
 from cascade_dagster.connectors.formats.parquet.splits import LargeChunk, RowGroupSplit
@@ -35,7 +37,7 @@ _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 
 @dataclass(frozen=True)
 class Footer:
-    path: str
+    file: FileInfo
     compressed: bytes
     """The footer's bytes. Parsed, it would take a kilobyte for each column of each row group."""
     columns: dict[str, StoredColumn]
@@ -46,18 +48,18 @@ class Footer:
     writer: str
     """The footer's `created_by`."""
     has_checksums: bool
-    """Known only on a disk. Only pyarrow reads an object store's files, and it verifies any checksum that it meets."""
+    """Known only on a disk. In an object store's file they are looked for once its pages have been fetched."""
 
     @classmethod
-    def read(cls, path: str, *, is_ours: bool, has_index: bool) -> Footer:
+    def read(cls, file: FileInfo, *, is_ours: bool, has_index: bool) -> Footer:
         """Reads a file's footer. With `has_index`, pandas' metadata says which columns are an index."""
-        with naming_file(path):
-            footer, metadata, stored_columns = read_columns(path, is_ours=is_ours, has_index=has_index)
+        with naming_file(file.path):
+            footer, metadata, stored_columns = read_columns(file, is_ours=is_ours, has_index=has_index)
             columns, schema = _interned(tuple(stored_columns.items()))
             tokens = json.loads((metadata.metadata or {}).get(TOKENS_KEY.encode(), "{}"))
             groups = row_groups(metadata)
             return cls(
-                path=path,
+                file=file,
                 compressed=zlib.compress(footer, 1),
                 columns=columns,
                 schema=schema,
@@ -65,12 +67,24 @@ class Footer:
                 tokens={int(token): meaning for token, meaning in tokens.items()},
                 is_ours=is_ours,
                 writer=metadata.created_by or "",
-                has_checksums=_has_checksums(path, groups),
+                has_checksums=_has_checksums(file.path, groups),
             )
 
     def arrow_schema(self) -> pa.Schema:
         """Returns the file's schema with the fields' ids."""
         return self._metadata().schema.to_arrow_schema()
+
+    def thrift_bytes(self) -> bytes:
+        """Returns the footer without the magic bytes and the length around it."""
+        return zlib.decompress(self.compressed)[4:-8]
+
+    def is_one_plain_row_group(self) -> bool:
+        """Whether Polars can read all of it, with no check that rests on more than its types and encodings."""
+        groups = row_groups(self._metadata())
+        if len(groups) != 1 or not self.rows or self.has_checksums or not self._suits_polars(self.columns):
+            return False
+        is_flat = not any(column.dtype.is_nested() for column in self.columns.values())
+        return is_flat and is_commonly_encoded(map(groups[0].column, range(groups[0].num_columns)))
 
     def _metadata(self) -> Any:
         return parse_footer(zlib.decompress(self.compressed))
@@ -92,7 +106,7 @@ class Footer:
 
     def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> list[RowGroupSplit]:
         projected = {name: self.columns[name] for name in columns}
-        with naming_file(self.path):
+        with naming_file(self.file.path):
             check_readable(projected)
         groups = row_groups(self._metadata())
         leaves = [leaf for column in projected.values() for leaf in column.leaves]
@@ -109,24 +123,25 @@ class Footer:
         else:
             has_trusted_statistics = all(bounds.values())
 
-        template = RowGroupSplit(self.path, self.rows, projected, suits_polars, has_trusted_statistics)
+        template = RowGroupSplit(self.file.path, self.rows, projected, suits_polars, has_trusted_statistics)
         splits = _gathered(template, groups, chunks, list(is_wanted), split_bytes)
 
         def spans_of(split: RowGroupSplit) -> tuple[range, ...]:
             return tuple(byte_span(chunk) for index in split.groups for chunk in chunks[index])
 
+        if filesystem.is_remote(self.file.path):
+            remote = RemoteFile(self.file, self.compressed)
+            return [replace(split, remote=remote, spans=spans_of(split)) for split in splits]
         for number, following in enumerate(splits[1:]):
             if following.size.bytes <= _MAX_PREFETCHED_SPLITS * split_bytes:
                 prefetched = tuple((span.start, len(span)) for span in spans_of(following))
                 splits[number] = replace(splits[number], prefetched_spans=prefetched)
         if suits_polars and self.has_checksums:
-            return [replace(split, checksummed_spans=spans_of(split)) for split in splits]
+            return [replace(split, spans=spans_of(split)) for split in splits]
         return splits
 
     def _suits_polars(self, columns: Mapping[str, StoredColumn]) -> bool:
-        if not columns or filesystem.is_remote(self.path):
-            return False
-        return all(column.suits_polars for column in columns.values())
+        return bool(columns) and all(column.suits_polars for column in columns.values())
 
     def _bounds_frame(self, bounds: Mapping[str, list[tuple[Any, Any]] | None], group_count: int) -> pl.DataFrame:
         """Returns the argument of a `MayMatch`, which has a row for each row group."""

@@ -5,7 +5,7 @@ pyarrow decides what a file means. Polars is faster, and stands in where it is k
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import Bounds, FormatSplit, Inspected, WritableFormat
 from cascade_dagster.connectors.formats.file_kinds import SIGNATURE_BYTES, kind_other_than_parquet
-from cascade_dagster.connectors.formats.parquet import writing
+from cascade_dagster.connectors.formats.parquet import small_files, writing
 from cascade_dagster.connectors.formats.parquet.footer import Footer
 from cascade_dagster.connectors.formats.parquet.splits import RowGroupSplit
 from cascade_dagster.connectors.manifests import Manifest
@@ -30,12 +30,33 @@ class Parquet(WritableFormat):
     keeps_types = True
 
     def inspect(self, file: FileInfo, manifest: Manifest | None) -> Footer:
+        if not file.size:  # It has not been listed.
+            file = filesystem.stat_file(file.path) or file
         try:
-            return Footer.read(file.path, is_ours=manifest is not None, has_index=manifest is None)
+            return Footer.read(file, is_ours=manifest is not None, has_index=manifest is None)
         except (OSError, *LIBRARY_ERRORS):
             if kind := kind_other_than_parquet(filesystem.read_range(file.path, 0, SIGNATURE_BYTES)):
                 raise CascadeError(f"{file.path} is no Parquet file: it is {kind}") from None
             raise
+
+    def inspector(self, file_count: int) -> Callable[[FileInfo, Manifest | None], Inspected]:
+        """Returns what takes the place of `inspect` for so many files of one source."""
+        if file_count < small_files.MIN_FILES:
+            return self.inspect
+        # pandas' metadata means nothing in the engine's own files, so they share no layout with others.
+        ours, others = small_files.Layouts(), small_files.Layouts()
+
+        def inspect(file: FileInfo, manifest: Manifest | None) -> Inspected:
+            if filesystem.is_remote(file.path):
+                return self.inspect(file, manifest)
+            layouts = others if manifest is None else ours
+            if small_file := layouts.recognize(file):
+                return small_file
+            footer = self.inspect(file, manifest)
+            layouts.learn(file, footer)
+            return footer
+
+        return inspect
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         columns = cast(Footer, inspected).columns

@@ -12,13 +12,12 @@ from typing import Any, BinaryIO
 
 from cascade_dagster.columns.frames import MIB
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.connectors.formats.parquet import thrift
 
 _DAMAGED = "a page is damaged: it does not match its checksum"
 _PAGE_TYPE, _UNCOMPRESSED_SIZE, _STORED_SIZE, _CHECKSUM = 1, 2, 3, 4  # the numbers of a page header's fields
 _DICTIONARY_PAGE = 2
-_TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12  # the types of Thrift's compact protocol
 _HEADER_BUFFER_BYTES = 256
-_MAX_STRUCT_DEPTH = 8
 
 
 def byte_span(chunk: Any) -> range:
@@ -33,7 +32,7 @@ def has_checksums(path: str, spans: Iterable[range]) -> bool:
         for span in filter(None, spans):
             file.seek(span.start)
             try:
-                if _CHECKSUM in _read_struct(file):
+                if _CHECKSUM in _read_header(file):
                     return True
             except CascadeError:  # The fault stops only a flow that reads this column.
                 return True
@@ -60,7 +59,7 @@ def decoding_bytes_by_page(file: BinaryIO, span: range) -> Iterator[int]:
     while position < span.stop:
         file.seek(position)
         try:
-            header = _read_struct(file)
+            header = _read_header(file)
             stored, uncompressed = header[_STORED_SIZE], header[_UNCOMPRESSED_SIZE]
         except (CascadeError, KeyError):
             return
@@ -71,7 +70,7 @@ def decoding_bytes_by_page(file: BinaryIO, span: range) -> Iterator[int]:
 
 
 def _verify_page(file: BinaryIO) -> None:
-    header = _read_struct(file)
+    header = _read_header(file)
     remaining = header.get(_STORED_SIZE, -1)
     if remaining < 0:
         raise CascadeError(_DAMAGED)
@@ -86,39 +85,8 @@ def _verify_page(file: BinaryIO) -> None:
         raise CascadeError(_DAMAGED)
 
 
-def _read_struct(file: BinaryIO, depth: int = 0) -> dict[int, int]:
-    """Returns the integers of a Thrift struct by their fields' numbers, and skips its other fields."""
-    integers, number = {}, 0
-    while field_header := _read_byte(file):
-        step, kind = divmod(field_header, 16)
-        number = number + step if step else _read_signed(file)
-        if kind in (_I32, _I64):
-            integers[number] = _read_signed(file)
-        elif kind == _BINARY:
-            file.seek(_read_unsigned(file) % 2**32, io.SEEK_CUR)
-        elif kind == _STRUCT and depth < _MAX_STRUCT_DEPTH:
-            _read_struct(file, depth + 1)
-        elif kind not in (_TRUE, _FALSE):
-            raise CascadeError(_DAMAGED)
-    return integers
-
-
-def _read_signed(file: BinaryIO) -> int:
-    zigzag = _read_unsigned(file)
-    return (zigzag >> 1) ^ -(zigzag & 1)
-
-
-def _read_unsigned(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = _read_byte(file)
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise CascadeError(_DAMAGED)
-
-
-def _read_byte(file: BinaryIO) -> int:
-    if not (data := file.read(1)):
-        raise CascadeError(_DAMAGED)
-    return data[0]
+def _read_header(file: BinaryIO) -> dict[int, int]:
+    try:
+        return thrift.integers(file)
+    except thrift.MalformedError:
+        raise CascadeError(_DAMAGED) from None

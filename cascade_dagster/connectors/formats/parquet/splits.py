@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import accumulate, chain, groupby, islice
+from typing import IO, Any, NamedTuple
 
 import polars as pl
+import pyarrow as pa
+from polars.io.plugins import register_io_source
 
 from cascade_dagster.columns.frames import MIB, Batches, Schema, Size
 from cascade_dagster.columns.tables import with_ranges
+from cascade_dagster.common.concurrency import one_ahead
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.formats.base import Reject, Scannable
-from cascade_dagster.connectors.formats.parquet import pages
+from cascade_dagster.connectors.formats.parquet import local_copies, pages
 from cascade_dagster.connectors.formats.parquet.columns import StoredColumn
 from cascade_dagster.connectors.formats.parquet.decoding import MAX_BATCH_ROWS, decode
+from cascade_dagster.connectors.formats.parquet.local_copies import RemoteFile
 from cascade_dagster.connectors.formats.parquet.opening import DAMAGED, naming_file
 
 _MIN_BYTES_FOR_POLARS = 1 << 16  # Below this, speed does not matter, and pyarrow is the stricter reader.
 _MAX_REMOTE_PAGES_CHECKED = 2  # Each costs a request, and a writer fills its later pages as it did the first.
+
+# Remote splits wait on the disk between being fetched and being decoded.
+_WAVE_BYTES = 64 * MIB
+_MAX_BYTES_FETCHED_AT_ONCE = 256 * MIB  # Up to here Polars gets plain files, whose statistics improve its plan.
+_BYTES_DECODED_AT_ONCE = 16 * MIB
 
 # These three are in batches.
 _MAX_SMALL_SPLIT = 4
@@ -59,12 +71,31 @@ class RowGroupSplit(Scannable):
     large_chunks: tuple[LargeChunk, ...] = ()
     prefetched_spans: tuple[tuple[int, int], ...] = ()
     """The start and length of the bytes that the file's next split needs."""
-    checksummed_spans: tuple[range, ...] = ()
-    """The bytes to verify before Polars decodes them."""
+    spans: tuple[range, ...] = ()
+    """Where its column chunks lie, if they are to be fetched, or verified before Polars decodes them."""
+    remote: RemoteFile | None = None
+    local_copy: IO[bytes] | None = None
+    """The part of the `remote` file that it needs, once that has been fetched."""
 
     @property
-    def _schema(self) -> Schema:
+    def schema(self) -> Schema:
         return {name: column.dtype for name, column in self.columns.items()}
+
+    @property
+    def _local_path(self) -> str:
+        return f"/dev/fd/{self.local_copy.fileno()}" if self.local_copy else self.path
+
+    def _open(self) -> pa.NativeFile:
+        if self.remote and not self.local_copy:
+            return filesystem.open_listed(self.remote.entry)
+        return filesystem.open_input(self._local_path)
+
+    def _is_small(self, batch_bytes: int) -> bool:
+        return self.size.bytes <= _MAX_SMALL_SPLIT * batch_bytes
+
+    def _is_streamed(self, batch_bytes: int) -> bool:
+        """Polars holds all the stored bytes, even for a slice, so a split that has too many is streamed by pyarrow."""
+        return not self._is_small(batch_bytes) and self.slice_overhead_bytes > _MAX_SLICE_OVERHEAD * batch_bytes
 
     def check_pages_fit(self, memory_limit: float) -> None:
         """Raises if a page would take more than `memory_limit` bytes. No reader can decode a part of one."""
@@ -72,7 +103,7 @@ class RowGroupSplit(Scannable):
         for chunk in self.large_chunks:
             if chunk.max_page_bytes <= memory_limit:
                 continue
-            with filesystem.open_input(self.path) as file:
+            with self._open() as file:
                 needed = max(islice(pages.decoding_bytes_by_page(file, chunk.span), max_pages), default=0)
             if needed > memory_limit:
                 raise CascadeError(
@@ -82,9 +113,11 @@ class RowGroupSplit(Scannable):
                 )
 
     def read(self, batch_bytes: int, reject: Reject | None) -> Batches:
-        """Polars holds all the stored bytes, even for a slice, so a split that has too many is streamed by pyarrow."""
-        is_small = self.size.bytes <= _MAX_SMALL_SPLIT * batch_bytes
-        fits_polars = is_small or self.slice_overhead_bytes <= _MAX_SLICE_OVERHEAD * batch_bytes
+        is_small, fits_polars = self._is_small(batch_bytes), not self._is_streamed(batch_bytes)
+        if self.remote and self.spans and fits_polars and not self.local_copy:
+            (fetched,) = _with_local_copies([self])
+            yield from fetched.read(batch_bytes, reject)
+            return
         with naming_file(self.path):
             filesystem.will_read(self.path, self.prefetched_spans)
             rows_read = 0
@@ -102,7 +135,7 @@ class RowGroupSplit(Scannable):
         for start in range(0, total_rows, slice_rows):
             rows = min(slice_rows, total_rows - start)
             try:
-                frame = _scan([self.path], self._schema).slice(self.first_row + start, rows).collect(engine="in-memory")
+                frame = _scan([self], self.schema).slice(self.first_row + start, rows).collect(engine="in-memory")
             except (OSError, *LIBRARY_ERRORS):
                 return start
             if frame.height != rows:
@@ -125,48 +158,117 @@ class RowGroupSplit(Scannable):
 
     def _decode(self, batch_bytes: int, *, is_small: bool) -> Batches:
         if stored := {name: column for name, column in self.columns.items() if column.leaves}:
-            with filesystem.open_input(self.path) as stream:
+            with self._open() as stream:
                 yield from decode(stream, stored, self.groups, batch_bytes, is_small=is_small)
         else:
             blank_rows = pl.DataFrame(schema={hidden("row"): pl.Null}).clear(int(self.size.rows))
             yield from blank_rows.iter_slices(MAX_BATCH_ROWS)
 
     def can_scan(self, schema: Schema) -> bool:
-        return self.suits_polars and schema == self._schema
+        return self.suits_polars and schema == self.schema
 
     def scan(self, splits: Sequence[RowGroupSplit], schema: Schema) -> pl.LazyFrame:
-        """Neighbouring splits are read as one, and whole files by one scan."""
-        runs: list[RowGroupSplit] = []
-        for split in splits:
-            with naming_file(split.path):
-                split._verify_checksums()
-            last = runs[-1] if runs else None
-            if last and last.path == split.path and last.first_row + last.size.rows == split.first_row:
-                runs[-1] = replace(last, size=last.size + split.size)
-            else:
-                runs.append(split)
-        use_statistics = all(run.has_trusted_statistics for run in runs)
-        scans = []
-        for are_whole_files, alike in groupby(runs, lambda run: run.size.rows == run.file_rows):
-            if are_whole_files:
-                scans.append(_scan([run.path for run in alike], schema, use_statistics=use_statistics))
-                continue
-            for run in alike:
-                whole_file = _scan([run.path], schema, use_statistics=use_statistics)
-                scans.append(whole_file.slice(run.first_row, int(run.size.rows)))
-        return pl.concat(scans)
+        if not self.remote:
+            return _scan_local(splits, schema)
+        if len(_waves(splits, _MAX_BYTES_FETCHED_AT_ONCE)) == 1:
+            return _scan_local(_with_local_copies(splits), schema)
+        return register_io_source(partial(_scan_in_waves, splits, schema), schema=schema, is_pure=True)
 
     def _verify_checksums(self) -> None:
-        if self.checksummed_spans:
-            pages.verify_checksums(self.path, self.checksummed_spans)
+        if self.spans and (not self.remote or pages.has_checksums(self._local_path, self.spans)):
+            pages.verify_checksums(self._local_path, self.spans)
 
 
-def _scan(paths: list[str], schema: Schema, *, use_statistics: bool = False) -> pl.LazyFrame:
-    """Scans exactly these files, whatever their names look like. With statistics, Polars prunes by a join's keys."""
+def fetched_ahead(splits: Sequence[RowGroupSplit], batch_bytes: int) -> Iterator[RowGroupSplit]:
+    """Yields the splits with their local copies, a wave of which arrives while the one before is read."""
+
+    def fetched(wave: Sequence[RowGroupSplit]) -> Sequence[RowGroupSplit]:
+        with suppress(OSError, CascadeError):  # The split that is at fault raises this again as it is read.
+            return _with_local_copies(wave)
+        return wave
+
+    for is_left, alike in groupby(splits, lambda split: not split.remote or split._is_streamed(batch_bytes)):
+        run = list(alike)
+        yield from run if is_left else chain.from_iterable(one_ahead(fetched, _waves(run, _WAVE_BYTES)))
+
+
+def _waves(splits: Iterable[RowGroupSplit], max_bytes: int) -> list[list[RowGroupSplit]]:
+    """Returns runs of the splits that can be fetched together."""
+    waves: list[list[RowGroupSplit]] = []
+    max_files, paths, wave_bytes = local_copies.max_files_at_once(), set[str](), 0
+    for split in splits:
+        split_bytes = sum(map(len, split.spans))
+        paths.add(split.path)
+        wave_bytes += split_bytes
+        if not waves or wave_bytes > max_bytes or len(paths) > max_files:
+            waves.append([])
+            paths, wave_bytes = {split.path}, split_bytes
+        waves[-1].append(split)
+    return waves
+
+
+def _with_local_copies(splits: Sequence[RowGroupSplit]) -> list[RowGroupSplit]:
+    wanted = defaultdict[RemoteFile, list[range]](list)
+    for split in splits:
+        if split.remote and not split.local_copy:
+            wanted[split.remote] += split.spans
+    copies = local_copies.fetch(wanted)
+    return [replace(split, local_copy=copies[split.remote]) if split.remote in copies else split for split in splits]
+
+
+def _scan_in_waves(
+    splits: Sequence[RowGroupSplit],
+    schema: Schema,
+    columns: list[str] | None,
+    predicate: pl.Expr | None,
+    max_rows: int | None,
+    batch_rows: int | None,
+) -> Batches:
+    """Is a Polars source of remote splits. It decodes some of one wave at a time, while the next wave arrives."""
+    for wave in one_ahead(_with_local_copies, _waves(splits, _WAVE_BYTES)):
+        ends = accumulate(split.size.bytes for split in wave)
+        for _, numbered in groupby(zip(ends, wave, strict=True), lambda pair: pair[0] // _BYTES_DECODED_AT_ONCE):
+            part = [split for _, split in numbered]
+            rows = _scan_local(part, schema)
+            if max_rows is not None:
+                rows = rows.head(max_rows)
+                max_rows -= int(sum(split.size.rows for split in part))
+            rows = rows if predicate is None else rows.filter(predicate)
+            yield (rows if columns is None else rows.select(columns)).collect()
+            if max_rows is not None and max_rows <= 0:
+                return
+
+
+def _scan_local(splits: Sequence[RowGroupSplit], schema: Schema) -> pl.LazyFrame:
+    """Neighbouring splits are read as one, and whole files by one scan."""
+    runs: list[RowGroupSplit] = []
+    for split in splits:
+        if split.spans:
+            with naming_file(split.path):
+                split._verify_checksums()
+        last = runs[-1] if runs else None
+        if last and last.path == split.path and last.first_row + last.size.rows == split.first_row:
+            runs[-1] = replace(last, size=last.size + split.size)
+        else:
+            runs.append(split)
+    use_statistics = all(run.has_trusted_statistics for run in runs)
+    scans = []
+    for are_whole_files, alike in groupby(runs, lambda run: run.size.rows == run.file_rows):
+        if are_whole_files:
+            scans.append(_scan(list(alike), schema, use_statistics=use_statistics))
+            continue
+        for run in alike:
+            scans.append(_scan([run], schema, use_statistics=use_statistics).slice(run.first_row, int(run.size.rows)))
+    return pl.concat(scans)
+
+
+def _scan(splits: Sequence[RowGroupSplit], schema: Schema, *, use_statistics: bool = False) -> pl.LazyFrame:
+    """Scans the splits' whole files, whatever their names look like. With statistics, it prunes by a join's keys."""
+    files: list[Any] = [split.local_copy or split.path for split in splits]
     rows = pl.scan_parquet(
-        paths, use_statistics=use_statistics, glob=False, hive_partitioning=False, extra_columns="ignore"
+        files, use_statistics=use_statistics, glob=False, hive_partitioning=False, extra_columns="ignore"
     ).select(list(schema))
     # The schema is compared and not passed, since Polars would then have no estimate of the rows.
     if rows.collect_schema() != pl.Schema(schema):
-        raise pl.exceptions.SchemaError(f"Polars finds other types in {paths[0]}")
+        raise pl.exceptions.SchemaError(f"Polars finds other types in {splits[0].path}")
     return rows

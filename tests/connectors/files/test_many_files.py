@@ -1,0 +1,148 @@
+"""Sources of many files, on a disk and in a bucket: their rows, and what reading them costs."""
+
+import io
+import sys
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from kits import mock_s3
+from oracles.rows import bag, sql
+
+import cascade_dagster as cd
+from cascade_dagster.connectors.formats.parquet import splits
+from cascade_dagster.connectors.formats.parquet.footer import Footer
+
+FILES = 300
+
+
+def small_rows(number):
+    values = np.arange(1 + number % 150) * number
+    return pa.table({"k": values % 7, "v": values, "t": ["x" * (value % 70) or None for value in values]})
+
+
+def write_small_files(folder, count=FILES):
+    for number in range(count):
+        (day := folder / f"day={number // 20}").mkdir(parents=True, exist_ok=True)
+        pq.write_table(small_rows(number), day / f"{number}.parquet")
+
+
+def test_small_files_that_differ_from_the_rest(tmp_path, run):
+    write_small_files(folder := tmp_path / "in")
+    rows = small_rows(149)
+    unusual = {
+        "groups": (rows, {"row_group_size": 40}),
+        "empty": (rows[:0], {}),
+        "narrow": (rows.set_column(1, "v", rows["v"].cast(pa.int32())), {}),
+        "more": (rows.append_column("extra", rows["k"]), {}),
+        "renamed": (rows.rename_columns(["v", "k", "t"]), {}),
+        "delta": (rows, {"use_dictionary": False, "column_encoding": {"v": "DELTA_BINARY_PACKED"}}),
+    }
+    for name, (table, options) in unusual.items():
+        pq.write_table(table, folder / f"day=14/{name}.parquet", **options)
+    source = f"read_parquet('{folder}/*/*.parquet', union_by_name=true)"
+    pipe = (
+        cd.read_parquet(folder).filter((pl.col("day") != 3) & (pl.col("v") > 20)).select("day", "k", "v", "t", "extra")
+    )
+    assert bag(run(pipe)) == bag(sql(f"select day, k, v, t, extra from {source} where day != 3 and v > 20"))
+    assert bag(run(cd.read_parquet(folder).select("day"))) == bag(sql(f"select day from {source}"))
+
+
+@pytest.mark.parametrize("damage", ["checksum", "footer"])
+def test_one_damaged_file_among_many_is_named(tmp_path, run, damage):
+    write_small_files(folder := tmp_path / "in")
+    path = folder / "day=14/299.parquet"
+    pq.write_table(small_rows(299), path, write_page_checksum=damage == "checksum")
+    data = bytearray(path.read_bytes())
+    chunk = pq.read_metadata(path).row_group(0).column(1)
+    data[chunk.data_page_offset - 3 if damage == "checksum" else -6] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(cd.CascadeError, match=r"299\.parquet"):
+        run(cd.read_parquet(folder))
+
+
+def test_a_small_file_costs_few_calls(tmp_path, run):
+    def calls_for(count):
+        folder, calls = tmp_path / str(count), [0]
+        folder.mkdir()
+        for number in range(count):
+            pl.DataFrame({"k": [number % 5], "v": [number]}).write_parquet(folder / f"{number}.parquet")
+
+        def count_call(frame, event, argument):
+            calls[0] += event == "call"
+
+        sys.setprofile(count_call)
+        try:
+            result = run(cd.read_parquet(folder).group_by("k").aggregate(n=cd.count()), workers=0)
+        finally:
+            sys.setprofile(None)
+        assert bag(result) == bag([(k, count // 5) for k in range(5)])
+        return calls[0]
+
+    calls_for(5)
+    assert (calls_for(1000) - calls_for(400)) / 600 < 150
+
+
+def put_rows(s3, key, rows, **options):
+    pq.write_table(rows, stream := io.BytesIO(), **options)
+    s3.put_object(Bucket="data", Key=key, Body=stream.getvalue())
+
+
+def large_rows(number, count=300_000):
+    values = np.arange(count) + number * count
+    return pa.table({"k": values % 7, "unused": np.random.default_rng(0).random(count), "v": values})
+
+
+@pytest.mark.parametrize("is_fetched_at_once", [True, False])
+def test_remote_files_and_their_folders_are_one_query(s3, run, tmp_path, monkeypatch, is_fetched_at_once):
+    if not is_fetched_at_once:
+        monkeypatch.setattr(splits, "_MAX_BYTES_FETCHED_AT_ONCE", 1)
+        monkeypatch.setattr(splits, "_WAVE_BYTES", 1 << 20)
+    for number in range(5):
+        options = {"row_group_size": 200_000, "write_page_index": True, "write_page_checksum": number == 1}
+        put_rows(s3, f"in/day={number // 2}/{number}.parquet", large_rows(number), **options)
+    mock_s3.download(s3, "in/", tmp_path)
+    monkeypatch.delattr(splits.RowGroupSplit, "read")  # Only Polars' own scan is left.
+    mock_s3.requests.clear()
+    rows = cd.read_parquet("s3://data/in").filter(pl.col("k") == 3).group_by("day").aggregate(total=cd.sum("v"))
+    expected = sql(f"select day, sum(v)::bigint from '{tmp_path}/in/*/*.parquet' where k = 3 group by day")
+    result = run(rows, memory="2GB")
+    monkeypatch.undo()
+    assert bag(result) == bag(expected)
+    reads = [request for _, _, request in mock_s3.requests if "HTTP_RANGE" in request]
+    assert all("HTTP_IF_MATCH" in request for request in reads) and len(reads) <= 45
+
+
+def test_a_remote_file_is_read_only_where_it_is_needed(s3, run, tmp_path):
+    """The rest is not fetched, and that includes the Bloom filters which DuckDB writes."""
+    rows = "select range // 130000 as k, range % 11 as v, hash(range) as unused from range(400000)"
+    duckdb.sql(f"copy ({rows}) to '{tmp_path}/a.parquet'")
+    s3.upload_file(tmp_path / "a.parquet", "data", "a.parquet")
+    mock_s3.requests.clear()
+    pipe = cd.read_parquet("s3://data/a.parquet").filter((pl.col("k") == 1) & (pl.col("v") == 3)).select("k", "v")
+    assert bag(run(pipe)) == bag(sql(f"select k, v from ({rows}) where k = 1 and v = 3"))
+    spans = [request["HTTP_RANGE"][6:].split("-") for _, _, request in mock_s3.requests if "HTTP_RANGE" in request]
+    assert sum(int(last) - int(first) for first, last in spans) < (tmp_path / "a.parquet").stat().st_size / 4
+
+
+def test_a_remote_file_that_changes_or_is_damaged_fails_the_run(s3, run, monkeypatch):
+    pq.write_table(large_rows(0, 20_000), stream := io.BytesIO(), write_page_checksum=True, compression="none")
+    data = bytearray(stream.getvalue())
+    data[len(data) // 4] ^= 1
+    s3.put_object(Bucket="data", Key="in/a.parquet", Body=bytes(data))
+    with pytest.raises(cd.CascadeError, match=r"in/a\.parquet.*checksum"):
+        run(cd.read_parquet("s3://data/in"))
+
+    put_rows(s3, "in/a.parquet", large_rows(0, 20_000), compression="none")
+    cut_into_splits = Footer.splits
+
+    def change_first(*arguments):
+        put_rows(s3, "in/a.parquet", large_rows(1, 20_000), compression="none")
+        return cut_into_splits(*arguments)
+
+    monkeypatch.setattr(Footer, "splits", change_first)
+    with pytest.raises(cd.CascadeError, match=r"in/a\.parquet was changed"):
+        run(cd.read_parquet("s3://data/in"))
