@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cascade_dagster.common.errors import CascadeError, Origin
@@ -78,6 +78,7 @@ class Engine:
         self,
         flow: Flow,
         *,
+        select: str | Sequence[str] | None = None,
         params: Mapping[str, Any] | None = None,
         partition_key: str | None = None,
         sources: Mapping[Any, Any] | None = None,
@@ -88,28 +89,34 @@ class Engine:
     ) -> Result:
         """Run the flow, and commit its outputs once every op has succeeded.
 
-        `sources` replaces sources, by name or asset key, with tables. `sinks` gives outputs other paths; one for a
+        `select` names the outputs to make, along with those that they need. `sources` replaces sources, by name or
+        asset key, with tables; one under an output's name stands in for that output, which is then not made.
+
+        `sinks` gives outputs other paths; one for a
         database or Iceberg is then stored as Parquet. With `resume`, it goes on from the flow's last failed run, and
         writes in place of what that committed. With `refresh`, it reuses nothing. Progress and warnings go to the
         logger `log`.
         """
-        options = RunOptions(params, partition_key, sources, sinks, resume, refresh)
+        options = RunOptions(params, partition_key, sources, sinks, resume, refresh, select=select)
         return self.run_as(Writer(uuid.uuid4().hex), "", flow, options, log)
 
     def run_as(self, writer: Writer, owner: str, flow: Flow, options: RunOptions, log: logging.Logger) -> Result:
         """`run`, for an orchestrator that may repeat it. `owner` tells its sinks from the same flow's elsewhere."""
-        return FlowRun(self.settings, options.redirected(_checked(flow)), options, log, owner).run(writer)
+        flow, options = _narrowed(flow, options)
+        return FlowRun(self.settings, options.redirected(flow), options, log, owner).run(writer)
 
     def plan(
         self,
         flow: Flow,
         *,
+        select: str | Sequence[str] | None = None,
         params: Mapping[str, Any] | None = None,
         partition_key: str | None = None,
         sources: Mapping[Any, Any] | None = None,
     ) -> Plan:
         """What `run` would do, from the sources' schemas and a few sampled batches. No function is called."""
-        return FlowRun(self.settings, _checked(flow), RunOptions(params, partition_key, sources), LOG).explain()
+        flow, options = _narrowed(flow, RunOptions(params, partition_key, sources, select=select))
+        return FlowRun(self.settings, flow, options, LOG).explain()
 
     def history(self, output: str | os.PathLike[str], *, partition_key: str | None = None) -> list[StoredVersion]:
         """The retained versions of an output, given by its name or its path, newest first."""
@@ -143,7 +150,8 @@ class Engine:
             self.storage.vacuum(keep_in_use=keep_in_use)
 
 
-def _checked(flow: Flow) -> Flow:
+def _narrowed(flow: Flow, options: RunOptions) -> tuple[Flow, RunOptions]:
     if not isinstance(flow, Flow):
         raise CascadeError(f"expected a cd.Flow(name, sinks=...), not {type(flow).__name__}")
-    return flow
+    with flow.origin.blame():
+        return options.narrowed(flow)

@@ -26,7 +26,7 @@ _MAX_NAME_PARTS = 3
 def cut_into_ops(outputs: Sequence[Output], by: str) -> list[Op]:
     """Returns the ops, each after those that it reads. They are cut `by` "outputs", "groupings" or "stages"."""
     nodes = inputs_first(output.node for output in outputs)
-    cuts = {node for node in nodes if node.inputs} if by == "stages" else set(_stored_outputs(outputs))
+    cuts = {node for node in nodes if node.inputs} if by == "stages" else set(stored_outputs(outputs))
     cuts |= _cuts_for_pivots(nodes, cuts, always=by == "groupings")
     roots = {output.node for output in outputs}
     # A source without a trap belongs to no op: each op that needs it reads it.
@@ -44,7 +44,7 @@ def _finds_values(node: Node) -> bool:
     return isinstance(node, n.Pivot) and node.values is None
 
 
-def _stored_outputs(outputs: Sequence[Output]) -> dict[Node, Output]:
+def stored_outputs(outputs: Sequence[Output]) -> dict[Node, Output]:
     """Returns the nodes that a later op can read from storage, each with the first output that has it."""
     return {output.node: output for output in reversed(outputs) if output.node.inputs and output.target.reads_back}
 
@@ -144,7 +144,7 @@ def _cut(
         inputs = (child for node in nodes_by_group[group] for child in node.inputs if child in computed_once)
         return list(dict.fromkeys(child for child in inputs if groups.find(child) is not group))
 
-    stored = _stored_outputs(outputs)
+    stored = stored_outputs(outputs)
     crossing = [node for group in nodes_by_group for node in read_from_other_groups(group) if node not in stored]
     hand_offs = {node: Output(f"stage_{places[node]}", node, HandOff()) for node in crossing}
     readable = stored | hand_offs

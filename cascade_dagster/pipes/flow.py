@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
@@ -13,9 +13,9 @@ from cascade_dagster.common.errors import CascadeError, check_choice
 from cascade_dagster.connectors import sinks as connector_sinks
 from cascade_dagster.connectors.files.sinks import FileSink
 from cascade_dagster.logical.expressions.formulas import Formula
-from cascade_dagster.logical.graph import inputs_first, rebuild, with_inputs
-from cascade_dagster.logical.nodes import ExternalSource, Label, Node
-from cascade_dagster.logical.op_cuts import cut_into_ops
+from cascade_dagster.logical.graph import inputs_first, rebuild, with_inputs, with_sources
+from cascade_dagster.logical.nodes import AssetSource, ExternalSource, Label, Node
+from cascade_dagster.logical.op_cuts import cut_into_ops, stored_outputs
 from cascade_dagster.logical.ops import Output
 from cascade_dagster.logical.rules import TECHNIQUES
 from cascade_dagster.pipes.arguments import flatten, stage
@@ -40,11 +40,11 @@ class Flow:
         name: str,
         sinks: Mapping[str, Pipe | Sink],
         *,
-        ops: str = "outputs",
+        ops: Literal["outputs", "groupings"] = "outputs",
         optimize: bool = True,
         disable: Collection[str] = (),
-        assertions: str = "strict",
-        incremental: str = "auto",
+        assertions: Literal["strict", "valid", "none"] = "strict",
+        incremental: Literal["auto", "required"] = "auto",
         description: str | None = None,
     ) -> None:
         with stage("Flow") as origin:
@@ -60,9 +60,7 @@ class Flow:
             self.optimize, self.assertions, self.incremental = optimize, assertions, incremental
             self.disabled = frozenset(flatten(disable) if optimize else TECHNIQUES)
             self.outputs = _outputs(sinks)
-            self.nodes = inputs_first(output.node for output in self.outputs)
-            self.traps = _traps(self.nodes)
-            self.params = _params(self.nodes, self.outputs)
+            self._set_nodes(inputs_first(output.node for output in self.outputs))
             self._cut_by = ops if optimize else "stages"
             self.ops = cut_into_ops(self.outputs, self._cut_by)
 
@@ -77,6 +75,64 @@ class Flow:
         flow.outputs = [replace(output, target=targets.get(output.name, output.target)) for output in self.outputs]
         flow.ops = cut_into_ops(flow.outputs, self._cut_by)
         return flow
+
+    def reading_as_sources(self, names: Collection[str]) -> Flow:
+        """Returns a flow without these outputs, whose stages read sources of the same names in their place."""
+        if not names:
+            return self
+        sources = {
+            output.node: AssetSource(
+                origin=output.read_at, key=(output.name,), partition_mapping=None, declared=None, missing="error"
+            )
+            for output in self.outputs
+            if output.name in names
+        }
+        remaining = [output for output in self.outputs if output.name not in names]
+        if not remaining:
+            raise CascadeError("sources= stands in for every output, so there is nothing to make")
+        roots = with_sources({output.name: output.node for output in remaining}, sources)
+        flow = copy.copy(self)
+        flow.outputs = [replace(output, node=roots[output.name]) for output in remaining]
+        flow.ops = cut_into_ops(flow.outputs, self._cut_by)
+        flow._set_nodes(inputs_first(roots.values()))
+        return flow
+
+    def selecting(self, names: Collection[str]) -> Flow:
+        """Returns a flow that makes only these outputs and what they need.
+
+        Its ops keep their names, and so their caches. A trap is replaced whole, so all its stages are needed if one is.
+        """
+        roots = [output.node for output in self.outputs if output.name in names]
+        while True:
+            needed = set(inputs_first(roots))
+            traps = {node.trap.name for node in needed if node.trap}
+            lacking = [node for node in self.nodes if node.trap and node.trap.name in traps and node not in needed]
+            if not lacking:
+                break
+            roots += lacking
+        read = {child for node in needed for child in node.inputs}
+        flow = copy.copy(self)
+        stored = [output for node, output in stored_outputs(self.outputs).items() if node in read]
+        flow.outputs = [output for output in self.outputs if output.name in names or output in stored]
+        flow.ops = []
+        # The parts that "groupings" makes of an op are planned as a whole, so none of them could be left out.
+        for op in cut_into_ops(self.outputs, "outputs") if self._cut_by == "groupings" else self.ops:
+            nodes = tuple(node for node in op.nodes if node in needed)
+            outputs = tuple(
+                output
+                for output in op.outputs
+                if output in flow.outputs or (output.is_hand_off and output.node in read)
+            )
+            if outputs or any(node.trap for node in nodes):
+                upstream = tuple(output for output in op.upstream if output.node in read)
+                flow.ops.append(replace(op, nodes=nodes, outputs=outputs, upstream=upstream))
+        flow._set_nodes([node for node in self.nodes if node in needed])
+        return flow
+
+    def _set_nodes(self, nodes: list[Node]) -> None:
+        self.nodes = nodes
+        self.traps = _traps(nodes)
+        self.params = _params(nodes, self.outputs)
 
     def runs_level(self, level: str) -> bool:
         """Whether expectations of this level are switched on."""
