@@ -69,7 +69,8 @@ def _compute(rows: _Drawn, draw: random.Random) -> _Drawn:
 
 
 def _label(rows: _Drawn, draw: random.Random) -> _Drawn:
-    how, start = draw.choice(["inner", "left", "semi", "anti"]), draw.choice(["", "1", "12", "123"])
+    how: Any = draw.choice(["inner", "left", "semi", "anti"])
+    start = draw.choice(["", "1", "12", "123"])
     if "label" in rows.columns:
         return rows
 

@@ -28,7 +28,7 @@ from cascade_dagster.pipes.combining import (
 )
 from cascade_dagster.pipes.flow import Flow as Flow
 from cascade_dagster.pipes.params import param as param
-from cascade_dagster.pipes.pipe import GroupBy as GroupBy, MultiGroupBy as MultiGroupBy, Pipe as Pipe
+from cascade_dagster.pipes.pipe import GroupBy as GroupBy, MultiGroupBy as MultiGroupBy, Pipe as Pipe, Rollup as Rollup
 from cascade_dagster.pipes.running import KeySet as KeySet, counter as counter
 from cascade_dagster.pipes.sinks import Sink as Sink
 from cascade_dagster.pipes.sources import (

@@ -16,13 +16,13 @@ _INTERNAL = {
     "CascadeIOManager": "handle_output load_input",
     "CascadeResource": "setup_for_execution engine_with model_post_init",
     "Engine": "run_as",
-    "Flow": "runs_level param_values",
+    "Flow": "runs_level param_values reading_as_sources selecting",
     "FlowComponent": "get_asset_spec build_defs",
     "Metrics": "of add meters_of reuse_in_words",
     "StoredVersion": "of",
     "TokenRegistry": "of with_site_tokens meanings check_stored decode_own",
 }
-_MADE_BY_THE_ENGINE = ("Group", "GroupBy", "Metrics", "MultiGroupBy", "Pipe", "Plan", "Result", "Sink")
+_MADE_BY_THE_ENGINE = ("Group", "GroupBy", "Metrics", "MultiGroupBy", "Pipe", "Plan", "Result", "Rollup", "Sink")
 _NOT_CALLABLE = {"Object": "The type of a column of Python objects. See `TokenRegistry`."}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 
@@ -13,9 +14,23 @@ from cascade_dagster.connectors.manifests import Version
 from cascade_dagster.connectors.sinks import RowChanges, Stored
 from cascade_dagster.driver.snapshots import read_source
 from cascade_dagster.driver.storage import Storage
+from cascade_dagster.logical.nodes import Expect
 from cascade_dagster.reporting.advice import Advice
 from cascade_dagster.reporting.explain import Plan
 from cascade_dagster.reporting.metrics import Metrics
+
+if TYPE_CHECKING:
+
+    class ArrowTable(pa.Table):  # type: ignore[misc]
+        """A `pyarrow.Table`. That library ships no types, so a type checker would know nothing of it."""
+
+        num_rows: int
+        num_columns: int
+        column_names: list[str]
+
+        def to_pylist(self) -> list[dict[str, Any]]: ...
+
+        def to_pydict(self) -> dict[str, list[Any]]: ...
 
 
 @dataclass(frozen=True)
@@ -38,18 +53,29 @@ class Result:
         """What the flow's author could change."""
         return self.plan.advice
 
-    def table(self, name: str) -> pa.Table:
+    @property
+    def checks(self) -> dict[str, int]:
+        """The rows that failed each `expect` that ran, by its name. Those that share a name are added up."""
+        failed: dict[str, int] = {}
+        for node in self.plan.flow.nodes:
+            if isinstance(node, Expect) and self.plan.flow.runs_level(node.level):
+                meters = (meter for stage, meter in self.metrics.stages.items() if stage.origin == node.origin)
+                rows = sum(meter.failed_rows + meter.warned_rows for meter in meters)
+                failed[node.check_name] = failed.get(node.check_name, 0) + rows
+        return failed
+
+    def table(self, name: str) -> ArrowTable:
         """A sink's or checkpoint's rows, in memory."""
         return self._read(_named(self.outputs, "output", name))
 
-    def trap(self, name: str) -> pa.Table:
+    def trap(self, name: str) -> ArrowTable:
         """A trap's rows, with `trap_stage` and `trap_error`."""
         return self._read(_named(self._traps, "trap", name))
 
-    def _read(self, stored: Stored) -> pa.Table:
+    def _read(self, stored: Stored) -> ArrowTable:
         if isinstance(stored, Version):
-            return read_whole(open_versions([stored])).to_arrow()
-        return read_source(stored.source, self._storage.store.scratch).to_arrow()
+            return cast("ArrowTable", read_whole(open_versions([stored])).to_arrow())
+        return cast("ArrowTable", read_source(stored.source, self._storage.store.scratch).to_arrow())
 
     def path(self, name: str) -> str:
         """An output's or a trap's own path, which shows its current version."""

@@ -180,6 +180,7 @@ class Observing(Operator):
 class Expect(Observing):
     condition: pl.Expr
     trap: Trap | None
+    warns: bool = False
     only_counts: bool = False
     wording: str | None = None
     """The condition as the user wrote it."""
@@ -191,13 +192,15 @@ class Expect(Observing):
             failed = batch.height - int(holds.sum())
             if self.only_counts:
                 task.meter(self).failed_rows += failed
+            elif self.warns:
+                task.meter(self).warned_rows += failed
             elif failed and self.trap:
                 task.trap(self, self.trap, batch.filter(~holds), [complaint] * failed)
             elif failed:
                 position = row_position(task, self, seen + (~holds).arg_true()[0])
                 raise ExpectationError(self.tag.origin.error(f"{complaint}, which is not true of {position}"), failed)
             seen += batch.height
-            yield batch.filter(holds)
+            yield batch if self.warns else batch.filter(holds)
 
 
 class ExpectationError(CascadeError):

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import polars as pl
+import polars.selectors as cs
 
 from cascade_dagster.columns.keys import Keys, Order, SortKey
 from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.logical.aggregations.base import Aggregation
+from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.expressions.formulas import Formula, readable
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.nodes import Compute, Label, Limit, Node, Sort, Trap, Windowed
+from cascade_dagster.logical.nodes.groups import DUPLICATE_AGGREGATE_NAME
+
+T = TypeVar("T")
 
 Columns = str | Sequence[str]
 Keyed = str | pl.Expr | Sequence[str | pl.Expr]
@@ -84,6 +89,25 @@ def as_keys(*columns: Any) -> Keys:
     return keys
 
 
+def non_empty(values: tuple[T, ...], what: str) -> tuple[T, ...]:
+    if not values:
+        raise CascadeError(f"give at least {what}")
+    return values
+
+
+def as_selector(columns: Any) -> cs.Selector:
+    """Returns one selector for any names, types and selectors."""
+    selector = cs.by_name()
+    for column in flatten(columns):
+        if isinstance(column, pl.DataType | pl.datatypes.DataTypeClass):
+            selector |= cs.by_dtype(column)
+        elif isinstance(column, pl.Expr) and column.meta.is_column_selection():
+            selector |= column.meta.as_selector()
+        else:
+            selector |= cs.by_name(_column_name(column))
+    return selector
+
+
 def is_per_input(on: Any) -> bool:
     """Whether `on` has a list of keys for each input, rather than the same keys for all."""
     return isinstance(on, list | tuple) and any(isinstance(keys, list | tuple) for keys in on)
@@ -131,6 +155,33 @@ def as_expr(value: Any) -> pl.Expr:
 def as_formulas(positional: Sequence[Any], named: dict[str, Any]) -> tuple[Formula, ...]:
     exprs = [*map(as_expr, flatten(positional)), *(as_expr(value).alias(name) for name, value in named.items())]
     return tuple(map(Formula, exprs))
+
+
+def as_aggregator(value: Any) -> Aggregation | pl.Expr:
+    return value if isinstance(value, Aggregation) else as_expr(value)
+
+
+def named_aggregations(positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Aggregation]:
+    given = [*((_aggregate_name(expr), expr) for expr in flatten(positional)), *named.items()]
+    if len(dict(given)) < len(given):
+        raise CascadeError(DUPLICATE_AGGREGATE_NAME)
+    return {name: as_aggregation(name, value) for name, value in given}
+
+
+def _aggregate_name(expr: Any) -> str:
+    """A selector has no name yet. It gets a hidden one, which its columns' names replace once they are known."""
+    if isinstance(expr, Aggregation):
+        if expr.computed:
+            return expr.computed.output_name or expr.computed.name
+        return expr.column or "len"
+    formula = Formula(as_expr(expr))
+    return formula.output_name or formula.name
+
+
+def as_aggregation(name: str, given: Any) -> Aggregation:
+    if not isinstance(given, Aggregation | pl.Expr):
+        raise CascadeError(f"{name!r} must be an aggregator, such as cd.sum('x'), or a Polars expression")
+    return Expression(Formula(given)) if isinstance(given, pl.Expr) else given
 
 
 def refuse_group_options(named: Mapping[str, Any], *, are_keys: bool) -> None:

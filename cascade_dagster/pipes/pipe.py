@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, get_args
 
 import polars as pl
 
@@ -14,38 +15,44 @@ from cascade_dagster.common.errors import CascadeError, Origin, check_choice, ch
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.base import Aggregation
-from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.expressions.formulas import Formula
-from cascade_dagster.logical.nodes.groups import DUPLICATE_AGGREGATE_NAME
+from cascade_dagster.logical.nodes.checks import ValidatedJoin, is_only_row_of
+from cascade_dagster.logical.nodes.grouping_sets import GroupingSets
 from cascade_dagster.pipes import previews, sinks
 from cascade_dagster.pipes.arguments import (
     Columns,
     Keyed,
     SortBy,
+    as_aggregation,
+    as_aggregator,
     as_expr,
     as_formulas,
     as_keys,
     as_order,
-    as_trap,
     flatten,
     keys_per_input,
+    named_aggregations,
+    non_empty,
     projection,
     refuse_group_options,
     stage,
     without_order,
 )
+from cascade_dagster.pipes.checking import Checking
+from cascade_dagster.pipes.cleaning import Cleaning
 from cascade_dagster.pipes.computed_columns import ComputedColumns, ComputedJoinKeys
 from cascade_dagster.pipes.functions import Declares, declared_schema, function_fields
+from cascade_dagster.pipes.polars_methods import UnsupportedOperatorError, missing_from_groups, missing_from_pipe
 from cascade_dagster.pipes.running import KeySet
-from cascade_dagster.pipes.writable import Writable
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_OUTPUTS = ("all", "results", "replace", "swap")
+Output = Literal["all", "results", "replace", "swap"]
+_OUTPUTS = get_args(Output)
 
 
-class Pipe(Writable):
+class Pipe(Checking, Cleaning):
     """Rows on their way from sources to sinks. Using a pipe twice is a branch."""
 
     def __repr__(self) -> str:
@@ -53,6 +60,20 @@ class Pipe(Writable):
 
     def _repr_html_(self) -> str:
         return previews.as_html(self.node)
+
+    if not TYPE_CHECKING:  # A type checker would otherwise take every attribute to exist.
+
+        def __getattr__(self, name):
+            raise missing_from_pipe(name)
+
+        def __len__(self):
+            raise UnsupportedOperatorError("a Pipe has no length yet; write aggregate(pl.len()).collect().item()")
+
+        def __bool__(self):
+            return True
+
+        def __getitem__(self, item):
+            raise UnsupportedOperatorError("a Pipe has no items; write select(name), pl.col(name) or filter(condition)")
 
     def head(self, n: int = 10, *, engine: Any = None, params: Mapping[str, Any] | None = None) -> pl.DataFrame:
         """Some rows, now: the first after a `sort`. It stops once it has them, and stores nothing."""
@@ -133,7 +154,7 @@ class Pipe(Writable):
     def explode(self, *columns: Columns, empty_as_null: bool = False, keep_nulls: bool = True) -> Pipe:
         """One row for each element of a list. As in Polars, an empty list gives no row and a null list gives one."""
         with stage("explode") as origin:
-            lists = _non_empty(as_keys(columns), "a column")
+            lists = non_empty(as_keys(columns), "a column")
             return Pipe(
                 n.Explode(
                     origin=origin,
@@ -192,7 +213,7 @@ class Pipe(Writable):
         args: Columns | None = None,
         declares: Declares | None = None,
         *,
-        output: str = "all",
+        output: Output = "all",
         trap: n.Trap | str | None = None,
         reuse: bool | str = False,
         retries: int = 0,
@@ -229,9 +250,9 @@ class Pipe(Writable):
         fn: Callable[[Any], Any],
         declares: Declares | None = None,
         *,
-        format: str = "polars",
+        format: Literal["polars", "pandas", "arrow"] = "polars",
         args: Columns | None = None,
-        output: str = "results",
+        output: Output = "results",
         batch_rows: int | None = None,
         trap: n.Trap | str | None = None,
         reuse: bool | str = False,
@@ -265,29 +286,42 @@ class Pipe(Writable):
                 )
             )
 
-    def expect(self, condition: pl.Expr, level: str = "valid", *, trap: n.Trap | str | None = None) -> Pipe:
-        """Fail the run, or trap the row, unless the condition is true. `Flow(assertions=...)` switches levels off."""
-        with stage("expect") as origin:
-            check_choice("level", level, ("valid", "strict"))
-            return Pipe(
-                n.Expect(
-                    origin=origin,
-                    inputs=(self.node,),
-                    condition=Formula(as_expr(condition)),
-                    level=level,
-                    trap=as_trap(trap),
-                )
-            )
+    def unique(
+        self,
+        on: Keyed | None = None,
+        keep: Literal["first", "last", "any", "none"] = "first",
+        *,
+        sort_by: SortBy = None,
+        subset: Keyed | None = None,
+        maintain_order: Literal[False] = False,
+    ) -> Pipe:
+        """One whole row for each value of `on` (by default, of all columns): the first or last by `sort_by`.
 
-    def unique(self, on: Keyed | None = None, keep: str = "first", *, sort_by: SortBy = None) -> Pipe:
-        """One whole row for each value of `on` (by default, of all columns): the first or last by `sort_by`."""
+        `subset` is Polars' name for `on`. With `keep="none"`, only the rows whose key does not repeat stay.
+        """
         with stage("unique") as origin:
-            check_choice("keep", keep, ("first", "last"))
+            check_choice("keep", keep, ("first", "last", "any", "none"))
+            if on is not None and subset is not None:
+                raise CascadeError("on and subset are two names for the keys; give one")
+            if maintain_order:
+                raise CascadeError(
+                    "rows have no order to maintain; choose the row with sort_by=, and sort() afterwards"
+                )
+            on = subset if on is None else on
+            if on is None and keep == "none":
+                on = pl.all()
             computed = ComputedColumns()
-            keys = () if on is None else _non_empty(as_keys(computed.as_names(on)), "a key")
+            keys = () if on is None else non_empty(as_keys(computed.as_names(_selectors_as_structs(on))), "a key")
             order = as_order(computed.as_names(sort_by))
             rows = computed.added_to(unordered([self])[0], origin)
-            unique = n.Unique(origin=origin, inputs=(rows,), keys=keys, order=order, keep=keep)
+            unique: n.Node
+            if keep == "none":
+                unique = n.Windowed(
+                    origin=origin, inputs=(rows,), values=(Formula(is_only_row_of(keys)),), is_filter=True
+                )
+            else:
+                end = "last" if keep == "last" else "first"
+                unique = n.Unique(origin=origin, inputs=(rows,), keys=keys, order=order, keep=end)
             return Pipe(computed.dropped_from(unique, origin))
 
     def sort(
@@ -302,7 +336,7 @@ class Pipe(Writable):
             computed = ComputedColumns()
             order = as_order(computed.as_names([by, more]), descending=descending, nulls_last=nulls_last)
             rows = computed.added_to(self.node, origin)
-            ordered = n.Sort(origin=origin, inputs=(rows,), order=_non_empty(order, "a column"))
+            ordered = n.Sort(origin=origin, inputs=(rows,), order=non_empty(order, "a column"))
             return Pipe(computed.dropped_from(ordered, origin))
 
     def group_by(self, *keys: Keyed, sort_by: SortBy = None, **named: Any) -> GroupBy:
@@ -316,7 +350,19 @@ class Pipe(Writable):
             n.Unique(origin=origin, inputs=(rows,), keys=columns, order=order)  # This checks the columns.
             return GroupBy(rows, columns, order, computed)
 
-    def aggregate(self, *exprs: pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
+    def rollup(self, *keys: Keyed, sort_by: SortBy = None, grouping: str | None = None, **named: Any) -> Rollup:
+        """Group by all the keys, then without the last, and so on up to the total. A key that is left out is null.
+
+        `grouping` names a column that tells such a null from one in the data. As SQL's GROUPING of all the keys does,
+        it has a bit for each key that is left out: 0 for the finest groups, then 1, 3, 7.
+        """
+        groups = self.group_by(*keys, sort_by=sort_by, **named)
+        with stage("rollup"):
+            columns = non_empty(groups.keys, "a key")
+            sets = tuple(columns[:count] for count in range(len(columns), -1, -1))
+            return Rollup(groups, sets, None if grouping is None else as_keys(grouping)[0])
+
+    def aggregate(self, *exprs: Aggregation | pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
         """One row for the whole pipe, even if it is empty."""
         return self.group_by().aggregate(*exprs, **aggregators)
 
@@ -324,13 +370,15 @@ class Pipe(Writable):
         self,
         other: Pipe,
         on: Keyed | Sequence[Columns] | None = None,
-        how: str = "inner",
+        how: Literal["inner", "left", "right", "full", "semi", "anti", "cross"] = "inner",
         *,
         left_on: Keyed | None = None,
         right_on: Keyed | None = None,
-        strategy: str = "auto",
+        strategy: Literal["auto", "cogroup", "hash", "bloom"] = "auto",
         nulls_equal: bool = False,
         where: pl.Expr | None = None,
+        suffix: str | None = None,
+        validate: Literal["m:m", "m:1", "1:m", "1:1"] = "m:m",
     ) -> Pipe:
         """Join on equal keys. `on` gives one set of key columns; `left_on` and `right_on` keep both.
 
@@ -338,6 +386,9 @@ class Pipe(Writable):
         to match. Without keys it makes a range join, and must bound a column of one side by the other's, as
         `pl.col("at").is_between("start", "end")` does. `strategy` ("auto", "cogroup", "hash" or "bloom")
         never changes the rows.
+
+        A name that both sides have is an error, unless a `suffix` renames the right's, also for `where`. `validate`
+        fails the run if a key repeats on a side that it marks with 1.
         """
         with stage("join") as origin:
             check_choice("how", how, ("inner", "left", "right", "full", "semi", "anti", "cross"))
@@ -350,7 +401,16 @@ class Pipe(Writable):
                 raise CascadeError("a cross join takes no keys; any other needs on, left_on and right_on, or where")
             if where is not None and how in ("right", "full"):
                 raise CascadeError(f"where does not apply to a {how} join")
-            joined = n.Join(
+            check_choice("validate", validate, ("m:m", "m:1", "1:m", "1:1"))
+            if validate != "m:m" and not has_keys:
+                raise CascadeError("validate needs a join on keys")
+            if not isinstance(suffix, str | None):
+                raise CascadeError(f"suffix must be text, not {suffix!r}")
+            is_plain = suffix is None and validate == "m:m"
+            join: Callable[..., n.Join] = (
+                n.Join if is_plain else partial(ValidatedJoin, suffix=suffix, validate=validate)
+            )
+            joined = join(
                 origin=origin,
                 inputs=computed.added_to(unordered([self, other]), origin),
                 keys=keys,
@@ -371,9 +431,9 @@ class Pipe(Writable):
         left_on: str | pl.Expr | None = None,
         right_on: str | pl.Expr | None = None,
         by: Keyed | Sequence[Columns] = (),
-        direction: str = "backward",
+        direction: Literal["backward", "forward", "nearest"] = "backward",
         tolerance: Any = None,
-        how: str = "left",
+        how: Literal["left", "inner", "semi", "anti"] = "left",
     ) -> Pipe:
         """Each row with the nearest row of `other` that has its `by`, or with nulls. The inputs need no order.
 
@@ -422,7 +482,7 @@ class Pipe(Writable):
                 n.Membership(
                     origin=origin,
                     inputs=unordered([self] if isinstance(among, KeySet) else [self, among]),
-                    keys=() if is_computed else _non_empty(as_keys(key), "a key"),
+                    keys=() if is_computed else non_empty(as_keys(key), "a key"),
                     candidates=Formula(as_expr(key)) if is_computed else None,
                     keep=kind != "exclude",
                     key_set=among.name if isinstance(among, KeySet) else None,
@@ -457,14 +517,29 @@ class GroupBy:
     order: Order
     computed: ComputedColumns
 
-    def aggregate(self, *exprs: pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
-        """One row for each group: its keys, then each aggregator. That may be a Polars aggregation."""
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise missing_from_groups(name)
+
+    def aggregate(self, *exprs: Aggregation | pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
+        """One row for each group: its keys, then each aggregator. That may be a Polars aggregation.
+
+        One without a name is named as in Polars: by its column, or `len` if it counts rows.
+        """
         with stage("aggregate") as origin:
-            given = [*((_aggregate_name(expr), expr) for expr in flatten(exprs)), *aggregators.items()]
-            if len(dict(given)) < len(given):
-                raise CascadeError(DUPLICATE_AGGREGATE_NAME)
-            aggregations = {name: _as_aggregation(name, value) for name, value in given}
-            return self._with_named_keys(self._aggregated(origin, self.keys, aggregations, ComputedColumns()), origin)
+            groups = self._aggregated(origin, self.keys, named_aggregations(exprs, aggregators), ComputedColumns())
+            return self._with_named_keys(groups, origin)
+
+    def agg(self, *aggs: Any, **named_aggs: Any) -> Pipe:
+        """Polars' name for `aggregate`. As there, a column's name gives a list of its values."""
+        with stage("aggregate"):
+            named = {name: as_aggregator(value) for name, value in named_aggs.items()}
+            return self.aggregate(*map(as_aggregator, flatten(aggs)), **named)
+
+    def len(self, name: str | None = None) -> Pipe:
+        """One row for each group: its keys, then its number of rows, as `len` or under `name`."""
+        return self.aggregate(pl.len().alias("len" if name is None else name))
 
     def pivot(
         self, column: str | pl.Expr, aggregator: Aggregation | pl.Expr, values: Iterable[Any] | None = None
@@ -475,7 +550,7 @@ class GroupBy:
         """
         with stage("pivot") as origin:
             computed, cell = ComputedColumns(), hidden("cell")
-            aggregation = _as_aggregation("aggregator", aggregator)
+            aggregation = as_aggregation("aggregator", aggregator)
             (by,) = as_keys(computed.as_names([column]))
             cells = self._aggregated(origin, as_keys(self.keys, by), {cell: aggregation}, computed)
             if values is not None and (isinstance(values, str) or not isinstance(values, Iterable)):
@@ -527,13 +602,18 @@ class GroupBy:
         return grouped.buffer(fn, declares, trap=trap, reuse=reuse, retries=retries, concurrency=concurrency)
 
     def _aggregated(
-        self, origin: Origin, keys: Keys, aggregations: Mapping[str, Aggregation], computed: ComputedColumns
+        self,
+        origin: Origin,
+        keys: Keys,
+        aggregations: Mapping[str, Aggregation],
+        computed: ComputedColumns,
+        kind: Callable[..., n.Node] = n.Aggregate,
     ) -> n.Node:
         for aggregation in aggregations.values():
             if aggregation.computed:
                 computed.add(aggregation.computed)
         rows = computed.added_to(self.node, origin)
-        return n.Aggregate(origin=origin, inputs=(rows,), keys=keys, order=self.order, aggregations=aggregations)
+        return kind(origin=origin, inputs=(rows,), keys=keys, order=self.order, aggregations=aggregations)
 
     def _output_names(self, columns: Iterable[str]) -> dict[str, str]:
         """Returns, for each hidden column among these, the name that Polars gives its expression."""
@@ -546,6 +626,28 @@ class GroupBy:
     def _with_named_keys(self, node: n.Node, origin: Origin) -> Pipe:
         names = self._output_names(self.keys)
         return Pipe(n.Rename(origin=origin, inputs=(node,), names=names) if names else node)
+
+
+@dataclass(frozen=True, eq=False)
+class Rollup:
+    """Groups of rows by several sets of keys, waiting for their aggregators."""
+
+    groups: GroupBy
+    sets: tuple[Keys, ...]
+    """Any subsets of the groups' keys, so that it also serves for SQL's CUBE and GROUPING SETS."""
+    grouping_column: str | None = None
+
+    def aggregate(self, *exprs: Aggregation | pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
+        """One row for each group, subtotal and total: all the keys, each aggregator, then any grouping column."""
+        with stage("rollup") as origin:
+            groups, aggregations = self.groups, named_aggregations(exprs, aggregators)
+            kind = partial(GroupingSets, sets=self.sets, grouping_column=self.grouping_column)
+            totals = groups._aggregated(origin, groups.keys, aggregations, ComputedColumns(), kind)
+            return groups._with_named_keys(totals, origin)
+
+    def agg(self, *exprs: Aggregation | pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
+        """Polars' name for `aggregate`."""
+        return self.aggregate(*exprs, **aggregators)
 
 
 @dataclass(frozen=True, eq=False)
@@ -577,33 +679,23 @@ class MultiGroupBy:
             )
 
 
-def _non_empty(values: tuple[T, ...], what: str) -> tuple[T, ...]:
-    if not values:
-        raise CascadeError(f"give at least {what}")
-    return values
-
-
 def _as_args(args: Columns | None) -> Keys | None:
     return None if args is None else as_keys(args)
 
 
-def _aggregate_name(expr: Any) -> str:
-    """A selector has no name yet. It gets a hidden one, which its columns' names replace once they are known."""
-    formula = Formula(as_expr(expr))
-    return formula.output_name or formula.name
-
-
-def _as_aggregation(name: str, given: Any) -> Aggregation:
-    if not isinstance(given, Aggregation | pl.Expr):
-        raise CascadeError(f"{name!r} must be an aggregator, such as cd.sum('x'), or a Polars expression")
-    return Expression(Formula(given)) if isinstance(given, pl.Expr) else given
+def _selectors_as_structs(keys: Keyed) -> list[Any]:
+    """A selector's columns are not known yet, so they make one key together."""
+    return [
+        pl.struct(key).alias("key") if isinstance(key, pl.Expr) and key.meta.has_multiple_outputs() else key
+        for key in flatten(keys)
+    ]
 
 
 def nodes_of(pipes: Sequence[Any]) -> tuple[n.Node, ...]:
     for pipe in pipes:
         if not isinstance(pipe, Pipe):
             raise CascadeError(f"expected a pipe, not {type(pipe).__name__}; a table becomes one with cd.from_table()")
-    return tuple(pipe.node for pipe in _non_empty(tuple(pipes), "one pipe"))
+    return tuple(pipe.node for pipe in non_empty(tuple(pipes), "one pipe"))
 
 
 def unordered(pipes: Sequence[Any]) -> tuple[n.Node, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
@@ -21,6 +21,9 @@ from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.sinks import Sink, SinkNames
 
 Path = str | os.PathLike[str]
+TextMode = Literal["replace", "keep", "append", "replace_partitions"]
+DatabaseMode = Literal["replace", "keep", "append", "merge"]
+Mode = Literal["replace", "keep", "append", "replace_partitions", "merge"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +34,7 @@ class Writable:
         self,
         format: WritableFormat,
         path: Path | None = None,
-        mode: str = "replace",
+        mode: Mode = "replace",
         *,
         partition_by: Columns = (),
         evolve: bool = False,
@@ -46,7 +49,7 @@ class Writable:
     def write_parquet(
         self,
         path: Path | None = None,
-        mode: str = "replace",
+        mode: Mode = "replace",
         *,
         partition_by: Columns = (),
         bucket_by: tuple[str, int] | None = None,
@@ -74,7 +77,7 @@ class Writable:
     def write_delta(
         self,
         path: Path | None = None,
-        mode: str = "replace",
+        mode: Mode = "replace",
         *,
         partition_by: Columns = (),
         bucket_by: None = None,
@@ -97,7 +100,7 @@ class Writable:
         self,
         table: str,
         catalog: str | Mapping[str, Any] | None = None,
-        mode: str = "replace",
+        mode: Mode = "replace",
         *,
         partition_by: Columns = (),
         evolve: bool = False,
@@ -115,7 +118,7 @@ class Writable:
         self,
         table: str,
         uri: str,
-        mode: str = "replace",
+        mode: DatabaseMode = "replace",
         *,
         partition_by: Columns = (),
         evolve: bool = False,
@@ -135,7 +138,7 @@ class Writable:
     def write_csv(
         self,
         path: Path | None = None,
-        mode: str = "replace",
+        mode: TextMode = "replace",
         *,
         partition_by: Columns = (),
         separator: str | None = None,
@@ -161,7 +164,7 @@ class Writable:
     def write_ndjson(
         self,
         path: Path | None = None,
-        mode: str = "replace",
+        mode: TextMode = "replace",
         *,
         partition_by: Columns = (),
         evolve: bool = False,

@@ -133,8 +133,8 @@ class _Binder:
             bound = self._sources.bind(node)
         if node.trap:
             self._stages_with_traps.append((node.trap, bound if node.inputs else node))
-        if isinstance(bound, n.Expect) and not self._request.flow.runs_level(bound.level):
-            return bound.inputs[0]
+        if isinstance(node, n.Expect) and not self._request.flow.runs_level(node.level):
+            return self._bound[node.inputs[0]]
         return bound
 
     def _bind_stage(self, node: n.Node, inputs: list[n.Node]) -> n.Node:

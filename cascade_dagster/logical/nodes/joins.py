@@ -181,6 +181,13 @@ class Join(Joining):
 
     def derive_schema(self, *inputs: Schema) -> Schema:
         left, right = inputs
+        self.key_types(left, right)  # This checks the keys.
+        shared_keys = self.keys[1] if self.coalesce else ()
+        clashes = [name for name in right if name in left and name not in shared_keys]
+        if clashes and not self.only_filters:
+            raise CascadeError(
+                f"the output would have the columns {clashes} twice; rename or drop one of each, or pass suffix="
+            )
         paired = self._tested_schema(left, right) if self.only_filters else self._paired_schema(left, right)
         if self.where:
             require_columns(left | right, self.where.reads)
@@ -194,7 +201,6 @@ class Join(Joining):
 
     def _tested_schema(self, left: Schema, right: Schema) -> Schema:
         """Returns the columns that a semi or anti join's condition sees. The right's other names may clash."""
-        self.key_types(left, right)
         tested = columns_read(self.formulas).difference(self.keys[1] if self.coalesce else ())
         return joined_schema(left, {name: dtype for name, dtype in right.items() if name in tested})
 

@@ -27,6 +27,8 @@ _REASONS: Schema = {"trap_stage": pl.String(), "trap_error": pl.String()}
 def _trapped_columns(node: n.Node) -> Schema:
     if isinstance(node, n.Buffer):
         return {key: node.schema[key] for key in node.keys[0]}
+    if isinstance(node, n.Pick):  # A check across rows ends by dropping its hidden column.
+        return node.schema
     return node.inputs[0].schema if node.inputs else BAD_LINE
 
 
@@ -63,8 +65,11 @@ def trapped_shares(meters: Mapping[Tag, Meter]) -> dict[Tag, tuple[int, int]]:
 
 
 def check_shares(meters: Mapping[Tag, Meter], traps: Mapping[Origin, n.Trap], examples: Mapping[str, str]) -> list[str]:
-    """Raises for a stage that is over its trap's limit, and returns a warning for each that is over 1%."""
-    warnings = []
+    """Raises for a stage that is over its trap's limit. Returns a warning for each over 1%, and each that warns."""
+    warned = Counter[Origin]()
+    for stage, meter in meters.items():
+        warned[stage.origin] += meter.warned_rows
+    warnings = [f"{origin}: {rows:,} rows fail the check, and are kept" for origin, rows in warned.items() if rows]
     for stage, (trapped, rows) in trapped_shares(meters).items():
         trap = traps[stage.origin]
         summary = f"{trapped:,} of {rows:,} rows ({trapped / rows:.1%}) went to the trap {trap.name!r}"

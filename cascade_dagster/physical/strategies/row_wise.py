@@ -68,7 +68,12 @@ def _operator(node: n.Node, tag: Tag, input_schema: Schema, *, stops_early: bool
             )
         case n.Expect():
             operator = rowwise.Expect(
-                tag=tag, schema=schema, condition=node.condition.expr, trap=node.trap, wording=node.description
+                tag=tag,
+                schema=schema,
+                condition=node.condition.expr,
+                trap=node.trap,
+                warns=node.warns,
+                wording=node.description,
             )
         case n.Pick():
             return rowwise.Pick(tag=tag, schema=schema, passes=node.passes, can_fuse=True), node.passes
