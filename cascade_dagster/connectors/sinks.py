@@ -108,6 +108,16 @@ class RowChanges:
 
 
 @dataclass(frozen=True)
+class ChangedFiles:
+    """The files that a commit removed, and those that it added."""
+
+    removed_rows: int
+    added_rows: int
+    open_removed: Callable[[], Snapshot]
+    open_added: Callable[[], Snapshot]
+
+
+@dataclass(frozen=True)
 class MergeSpec:
     """`on` is a merge's key, and `tested` are the columns that decide which rows are `DELETED`."""
 
@@ -162,6 +172,8 @@ class Transaction(ABC):
     can_reuse_committed_files = True
     row_changes: RowChanges | None = None
     """After the commit: how the table's rows differ from those before it, or None if they were not compared."""
+    changed_files: ChangedFiles | None = None
+    """After the commit, for a table that consists of files."""
 
     @property
     def version_read(self) -> VersionRead | None:

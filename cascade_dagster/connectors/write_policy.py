@@ -189,12 +189,16 @@ def _check_is_second_writer(new: NewWrite, write: EarlierWrite) -> None:
         return
     (flow, output), (other_flow, other_output) = _flow_and_output(new.sink), _flow_and_output(write.sink)
     may_be_renamed = (
-        write.sink == UNKNOWN_SINK
-        or flow == other_flow
+        flow == other_flow
         or output == other_output
         or (bool(write.logic) and write.logic == new.logic)
         or (bool(new.rows) and write.count_shared_rows() > 0)
     )
+    if write.sink == UNKNOWN_SINK:
+        raise CascadeError(
+            f"{new.table} has rows for the partition {new.partition_key}, and no record of who wrote them. Such a sink "
+            f"goes by the name {UNKNOWN_SINK!r}: pass that as formerly= to replace its rows, or as beside= to keep them"
+        )
     if may_be_renamed:
         raise CascadeError(
             f"{new.table} has rows for the partition {new.partition_key} from the sink {write.sink!r}, and this one is "

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import polars as pl
 import pyarrow as pa
 
-from cascade_dagster.columns.frames import Schema
+from cascade_dagster.columns.frames import Batches, Schema
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.connectors.databases.names import TableName
 from cascade_dagster.connectors.secrets import Secret, passwords_in, scrubbed
@@ -31,6 +31,8 @@ class StoredColumn(ABC):
     """Without one, it takes the type of the new rows' column."""
     is_generated: bool
     """Whether the database always computes it."""
+    has_default: bool
+    """Whether a row that is inserted without it may get a value."""
 
     @property
     @abstractmethod
@@ -46,6 +48,10 @@ class StoredColumn(ABC):
         """Returns SQL for a converted value as the column would hold it. A stored value stays equal to itself."""
 
     @abstractmethod
+    def read_back(self, stored: str, dtype: pl.DataType) -> tuple[str, str]:
+        """Returns SQL for a stored value in the type of the new ones, and a test that nothing of it is lost that way."""
+
+    @abstractmethod
     def equals_exactly(self, stored: str, value: str) -> str:
         """Returns a test for equality that tells texts apart even if the column's collation or type ignores case."""
 
@@ -58,12 +64,29 @@ class StoredColumn(ABC):
         """Refuses new values that the column would silently change, where no SQL is needed to tell."""
 
 
+@dataclass(frozen=True)
+class RowIds:
+    """What tells a table's rows apart while it is locked. `value` is SQL for the id of the row `t`."""
+
+    value: str
+    dtype: pl.DataType
+    test: str
+    """SQL for whether the row `t` is among the ids in the column `id` of the table `{ids}`."""
+
+    def among(self, table: str) -> str:
+        return self.test.replace("{ids}", table)
+
+
 def _cause_of(error: BaseException) -> str:
     """Returns the error's first line, without the value that it ends in. The rest quotes rows, or the query."""
     text = re.sub(r"^\w+: |\[(?:libpq|SQLite)\] ", "", str(error).strip())
     text = re.sub(r"(?s)^Failed to execute query '.*?': (?=\w+:  )", "", text)
     first_line = text.partition("\n")[0].rpartition("ERROR: ")[2].strip()
     return re.sub(r': ".*|(?<=value )".*"', "", first_line)
+
+
+class AttemptFailedError(CascadeError):
+    """Some statements failed and were undone. The transaction can go on."""
 
 
 class Database(ABC):
@@ -122,6 +145,19 @@ class Database(ABC):
         with self.asking():
             self.connection.commit()
 
+    @contextmanager
+    def undoing_on_error(self) -> Iterator[None]:
+        """If the block fails, undoes its statements, and leaves the transaction usable."""
+        self.run("SAVEPOINT cascade_attempt")
+        try:
+            yield
+        except CascadeError as error:
+            try:
+                self.run("ROLLBACK TO SAVEPOINT cascade_attempt")
+            except CascadeError:  # The error has ended the whole transaction.
+                raise error from None
+            raise AttemptFailedError(*error.args) from None
+
     def ingest(
         self, table: Sequence[str], frames: Iterable[pl.DataFrame], schema: Schema, *, is_temporary: bool
     ) -> None:
@@ -152,6 +188,14 @@ class Database(ABC):
     @abstractmethod
     def snapshot(self, query: str, values: Sequence[str], split_by: str | None, workspace: Workspace) -> Snapshot:
         """Returns the query's rows as they were at this transaction's first read. `values` are those of `bound`."""
+
+    @abstractmethod
+    def frames(self, query: str, values: Sequence[str], schema: Schema, batch_bytes: int) -> Batches:
+        """Yields the query's rows as this transaction sees them now. `values` are those of `bound`."""
+
+    @abstractmethod
+    def row_ids(self, table: TableName) -> RowIds | None:
+        """Returns None for a view, whose rows have none."""
 
     @abstractmethod
     def bound(self, place: int) -> str:

@@ -38,6 +38,11 @@ class NewRows:
     def stored_key(self, names: Iterable[str]) -> str:
         return self.database.row_key([(f"t.{quoted(name)}", self.columns[name]) for name in names])
 
+    def is_unchanged(self, keys: Sequence[str]) -> str:
+        """Returns SQL for whether a stored row equals the new one of its key, which it may spell in another way."""
+        others = [name for name in self.columns if name not in keys]
+        return f"({self.new_key(others)} = {self.stored_key(others)})" if others else "true"
+
     def are_stored(self, names: Sequence[str], where: str = "true") -> bool:
         """Returns whether each new row that passes `where` equals some stored row in these columns."""
         new = f"SELECT {self.new_key(names)} FROM {self.temporary} n WHERE {where}"
@@ -81,10 +86,7 @@ def checking_merge(new: NewRows, keys: Sequence[str], matches: Sequence[str], is
     yield
     database.run_deferred_triggers()
     _check_count(new, expected_count)
-    # A key stays as it is stored, which may be another spelling of the new one.
-    others = [name for name in new.columns if name not in keys]
-    is_equal = f"{new.new_key(others)} = {new.stored_key(others)}" if others else "true"
-    if matched(is_deleted) or matched(is_equal) != kept:
+    if matched(is_deleted) or matched(new.is_unchanged(keys)) != kept:
         raise _other_values(new, f"NOT {is_deleted}")
 
 

@@ -17,6 +17,7 @@ from cascade_dagster.connectors import leases, write_policy
 from cascade_dagster.connectors.columns import as_in_sql, check_fit, check_no_objects
 from cascade_dagster.connectors.databases import partitions
 from cascade_dagster.connectors.databases.base import Database, StoredColumn
+from cascade_dagster.connectors.databases.differences import Replacement
 from cascade_dagster.connectors.databases.earlier_writes import EarlierWrites
 from cascade_dagster.connectors.databases.names import in_sql, listed
 from cascade_dagster.connectors.databases.sources import DatabaseQuery
@@ -32,6 +33,7 @@ from cascade_dagster.connectors.sinks import (
     DELETED,
     Destination,
     MergeSpec,
+    RowChanges,
     Sink,
     TableVersion,
     content_of,
@@ -254,25 +256,29 @@ class _DatabaseTransaction(Staging):
             stored = database.columns_of(writing.table) or {}
             self._check_table(writing, stored, self._columns)
             decision, earlier = self._decide(writing, stored)
-            self._apply(decision, writing, self._schema_for(stored))
+            changes = self._apply(decision, writing, self._schema_for(stored), is_new_table=not stored)
             version = self._version(writing)
             with earlier.recording(decision):
                 database.commit()
-                self._committed = version
+                self._committed, self.row_changes = version, changes
         return version
 
-    def _apply(self, decision: Decision, writing: Writing, schema: Schema) -> None:
+    def _apply(self, decision: Decision, writing: Writing, schema: Schema, *, is_new_table: bool) -> RowChanges | None:
         if decision.stored_by:
-            return
+            return RowChanges(rows_added=0, rows_removed=0)
         writing.make_columns({name: dtype for name, dtype in schema.items() if name != DELETED})
         if decision.scope is Scope.KEYS:
             assert self._sink.merging is not None
-            writing.merge(self._frames(schema), schema, self._sink.merging.on)
-            return
+            return writing.merge(self._frames(schema), schema, self._sink.merging.on)
+        partition, rows = self._destination.partition, self._new_rows or 0
         # Earlier writes are separable only if they are all that their partition holds.
-        if decision.scope is not Scope.WRITES or any(write.rows for write in decision.replaced):
-            writing.delete(self._destination.partition, self._sink.partition_by)
-        writing.insert(self._frames(schema), schema)
+        only_adds = decision.scope is Scope.WRITES and not any(write.rows for write in decision.replaced)
+        if only_adds or is_new_table:
+            writing.insert(self._frames(schema), schema)
+            return RowChanges(rows_added=rows, rows_removed=0) if only_adds else None
+        return Replacement(
+            writing, partition, self._sink.partition_by, schema, lambda: self._frames(schema), rows
+        ).apply()
 
     def _version(self, writing: Writing) -> TableVersion:
         sink, destination, rows = self._sink, self._destination, self._new_rows or 0

@@ -6,7 +6,7 @@ see the old ones until the commit. In the SQL here, `t` is the table and `n` the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -20,7 +20,7 @@ from cascade_dagster.connectors.databases.base import Database, Event, StoredCol
 from cascade_dagster.connectors.databases.checks import NewRows
 from cascade_dagster.connectors.databases.names import in_sql, listed, quoted
 from cascade_dagster.connectors.partition_values import PartitionKey, ends_of
-from cascade_dagster.connectors.sinks import DELETED
+from cascade_dagster.connectors.sinks import DELETED, RowChanges
 
 _NEW, _REMOVED, _MATCHED = "cascade_new_rows", "cascade_removed", "cascade_matched"
 _IS_DELETED = f"n.{quoted(DELETED)}"
@@ -106,8 +106,8 @@ class Writing:
         with self._new_rows(frames, schema) as new, checks.checking_insert(new) if needs_check else nullcontext():
             self._insert_new(new)
 
-    def merge(self, frames: Batches, schema: Schema, keys: Sequence[str]) -> None:
-        """Rows are updated in place, so that their other columns and the references to them stay."""
+    def merge(self, frames: Batches, schema: Schema, keys: Sequence[str]) -> RowChanges:
+        """Rows that differ are updated in place, so that their other columns and the references to them stay."""
         database = self.database
         database.refuse_hidden_rows()
         with self._new_rows(frames, schema) as new:
@@ -119,13 +119,38 @@ class Writing:
             matches = self._matches(new, keys)
             needs_check = self._needs_check(new.columns, ["insert", "update", "delete"])
             check = checks.checking_merge(new, keys, list(matches.values()), _IS_DELETED)
+            changes = self._count_changes(new, keys, matches.values())
             with check if needs_check else nullcontext():
                 for applies, match in matches.items():
-                    self._delete_matched(keys, match)
-                    self._update_matched(new, keys, match)
+                    if changes.rows_removed:
+                        self._delete_matched(keys, match)
+                    if changes.rows_updated:
+                        self._update_matched(new, keys, match)
+                    if not (changes.rows_added or changes.rows_removed):
+                        continue
                     stored_keys = f"(SELECT 1 AS {_MATCHED}, {listed(keys)} FROM {self._name}) t"
                     is_new = f"{_MATCHED} IS NULL AND {applies} AND NOT {_IS_DELETED}"
                     self._insert_new(new, f"LEFT JOIN {stored_keys} ON {match} WHERE {is_new}")
+        return changes
+
+    def _count_changes(self, new: NewRows, keys: Sequence[str], matches: Iterable[str]) -> RowChanges:
+        """Of a key that is stored several times, one row is updated or stays, and the others count as removed."""
+        added, updated, removed = self.database.count(f"{_NEW} n WHERE NOT {_IS_DELETED}"), 0, 0
+        for match in matches:
+            by_key = (
+                f"SELECT count(*) AS copies, CASE WHEN {_IS_DELETED} THEN 0 ELSE 1 END AS stays, "
+                f"min(CASE WHEN {new.is_unchanged(keys)} THEN 0 ELSE 1 END) AS differs "
+                f"FROM {self._name} t, {_NEW} n WHERE {match} GROUP BY {listed([*keys, DELETED], 'n.')}"
+            )
+            terms = ("copies", "stays", "stays * differs")
+            sums = ", ".join(
+                f"CAST(coalesce(sum({term}), 0) AS BIGINT) AS s{place}" for place, term in enumerate(terms)
+            )
+            ((copies, staying, differing),) = self.database.rows(f"SELECT {sums} FROM ({by_key}) k")
+            added -= staying
+            updated += differing
+            removed += copies - staying
+        return RowChanges(rows_added=added, rows_removed=removed, rows_updated=updated)
 
     def has_all(self, frames: Batches, schema: Schema) -> bool:
         """Returns whether the table has a row like each of these."""
@@ -200,7 +225,8 @@ class Writing:
         names = [name for name, column in new.columns.items() if name not in keys and not column.is_generated]
         if names:
             updates = ", ".join(f"{quoted(name)} = {new.value(name)}" for name in names)
-            self.database.run(f"UPDATE {self._name} AS t SET {updates} FROM {_NEW} n WHERE {match}")
+            differs = f"{match} AND NOT {new.is_unchanged(keys)}"
+            self.database.run(f"UPDATE {self._name} AS t SET {updates} FROM {_NEW} n WHERE {differs}")
 
 
 def _with_checked_values(frames: Batches, columns: Mapping[str, StoredColumn]) -> Batches:

@@ -26,7 +26,7 @@ from cascade_dagster.connectors.formats.parquet.format import Parquet
 from cascade_dagster.connectors.manifests import Buckets, Manifest, StoredFile, Version, Write, encode_schema
 from cascade_dagster.connectors.partition_values import PartitionKey
 from cascade_dagster.connectors.shared_rows import count_shared_rows
-from cascade_dagster.connectors.sinks import Destination, MergeSpec, Sink, Summary, Transaction
+from cascade_dagster.connectors.sinks import ChangedFiles, Destination, MergeSpec, Sink, Summary, Transaction
 from cascade_dagster.connectors.sources import Snapshot
 from cascade_dagster.connectors.write_policy import UNKNOWN_SINK, EarlierWrite, OtherSinks, Scope, VersionRead
 
@@ -115,6 +115,7 @@ class _FileTransaction(Staging):
         self._staged = []
         self._committed: dict[str, StagedFile] = {}
         """After the commit: each file's record in the output, by the path that it was staged under."""
+        self._replaced_version: Version | None = None
         self._shared_rows: dict[tuple[StoredFile, ...], int] = {}
         if state.version is None:
             _check_not_nested(destination)
@@ -140,9 +141,10 @@ class _FileTransaction(Staging):
         self._schema_after(state, self._surviving_writes(state))
 
     def commit(self) -> Version:
-        version = self._version_if_unchanged() or commits.commit(
-            self._history, self._commit_id, self._destination.writer, self._change
-        )
+        version = self._replaced_version = self._version_if_unchanged()
+        if version is None:
+            version = commits.commit(self._history, self._commit_id, self._destination.writer, self._change)
+        self.changed_files = _changed_files(self._replaced_version or version.with_writes([]), version)
         write = self._last_write_of_sink(version.manifest)
         # Files that were rewritten with other columns are no longer what the tasks would write.
         if write and len(write.files) == len(self._staged) and version.schema == self._new_schema:
@@ -337,6 +339,7 @@ class _FileTransaction(Staging):
     def _change(self, state: State) -> Change:
         """Returns what a commit on top of this state does. Raises if there can be none."""
         destination, old = self._destination, state.version
+        self._replaced_version = old
         surviving = self._surviving_writes(state)
         has_old_files = any(write.files for write in surviving)
         schema = self._schema_after(state, surviving)
@@ -412,6 +415,18 @@ class _MergeTransaction(_FileTransaction):
         has_changes = self._rewritten_paths or any(record.file.rows for record in self._staged)
         stored = self._initial_state.version
         return None if has_changes or not stored or stored.schema != self.schema else stored
+
+
+def _changed_files(old: Version, new: Version) -> ChangedFiles:
+    def files_only_in(version: Version, other: Version) -> Version:
+        shared = {file.path for file in other.manifest.files}
+        writes = version.manifest.writes
+        return version.with_writes(
+            write.with_files(file for file in write.files if file.path not in shared) for write in writes
+        )
+
+    removed, added = files_only_in(old, new), files_only_in(new, old)
+    return ChangedFiles(removed.rows, added.rows, lambda: open_versions([removed]), lambda: open_versions([added]))
 
 
 def _check_not_nested(destination: Destination) -> None:

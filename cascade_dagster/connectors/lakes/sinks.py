@@ -32,6 +32,7 @@ from cascade_dagster.connectors.partition_values import PartitionKey
 from cascade_dagster.connectors.shared_rows import count_shared_rows
 from cascade_dagster.connectors.sinks import (
     FOLDER,
+    ChangedFiles,
     Destination,
     MergeSpec,
     Sink,
@@ -225,9 +226,11 @@ class _LakeTransaction(Transaction):
 
     @cached_property
     def _reusable_paths(self) -> set[str]:
-        if self._initial_table.schema != self.schema:
+        """Delta removes a file with deleted rows only along with all the others."""
+        table = self._initial_table
+        if table.schema != self.schema or (self._sink.kind == "delta" and any(file.deleted for file in table.files)):
             return set()
-        return {file.path for file in self._initial_table.files if not file.deleted}
+        return {file.path for file in table.files if not file.deleted}
 
     @property
     def version_read(self) -> VersionRead | None:
@@ -259,6 +262,7 @@ class _LakeTransaction(Transaction):
                 return self._version(table)
             change = self._change(table)
             added = [file for file in change.written if file.is_new]
+            self.changed_files = self._changed_files(table, change.removed, added)
             if not (added or change.removed or table.schema != self.schema):
                 return self._version(table)
             try:
@@ -272,6 +276,18 @@ class _LakeTransaction(Transaction):
         committed = self.outcome()
         assert committed is not None
         return committed
+
+    def _changed_files(
+        self, table: Table, removed: Sequence[DataFile], added: Sequence[WrittenFile]
+    ) -> ChangedFiles | None:
+        if any(file.rows is None for file in removed) or (removed and table.schema != self.schema):
+            return None
+        return ChangedFiles(
+            removed_rows=sum(file.live_rows or 0 for file in removed),
+            added_rows=sum(file.rows for file in added),
+            open_removed=lambda: LakeSnapshot.of(table, removed),
+            open_added=lambda: LakeSnapshot.of(table, map(self._as_data_file, added)),
+        )
 
     def _has_committed(self, table: Table) -> bool:
         return self._may_have_committed and self._committed_version(table) is not None

@@ -24,6 +24,7 @@ from cascade_dagster.driver.ops.damage import damaged_files
 from cascade_dagster.driver.ops.incremental_run import IncrementalRun
 from cascade_dagster.driver.ops.merging import Merger
 from cascade_dagster.driver.ops.requests import Foreseen, Request
+from cascade_dagster.driver.ops.row_changes import ChangeCounter
 from cascade_dagster.driver.ops.runs import OpRun, Staged
 from cascade_dagster.driver.ops.sessions import ExecutionContext, OpSession
 from cascade_dagster.incremental.cached import CachedResult
@@ -194,7 +195,15 @@ class _Execution:
     def _run_roots(self) -> IncrementalRun:
         targets = {output.name: self._target(output) for output in self.bound.outputs}
         keeps_files = [output.name for output in self.bound.outputs if self._can_reuse_files(output)]
-        self.incremental = IncrementalRun(self.driver, self.bound.roots, targets, keeps_files, self._previous_run())
+        # A database is compared with all the new rows, so those are kept up to date in the cache.
+        cached_roots = [
+            output.name
+            for output in self.bound.outputs
+            if output.target.is_database and output.target.mode == "replace"
+        ]
+        self.incremental = IncrementalRun(
+            self.driver, self.bound.roots, targets, keeps_files, self._previous_run(), cached_roots
+        )
         cache = self.session.cache
         if self._op_digest and cache and not self.session.context.only_explains:
             check_is_incremental(self.incremental.plan, has_run_before=cache.previous.op_digest == self._op_digest)
@@ -215,6 +224,9 @@ class _Execution:
         if cache is None or self.digests is None:
             return None
         results = list(map(self._with_present_files, cache.previous.results))
+        for scan in (node for node in self.bound.nodes if isinstance(node, n.Scan)):
+            for compaction in scan.snapshot.compactions:
+                results = [result.after_compaction(compaction) for result in results]
         return PreviousRun(
             self.digests, results, cache.previous.declined, cache.previous.joins_by_key, cache.file_sizes
         )
@@ -236,7 +248,8 @@ class _Execution:
                 records = self._merge(output, incremental.uncached.written[output.name].blocks)
         else:
             records = incremental.uncached.written[output.name].records
-        return Staged(output.origin, transaction, transaction.stage(records), self.request.partition_key)
+        counter = ChangeCounter.of(output.target, done)
+        return Staged(output.origin, transaction, transaction.stage(records), self.request.partition_key, counter)
 
     def _foreseen(self, output: Output, incremental: IncrementalRun) -> Foreseen:
         done = incremental.outputs.get(output.name)
@@ -257,6 +270,8 @@ class _Execution:
             self.settings.tokens.check_stored(meanings, file)
         merger = Merger(output.origin, merging.on, self.driver.options.budget.batch_bytes, self.driver)
         roots = merger.rows_to_write(changes, self.bound.roots[output.name].schema, transaction)
+        if not roots:
+            return []
         target = Target(output.origin, transaction.task_writer, self.request.hashes_rows)
         names = [str(number) for number in range(len(roots))]
         result = self.driver.run(Query(dict(zip(names, roots, strict=True)), dict.fromkeys(names, target)))

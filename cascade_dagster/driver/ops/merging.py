@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from cascade_dagster.columns.frames import MIB, Schema, compacted
-from cascade_dagster.columns.keys import Keys
-from cascade_dagster.columns.widening import common_type
+from cascade_dagster.columns.frames import MIB, Batches, Schema, compacted
+from cascade_dagster.columns.keys import Keys, canonical
+from cascade_dagster.columns.widening import common_type, in_schema
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError, Origin
 from cascade_dagster.common.hidden import hidden
-from cascade_dagster.connectors.sinks import DELETED, Transaction
+from cascade_dagster.connectors.shared_rows import BATCH_BYTES, count_unmatched_rows
+from cascade_dagster.connectors.sinks import DELETED, RowChanges, Transaction
 from cascade_dagster.connectors.sources import Snapshot
 from cascade_dagster.driver.driver import Driver
 from cascade_dagster.logical import nodes as n
@@ -37,14 +38,13 @@ class Merger:
     driver: Driver
 
     def rows_to_write(self, changes: Blocks, schema: Schema, transaction: Transaction) -> list[n.Node]:
-        """Returns the roots to write, and tells the transaction which of its files they replace."""
+        """Returns the roots to write, and tells the transaction which of its files and how many of its rows change."""
         origin = self.origin
 
+        source = n.StoredSource(origin=origin, role="read new rows", columns=schema, blocks={changes.identity: changes})
+
         def new_rows(columns: Collection[str]) -> n.Node:
-            rows = n.StoredSource(
-                origin=origin, role="read new rows", columns=schema, blocks={changes.identity: changes}
-            )
-            return narrowed(rows, [name for name in schema if name in columns])
+            return narrowed(source, [name for name in schema if name in columns])
 
         self._check_unique(new_rows(self.keys))
         if DELETED in transaction.schema:  # The table merges the rows by itself.
@@ -54,14 +54,35 @@ class Merger:
         )
         added = narrowed(not_deleted, [name for name in schema if name in transaction.schema])
         stored = transaction.merged_into()
-        if stored is None:
+        touched_files = self._files_with_keys(stored, changes, new_rows(self.keys)) if stored else set()
+        if not (stored and touched_files):
+            transaction.row_changes = RowChanges(rows_added=_count_upserts(changes), rows_removed=0, rows_updated=0)
             return [added]
-        touched_files = self._files_with_keys(stored, changes, new_rows(self.keys))
-        if not touched_files:
-            return [added]
-        transaction.rewrites(touched_files)
         old_rows = self._scan(stored.only(touched_files), tuple(stored.schema))
+        matched = self._run(self._join("semi", old_rows, new_rows(self.keys)))
+        transaction.row_changes = self._count_changes(matched, changes, transaction.schema)
+        if transaction.row_changes == RowChanges(0, 0, 0):
+            return []
+        transaction.rewrites(touched_files)
         return [self._join("anti", old_rows, new_rows(self.keys)), added]
+
+    def _count_changes(self, matched: Blocks, changes: Blocks, schema: Schema) -> RowChanges:
+        """Of a key that is stored several times, one row is updated or stays, and the others count as removed."""
+        key_schema = {key: schema[key] for key in self.keys}
+        total_rows = matched.size.rows + changes.size.rows
+
+        def keys_of(batches: Batches) -> Batches:
+            as_compared = [canonical(pl.col(key), dtype).alias(key) for key, dtype in key_schema.items()]
+            return (in_schema(batch, key_schema).select(as_compared) for batch in batches)
+
+        def whole(batches: Batches) -> Batches:
+            return (in_schema(batch, schema) for batch in batches)
+
+        added, removed = count_unmatched_rows(
+            keys_of(matched.read(BATCH_BYTES)), keys_of(_upserts(changes)), total_rows
+        )
+        differing, _ = count_unmatched_rows(whole(matched.read(BATCH_BYTES)), whole(_upserts(changes)), total_rows)
+        return RowChanges(rows_added=added, rows_removed=removed, rows_updated=differing - added)
 
     def _check_unique(self, new_keys: n.Node) -> None:
         counted = n.Aggregate(origin=self.origin, inputs=(new_keys,), keys=self.keys, aggregations={_ROWS: count()})
@@ -116,6 +137,16 @@ class Merger:
         both = (self.keys, self.keys)
         join = n.Join(origin=self.origin, inputs=(rows, keys), keys=both, how=how, coalesce=True, nulls_equal=True)
         return lower(join, {})
+
+
+def _upserts(changes: Blocks) -> Batches:
+    """Yields the new rows that are to be stored, and not only delete."""
+    batches = (batch.filter(~pl.col(DELETED)) for batch in changes.read(BATCH_BYTES))
+    return (batch for batch in batches if batch.height)
+
+
+def _count_upserts(changes: Blocks) -> int:
+    return sum(batch.height for batch in _upserts(changes))
 
 
 def _has_value_between(sorted_values: pl.Series, low: pl.Series, high: pl.Series) -> pl.Series:

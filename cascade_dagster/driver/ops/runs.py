@@ -11,6 +11,7 @@ from cascade_dagster.connectors.manifests import Version
 from cascade_dagster.connectors.sinks import RowChanges, Stored, Transaction
 from cascade_dagster.driver.ops.binding import BoundOp
 from cascade_dagster.driver.ops.requests import Foreseen
+from cascade_dagster.driver.ops.row_changes import ChangeCounter
 from cascade_dagster.logical.ops import Output
 from cascade_dagster.reporting.metrics import Metrics
 from cascade_dagster.reporting.op_plans import OpPlan
@@ -24,6 +25,7 @@ class Staged:
     transaction: Transaction
     rows: Version | None
     partition_key: str | None
+    change_counter: ChangeCounter | None = None
 
     @property
     def files(self) -> Version:
@@ -43,7 +45,10 @@ class Staged:
     def commit(self) -> Stored:
         """Returns the new version. Under a partition key, that has only the key's rows."""
         with self.origin.blame():
-            return self._for_partition(self.transaction.commit())
+            stored = self.transaction.commit()
+            if self.change_counter and self.transaction.changed_files:
+                self.transaction.row_changes = self.change_counter.count(self.transaction.changed_files)
+            return self._for_partition(stored)
 
     def outcome(self) -> Stored | None:
         """Returns the new version if an interrupted commit took effect all the same."""

@@ -14,10 +14,10 @@ import polars as pl
 import pyarrow as pa
 from adbc_driver_postgresql import StatementOptions, dbapi
 
-from cascade_dagster.columns.frames import map_leaves
+from cascade_dagster.columns.frames import Batches, Schema, map_leaves
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.lazy import cached_property
-from cascade_dagster.connectors.databases.base import Database, Event, StoredColumn
+from cascade_dagster.connectors.databases.base import Database, Event, RowIds, StoredColumn
 from cascade_dagster.connectors.databases.names import Identifier, TableName, folded, identifiers_in, in_sql, quoted
 from cascade_dagster.connectors.databases.postgres import reads as reads, types as types
 from cascade_dagster.connectors.databases.postgres.plans import Plan
@@ -98,7 +98,8 @@ _COLUMNS = """
     )
     SELECT attname::text, format_type(atttypid, -1), format_type(atttypid, atttypmod), atttypmod,
         format_type(type, -1) || CASE WHEN is_array THEN '[]' ELSE '' END, is_limited,
-        attgenerated <> '' OR attidentity = 'a'
+        attgenerated <> '' OR attidentity = 'a',
+        atthasdef OR attidentity <> '' OR (SELECT typdefault IS NOT NULL FROM pg_type WHERE oid = atttypid)
     FROM unwrapped
     JOIN pg_type t ON t.oid = type AND typtype <> 'd' AND typcategory <> 'A'
     JOIN pg_attribute ON attrelid = to_regclass($1) AND attnum = place
@@ -152,6 +153,20 @@ class Postgres(Database):
     def snapshot(self, query: str, values: Sequence[str], split_by: str | None, workspace: Workspace) -> Snapshot:
         connect = partial(Postgres, self.uri, shared=self._shared)
         return reads.snapshot(self, connect, self._shared.id, query, values, split_by, workspace.slots)
+
+    def frames(self, query: str, values: Sequence[str], schema: Schema, batch_bytes: int) -> Batches:
+        return reads.frames_of(self, query, values, schema, batch_bytes)
+
+    def row_ids(self, table: TableName) -> RowIds | None:
+        """Each partition of a table numbers its own rows. The first test lets PostgreSQL fetch them by address."""
+        only_tables = (
+            f"{_WITH_BENEATH} SELECT bool_and(relkind IN ('r', 'p')) FROM beneath JOIN pg_class c ON c.oid = id"
+        )
+        if not self.rows(only_tables, in_sql(table))[0][0]:
+            return None
+        value = "concat(t.tableoid, ' ', t.ctid)"
+        has_address = "t.ctid IN (SELECT split_part(id, ' ', 2)::tid FROM {ids})"
+        return RowIds(value, pl.String(), f"{has_address} AND {value} IN (SELECT id FROM {{ids}})")
 
     @cached_property
     def location(self) -> str:

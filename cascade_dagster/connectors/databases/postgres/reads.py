@@ -17,7 +17,8 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from cascade_dagster.columns.frames import Batches, Size, check_schema, require_columns, typical_width
+from cascade_dagster.columns.frames import Batches, Schema, Size, check_schema, require_columns, typical_width
+from cascade_dagster.columns.widening import in_schema
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.connectors.databases.base import Database
 from cascade_dagster.connectors.databases.names import quoted
@@ -133,6 +134,14 @@ def snapshot(
     )
 
 
+def frames_of(database: Database, query: str, values: Sequence[str], schema: Schema, batch_bytes: int) -> Batches:
+    """Yields the query's rows in the caller's own transaction."""
+    _bind(database, values)
+    rows = _Range(database.name, lambda: database, "", query, kinds_of(database, query))
+    for frame in rows.frames(database, batch_bytes):
+        yield in_schema(frame, schema)
+
+
 def _measured_scales(database: Database, query: str, kinds: Mapping[str, Kind]) -> dict[str, int]:
     """Returns the most decimal places in each `numeric` column that declares none."""
     unscaled = [name for name, kind in kinds.items() if kind.name == "numeric" and not kind.digits]
@@ -190,6 +199,14 @@ class _Range:
         return f"SELECT {aliased} FROM ({self.query}\n) q WHERE {' AND '.join(self.conditions) or 'true'}"
 
     def read(self, batch_bytes: int, reject: Reject | None = None) -> Batches:
+        with self.connect() as database:
+            _bind(database, self.values)
+            database.explain(f"EXPLAIN {self.select(list(map(quoted, self.kinds)))}")  # planning takes the locks
+            _check_tables_unchanged(database)
+            yield from self.frames(database, batch_bytes)
+            _check_tables_unchanged(database)  # a function locks its tables only as it runs
+
+    def frames(self, database: Database, batch_bytes: int) -> Batches:
         faults = [
             (test, f"column {name!r} holds {held}, which has no type here; cast it in the query")
             for name, kind in self.kinds.items()
@@ -199,18 +216,12 @@ class _Range:
         if faults:  # a last column has the number of a row's first fault
             cases = " ".join(f"WHEN {test} THEN {number}" for number, (test, _) in enumerate(faults))
             columns.append(f"(CASE {cases} END)::int2")
-        query = self.select(columns)
-        with self.connect() as database:
-            _bind(database, self.values)
-            database.explain(f"EXPLAIN {query}")  # planning takes the locks
-            _check_tables_unchanged(database)
-            with closing(database.stream(query, batch_bytes // 2)) as batches:
-                for batch in batches:
-                    if faults and (numbers := batch.columns[-1].drop_null()):
-                        raise CascadeError(faults[numbers[0].as_py()][1])
-                    arrays = zip(self.kinds.items(), batch.columns, strict=False)
-                    yield pl.DataFrame([_typed(name, kind, array) for (name, kind), array in arrays])
-            _check_tables_unchanged(database)  # a function locks its tables only as it runs
+        with closing(database.stream(self.select(columns), batch_bytes // 2)) as batches:
+            for batch in batches:
+                if faults and (numbers := batch.columns[-1].drop_null()):
+                    raise CascadeError(faults[numbers[0].as_py()][1])
+                arrays = zip(self.kinds.items(), batch.columns, strict=False)
+                yield pl.DataFrame([_typed(name, kind, array) for (name, kind), array in arrays])
 
 
 def _typed(name: str, kind: Kind, values: pa.Array) -> pl.Series:

@@ -160,6 +160,7 @@ class Column(StoredColumn):
         base_type: str,
         is_limited: bool,
         is_generated: bool,
+        has_default: bool,
     ) -> Column:
         kind = kind.with_typmod(typmod)
         has_length = kind.name in TEXTS and not kind.is_array and typmod >= _TYPMOD_OFFSET
@@ -167,6 +168,7 @@ class Column(StoredColumn):
             declared=declared,
             dtype=None if kind.read_as == "numeric" and not kind.digits else kind.dtype,
             is_generated=is_generated,
+            has_default=has_default,
             kind=kind,
             whole_type=whole_type,
             base_type=base_type,
@@ -190,6 +192,12 @@ class Column(StoredColumn):
     def as_stored(self, value: str) -> str:
         return f"{value}::{self.whole_type}"
 
+    def read_back(self, stored: str, dtype: pl.DataType) -> tuple[str, str]:
+        if self.dtype is not None:
+            return stored, "true"
+        value = f"{stored}::{declared(stored, dtype)}"
+        return value, f"{self.converted(value)} IS NOT DISTINCT FROM {stored}"
+
     def equals_exactly(self, stored: str, value: str) -> str:
         is_equal = f"{stored} = {value}"  # which an index can serve
         if self.kind.name not in (*TEXTS, "citext"):
@@ -203,8 +211,8 @@ class Column(StoredColumn):
         return f"{exact}::{self.whole_type}::{self.base_type} <> {exact}" if self.may_round else None
 
     def check_values(self, values: pl.Series) -> None:
-        """PostgreSQL refuses text that is too long, unless it can make it fit by cutting off spaces."""
-        if self.kind.name != "varchar" or self.max_characters is None:
+        """PostgreSQL would cut off spaces to make text fit, and a cast in a comparison would cut off anything."""
+        if self.max_characters is None:
             return
-        if (values.filter(values.str.ends_with(" ")).str.len_chars() > self.max_characters).any():
+        if (values.str.len_chars() > self.max_characters).any():
             raise CascadeError(f"column {values.name!r} is {self.whole_type}, and a new value is too long for it")

@@ -11,10 +11,10 @@ import polars as pl
 import pyarrow as pa
 from adbc_driver_sqlite import StatementOptions, dbapi
 
-from cascade_dagster.columns.frames import MIB, Schema
+from cascade_dagster.columns.frames import MIB, Batches, Schema
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.databases.base import Database, Event, StoredColumn
+from cascade_dagster.connectors.databases.base import Database, Event, RowIds, StoredColumn
 from cascade_dagster.connectors.databases.names import TableName, folded, identifiers_in, in_sql, listed, quoted
 from cascade_dagster.connectors.databases.sqlite import reads as reads, types as types
 from cascade_dagster.connectors.secrets import Secret
@@ -34,10 +34,11 @@ _MAX_FUNCTION_ARGUMENTS = 100
 _CHECKSUM_BATCH_BYTES = 4 * MIB
 
 _COLUMNS = """
-    SELECT name, type, hidden > 1, pk AND NOT EXISTS (SELECT 1 FROM pragma_index_list(?1) WHERE origin = 'pk')
+    SELECT name, type, hidden > 1, dflt_value IS NOT NULL,
+        pk AND NOT EXISTS (SELECT 1 FROM pragma_index_list(?1) WHERE origin = 'pk')
     FROM pragma_table_xinfo(?1) WHERE hidden <> 1
 """
-"""A table's columns, with whether each is generated, and whether it is the rowid (a primary key with no index)."""
+"""A table's columns, with whether each is generated, has a default, and is the rowid (a primary key with no index)."""
 _CASCADES_FROM = """
     SELECT m.name FROM sqlite_master m, pragma_foreign_key_list(m.name) k
     WHERE m.type = 'table' AND k."table" = ? COLLATE NOCASE AND on_delete NOT IN ('NO ACTION', 'RESTRICT')
@@ -86,6 +87,25 @@ class Sqlite(Database):
 
     def snapshot(self, query: str, values: Sequence[str], split_by: str | None, workspace: Workspace) -> Snapshot:
         return reads.snapshot(self, self._view_of(query, values), split_by, workspace.folder)
+
+    def frames(self, query: str, values: Sequence[str], schema: Schema, batch_bytes: int) -> Batches:
+        return reads.frames_of(self, self._view_of(query, values), schema, batch_bytes)
+
+    def row_ids(self, table: TableName) -> RowIds | None:
+        """A table without the rowid has a primary key instead."""
+        ((kind, lacks_rowid),) = self.rows("SELECT type, wr FROM pragma_table_list(?) WHERE schema = 'main'", table[0])
+        columns = self.rows("SELECT name, pk FROM pragma_table_xinfo(?)", table[0])
+        if kind != "table":
+            return None
+        dtype: pl.DataType
+        if lacks_rowid:
+            value = " || ',' || ".join(_literal(f"t.{quoted(name)}") for name, is_key in columns if is_key)
+            dtype = pl.String()
+        elif all(folded(name) != "_rowid_" for name, _ in columns):
+            value, dtype = "t._rowid_", pl.Int64()
+        else:
+            return None
+        return RowIds(value, dtype, f"({value}) IN (SELECT id FROM {{ids}})")
 
     def explain(self, statement: str) -> list[tuple[Any, ...]]:
         """Fetches one batch, since ADBC takes a column's type from the first."""
@@ -141,8 +161,10 @@ class Sqlite(Database):
 
     def columns_of(self, table: Sequence[str]) -> Mapping[str, StoredColumn] | None:
         columns = {
-            name: types.Column.of(declared, is_generated=bool(is_generated), is_rowid=bool(is_rowid))
-            for name, declared, is_generated, is_rowid in self.rows(_COLUMNS, table[0])
+            name: types.Column.of(
+                declared, is_generated=bool(is_generated), has_default=bool(has_default), is_rowid=bool(is_rowid)
+            )
+            for name, declared, is_generated, has_default, is_rowid in self.rows(_COLUMNS, table[0])
         }
         return columns or None
 

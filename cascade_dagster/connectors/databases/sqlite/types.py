@@ -23,6 +23,7 @@ NAMED: dict[str, pl.DataType] = {
     "TEXT": pl.String(),
     "BLOB": pl.Binary(),
 }
+_STORAGE_CLASSES: dict[object, str] = {pl.Int64: "integer", pl.Float64: "real", pl.String: "text", pl.Binary: "blob"}
 _SPELLINGS = {
     "INT": "INTEGER",
     "CHAR|CLOB|TEXT|JSON|UUID": "TEXT",
@@ -86,11 +87,17 @@ class Column(StoredColumn):
     is_rowid: bool
 
     @classmethod
-    def of(cls, declared: str, *, is_generated: bool, is_rowid: bool) -> Column:
+    def of(cls, declared: str, *, is_generated: bool, has_default: bool, is_rowid: bool) -> Column:
         dtype = dtype_of(declared)
         if isinstance(dtype, pl.Decimal) and "TEXT" not in declared.upper():
             dtype = pl.Decimal(max(min(dtype.precision, _MAX_EXACT_DIGITS), dtype.scale), dtype.scale)
-        return cls(declared=declared, dtype=dtype, is_generated=is_generated, is_rowid=is_rowid)
+        return cls(
+            declared=declared,
+            dtype=dtype,
+            is_generated=is_generated,
+            has_default=has_default or is_rowid,
+            is_rowid=is_rowid,
+        )
 
     @property
     def _makes_numbers(self) -> bool:
@@ -109,6 +116,12 @@ class Column(StoredColumn):
             return value
         number, integer = f"CAST({value} AS NUMERIC)", f"CAST(CAST({value} AS NUMERIC) AS INTEGER)"
         return f"CASE WHEN {number} <> {value} THEN {value} WHEN {integer} = {number} THEN {integer} ELSE {number} END"
+
+    def read_back(self, stored: str, dtype: pl.DataType) -> tuple[str, str]:
+        if self._makes_numbers:
+            return stored, f"typeof({stored}) <> 'blob'"
+        storage_class = _STORAGE_CLASSES[encoded(pl.Series(dtype=dtype)).dtype.base_type()]
+        return stored, f"typeof({stored}) IN ('null', '{storage_class}')"
 
     def equals_exactly(self, stored: str, value: str) -> str:
         return f"{stored} = {value} COLLATE BINARY"
