@@ -48,21 +48,6 @@ def target(request, tmp_path):
     return getattr(table_kit, request.param)(tmp_path)
 
 
-@pytest.fixture(params=["Delta", "Iceberg"])
-def lake(request, tmp_path):
-    return getattr(table_kit, request.param)(tmp_path)
-
-
-@pytest.fixture
-def delta(tmp_path):
-    return table_kit.Delta(tmp_path)
-
-
-@pytest.fixture
-def iceberg(tmp_path):
-    return table_kit.Iceberg(tmp_path)
-
-
 @pytest.fixture
 def sqlite(tmp_path):
     return table_kit.Sqlite(tmp_path)
@@ -199,7 +184,7 @@ def test_delta_deletion_vectors(run, delta):
     assert bag(run(delta.read().filter(pl.col("k") > 11))) == bag([(k,) for k in range(12, 100) if k not in gone])
     assert bag(run(delta.read())) == bag(delta.rows()) and bag(run(cd.read_delta(delta.path, version=0))) == bag(rows)
     with pytest.raises(cd.CascadeError, match="deletionVectors"):
-        run(delta.sink(table(k=[5]), "merge", on="k"))
+        run(delta.sink(table(k=[5]), "merge", on="k", delete=True))
     run(delta.sink(table(k=[5])))
     assert bag(delta.rows()) == bag([(5,)])
 

@@ -49,7 +49,7 @@ class StoredColumn(ABC):
 
     @abstractmethod
     def read_back(self, stored: str, dtype: pl.DataType) -> tuple[str, str]:
-        """Returns SQL for a stored value in the type of the new ones, and a test that nothing of it is lost that way."""
+        """Returns SQL for a stored value in the type of the new ones, and a test that this loses nothing."""
 
     @abstractmethod
     def equals_exactly(self, stored: str, value: str) -> str:
@@ -83,10 +83,6 @@ def _cause_of(error: BaseException) -> str:
     text = re.sub(r"(?s)^Failed to execute query '.*?': (?=\w+:  )", "", text)
     first_line = text.partition("\n")[0].rpartition("ERROR: ")[2].strip()
     return re.sub(r': ".*|(?<=value )".*"', "", first_line)
-
-
-class AttemptFailedError(CascadeError):
-    """Some statements failed and were undone. The transaction can go on."""
 
 
 class Database(ABC):
@@ -144,19 +140,6 @@ class Database(ABC):
     def commit(self) -> None:
         with self.asking():
             self.connection.commit()
-
-    @contextmanager
-    def undoing_on_error(self) -> Iterator[None]:
-        """If the block fails, undoes its statements, and leaves the transaction usable."""
-        self.run("SAVEPOINT cascade_attempt")
-        try:
-            yield
-        except CascadeError as error:
-            try:
-                self.run("ROLLBACK TO SAVEPOINT cascade_attempt")
-            except CascadeError:  # The error has ended the whole transaction.
-                raise error from None
-            raise AttemptFailedError(*error.args) from None
 
     def ingest(
         self, table: Sequence[str], frames: Iterable[pl.DataFrame], schema: Schema, *, is_temporary: bool
@@ -259,6 +242,10 @@ class Database(ABC):
     @abstractmethod
     def stores_as_told(self, table: TableName, events: Collection[Event]) -> bool:
         """Returns whether it is a plain table, where nothing can drop or change the rows of such statements."""
+
+    def can_create(self, table: TableName) -> bool:
+        """Returns whether this role may make the table."""
+        return True
 
     def can_ingest(self, table: TableName) -> bool:
         """Returns whether a plain table takes a bulk load from this role."""

@@ -7,7 +7,7 @@ compared with the new ones. That needs no record of the last run, and also mends
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,6 @@ import polars as pl
 from cascade_dagster.columns.frames import Batches, Schema
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.hidden import hidden
-from cascade_dagster.connectors.databases.base import AttemptFailedError
 from cascade_dagster.connectors.databases.names import in_sql, quoted
 from cascade_dagster.connectors.databases.statements import Writing
 from cascade_dagster.connectors.partition_values import PartitionKey
@@ -26,6 +25,10 @@ from cascade_dagster.connectors.sinks import RowChanges
 _OUTDATED = "cascade_outdated"
 _IS_COMPARABLE = hidden("is comparable")
 _MIN_UNCHANGED_SHARE = 0.1  # Of the stored rows. With fewer, it is quicker to delete them all.
+
+
+class DifferenceFailedError(CascadeError):
+    """The transaction is lost. The cause, such as an unreadable value, need not stop a whole replacement."""
 
 
 @dataclass(frozen=True)
@@ -40,25 +43,28 @@ class Replacement:
     """Gives the same rows in the same order at each call."""
     new_count: int
 
-    def apply(self) -> RowChanges | None:
-        """Returns None if the stored rows could not be compared."""
-        writing, changes = self.writing, None
-        # Whatever stops the difference, such as a value that cannot be read, need not stop a whole replacement.
-        with suppress(AttemptFailedError), writing.database.undoing_on_error():
-            writing.database.refuse_hidden_rows()
+    def apply_whole(self) -> None:
+        self.writing.delete(self.partition, self.partition_by)
+        self.writing.insert(self.new_rows(), self.schema)
+
+    def apply_difference(self) -> RowChanges:
+        try:
+            self.writing.database.refuse_hidden_rows()
             with self._comparison() as comparison:
                 added, removed = comparison.counts()
                 changes = RowChanges(rows_added=added, rows_removed=removed)
                 if not (added or removed):
                     return changes
                 if self._can_apply(changes):
-                    self._delete(comparison)
+                    if removed:
+                        self._delete(comparison)
                     if added:
-                        writing.insert(self._added_rows(comparison), self.schema)
+                        self.writing.insert(self._added_rows(comparison), self.schema)
                     self._check_result()
                     return changes
-        writing.delete(self.partition, self.partition_by)
-        writing.insert(self.new_rows(), self.schema)
+        except CascadeError as error:
+            raise DifferenceFailedError(*error.args) from None
+        self.apply_whole()
         return changes
 
     def _can_apply(self, changes: RowChanges) -> bool:
@@ -113,9 +119,8 @@ class Replacement:
         frames = (ids.to_frame("id") for ids in comparison.removed_ids())
         database.run(f"CREATE TEMP TABLE {_OUTDATED} (id {database.declared('id', row_ids.dtype)})")
         database.ingest([_OUTDATED], frames, {"id": row_ids.dtype}, is_temporary=True)
-        if database.has_rows(f"SELECT 1 FROM {_OUTDATED}"):
-            database.prepare_join(_OUTDATED, [])
-            database.run(f"DELETE FROM {in_sql(table)} AS t WHERE {row_ids.among(_OUTDATED)}")
+        database.prepare_join(_OUTDATED, [])
+        database.run(f"DELETE FROM {in_sql(table)} AS t WHERE {row_ids.among(_OUTDATED)}")
         database.run(f"DROP TABLE {_OUTDATED}")
 
     def _added_rows(self, comparison: RowComparison) -> Batches:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +11,6 @@ import msgspec
 
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors.databases import ledger, partitions
-from cascade_dagster.connectors.databases.base import AttemptFailedError
 from cascade_dagster.connectors.databases.ledger import Entry, FileLedger, TableLedger
 from cascade_dagster.connectors.databases.statements import Writing
 from cascade_dagster.connectors.sinks import Destination
@@ -144,11 +143,9 @@ class EarlierWrites:
         key = self.new.partition_key
         if not self.columns:
             self._table_ledger.forget("")  # what it says is of a table that has been dropped
-        if key is not None and self._appended_key is None:
-            # Only a later append needs this entry, so a role that may not make the ledger can do without.
-            optional = nullcontext() if self._table_ledger.exists else suppress(AttemptFailedError)
-            with optional, self.writing.database.undoing_on_error():
-                self._table_ledger.record(ledger.partition_prefix(key), [self._new_entry(key)])
+        # Only a later append needs this entry, so a role that may not make the ledger can do without.
+        if key is not None and self._appended_key is None and self._table_ledger.is_available:
+            self._table_ledger.record(ledger.partition_prefix(key), [self._new_entry(key)])
         if self._ledger is None:
             return nullcontext()
         gone = {*decision.replaced, decision.stored_by}

@@ -73,6 +73,10 @@ class TableLedger:
     def exists(self) -> bool:
         return bool(self.database.columns_of(self._ledger))
 
+    @property
+    def is_available(self) -> bool:
+        return self.exists or self.database.can_create(self._ledger)
+
     def _where(self, prefix: str) -> str:
         name, start = map(self.database.placeholder, range(2))
         return f"FROM {in_sql(self._ledger)} WHERE table_name = {name} AND substr(id, 1, {len(prefix)}) = {start}"

@@ -17,7 +17,7 @@ from cascade_dagster.connectors import leases, write_policy
 from cascade_dagster.connectors.columns import as_in_sql, check_fit, check_no_objects
 from cascade_dagster.connectors.databases import partitions
 from cascade_dagster.connectors.databases.base import Database, StoredColumn
-from cascade_dagster.connectors.databases.differences import Replacement
+from cascade_dagster.connectors.databases.differences import DifferenceFailedError, Replacement
 from cascade_dagster.connectors.databases.earlier_writes import EarlierWrites
 from cascade_dagster.connectors.databases.names import in_sql, listed
 from cascade_dagster.connectors.databases.sources import DatabaseQuery
@@ -249,6 +249,11 @@ class _DatabaseTransaction(Staging):
             self._decide(writing, stored)
 
     def commit(self) -> TableVersion:
+        with suppress(DifferenceFailedError):
+            return self._commit(sends_difference=True)
+        return self._commit(sends_difference=False)
+
+    def _commit(self, *, sends_difference: bool) -> TableVersion:
         sink = self._sink
         with sink.uri.connect(writes=True, may_create=True) as database:
             writing = Writing(database, database.resolve(self._destination.path))
@@ -256,14 +261,18 @@ class _DatabaseTransaction(Staging):
             stored = database.columns_of(writing.table) or {}
             self._check_table(writing, stored, self._columns)
             decision, earlier = self._decide(writing, stored)
-            changes = self._apply(decision, writing, self._schema_for(stored), is_new_table=not stored)
+            changes = self._apply(
+                decision, writing, self._schema_for(stored), sends_difference=sends_difference and bool(stored)
+            )
             version = self._version(writing)
             with earlier.recording(decision):
                 database.commit()
                 self._committed, self.row_changes = version, changes
         return version
 
-    def _apply(self, decision: Decision, writing: Writing, schema: Schema, *, is_new_table: bool) -> RowChanges | None:
+    def _apply(
+        self, decision: Decision, writing: Writing, schema: Schema, *, sends_difference: bool
+    ) -> RowChanges | None:
         if decision.stored_by:
             return RowChanges(rows_added=0, rows_removed=0)
         writing.make_columns({name: dtype for name, dtype in schema.items() if name != DELETED})
@@ -272,13 +281,16 @@ class _DatabaseTransaction(Staging):
             return writing.merge(self._frames(schema), schema, self._sink.merging.on)
         partition, rows = self._destination.partition, self._new_rows or 0
         # Earlier writes are separable only if they are all that their partition holds.
-        only_adds = decision.scope is Scope.WRITES and not any(write.rows for write in decision.replaced)
-        if only_adds or is_new_table:
+        if decision.scope is Scope.WRITES and not any(write.rows for write in decision.replaced):
             writing.insert(self._frames(schema), schema)
-            return RowChanges(rows_added=rows, rows_removed=0) if only_adds else None
-        return Replacement(
+            return RowChanges(rows_added=rows, rows_removed=0)
+        replacement = Replacement(
             writing, partition, self._sink.partition_by, schema, lambda: self._frames(schema), rows
-        ).apply()
+        )
+        if sends_difference:
+            return replacement.apply_difference()
+        replacement.apply_whole()
+        return None
 
     def _version(self, writing: Writing) -> TableVersion:
         sink, destination, rows = self._sink, self._destination, self._new_rows or 0

@@ -12,7 +12,6 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from kits import table_kit
 from pyiceberg import transforms
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.types import LongType
@@ -20,23 +19,6 @@ from pyiceberg.types import LongType
 import cascade_dagster as cd
 
 slow = pytest.mark.slow
-
-
-@pytest.fixture(params=["Delta", "Iceberg"])
-def lake(request, tmp_path):
-    return getattr(table_kit, request.param)(tmp_path)
-
-
-@pytest.fixture
-def delta(tmp_path):
-    return table_kit.Delta(tmp_path)
-
-
-@pytest.fixture
-def iceberg(tmp_path):
-    made = table_kit.Iceberg(tmp_path)
-    made.catalog.create_namespace("shop")
-    return made
 
 
 @pytest.fixture

@@ -57,11 +57,6 @@ COMPARISONS = {
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))]
 
 
-@pytest.fixture(params=["Delta", "Iceberg"])
-def lake(request, tmp_path):
-    return getattr(table_kit, request.param)(tmp_path)
-
-
 @pytest.fixture(autouse=True)
 def small_row_groups(monkeypatch):
     monkeypatch.setattr(parquet_writing, "_MAX_ROW_GROUP_ROWS", 2)

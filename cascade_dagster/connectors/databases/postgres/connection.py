@@ -267,6 +267,9 @@ class Postgres(Database):
     def stores_as_told(self, table: TableName, events: Collection[Event]) -> bool:
         return bool(self.rows(_STORES_AS_TOLD, in_sql(table), sum(_TRIGGER_BITS[event] for event in events))[0][0])
 
+    def can_create(self, table: TableName) -> bool:
+        return bool(self.rows("SELECT has_schema_privilege($1::text, 'CREATE')", table[0])[0][0])
+
     def can_ingest(self, table: TableName) -> bool:
         return not self.rows("SELECT row_security_active($1::text)", in_sql(table))[0][0]
 
