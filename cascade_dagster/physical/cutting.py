@@ -26,10 +26,10 @@ _MEAN_PARTITION_FILL = 0.85  # This leaves room for partitions above the mean.
 _MIN_PARTITIONS_FOR_A_GUESS = 64
 
 
-def partition_count(budget: Budget, reader: Operator, total_bytes: float) -> int:
+def partition_count(budget: Budget, reader: Operator, total_bytes: float, held_by_writer: float = 0) -> int:
     """Returns enough for what each reduce task holds to fit its share of memory, and to keep every worker busy."""
     reservations = [*reader.reservations(budget), WRITER]
-    held_bytes = max(reservation.expected for reservation in reservations)
+    held_bytes = max(held_by_writer, *(reservation.expected for reservation in reservations))
     to_fit = held_bytes / (_MEAN_PARTITION_FILL * budget.memory_limit(reservations, budget.slots))
     return budget.in_rounds(max(to_fit, total_bytes / _MAX_PARTITION_BYTES), 2)
 
@@ -75,7 +75,9 @@ class StageGraph:
         exchanges = _exchanges_below(reader)
         if not exchanges:
             return None if any(isinstance(operator, Exchange) for operator in reader.tree()) else reader
-        shuffle, finds_hot_keys = self._shuffle(reader, exchanges), "hot_keys" not in self.options.disabled
+        shuffle = replace(self._shuffle(reader, exchanges), max_task_bytes=exchanges[0].max_task_bytes)
+        # Setting a key's rows apart in some batches and not in others would change their order.
+        finds_hot_keys = "hot_keys" not in self.options.disabled and not shuffle.max_task_bytes
         writers = (
             WriteShuffle(
                 tag=exchange.tag,
@@ -104,13 +106,14 @@ class StageGraph:
         pruned = substituted(reader, lambda operator: replace(operator, inputs=()) if operator in exchanges else None)
         reduce_side = list(pruned.tree())[::-1]
         groupings = (operator for operator in reduce_side if operator.reservation(budget) and not operator.is_row_wise)
-        serves = tuple(dict.fromkeys(operator.tag.origin for operator in groupings))
+        serves = tuple(dict.fromkeys(operator.tag.origin for operator in groupings)) or (first.tag.origin,)
         if first.ranges:
             return Shuffle(first.keys, first.range_count, serves, by_range=True)
         if self.options.partitions:
             return Shuffle(first.keys, self.options.partitions, serves)
         size = sum((exchange.size for exchange in exchanges), Size())
-        needed = partition_count(budget, reader, size.bytes)
+        # The writer of a partitioned output is not part of the reader, but it too holds all its task's rows.
+        needed = partition_count(budget, reader, size.bytes, size.working if first.max_task_bytes else 0)
         has_reliable_size = all(exchange.has_reliable_size for exchange in exchanges)
         min_tasks = self.options.python_tasks(size) if any(operator.calls_python for operator in reduce_side) else 0
         partitions = max(needed, min_tasks, 0 if has_reliable_size else _MIN_PARTITIONS_FOR_A_GUESS)

@@ -11,6 +11,7 @@ from cascade_dagster.columns.frames import Size
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
+from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.scan.reading import Read, largest_reservations
 from cascade_dagster.operators.tasks import Operator, substituted
@@ -39,6 +40,8 @@ class Exchange(Planned):
     """If the size is only a guess, the shuffle gets more partitions."""
     ranges: ByRange | None = None
     range_count: int = 0
+    max_task_bytes: float | None = None
+    """If given, each key's rows keep their order, and a partition with more than this is cut into several tasks."""
 
     def reservations(self, budget: Budget) -> list[Reservation]:
         """Its input runs in an earlier stage."""
@@ -133,3 +136,15 @@ class ForEachPartition(Planned):
     only_partial: bool = False
 
     runs_per_partition = False
+
+
+def keeps_files_apart(operator: Operator) -> bool:
+    """Returns whether each of the operator's rows comes from one part of a source, whichever task reads that."""
+    match operator:
+        case Divided():
+            return not (operator.by_bucket or operator.ranges)
+        case ReadStage():
+            return False
+        case Read() | Union() | Fused():  # The operators within a query answer for themselves.
+            return True
+    return operator.is_row_wise

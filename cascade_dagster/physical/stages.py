@@ -37,6 +37,8 @@ class Shuffle:
     """What each reduce task is meant to get. Small partitions are coalesced up to this."""
     by_range: bool = False
     min_tasks: int = 0
+    max_task_bytes: float | None = field(default=None, repr=False)
+    """For a reader that merely prefers equal keys together: a partition with more is cut into several tasks."""
 
     def __str__(self) -> str:
         keys = listed(self.keys) or "no key"

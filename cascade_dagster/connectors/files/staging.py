@@ -7,11 +7,14 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 import polars as pl
 
 from cascade_dagster.columns.frames import MIB, Schema, contains, map_leaves
+from cascade_dagster.columns.keys import Keys
 from cascade_dagster.columns.widening import in_schema
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.hidden import hidden
@@ -20,6 +23,7 @@ from cascade_dagster.connectors.files import buckets, folders
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import PASSING_CATEGORIES, WritableFormat
 from cascade_dagster.connectors.manifests import Manifest, StoredFile, Version, Write, Writer, etag_of, stored_identity
+from cascade_dagster.connectors.partitioned import COMPUTED_KEY, PartitioningWriter, peeked
 from cascade_dagster.connectors.sinks import Stored, Summary, Transaction
 
 _MIN_EARLY_SYNC_BYTES = MIB  # For a smaller file, the thread would cost more than the commit saves.
@@ -42,7 +46,7 @@ class StagedFile:
 
 
 @dataclass(frozen=True)
-class FileWriter:
+class FileWriter(PartitioningWriter):
     """`schema` is the output's, which may be wider than that of the rows."""
 
     folder: str
@@ -59,15 +63,26 @@ class FileWriter:
     def deciding_settings(self) -> object:
         return self.format, repr(self.layout.but(arrow_schema=b"")), self.schema, self.omits_empty_file
 
+    @property
+    def file_keys(self) -> Keys:
+        return (*self.layout.partition_by, COMPUTED_KEY) if self.layout.buckets else self.layout.partition_by
+
+    def computed_key(self, rows: pl.DataFrame) -> pl.Series:
+        assert self.layout.buckets is not None
+        column, count = self.layout.buckets.column, self.layout.buckets.count
+        return buckets.bucket_numbers(in_schema(rows, {column: self.schema[column]})[column], count).cast(pl.UInt64)
+
     def write(self, frames: Iterable[pl.DataFrame], summarize: Callable[[pl.DataFrame], Summary]) -> list[StagedFile]:
         frames = map(self._in_schema, frames)
         if self.is_serial:
             return [self.write_file(frames, summarize)]
-        return [
-            self.write_file([rows], summarize, folder, bucket)
-            for frame in frames
-            for folder, bucket, rows in self._by_file(frame)
-        ]
+        parts = chain.from_iterable(map(self._by_file, frames))
+        if not self.format.suffixes:  # Such a format cannot append to a file.
+            return [self.write_file([rows], summarize, *place) for place, rows in parts]
+        records = []
+        for place, of_file in groupby(parts, key=itemgetter(0)):
+            records.append(self.write_file(peeked(rows for _, rows in of_file), summarize, *place))
+        return records
 
     def _in_schema(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Text that becomes categorical gets categories of its own, which Polars forgets with the frame."""
@@ -81,11 +96,11 @@ class FileWriter:
                 schema[name] = map_leaves(schema[name], with_new_categories)
         return in_schema(frame, schema)
 
-    def _by_file(self, frame: pl.DataFrame) -> list[tuple[str, int | None, pl.DataFrame]]:
+    def _by_file(self, frame: pl.DataFrame) -> list[tuple[tuple[str, int | None], pl.DataFrame]]:
         """Returns the folder, the bucket and the rows of each file that the frame goes into."""
         partition_by, bucketing = self.layout.partition_by, self.layout.buckets
         if frame.is_empty() or not (partition_by or bucketing):
-            return [] if self.omits_empty_file else [("", 0 if bucketing else None, frame)]
+            return [] if self.omits_empty_file else [(("", 0 if bucketing else None), frame)]
         numbers: pl.Series | pl.Expr = pl.lit(None, pl.Int64)
         if bucketing:
             numbers = buckets.bucket_numbers(frame[bucketing.column], bucketing.count)
@@ -93,7 +108,7 @@ class FileWriter:
         labelled = frame.with_columns(numbers.alias(hidden("")), **texts)
         parts = labelled.partition_by(hidden(""), *texts, as_dict=True, include_key=False)
         return [
-            (folders.folder_for(dict(zip(partition_by, values, strict=True))), bucket, rows)
+            ((folders.folder_for(dict(zip(partition_by, values, strict=True))), bucket), rows)
             for (bucket, *values), rows in parts.items()
         ]
 

@@ -7,8 +7,8 @@ the rows, and not from the Parquet footer, whose bounds leave out NaN and any ro
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -42,6 +42,32 @@ class ColumnStatistics:
         return replace(self, lower=None if upper is None else self.lower[:length], upper=upper)
 
 
+@dataclass
+class ValueStatistics:
+    """Of the rows that have gone into a file so far. The columns' `stored_bytes` are not known yet."""
+
+    rows: int = 0
+    columns: dict[str, ColumnStatistics] = field(default_factory=dict)
+
+    def add(self, rows: pl.DataFrame) -> None:
+        for values in rows:
+            if not values.dtype.is_nested():
+                new, old = _column_statistics(values), self.columns.get(values.name)
+                self.columns[values.name] = _united([(old, self.rows), (new, rows.height)]) if old else new
+        self.rows += rows.height
+
+
+def _united(parts: Sequence[tuple[ColumnStatistics, int]]) -> ColumnStatistics:
+    """Each part comes with its number of rows. One that has values but no bounds leaves the whole without bounds."""
+    nan_counts = [part.nan_count for part, _ in parts if part.nan_count is not None]
+    counts = ColumnStatistics(0, sum(part.null_count for part, _ in parts), sum(nan_counts) if nan_counts else None)
+    with_values = [part for part, rows in parts if part.null_count < rows]
+    if not with_values or any(part.upper is None for part in with_values):
+        return counts
+    lower, upper = min(part.lower for part in with_values), max(part.upper for part in with_values)
+    return replace(counts, lower=lower, upper=upper)
+
+
 @dataclass(frozen=True)
 class FileStatistics:
     """Nested columns have no entry, which tells a reader nothing about them."""
@@ -50,20 +76,20 @@ class FileStatistics:
     row_group_offsets: tuple[int, ...]
 
     @classmethod
-    def of(cls, rows: pl.DataFrame, metadata: Any) -> FileStatistics:
+    def of(cls, values: ValueStatistics, metadata: Any) -> FileStatistics:
         """`metadata` is the Parquet footer of the file that holds the rows. Only sizes and offsets come from it."""
         groups = row_groups(metadata)
         columns = {}
         for position, leaf in enumerate(metadata.schema):
             if leaf.name == leaf.path:
                 stored_bytes = sum(group.column(position).total_compressed_size for group in groups)
-                columns[leaf.name] = _column_statistics(rows[leaf.name], stored_bytes)
+                columns[leaf.name] = replace(values.columns[leaf.name], stored_bytes=stored_bytes)
         return cls(columns, tuple(byte_span(group.column(0)).start for group in groups))
 
 
-def _column_statistics(values: pl.Series, stored_bytes: int) -> ColumnStatistics:
+def _column_statistics(values: pl.Series) -> ColumnStatistics:
     nan_count = int(values.is_nan().sum()) if values.dtype.is_float() else None
-    counts = ColumnStatistics(stored_bytes, values.null_count(), nan_count)
+    counts = ColumnStatistics(0, values.null_count(), nan_count)
     if nan_count:  # Readers differ in whether NaN is above all numbers, or apart from them.
         return counts
     physical = values.to_physical()

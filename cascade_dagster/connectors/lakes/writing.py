@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import MAXYEAR, MINYEAR
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import polars as pl
@@ -14,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cascade_dagster.columns.frames import Schema, is_flat
+from cascade_dagster.columns.keys import Keys, hash_keys
 from cascade_dagster.columns.widening import in_schema
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.hidden import hidden
@@ -21,7 +24,8 @@ from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.formats.parquet.writing import row_group_rows, write_flat
 from cascade_dagster.connectors.lakes.base import PartitionField, TableLayout, WrittenFile
 from cascade_dagster.connectors.lakes.owners import Names
-from cascade_dagster.connectors.lakes.statistics import FileStatistics
+from cascade_dagster.connectors.lakes.statistics import FileStatistics, ValueStatistics
+from cascade_dagster.connectors.partitioned import COMPUTED_KEY, PartitioningWriter, peeked
 from cascade_dagster.connectors.sinks import Summary
 
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -29,7 +33,7 @@ _MAX_LABEL_LENGTH = 60
 
 
 @dataclass(frozen=True)
-class LakeWriter:
+class LakeWriter(PartitioningWriter):
     layout: TableLayout
     schema: Schema
     names: Names
@@ -40,9 +44,23 @@ class LakeWriter:
         layout = self.layout
         return layout.folder, layout.schema.serialize().to_pybytes(), [field[:2] for field in layout.partition_by]
 
+    @property
+    def file_keys(self) -> Keys:
+        columns = tuple(field.column for field in self.layout.partition_by if not field.transform)
+        return columns if len(columns) == len(self.layout.partition_by) else (*columns, COMPUTED_KEY)
+
+    def computed_key(self, rows: pl.DataFrame) -> pl.Series:
+        fields = [field for field in self.layout.partition_by if field.transform]
+        rows = in_schema(rows, {field.column: self.schema[field.column] for field in fields})
+        keys = pl.DataFrame({field.name: self._partition_key(field, rows) for field in fields})
+        return hash_keys(keys, tuple(keys.columns), 0)
+
     def write(self, frames: Iterable[pl.DataFrame], summarize: Callable[[pl.DataFrame], Summary]) -> list[WrittenFile]:
         parts = (part for frame in frames if frame.height for part in self._by_partition(self._checked(frame)))
-        return [self._write(rows, partition, summarize(rows).row_hash) for partition, rows in parts]
+        files = []
+        for partition, of_file in groupby(parts, key=itemgetter(0)):
+            files.append(self._write(peeked(rows for _, rows in of_file), partition, summarize))
+        return files
 
     def _checked(self, frame: pl.DataFrame) -> pl.DataFrame:
         rows = in_schema(frame, self.schema)
@@ -71,30 +89,45 @@ class LakeWriter:
                 raise CascadeError(f"the partition column {field.column!r} has a value outside the years 1 to 9999")
         return values
 
-    def _write(self, rows: pl.DataFrame, partition: tuple[Any, ...], row_hash: int | None) -> WrittenFile:
+    def _write(
+        self, frames: Iterable[pl.DataFrame], partition: tuple[Any, ...], summarize: Callable[[pl.DataFrame], Summary]
+    ) -> WrittenFile:
         levels = map(_folder_name, self.layout.partition_by, partition)
         folder = "/".join([self.layout.folder, *levels])
         path = f"{folder}/{self.names.new()}"
         stored = pa.schema(field for field in self.layout.schema if field.name not in self.layout.omitted)
-        rows = rows.select(stored.names)
+        values, hashes = ValueStatistics(), list[int | None]()
+
+        def noted(rows: pl.DataFrame) -> pl.DataFrame:
+            hashes.append(summarize(rows).row_hash)
+            rows = rows.select(stored.names)
+            values.add(rows)
+            return rows
+
         filesystem.make_folder(folder)
         with filesystem.written_through(path) as destination:
-            _write_parquet(rows, stored, destination)
+            if isinstance(frames, Sequence) and _is_stored_as_it_is(frames[0].select(stored.names), stored):
+                write_flat(noted(frames[0]), destination, stored)
+            else:
+                _write_converted(map(noted, frames), stored, destination)
         filesystem.start_sync(path)
+        row_hash = None if None in hashes else sum(filter(None, hashes)) % 2**64
         with filesystem.open_input(path) as stream:
-            statistics = FileStatistics.of(rows, pq.read_metadata(stream))
-            return WrittenFile(path, stream.size(), rows.height, partition, row_hash, statistics)
+            statistics = FileStatistics.of(values, pq.read_metadata(stream))
+            return WrittenFile(path, stream.size(), values.rows, partition, row_hash, statistics)
 
 
-def _write_parquet(rows: pl.DataFrame, stored: pa.Schema, destination: Any) -> None:
+def _is_stored_as_it_is(rows: pl.DataFrame, stored: pa.Schema) -> bool:
     type_pairs = zip(rows.clear().to_arrow().schema.types, stored.types, strict=True)
-    if is_flat(rows.schema) and all(given == wanted or wanted in _TEXT for given, wanted in type_pairs):
-        write_flat(rows, destination, stored)
-        return
+    return is_flat(rows.schema) and all(given == wanted or wanted in _TEXT for given, wanted in type_pairs)
+
+
+def _write_converted(frames: Iterable[pl.DataFrame], stored: pa.Schema, destination: Any) -> None:
     with pq.ParquetWriter(destination, stored, compression="snappy", store_decimal_as_integer=True) as writer:
-        for group in rows.iter_slices(row_group_rows(rows)):
-            columns = map(_as_type, (column.to_arrow() for column in group.rechunk()), stored.types)
-            writer.write_table(pa.Table.from_arrays(list(columns), schema=stored))
+        for rows in frames:
+            for group in rows.iter_slices(row_group_rows(rows)):
+                columns = map(_as_type, (column.to_arrow() for column in group.rechunk()), stored.types)
+                writer.write_table(pa.Table.from_arrays(list(columns), schema=stored))
 
 
 def _folder_name(field: PartitionField, value: Any) -> str:

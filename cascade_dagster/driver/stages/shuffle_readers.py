@@ -90,8 +90,25 @@ class ShuffleReaders:
                 treatments.append(
                     f"split {len(split.shares)} ways{', the other side replicated' if replicates else ''}"
                 )
-        tasks += (substituted(self._reader, self._ordinary_reads(run).get) for run in self._runs)
+        for run in self._runs:
+            tasks += self._ordinary_tasks(run)
         return tasks, treatments
+
+    def _ordinary_tasks(self, partitions: range) -> list[Operator]:
+        max_bytes = self._shuffled.shuffle.max_task_bytes
+        if not max_bytes:
+            return [substituted(self._reader, self._ordinary_reads(partitions).get)]
+        (leaf,) = self._leaves
+        blocks = self._blocks_of(leaf.side, partitions)
+        shares = blocks.divided(math.ceil(blocks.size.bytes / max_bytes) or 1) or [blocks]
+        assert leaf is self._reader
+        return [self._read(leaf, [share]) for share in shares]
+
+    def _blocks_of(self, side: int, partitions: range) -> Blocks:
+        """Returns one input's ordinary blocks of these partitions, in the order in which they were written."""
+        by_partition = self._ordinary_blocks[side]
+        index = np.concatenate([by_partition[number].index for number in partitions])
+        return replace(by_partition[0], index=index[np.lexsort((index["offset"], index["file"]))])
 
     def _read(self, leaf: ReadStage, parts: Sequence[Part], *, is_replica: bool = False) -> Read:
         number = self._shuffled.metrics.number
@@ -104,9 +121,8 @@ class ShuffleReaders:
         """Returns what each leaf reads of these partitions, which is all but the strays of hot keys."""
         hot_values = [key.value for key in self._shuffled.hot_keys if self._partition_of(key) in partitions]
         reads: dict[Operator, Operator] = {}
-        for leaf, by_partition, keys in zip(self._leaves, self._ordinary_blocks, self._shuffled.keys, strict=True):
-            index = np.concatenate([by_partition[number].index for number in partitions])
-            blocks = replace(by_partition[0], index=index[np.lexsort((index["offset"], index["file"]))])
+        for leaf, keys in zip(self._leaves, self._shuffled.keys, strict=True):
+            blocks = self._blocks_of(leaf.side, partitions)
             excluded = [value.rename(dict(zip(value.columns, keys, strict=True))) for value in hot_values]
             part = KeyFiltered(blocks, keys, pl.concat(excluded), present=False) if excluded else blocks
             reads[leaf] = self._read(leaf, [part])

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -109,6 +109,13 @@ def _regrouped(task: Task, local: Blocks) -> Blocks:
     return writer.finish()
 
 
+class WriterCall(NamedTuple):
+    """The rows for one call of a sink's writer. If it `runs_alone`, no more are made until it has ended."""
+
+    frames: Iterable[pl.DataFrame]
+    runs_alone: bool
+
+
 @node
 class WriteOutput(Writing):
     """Hands chunks of rows to a sink's writer, which encodes them on other threads while the next are made.
@@ -134,24 +141,30 @@ class WriteOutput(Writing):
         if self.writer.is_serial:
             task.report.records = list(write(self._chunks(task, min(task.memory_limit, 2 * task.batch_bytes))))
             return
-        written, pending = list[Any](), deque[Future[Sequence[Any]]]()
-        with ThreadPoolExecutor(self.threads) as pool:
-            for chunk in self._chunks(task, min(task.memory_limit, _MAX_FILE_BYTES) / self.threads):
-                if len(pending) == self.threads:
-                    written += pending.popleft().result()
-                pending.append(pool.submit(write, [chunk]))
-                if _has_huge_rows(task, chunk):
-                    wait(pending)
-                del chunk
-        task.report.records = [*written, *(record for future in pending for record in future.result())]
+        limit = min(task.memory_limit, _MAX_FILE_BYTES) / self.threads
+        self._write_on_threads(task, map(partial(self._as_call, task), self._chunks(task, limit)))
         yield from ()
 
-    def _chunks(self, task: Task, limit: float) -> Batches:
-        def weight(batch: pl.DataFrame) -> float:
-            return _HUGE_ROW_WEIGHT if _has_huge_rows(task, batch) else 1
+    def _as_call(self, task: Task, rows: pl.DataFrame) -> WriterCall:
+        return WriterCall([rows], _has_huge_rows(task, rows))
 
+    def _write_on_threads(self, task: Task, calls: Iterable[WriterCall]) -> None:
+        assert self.writer is not None
+        write = partial(self.writer.write, summarize=partial(self._summary, task))
+        written, pending = list[Any](), deque[Future[Sequence[Any]]]()
+        with ThreadPoolExecutor(self.threads) as pool:
+            for call in calls:
+                if len(pending) == self.threads:
+                    written += pending.popleft().result()
+                pending.append(pool.submit(write, call.frames))
+                if call.runs_alone:
+                    wait(pending)
+                del call
+        task.report.records = [*written, *(record for future in pending for record in future.result())]
+
+    def _chunks(self, task: Task, limit: float) -> Batches:
         meter = task.meter(self)
-        for chunk, _ in chunks(task, task.input(self), limit, weight):
+        for chunk, _ in chunks(task, task.input(self), limit, partial(weight_of, task)):
             meter.rows_out += chunk.height
             yield chunk
             del chunk
@@ -170,6 +183,11 @@ class WriteOutput(Writing):
             all_tokens |= tokens
         row_hash = int(hash_keys(rows, tuple(rows.columns), 0).to_numpy().sum()) if self.hashes_rows else None
         return Summary({token: task.run.token_meanings[token] for token in all_tokens}, row_hash)
+
+
+def weight_of(task: Task, batch: pl.DataFrame) -> float:
+    """Returns how many times its bytes a batch counts in a chunk that is to be written."""
+    return _HUGE_ROW_WEIGHT if _has_huge_rows(task, batch) else 1
 
 
 def _has_huge_rows(task: Task, rows: pl.DataFrame) -> bool:

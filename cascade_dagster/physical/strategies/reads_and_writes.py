@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import polars as pl
 
+from cascade_dagster.columns.keys import Keys
+from cascade_dagster.connectors.partitioned import COMPUTED_KEY, PartitioningWriter
 from cascade_dagster.connectors.sources import Split
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.operators.scan.reading import Read, ReadFiles
+from cascade_dagster.operators.write.partitioned import AddComputedKey, WritePartitioned
 from cascade_dagster.operators.write.traps import ObjectsAsText
 from cascade_dagster.operators.write.writing import WriteBlocks, WriteOutput
 from cascade_dagster.physical.builder import SPREAD_ROWS, Builder, SubPlan
@@ -18,6 +22,7 @@ from cascade_dagster.physical.distribution import Partitioning
 from cascade_dagster.physical.nodes import ReadStage
 from cascade_dagster.physical.query import Target
 from cascade_dagster.physical.stages import Stage, StageKind
+from cascade_dagster.physical.strategies.partitioned_writes import clustered
 
 
 def plan_source(builder: Builder, node: n.Node, tasks: int | None = None) -> SubPlan:
@@ -74,9 +79,17 @@ def plan_write(builder: Builder, rows: SubPlan, target: Target) -> list[Stage]:
     if target.writer and target.writer.is_serial and rows.tasks != 1:
         # The rows are still made in parallel, and only then written in order.
         rows = builder.in_one_task(origin, builder.stored(origin, rows), in_order=True)
-    writer = WriteOutput(
+    schema, keys = rows.schema, _file_keys(rows, target)
+    if COMPUTED_KEY in keys:
+        assert isinstance(target.writer, PartitioningWriter)
+        with_key = schema | {COMPUTED_KEY: pl.UInt64()}
+        rows = rows.then(AddComputedKey(tag=builder.tag(origin, "partition"), schema=with_key, writer=target.writer))
+    if keys:
+        rows = clustered(builder, origin, rows, keys)
+    write = partial(WritePartitioned, keys=keys) if keys else WriteOutput
+    writer = write(
         tag=builder.tag(origin, "write"),
-        schema=rows.schema,
+        schema=schema,
         inputs=(rows.operator,),
         threads=max(1, budget.slots // (rows.tasks or budget.slots)) if budget.is_one_machine else 1,
         writer=target.writer,
@@ -89,8 +102,14 @@ def plan_write(builder: Builder, rows: SubPlan, target: Target) -> list[Stage]:
     if not measured or measured.size.rows or writer.even_if_empty:
         return [stage]
     # No task had a row to write, but readers need a file with the schema.
-    empty_writer = replace(writer, inputs=(Read(tag=writer.tag, schema=rows.schema),), even_if_empty=True)
+    empty_writer = replace(writer, inputs=(Read(tag=writer.tag, schema=schema),), even_if_empty=True)
     return [stage, builder.graph.add(StageKind.WRITE, empty_writer)]
+
+
+def _file_keys(rows: SubPlan, target: Target) -> Keys:
+    """A table's partition column that the rows lack is null in all of them."""
+    keys: Keys = target.writer.file_keys if isinstance(target.writer, PartitioningWriter) else ()
+    return tuple(key for key in keys if key in rows.schema or key == COMPUTED_KEY)
 
 
 def _write_blocks(builder: Builder, rows: SubPlan, target: Target) -> Stage:
