@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cascade_dagster.logical.nodes import Node, Pick
+from cascade_dagster.logical.parsed_sources import MIN_READERS_TO_PARSE_ONCE, is_parsed
 
 Roots = Mapping[str, Node]
 """What an op computes, by name."""
@@ -50,7 +51,9 @@ def use_counts(roots: Roots) -> Counter[Node]:
 
 
 def is_shared(node: Node, uses: Counter[Node]) -> bool:
-    """Whether its rows are stored, so that they are made only once. A source without a trap is simply read again."""
+    """Whether its rows are stored, so that they are made only once. Most sources are simply read again."""
+    if uses[node] >= MIN_READERS_TO_PARSE_ONCE and is_parsed(node):
+        return True
     return uses[node] > 1 and bool(node.inputs or node.trap)
 
 

@@ -17,6 +17,7 @@ from cascade_dagster.logical.descriptions import pipe_stages, stage_detail
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.logical.ops import Op, Output, sources_at
+from cascade_dagster.logical.parsed_sources import nodes_that_parse_together
 
 _RESERVED = "context conf config meta arg_dict dict input_arg_dict output_arg_dict int str float bool input output type"
 """Dagster takes none of these as an op's name."""
@@ -34,6 +35,8 @@ def cut_into_ops(outputs: Sequence[Output], by: str) -> list[Op]:
     together = _nodes_that_share_an_op(members, outputs)
     places = {node: place for place, node in enumerate(nodes)}
     ops = _cut(members, outputs, lambda child, _: child in cuts, together, places)
+    if by == "outputs" and (readers := nodes_that_parse_together(ops)):
+        ops = _cut(members, outputs, lambda child, _: child in cuts, [*together, *readers], places)
     if by == "groupings":
         inseparable = {node for group in together for node in group}
         ops = [part for op in ops for part in _parts_by_groupings(op, inseparable, places)]
