@@ -16,14 +16,21 @@ from cascade_dagster.driver.stages.shuffle_readers import ShuffleReaders, range_
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.aggregate.reducers import Combine
 from cascade_dagster.operators.budget import Budget
-from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.pieces import key_text
 from cascade_dagster.operators.rowwise import Filter, NumberRows
 from cascade_dagster.operators.scan.reading import Gather, Read, first_read, with_parts
 from cascade_dagster.operators.scan.sampling import TakeSample
 from cascade_dagster.operators.tasks import Operator, Part, WithSideInput, substituted
 from cascade_dagster.operators.write.writing import WriteBlocks
-from cascade_dagster.physical.nodes import Divided, ForEachPartition, KeyRange, ReadStage, Union, undivided
+from cascade_dagster.physical.nodes import (
+    Divided,
+    ForEachPartition,
+    KeyRange,
+    ReadStage,
+    Union,
+    keeps_files_apart,
+    undivided,
+)
 from cascade_dagster.physical.query import FileGroup
 from cascade_dagster.reporting.metrics import HotKey
 from cascade_dagster.shuffle.blocks import Blocks
@@ -57,7 +64,7 @@ class TaskMaker:
         _, *operators = pipeline.tree()
         reads = [operator for operator in operators if isinstance(operator, Read)]
         parts = list(chain.from_iterable(read.parts for read in reads))
-        if not (parts and all(map(_keeps_files_apart, operators)) and all(id(part) in files for part in parts)):
+        if not (parts and all(map(keeps_files_apart, operators)) and all(id(part) in files for part in parts)):
             return None
         groups: list[FileGroup] = [(file,) for file in dict.fromkeys(files[id(part)] for part in parts)]
         if may_group:
@@ -160,18 +167,6 @@ class TaskMaker:
                 HotKey.of(text, metrics.keys, key.rows, metrics.rows, treatment, show_keys=self.show_keys)
             )
         return tasks
-
-
-def _keeps_files_apart(operator: Operator) -> bool:
-    """Returns whether each of the operator's rows comes from one part of a source, whichever task reads that."""
-    match operator:
-        case Divided():
-            return not (operator.by_bucket or operator.ranges)
-        case ReadStage():
-            return False
-        case Read() | Union() | Fused():  # The operators within a query answer for themselves.
-            return True
-    return operator.is_row_wise
 
 
 def _file_groups(parts: Sequence[Part], files: FilesOfParts, operators: Sequence[Operator]) -> list[FileGroup]:
