@@ -66,7 +66,7 @@ test-package:
 
 $(FLOORS)/installed: tests/floors.txt pyproject.toml
 	$(PYTHON) -m venv $(FLOORS)
-	$(FLOORS)/bin/pip install --quiet --requirement tests/floors.txt --editable '.[s3,azure,delta,iceberg,postgres,sqlite,dev]'
+	$(FLOORS)/bin/pip install --quiet --requirement tests/floors.txt --editable '.[s3,azure,delta,iceberg,postgres,sqlite,excel,dev]'
 	touch $@
 
 test-floors: $(FLOORS)/installed

@@ -16,7 +16,7 @@ from cascade_dagster.columns.frames import MIB, Batches, Schema, serialized
 from cascade_dagster.columns.tables import as_frame
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.files.datasets import Dataset, list_once, open_dataset
+from cascade_dagster.connectors.files.datasets import Dataset, files_at, open_dataset
 from cascade_dagster.connectors.files.source_files import SourceFile
 from cascade_dagster.connectors.formats.csv.format import Csv
 from cascade_dagster.connectors.formats.csv.titles import count_named
@@ -103,7 +103,7 @@ def open_key_set(name: str, key_sets: Mapping[str, Any], wanted: Schema | None, 
     if not isinstance(given, str | os.PathLike):
         frame = _as_table(name, given)
         return KeySource(name, frame, _key_columns(name, dict(frame.schema), wanted))
-    files = list_once(reader, filesystem.absolute(given)).files
+    files, _ = files_at(reader, filesystem.absolute(given), Parquet())  # Of its formats, that has the strictest limit.
     suffixes = {part for file in files for part in os.path.basename(file.display_path).lower().split(".")[1:]}
     if suffixes & {"parquet", "pq"}:
         dataset = open_dataset(files, Parquet())

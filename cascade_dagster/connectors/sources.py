@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -49,6 +50,8 @@ class Workspace:
     folder: str
     cleanup: ExitStack
     slots: int = 1
+    memory: float = math.inf
+    """The engine's `memory`, which limits what a source may hold whole or unpack."""
     connections: dict[object, Any] = field(default_factory=dict)
 
 
@@ -197,6 +200,9 @@ class Source(ABC):
     paths: tuple[str, ...]
     """As the user wrote them, with placeholders."""
 
+    may_be_missing: bool = False
+    """Whether it reads as empty while it does not exist, so that a sensor need not wait for it."""
+
     is_database = False
     """A database's snapshot ends with the op that takes it, so all that read or write one must share an op."""
 
@@ -227,6 +233,10 @@ class Source(ABC):
 
     @abstractmethod
     def snapshot(self, reader: ReadContext) -> Snapshot: ...
+
+
+def memory_of(reader: ReadContext) -> float:
+    return reader.workspace.memory if reader.workspace else math.inf
 
 
 def listing_key(path: str) -> str:

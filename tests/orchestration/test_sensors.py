@@ -1,4 +1,5 @@
 import os
+import zipfile
 
 import dagster as dg
 import polars as pl
@@ -88,6 +89,19 @@ def test_one_run_for_each_finished_change(watch, tmp_path, launches):
     assert ticks() == [None]
     (folder / "b.parquet").unlink()
     assert ticks() == [None]
+
+
+def test_an_archive_is_awaited_and_a_path_that_may_be_missing_is_not(watch, arrive, tmp_path):
+    corrections = cd.read_csv(tmp_path / "in", {"x": str}, missing="empty")
+    ticks = watch(cd.merge(cd.read_csv(tmp_path / "a.zip/orders.csv"), corrections))
+    assert ticks() == [] and "a.zip" in ticks.reason
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("orders.csv", "x\n1\n")
+    assert (ticks(), ticks()) == ([None], [])
+    arrive("a.csv")
+    assert (ticks(), ticks()) == ([None], [])
+    (tmp_path / "in/a.csv").unlink()
+    assert (ticks(), ticks()) == ([None], [])
 
 
 def test_a_file_that_stays_truncated_leads_to_one_failed_run(watch, arrive, instance, tmp_path):

@@ -49,6 +49,17 @@ def target(postgres_uri):
     return Postgres(postgres_uri)
 
 
+def test_a_forbidden_table_is_not_a_missing_one(target):
+    empty = {"schema": {"k": pl.Int64}, "missing": "empty"}
+    for name in ("t", "absent.t"):
+        assert cd.read_database(name, target.uri, **empty).collect().is_empty()
+    target.run("create table t (k int); insert into t values (1); create role outsider")
+    assert cd.read_database("t", target.uri, **empty).collect().schema == empty["schema"]
+    for name in ("t", "public.t"):
+        with pytest.raises(cd.CascadeError, match=r"permission denied|has no table"):
+            cd.read_database(name, f"{target.uri}?options={quote('-c role=outsider')}", **empty).collect()
+
+
 def test_our_types_survive(run, target):
     rows = TYPED.with_columns(
         wait=dt.timedelta(days=-40, microseconds=1), time=dt.time(1, 2, 3, 4), tiny=pl.lit(1, pl.Int8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,12 +17,12 @@ from cascade_dagster.columns.frames import MIB, Batches, Schema, Size, check_sch
 from cascade_dagster.columns.widening import in_schema, unite, where_absent
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.common.lazy import cached_property
-from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.files import folders, source_files
+from cascade_dagster.connectors import archives, filesystem, names
+from cascade_dagster.connectors.files import archive_members, folders, source_files
 from cascade_dagster.connectors.files.constants import with_constants
 from cascade_dagster.connectors.files.history import plain_listing, real_path
 from cascade_dagster.connectors.files.retention import version_name
-from cascade_dagster.connectors.files.source_files import Listing, SourceFile
+from cascade_dagster.connectors.files.source_files import Listing, MissingError, SourceFile
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import (
     Bounds,
@@ -46,6 +47,7 @@ from cascade_dagster.connectors.sources import (
     Source,
     Split,
     listing_key,
+    memory_of,
 )
 from cascade_dagster.connectors.write_policy import VersionRead
 from cascade_dagster.user_code.digests import digest
@@ -63,25 +65,66 @@ class Files(Source):
     format: Format
     types: tuple[tuple[str, pl.DataType], ...] = ()
     file_column: str | None = None
+    may_be_missing: bool = False
 
     @property
     def declared(self) -> Schema:
         return self.format.declared | dict(self.types)
 
     def listing(self, path: str, tree: Tree) -> list[tuple[FileInfo, str]]:
-        return plain_listing(path, tree)
+        archive_path, member_pattern = archives.split_at_archive(path)
+        return plain_listing(path, tree) or (plain_listing(archive_path, tree) if member_pattern else [])
 
     def snapshot(self, reader: ReadContext) -> Dataset:
-        listings = [list_once(reader, reader.path(template)) for template in self.paths]
-        if files := [file for listing in listings for file in listing.files]:
-            dataset = open_dataset(files, self.format, self.declared, self.file_column, reader.memo)
-            return replace(dataset, may_grow=len(files) > 1 or files[0].display_path != reader.path(self.paths[0]))
+        paths = list(map(reader.path, self.paths))
+        listed = [files_at(reader, path, self.format, may_be_missing=self.may_be_missing) for path in paths]
+        if files := [file for files_at_path, _ in listed for file in files_at_path]:
+            format = self.format.limited_to(memory_of(reader))
+            dataset = open_dataset(files, format, self.declared, self.file_column, reader.memo)
+            return replace(dataset, may_grow=len(files) > 1 or files[0].display_path != paths[0])
         file_column: Schema = {self.file_column: pl.String()} if self.file_column else {}
-        return open_versions([listing.empty for listing in listings if listing.empty], self.declared | file_column)
+        if versions := [empty_output for _, empty_output in listed if empty_output]:
+            return open_versions(versions, self.declared | file_column)
+        return empty_dataset(paths[0], self.declared | file_column)
 
 
-def list_once(reader: ReadContext, path: str) -> Listing:
-    listing = reader.once(listing_key(path), lambda: source_files.find(path, reader.writer))
+def empty_dataset(name: str, schema: Schema) -> Dataset:
+    """Returns what stands in for files or a table that do not exist yet."""
+    return Dataset(schema=schema, name=name, unreadable={}, partly_absent={}, may_grow=True, members=())
+
+
+def check_absent(path: str) -> None:
+    """Raises if a path only seems not to exist, because it is forbidden or a link on the way to it is broken."""
+    if not filesystem.is_remote(path):
+        for ancestor in names.upwards(path):
+            if filesystem.stat(ancestor) is None and os.path.islink(ancestor):
+                raise CascadeError(f"{path} cannot be reached: {ancestor} is a link that leads nowhere")
+
+
+def files_at(
+    reader: ReadContext, path: str, format: Format, *, may_be_missing: bool = False
+) -> tuple[Sequence[SourceFile], Version | None]:
+    """Returns the files and archives' members at a path, and the output there if it has neither rows nor files."""
+    listing = _list_once(reader, path, may_be_missing=may_be_missing)
+    files = archive_members.with_members(listing, format, reader)
+    if not (files or listing.empty or may_be_missing):
+        raise MissingError(f"{path} does not exist, or holds no data files")
+    return files, listing.empty
+
+
+def _list_once(reader: ReadContext, path: str, *, may_be_missing: bool = False) -> Listing:
+    def find() -> Listing:
+        try:
+            return archive_members.find(path, reader.writer)
+        except MissingError:
+            if not may_be_missing:
+                raise
+        check_absent(path)
+        return Listing((), [])
+
+    listing = reader.once(listing_key(path), find)
+    if not (listing.files or listing.empty):
+        note_output_read(reader, path, None)
     outputs = {_output_path(file): file.manifest for file in listing.files if file.manifest}
     if listing.empty:
         outputs[listing.empty.path] = listing.empty.manifest
@@ -104,8 +147,8 @@ def note_output_read(reader: ReadContext, path: str, manifest: Manifest | None) 
 def check_unchanged(file: SourceFile) -> None:
     if not file.may_change:
         return
-    present = filesystem.stat_file(file.entry.path)
-    if present is None or present.state != file.entry.state:
+    present = filesystem.stat_file(file.container.path)
+    if present is None or present.state != file.container.state:
         raise CascadeError(f"{file.display_path} was changed or removed during the run; run again once it is complete")
 
 
@@ -180,7 +223,7 @@ class FileSplit:
 
     @property
     def is_remote(self) -> bool:
-        return filesystem.is_remote(self.file.entry.path)
+        return self.file.archive is None and filesystem.is_remote(self.file.entry.path)
 
     @property
     def can_scan(self) -> bool:
@@ -355,7 +398,7 @@ class Dataset(Snapshot):
         return ((member.file.display_path, member.inspected.tokens) for member in self.members)
 
     def paths(self) -> Sequence[str]:
-        return [member.file.entry.path for member in self.members[:1] if member.file.may_change]
+        return [member.file.container.path for member in self.members[:1] if member.file.may_change]
 
     def check_unchanged(self) -> None:
         for member in self.members:

@@ -46,6 +46,13 @@ class SourceFile:
     etag: str = ""
     version_salt: str = ""
     """Sets apart a file whose times may not show its next change."""
+    archive: FileInfo | None = None
+    """The archive that it is a member of."""
+
+    @property
+    def container(self) -> FileInfo:
+        """The file that a disk or an object store has for it."""
+        return self.archive or self.entry
 
     @property
     def may_change(self) -> bool:

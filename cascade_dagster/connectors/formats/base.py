@@ -87,6 +87,8 @@ class Format(ABC):
     name: ClassVar[str]
     keeps_types: ClassVar[bool] = False
     """Whether a file records the types of its columns."""
+    needs_random_access: ClassVar[bool] = False
+    """Whether its reader jumps about in a file, so that one in a zip archive has to be unpacked."""
     spelling: Spelling = Spelling()
     """The user's options for numbers and dates in text, which also apply to the names of partition folders."""
 
@@ -94,6 +96,10 @@ class Format(ABC):
     def declared(self) -> Schema:
         """The types that the user gave in `schema=`."""
         return {}
+
+    def limited_to(self, memory: float) -> Format:
+        """Returns the format to inspect files with, where the engine has this many bytes of `memory`."""
+        return self
 
     @abstractmethod
     def inspect(self, file: FileInfo, manifest: Manifest | None) -> Inspected:

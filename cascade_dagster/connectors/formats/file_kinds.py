@@ -10,7 +10,7 @@ SIGNATURE_BYTES = 4096
 _UNPACK = "unpack it first"
 _EXPORT = "export its rows as CSV or Parquet"
 _LEAVE_OUT = "remove it, or leave it out with a glob such as *.csv"
-_WORKBOOK = f"an Excel workbook or another office document; {_EXPORT}"
+_WORKBOOK = "an Excel workbook or another office document; read a workbook with cd.read_excel"
 _DOWNLOAD = "if a download failed, fetch the file again"
 
 # A signature that could also begin a header, such as `ORC` or `BM`, comes with the bytes that follow it.
@@ -18,8 +18,8 @@ _SIGNATURES = {
     rb"PAR1[\x00\x15-\x1b]|PARE.{1,3}\x00": "a Parquet file; read it with cd.read_parquet",
     rb"PK\x03\x04.{26}(?:\[Content_Types\]\.xml|_rels/|docProps/|xl/|mimetypeapplication/vnd\.oasis)": _WORKBOOK,
     rb"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1": _WORKBOOK,
-    rb"PK(?:\x03\x04|\x05\x06|\x07\x08)": f"compressed, as a zip archive; {_UNPACK}",
-    rb".{257}ustar(?:\x0000|  \x00)": f"a tar archive; {_UNPACK}",
+    rb"PK(?:\x03\x04|\x05\x06|\x07\x08)": "compressed, as a zip archive; to read its members, end its name in .zip",
+    rb".{257}ustar(?:\x0000|  \x00)": "a tar archive; to read its members, end its name in .tar or .tar.gz",
     rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": f"compressed, as a 7z or RAR archive; {_UNPACK}",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd|BZh[1-9]1AY&SY": "compressed; unpack it, or end its name in .gz, .zst or .bz2",
     rb"\xfd7zXZ\x00|\x04\x22\x4d\x18|\xff\x06\x00\x00sNaPpY|\x89LZO\x00|\x1f\x9d": f"compressed; {_UNPACK}",
@@ -87,4 +87,4 @@ def markup_kind(text: bytes) -> str | None:
 
 
 def json_kind(text: bytes) -> str | None:
-    return f"JSON; read it with cd.read_ndjson or, {_DOWNLOAD}" if _JSON.match(text) else None
+    return f"JSON; read it with cd.read_json or cd.read_ndjson or, {_DOWNLOAD}" if _JSON.match(text) else None

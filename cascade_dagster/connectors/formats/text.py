@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import polars as pl
 import pyarrow as pa
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from cascade_dagster.columns.frames import MIB
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.connectors import filesystem, names
+from cascade_dagster.connectors import archives, filesystem, names
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats import stand_in
 from cascade_dagster.connectors.formats.file_kinds import SIGNATURE_BYTES, binary_kind
@@ -59,6 +59,8 @@ def join_lines(lines: pl.Series, end: str = "\n") -> bytes:
 class Text:
     """A file's text. Offsets count bytes of UTF-8, which are the file's own if it `is_seekable`."""
 
+    line_noun: ClassVar[str] = "line"
+    """What errors call one of its lines."""
     file: FileInfo
     encoding: str
     newline: bytes = b"\n"
@@ -79,7 +81,7 @@ class Text:
         return self.codec is None and self._is_verbatim
 
     def chunks(self, size: int, start: int = 0) -> Iterator[bytes]:
-        with filesystem.open_input(self.file.path) as raw:
+        with archives.open_input(self.file.path) as raw:
             stream = pa.transcoding_input_stream(self._decompressed(raw), self.encoding, "utf-8")
             if self.swapped_separator:
                 stream = pa.TransformInputStream(stream, stand_in.stream_swapper(self.swapped_separator))
@@ -119,7 +121,7 @@ class Text:
             data.decode()
         except UnicodeDecodeError as error:
             line = (first_line or self.line_at(start)) + data.count(self.newline, 0, error.start)
-            raise self._undecodable_error(f", line {line}") from None
+            raise self._undecodable_error(f", {self.line_noun} {line}") from None
 
     def _undecodable_error(self, place: str) -> CascadeError:
         return CascadeError(
@@ -128,14 +130,15 @@ class Text:
         )
 
     def long_line_error(self, line: int) -> CascadeError:
-        return CascadeError(f"{self.file.path}, line {line}: a line is over {MAX_RECORD_BYTES // MIB} MiB long")
+        place = f"{self.file.path}, {self.line_noun} {line}"
+        return CascadeError(f"{place}: a {self.line_noun} is over {MAX_RECORD_BYTES // MIB} MiB long")
 
     def wrong_kind_error(self, kind: str) -> CascadeError:
         return CascadeError(f"{self.file.path} is {kind}")
 
     def _refuse_binary(self, head: bytes) -> None:
         if not self._is_verbatim:  # Signatures are of the bytes as they are stored.
-            with filesystem.open_input(self.file.path) as raw:
+            with archives.open_input(self.file.path) as raw:
                 head = self._decompressed(raw).read(SIGNATURE_BYTES)
         may_have_zeros = b"\0" in "a".encode(self.encoding)
         if kind := binary_kind(head[:SIGNATURE_BYTES], may_have_zeros=may_have_zeros):

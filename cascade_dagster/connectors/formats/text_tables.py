@@ -11,7 +11,7 @@ import polars as pl
 
 from cascade_dagster.columns.frames import Batches, Schema, Size
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors import archives
 from cascade_dagster.connectors.formats.base import BAD_LINE, MayMatch, Reject
 from cascade_dagster.connectors.formats.spellings import Evidence, Spelling
 from cascade_dagster.connectors.formats.text import MAX_RECORD_BYTES, Text
@@ -120,7 +120,7 @@ class TextTable(ABC):
                 raise CascadeError(f"{file.path}: {self.unreadable[name]}")
         if not self.schema:
             return []
-        if not self.text.is_seekable or filesystem.is_remote(file.path) or file.size < 2 * split_bytes:
+        if not self.text.is_seekable or not archives.is_on_disk(file.path) or file.size < 2 * split_bytes:
             return [whole]
         splits, start = [], self.start
         for stop, is_validated in self.split_ends(split_bytes // 2):
@@ -140,7 +140,8 @@ class TextTable(ABC):
         line_numbers = pl.col("line_number").cast(pl.Int64) + first_line
         bad_lines = bad_lines.sort("line_number").with_columns(line_numbers, file=pl.lit(self.text.file.path))
         if reject is None:
-            raise CascadeError("{file}, line {line_number}: {fault}".format(**bad_lines.row(0, named=True)))
+            first = bad_lines.row(0, named=True)
+            raise CascadeError(f"{first['file']}, {self.text.line_noun} {first['line_number']}: {first['fault']}")
         reject(bad_lines.select(list(BAD_LINE)), bad_lines["fault"])
 
     def lines(self, block: bytes) -> pl.DataFrame:

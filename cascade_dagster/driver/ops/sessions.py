@@ -75,7 +75,7 @@ class OpSession:
         self._reading = reading
         self._results_folder = self.scratch
         self.cache = None if "reuse" in request.flow.disabled else self._open_cache(request)
-        workspace = Workspace(self.scratch, reading, context.budget.slots)
+        workspace = Workspace(self.scratch, reading, context.budget.slots, context.budget.memory)
         self.request = replace(request, snapshots=replace(request.snapshots, memo=self.cache, workspace=workspace))
         self.earlier_passes: list[Driver] = []
         """The drivers that ran queries for the binder."""

@@ -69,6 +69,7 @@ class FlowState:
             template for template in sources if varying.intersection(params_in_path(template))
         }
         self.direct_templates = {name: watched.templates_of(specs.stages_of(name), key_sets) for name in outputs}
+        self.optional_templates = {template for template, source in sources.items() if source.may_be_missing}
         self.files = self._list_files(sources, params)
 
     def _list_files(
@@ -148,10 +149,11 @@ class FlowState:
 
     def _missing_source(self, partition: str) -> str | None:
         """Returns the first path or asset that the partition must wait for."""
-        for present in self.files[partition].values():
-            if not present.files:
-                return present.path
         has_nothing = self.has_partitioned_sources and not self.has_begun(partition)
+        for template, present in self.files[partition].items():
+            is_awaited = has_nothing and template in self.partitioned_templates
+            if not present.files and (is_awaited or template not in self.optional_templates):
+                return present.path
         for read in self._upstream_reads:
             is_awaited = has_nothing and read.key in self.partitioned_assets
             if is_awaited or self._must_be_on_record(read):

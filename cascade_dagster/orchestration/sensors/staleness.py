@@ -73,12 +73,13 @@ def _read_changes(state: FlowState, partitions: Sequence[str]) -> list[Change]:
 
 
 def _changed_files(state: FlowState, output: str, partition: str, record: dg.EventLogRecord) -> Change:
-    """A path that has no files now is no change: nothing could be made from it."""
+    """A path that has no files now is no change, since nothing could be made from it, unless it may be missing."""
     recorded, change = _recorded(record, watched.SOURCES), Change.NONE
     for template, present in state.files[partition].items():
         # A file that was read only by way of a stored output shows in the data version of that output.
         was_source = template in recorded or template in state.direct_templates[output]
-        if was_source and present.files and not present.was_read(recorded.get(template), record.timestamp):
+        is_readable = present.files or template in state.optional_templates
+        if was_source and is_readable and not present.was_read(recorded.get(template), record.timestamp):
             change |= Change.FILES if template in state.partitioned_templates else Change.SHARED
     return change
 

@@ -230,7 +230,7 @@ class Tick:
         return digest(state.files_fingerprint(partition), repr([inputs, wipes, code]))[:10]
 
     def _unfinished_file(self, partition: str, ticks: int) -> str | None:
-        files = self._state.files[partition].values()
+        files = [present for present in self._state.files[partition].values() if present.files]
         change = self._changes.get(partition, Change.FILES)
         if not files or not change & (Change.FILES | Change.SHARED):
             return None

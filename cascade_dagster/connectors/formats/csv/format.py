@@ -14,7 +14,7 @@ from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats import stand_in
 from cascade_dagster.connectors.formats.base import Inspected, WritableFormat
-from cascade_dagster.connectors.formats.column_names import plain_name, unusable_names
+from cascade_dagster.connectors.formats.column_names import header_names, repeated_names, unusable_names
 from cascade_dagster.connectors.formats.csv.dialect import Dialect
 from cascade_dagster.connectors.formats.csv.layout import Layout, find_layout, stored_layout
 from cascade_dagster.connectors.formats.csv.parsing import CsvTable
@@ -82,7 +82,7 @@ class Csv(WritableFormat):
             start=start + layout.offset,
             first_line=1 + head.count(text.newline, 0, layout.offset),
             bytes_per_row=text.bytes_per_line(body),
-            unreadable=unusable_names(schema) | _repeated_names(names),
+            unreadable=unusable_names(schema) | repeated_names(names),
             dialect=layout.dialect,
             names=tuple(names),
             null_values=("", *(stand_in.swap_in_texts(self.null_values, swapped) if swapped else self.null_values)),
@@ -129,11 +129,7 @@ class Csv(WritableFormat):
             ends_in_separator = layout.names[len(expected) :] == [""]
             return [*expected, numbered[-1]] if ends_in_separator else list(expected)
         in_file = [name.strip() or fallback for name, fallback in zip(layout.names, numbered, strict=True)]
-        respelled = {plain_name(name): name for name in self.declared if name not in in_file}
-        names = [name if name in self.declared else respelled.get(plain_name(name), name) for name in in_file]
-        if expected and not self.declared.keys() & names:
-            raise CascadeError(f"header: no column is {' or '.join(map(repr, expected))} among {names}")
-        return names
+        return header_names(in_file, self.declared, expected)
 
     def settled(self, inspected: Sequence[Inspected]) -> Sequence[Inspected]:
         _refuse_stray_files(cast(Sequence[CsvTable], inspected))
@@ -176,14 +172,6 @@ def _as_text(frame: pl.DataFrame) -> pl.DataFrame:
     numbered = frame.rename({name: f"column_{number}" for number, name in enumerate(frame.columns)})
     text = pl.read_csv(numbered.with_row_index().write_csv().encode(), infer_schema=False).drop("index")
     return text.rename(dict(zip(text.columns, frame.columns, strict=True)))
-
-
-def _repeated_names(names: Sequence[str]) -> dict[str, str]:
-    return {
-        name: f"the name {name!r} comes twice in the header; if that row is data, pass header=False"
-        for name, count in Counter(names).items()
-        if count > 1
-    }
 
 
 def _refuse_stray_files(tables: Sequence[CsvTable]) -> None:

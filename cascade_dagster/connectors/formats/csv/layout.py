@@ -12,7 +12,7 @@ from cascade_dagster.connectors.formats.csv.dialect import Dialect
 from cascade_dagster.connectors.formats.csv.separators import candidate_separators
 from cascade_dagster.connectors.formats.csv.titles import FirstRows, count_named, with_even_widths
 
-_MAX_RECORDS_EXAMINED = 60
+MAX_RECORDS_EXAMINED = 60
 _COMMENT = re.compile(rb"#[^\r\n]*[\r\n]+")
 _EXCEL_SEPARATOR_LINE = re.compile(rb'"?sep=([ -~\t])"?(?:\r*\n|\r)')
 
@@ -90,7 +90,7 @@ def _best(layouts: Sequence[Layout], header: bool, declared: list[str]) -> Layou
 
 
 def _first_rows(head: bytes, start: int, dialect: Dialect, header: bool) -> tuple[list[re.Match[bytes]], FirstRows]:
-    records = list(islice(dialect.record_or_line.finditer(head, start), _MAX_RECORDS_EXAMINED))
+    records = list(islice(dialect.record_or_line.finditer(head, start), MAX_RECORDS_EXAMINED))
     rows = [dialect.cells(record[0]) for record in records]
     return records, FirstRows(with_even_widths(rows) if header else rows)
 

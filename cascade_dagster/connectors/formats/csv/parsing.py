@@ -26,8 +26,9 @@ from cascade_dagster.connectors.formats.text_tables import Parsed, TextTable
 
 _BAD_QUOTE = "a quote is not closed, or text follows a closing quote; if quotes are plain text here, pass quote=None"
 _ESCAPED = "a backslash stands before a quote; if it escapes the quote, as Spark writes it, pass escape='\\\\'"
-_TOTAL = "this looks like a total row, not data; remove it, or pass trap= ("
-_TOTAL_ROW = r"(?i)^\W*(?:grand |sub)?(?:totals?|sum|summe|gesamt)\b"
+UNNAMED_VALUE_FAULT = "a value stands in a column that has no name"
+TOTAL_ROW_FAULT = "this looks like a total row, not data; remove it, or pass trap="
+TOTAL_ROW = r"(?i)^\W*(?:grand |sub)?(?:totals?|sum|summe|gesamt)\b"
 _MAX_LINES_BACKTRACKED = 64
 
 
@@ -185,7 +186,7 @@ class CsvTable(TextTable):
         faults = [fault for _, fault in converted if fault is not None]
         for name, text in texts.items():
             if name not in self.schema and text.count():
-                stray = pl.when(text.is_not_null()).then(pl.lit("a value stands in a column that has no name"))
+                stray = pl.when(text.is_not_null()).then(pl.lit(UNNAMED_VALUE_FAULT))
                 faults.append(pl.select(stray).to_series())
         return pl.DataFrame([values for values, _ in converted]), faults
 
@@ -213,12 +214,7 @@ class CsvTable(TextTable):
         well_formed = records.filter(fault.is_null())
         rows, value_faults = self._convert(self._split_by_pyarrow(join_lines(well_formed["line"])))
         well_formed = well_formed.with_columns(fault=pl.coalesce("fault", *value_faults))
-        as_total = _TOTAL + fault.str.replace(r" \(if .*", "") + ")"
-        bad_lines = (
-            pl.concat([records, well_formed])
-            .drop_nulls("fault")
-            .with_columns(fault=pl.when(line.str.contains(_TOTAL_ROW)).then(as_total).otherwise(fault))
-        )
+        bad_lines = pl.concat([records, well_formed]).drop_nulls("fault").with_columns(fault=noting_totals(line, fault))
         return rows.filter(well_formed["fault"].is_null()), bad_lines.with_columns(self._as_written(bad_lines["line"]))
 
     def _syntax_fault(self, line: pl.Expr) -> pl.Expr:
@@ -234,6 +230,12 @@ class CsvTable(TextTable):
             .when(field_count != width)
             .then(pl.format(f"the row has {{}} fields, not {width}", field_count))
         )
+
+
+def noting_totals(line: pl.Expr, fault: pl.Expr) -> pl.Expr:
+    """Returns the fault of a bad line, which says so if the line looks like a total."""
+    as_total = f"{TOTAL_ROW_FAULT} (" + fault.str.replace(r" \(if .*", "") + ")"
+    return pl.when(line.str.contains(TOTAL_ROW)).then(as_total).otherwise(fault)
 
 
 def _count(data: bytes, byte: bytes) -> int:

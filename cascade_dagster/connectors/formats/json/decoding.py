@@ -61,7 +61,8 @@ def load_line(line: str) -> dict[str, Any] | str:
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        hint = "; JSON Lines has no array around its objects" if line.startswith("[") else ""
+        may_be_document = line.startswith("[") or line.strip() == "{"
+        hint = "; a file that is one JSON document, such as an array, is for cd.read_json" if may_be_document else ""
         return f"the line is not one valid JSON object{hint}"
     may_be_too_deep = line.count("[") + line.count("{") > MAX_DEPTH
     if may_be_too_deep and not has_one_object_per_line(line.encode()):

@@ -45,7 +45,10 @@ class Ndjson(WritableFormat):
         return cls(stored_types(manifest))
 
     def inspect(self, file: FileInfo, manifest: Manifest | None) -> JsonTable:
-        text, start, head = Text(file, self.encoding).head(is_ours=manifest is not None, allow_empty=self.allow_empty)
+        return self.inspect_text(Text(file, self.encoding), manifest)
+
+    def inspect_text(self, text: Text, manifest: Manifest | None) -> JsonTable:
+        text, start, head = text.head(is_ours=manifest is not None, allow_empty=self.allow_empty)
         if kind := markup_kind(head):
             raise text.wrong_kind_error(kind)
         schema = {name: dtype for name, dtype in self.types if not manifest or name not in manifest.partition_by}
@@ -62,7 +65,7 @@ class Ndjson(WritableFormat):
             table = replace(table, template=template_of(first_lines[0]))
         if not self.types:
             # `settled` infers the schema. Of an output without rows, the engine's record is all that there is.
-            return replace(table, schema=dict(stored_types(manifest)) if manifest and not file.size else {})
+            return replace(table, schema=dict(stored_types(manifest)) if manifest and not text.file.size else {})
         needs_evidence = manifest is None and contains(pl.Struct(table.schema), has_spellings)
         return replace(
             table,
@@ -112,7 +115,8 @@ def _parse_schema(table: JsonTable, first_lines: pl.Series) -> Schema:
     shape, _ = survey([table])
     parse_schema = matched_to(shape)
     if shape.votes and len(shape.children) <= MAX_FIELDS and not shape.fields.keys() & parse_schema.keys():
-        raise CascadeError(f"{file.path}: no line has any of the declared fields {list(table.schema)}")
+        noun = table.text.line_noun
+        raise CascadeError(f"{file.path}: no {noun} has any of the declared fields {list(table.schema)}")
     return parse_schema
 
 

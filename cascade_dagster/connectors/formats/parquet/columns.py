@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from cascade_dagster.columns.frames import contains
 from cascade_dagster.columns.tables import Column, columns_of, is_known_zone
-from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors import archives
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.parquet import int96, opening, spark_calendar
 
@@ -40,7 +40,7 @@ def read_columns(entry: FileInfo, *, is_ours: bool, has_index: bool) -> tuple[by
 
     What the engine wrote (`is_ours`) came from Polars, which therefore reads it all back.
     """
-    with filesystem.open_listed(entry) as stream:
+    with archives.open_listed(entry) as stream:
         file = opening.open_parquet(stream, pre_buffer=True)
         metadata, schema = file.metadata, file.schema_arrow
         key_values = metadata.metadata or {}
@@ -70,7 +70,7 @@ def read_columns(entry: FileInfo, *, is_ours: bool, has_index: bool) -> tuple[by
             cause = f"column {name!r} cannot be read: it holds {unsupported}"
             column = replace(column, dtype=pl.Null(), unreadable=cause)
         elif not column.unreadable and any(leaf.physical_type == "INT96" for leaf in leaves):
-            with filesystem.open_listed(entry) as stream:
+            with archives.open_listed(entry) as stream:
                 dtype, unit = int96.choose_type(stream, name, position, column.leaves)
             column = replace(column, dtype=dtype, int96_unit=unit)
         elif polars_opens_file and leaves and not (column.unreadable or rebases) and schema[position].name == name:

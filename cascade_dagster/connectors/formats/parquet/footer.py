@@ -18,7 +18,7 @@ from cascade_dagster.columns.frames import Schema, Size
 from cascade_dagster.columns.tables import check_readable
 from cascade_dagster.common.errors import LIBRARY_ERRORS
 from cascade_dagster.common.hidden import hidden
-from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors import archives, filesystem
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import Bounds, MayMatch
 from cascade_dagster.connectors.formats.parquet.bounds import row_group_bounds
@@ -129,6 +129,8 @@ class Footer:
         def spans_of(split: RowGroupSplit) -> tuple[range, ...]:
             return tuple(byte_span(chunk) for index in split.groups for chunk in chunks[index])
 
+        if archives.is_member(self.file.path):
+            return splits
         if filesystem.is_remote(self.file.path):
             remote = RemoteFile(self.file, self.compressed)
             return [replace(split, remote=remote, spans=spans_of(split)) for split in splits]
@@ -141,6 +143,8 @@ class Footer:
         return splits
 
     def _suits_polars(self, columns: Mapping[str, StoredColumn]) -> bool:
+        if archives.is_member(self.file.path):  # Polars cannot open it.
+            return False
         return bool(columns) and all(column.suits_polars for column in columns.values())
 
     def _bounds_frame(self, bounds: Mapping[str, list[tuple[Any, Any]] | None], group_count: int) -> pl.DataFrame:
@@ -196,7 +200,7 @@ def _interned(columns: tuple[tuple[str, StoredColumn], ...]) -> tuple[dict[str, 
 
 def _has_checksums(path: str, groups: Sequence[Any]) -> bool:
     """A writer gives all its pages a checksum or none. Both ends are looked at, in case two files were joined."""
-    if filesystem.is_remote(path) or not (groups and groups[0].num_columns):
+    if not archives.is_on_disk(path) or not (groups and groups[0].num_columns):
         return False
     filled = [group for group in groups if group.num_rows] or groups
     first, last = filled[0].column(0), filled[-1].column(filled[-1].num_columns - 1)

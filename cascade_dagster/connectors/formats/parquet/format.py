@@ -13,7 +13,7 @@ import polars as pl
 
 from cascade_dagster.columns.frames import Schema, contains
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
-from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors import archives, filesystem
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import Bounds, FormatSplit, Inspected, WritableFormat
 from cascade_dagster.connectors.formats.file_kinds import SIGNATURE_BYTES, kind_other_than_parquet
@@ -28,14 +28,17 @@ class Parquet(WritableFormat):
     name = "parquet"
     suffixes = (".parquet",)
     keeps_types = True
+    needs_random_access = True
 
     def inspect(self, file: FileInfo, manifest: Manifest | None) -> Footer:
-        if not file.size:  # It has not been listed.
+        if not (file.size or archives.is_member(file.path)):  # It has not been listed.
             file = filesystem.stat_file(file.path) or file
         try:
             return Footer.read(file, is_ours=manifest is not None, has_index=manifest is None)
         except (OSError, *LIBRARY_ERRORS):
-            if kind := kind_other_than_parquet(filesystem.read_range(file.path, 0, SIGNATURE_BYTES)):
+            with archives.open_input(file.path) as stream:
+                start = stream.read(SIGNATURE_BYTES)
+            if kind := kind_other_than_parquet(start):
                 raise CascadeError(f"{file.path} is no Parquet file: it is {kind}") from None
             raise
 
@@ -47,7 +50,7 @@ class Parquet(WritableFormat):
         ours, others = small_files.Layouts(), small_files.Layouts()
 
         def inspect(file: FileInfo, manifest: Manifest | None) -> Inspected:
-            if filesystem.is_remote(file.path):
+            if not archives.is_on_disk(file.path):
                 return self.inspect(file, manifest)
             layouts = others if manifest is None else ours
             if small_file := layouts.recognize(file):

@@ -20,7 +20,7 @@ from cascade_dagster.columns.tables import with_ranges
 from cascade_dagster.common.concurrency import one_ahead
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.common.hidden import hidden
-from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors import archives, filesystem
 from cascade_dagster.connectors.formats.base import Reject, Scannable
 from cascade_dagster.connectors.formats.parquet import local_copies, pages
 from cascade_dagster.connectors.formats.parquet.columns import StoredColumn
@@ -88,7 +88,7 @@ class RowGroupSplit(Scannable):
     def _open(self) -> pa.NativeFile:
         if self.remote and not self.local_copy:
             return filesystem.open_listed(self.remote.entry)
-        return filesystem.open_input(self._local_path)
+        return archives.open_input(self._local_path)
 
     def _is_small(self, batch_bytes: int) -> bool:
         return self.size.bytes <= _MAX_SMALL_SPLIT * batch_bytes

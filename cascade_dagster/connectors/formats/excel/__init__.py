@@ -1,0 +1,1 @@
+"""Workbooks, which fastexcel decodes."""
