@@ -15,7 +15,7 @@ import polars as pl
 from cascade_dagster.columns.frames import MIB, Batches, Schema, serialized
 from cascade_dagster.columns.tables import as_frame
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors import archives, filesystem
 from cascade_dagster.connectors.files.datasets import Dataset, files_at, open_dataset
 from cascade_dagster.connectors.files.source_files import SourceFile
 from cascade_dagster.connectors.formats.csv.format import Csv
@@ -83,7 +83,7 @@ class KeySource:
             hasher.update(serialized(self.rows))
         for member in self.rows.members if isinstance(self.rows, Dataset) else ():
             hasher.update(f"{member.file.entry.size} {member.constants.rows()}".encode())
-            with filesystem.open_input(member.file.entry.path) as stream:
+            with archives.open_input(member.file.entry.path) as stream:
                 while data := stream.read(BATCH_BYTES):
                     hasher.update(data)
         return digest(repr((self.schema, self.is_csv)), hasher.digest())

@@ -133,3 +133,9 @@ def test_a_second_run_opens_only_the_new_file(tmp_path, run, monkeypatch, kind):
         opened.clear()
         assert run(total).table("out").to_pylist() == [{"total": 3 * day}]
     assert {name for name in opened if name.startswith(str(folder))} == {str(path)}
+
+
+def test_a_key_set_in_an_archive(tmp_path, run):
+    kept = cd.from_table(pl.DataFrame({"id": [1, 3]})).keep("id", among=cd.KeySet("known"))
+    key_sets = {"known": pack(tmp_path / "keys.zip", [("keys.txt", b"1\n2\n")])}
+    assert run(kept, key_sets=key_sets).table("out").to_pylist() == [{"id": 1}]
