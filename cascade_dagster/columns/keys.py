@@ -23,6 +23,9 @@ class SortKey:
     descending: bool = False
     nulls_last: bool = False
 
+    def reversed(self) -> SortKey:
+        return SortKey(self.column, not self.descending, not self.nulls_last)
+
 
 Order = tuple[SortKey, ...]
 

@@ -138,14 +138,12 @@ def column_of(words: Integers, dtype: pl.DataType, is_valid: Flags | None = None
     elif is_text(dtype):
         stored = pa.binary_view() if dtype == pl.Binary else pa.string_view()
     elif is_wide(dtype) or dtype.is_decimal():
-        stored = pa.decimal128(38, 0)
+        stored = pa.decimal128(dtype.precision, dtype.scale) if isinstance(dtype, pl.Decimal) else pa.decimal128(38, 0)
         words = words if words.ndim == 2 else np.stack([words, words >> 63], axis=1)
     else:
         stored = pa.uint64() if dtype == pl.UInt64 else pa.int64()
     column = _imported(stored, words, is_valid, arena)
-    if is_wide(dtype) or dtype.is_decimal():
-        return column.to_physical().reinterpret(dtype=dtype) if dtype.is_decimal() else column.to_physical()
-    return column.cast(dtype)
+    return column.to_physical() if dtype == pl.Int128 else column.cast(dtype)
 
 
 def _imported(stored: pa.DataType, words: Integers, is_valid: Flags | None, arena: Any = None) -> pl.Series:

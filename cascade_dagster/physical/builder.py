@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from cascade_dagster.columns.frames import MIB, Schema, Size
 from cascade_dagster.columns.keys import Keys, Order, SortKey
 from cascade_dagster.common.errors import Origin
+from cascade_dagster.kernels import key_table
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.meters import Role, Tag
@@ -136,6 +137,10 @@ class Builder:
 
     def measured(self, stage: Stage) -> Measured | None:
         return self.statistics.stages.get(stage.id)
+
+    def uses_kernels(self, rows: float) -> bool:
+        """Returns whether work on so many rows should be done by compiled code."""
+        return rows >= key_table.MIN_ROWS and "kernels" not in self.disabled
 
     def task_count(self, size: Size) -> int:
         """Tasks are few and large, since each pays for its own hash tables and files, but even out the workers."""

@@ -54,7 +54,7 @@ def fused(pipeline: Operator, budget: Budget) -> Operator:
     polars_has_all_cores = budget.is_one_machine and not any(operator.calls_python for operator in pipeline.tree())
 
     def fuse(top: Operator) -> Operator | None:
-        if isinstance(top, Reduce) and isinstance(top.inputs[0], Combine):
+        if isinstance(top, Reduce) and isinstance(top.inputs[0], Combine) and top.inputs[0].can_fuse:
             fused_input = fuse(top.inputs[0])
             return fused_input and replace(top, inputs=(fused_input,), shares=_SHARES_ABOVE_A_QUERY)
         query = _as_query(top)
@@ -127,7 +127,11 @@ def whole_queries(roots: Roots, statistics: Statistics, options: Options) -> dic
     covered: set[n.Node] = set()
     for node in reversed(aggregates):
         subplan = None if node in covered else subplans.get(node)
-        if subplan and _MIN_FUSED_BYTES <= subplan.source_size.bytes <= room(options.budget) - subplan.added_bytes:
+        if (
+            subplan
+            and subplan.has_join
+            and _MIN_FUSED_BYTES <= subplan.source_size.bytes <= room(options.budget) - subplan.added_bytes
+        ):
             queries[node] = subplan.source_size
             covered.update(inputs_first([node]))
     return queries

@@ -81,11 +81,12 @@ class ByHash:
     keys: Keys
     partitions: int
     finds_heavy: bool
+    seed: int = 0
 
     def route(self, frame: pl.DataFrame) -> Routes:
         if not self.keys:
             return Routes(np.zeros(frame.height, np.uint16), self.partitions)
-        hashes = hash_keys(frame, self.keys, seed=0).to_numpy()
+        hashes = hash_keys(frame, self.keys, self.seed).to_numpy()
         routes = Routes(scaled(hashes, self.partitions), self.partitions)
         if self.finds_heavy and (candidates := self._candidates(hashes)):
             self._set_apart(routes, frame.select(self.keys), hashes, candidates)

@@ -59,6 +59,7 @@ LEAST_SIZES = [
     ("physical.strategies.runtime_filters", "SMALL"),
     ("physical.strategies.runtime_filters", "_MIN_LOCAL_BLOOM_KEYS"),
     ("physical.fusion", "_MIN_FUSED_BYTES"),
+    ("kernels.key_table", "MIN_ROWS"),
     ("driver.stages.results", "_MIN_HOT_KEY_ROWS"),
     ("operators.join.runtime_filter", "_MAX_IN_LIST_KEYS"),
 ]

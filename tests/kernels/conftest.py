@@ -15,8 +15,12 @@ def _with_bounds_checks(kernel):
     return numba.njit(kernel.function, boundscheck=True, error_model="numpy")
 
 
+def _call_with_bounds_checks(kernel, *args):
+    return _with_bounds_checks(kernel)(*(arg.reshape(-1) if getattr(arg, "ndim", 0) else arg for arg in args))
+
+
 @pytest.fixture(params=["as shipped", pytest.param("with bounds checks", marks=pytest.mark.slow)])
 def kernels(request, monkeypatch):
     """Runs the test on the cached machine code, and again on code that raises at an index out of bounds."""
     if request.param == "with bounds checks":
-        monkeypatch.setattr(Kernel, "__call__", lambda kernel, *args: _with_bounds_checks(kernel)(*args))
+        monkeypatch.setattr(Kernel, "__call__", _call_with_bounds_checks)

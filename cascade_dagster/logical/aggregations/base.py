@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.columns.frames import Schema, empty, require_columns
-from cascade_dagster.columns.keys import Order, columns_of
+from cascade_dagster.columns.keys import Order, SortKey, columns_of
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.hidden import hidden, shown
 from cascade_dagster.logical.expressions.formulas import Formula
@@ -42,6 +42,22 @@ class Shortcut:
 
 
 @dataclass(frozen=True)
+class Contest:
+    """Says that only a group's first so many `rows` in an order matter, with any that tie with them."""
+
+    order: SortKey
+    rows: int = 1
+
+    @classmethod
+    def common_to(cls, contests: Sequence[Contest | None]) -> Contest | None:
+        """Returns one that keeps the winners of them all, if they go by the same order."""
+        known = [contest for contest in contests if contest]
+        if len(known) < len(contests) or len({contest.order for contest in known}) != 1:
+            return None
+        return max(known, key=lambda contest: contest.rows)
+
+
+@dataclass(frozen=True)
 class Steps:
     """How an aggregation is computed in parts, as expressions over a group."""
 
@@ -58,6 +74,7 @@ class Steps:
     whole: Steps | None = None
     """A faster way to the result, for groups that are whole anyway."""
     shortcuts: Sequence[Shortcut] = ()
+    contest: Contest | None = None
 
     @property
     def at_once(self) -> Steps:

@@ -3,9 +3,9 @@
 import polars as pl
 
 from cascade_dagster.columns.frames import Schema, has_objects
-from cascade_dagster.columns.keys import Order
+from cascade_dagster.columns.keys import Order, SortKey
 from cascade_dagster.common.errors import check_count
-from cascade_dagster.logical.aggregations.base import Aggregation, Input, StateName, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, Contest, Input, StateName, Steps
 
 
 class Min(Aggregation):
@@ -40,7 +40,9 @@ class TopK(Aggregation):
         if has_objects(dtype):
             raise self._wrong_type(dtype)
         best = pl.col(state("best"))
-        return Steps([greatest(self.value)], [greatest(best.explode())], pl.when(best.list.len() > 0).then(best))
+        contest = Contest(SortKey(str(self.column), descending=True, nulls_last=True), self.k)
+        finish = pl.when(best.list.len() > 0).then(best)
+        return Steps([greatest(self.value)], [greatest(best.explode())], finish, contest=contest)
 
 
 def min(column: Input) -> Aggregation:

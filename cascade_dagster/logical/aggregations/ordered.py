@@ -7,7 +7,7 @@ import polars as pl
 from cascade_dagster.columns.frames import Schema, is_flat
 from cascade_dagster.columns.keys import Order
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.logical.aggregations.base import Aggregation, Input, Shortcut, StateName, Steps
+from cascade_dagster.logical.aggregations.base import Aggregation, Contest, Input, Shortcut, StateName, Steps
 
 
 class First(Aggregation):
@@ -34,8 +34,14 @@ class First(Aggregation):
             )
 
         partial = [self.pick(part).alias(name) for name, part in parts.items()]
-        shortcuts = self._without_sorting(schema, order, parts)
-        return Steps(partial, [best(name) for name in parts], pl.col(state("value")), ordered=True, shortcuts=shortcuts)
+        return Steps(
+            partial,
+            [best(name) for name in parts],
+            pl.col(state("value")),
+            ordered=True,
+            shortcuts=self._without_sorting(schema, order, parts),
+            contest=Contest(order[0] if type(self) is First else order[0].reversed()),
+        )
 
     def _without_sorting(self, schema: Schema, order: Order, parts: Mapping[str, pl.Expr]) -> list[Shortcut]:
         """If the order is by one column without nulls or NaN, the row is the one with its least or greatest value."""

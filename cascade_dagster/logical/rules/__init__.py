@@ -29,6 +29,7 @@ PLANNER_CHOICES = (
     "hot_keys",
     "buckets",
     "one_query",
+    "kernels",
     "pass_keys",
     "stored_order",
     "reuse",

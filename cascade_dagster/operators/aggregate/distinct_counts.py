@@ -11,6 +11,7 @@ from cascade_dagster.columns.frames import Schema, empty, is_flat
 from cascade_dagster.columns.keys import Frame, Keys
 from cascade_dagster.common.hidden import hidden_as
 from cascade_dagster.logical.aggregations.base import STATE_BYTES, distinct_count
+from cascade_dagster.operators.aggregate.group_tables import TableLayout, TotalsLayout
 from cascade_dagster.operators.aggregate.reducers import Aggregating, Merging, Reducer
 from cascade_dagster.operators.tasks import Task
 
@@ -39,7 +40,7 @@ class CountingValues(Reducer):
     def second_step(self) -> Merging:
         """Returns the reducer that adds up this one's results for each of the user's groups."""
         merges = (*self.others.merges, *(pl.col(state).sum() for state in self.counted))
-        second = replace(self.others, partials=merges, merges=merges, order=(), shortcuts=())
+        second = replace(self.others, partials=merges, merges=merges, order=(), shortcuts=(), contest=None)
         return Merging(second.keys, second)
 
     def result_schema(self, rows: Schema) -> Schema:
@@ -56,6 +57,15 @@ class CountingValues(Reducer):
     @property
     def state_bytes(self) -> int:
         return STATE_BYTES * len(self.others.partials)
+
+    def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
+        """The rows of several counted columns would need a table each."""
+        if are_states:
+            return replace(self.others, keys=self.keys).table_layout(schema, are_states=True)
+        if len(self.keys) > len(self.others.keys) + 1 or self.calls_python or self.others.order:
+            return None
+        keys = dict(zip(self.keys, [*self.others.keys, *self.counted.values()], strict=False))
+        return TotalsLayout.of(keys, self.others.partials, schema)
 
     def _with_values(self, rows: Frame) -> Frame:
         return rows.with_columns(**{_values_of(column): pl.col(column) for column in self.counted.values()})

@@ -11,6 +11,7 @@ import polars as pl
 
 from cascade_dagster.columns.frames import is_flat
 from cascade_dagster.columns.keys import Keys
+from cascade_dagster.operators.aggregate.group_tables import GroupTable
 from cascade_dagster.operators.pieces import key_text
 from cascade_dagster.operators.tasks import Operator, Task
 
@@ -35,6 +36,12 @@ def _random_fractions(count: int) -> pl.Series:
     # With NumPy's generator, a process's first aggregate would wait for two more imports.
     generator = random.Random(0)
     return pl.Series(sorted(generator.random() for _ in range(count)))
+
+
+def _are_heavy(counts: np.ndarray, total: int) -> np.ndarray:
+    """A heavy key has a large share, and several times the mean of the other keys."""
+    stands_out = _MIN_TIMES_THE_MEAN * total / (max(len(counts) - 1, 1) + _MIN_TIMES_THE_MEAN)
+    return counts >= max(_MIN_SAMPLED_SHARE * total, stands_out)
 
 
 class HeavyKeys:
@@ -62,11 +69,19 @@ class HeavyKeys:
             self._counts[text] += int(np.all(is_equal, 0).sum())
         return rows
 
+    def see_table(self, table: GroupTable) -> None:
+        """Counts the rows that a hash table has taken. It knows each key's count, so nothing is sampled."""
+        counts = table.row_counts.copy()
+        total = int(counts.sum())
+        self._seen_rows += total
+        if self._columns and total >= HEAVY_FROM_ROWS:
+            heavy = np.flatnonzero(_are_heavy(counts, total))
+            for group in heavy[np.argsort(-counts[heavy])][:_MAX_COUNTED_KEYS]:
+                self._counts[key_text(table.keys_of(slice(group, group + 1)))] += int(counts[group])
+
     def _add_candidates(self, sample: pl.DataFrame) -> None:
         _, first_rows, counts = np.unique(sample.hash_rows().to_numpy(), return_index=True, return_counts=True)
-        mean_of_others = (sample.height - counts) / max(len(counts) - 1, 1)
-        is_heavy = (counts >= _MIN_SAMPLED_SHARE * sample.height) & (counts >= _MIN_TIMES_THE_MEAN * mean_of_others)
-        for row in first_rows[is_heavy]:
+        for row in first_rows[_are_heavy(counts, sample.height)]:
             if len(self._candidates) < _MAX_COUNTED_KEYS:
                 key = sample[[int(row)]]
                 self._candidates.setdefault(key_text(key), key)

@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -18,16 +17,26 @@ import polars as pl
 from cascade_dagster.columns.frames import Batches, Schema, Size, empty, is_flat
 from cascade_dagster.columns.keys import Keys, Order, canonical, sort
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.logical.aggregations.base import STATE_BYTES, Shortcut
+from cascade_dagster.logical.aggregations.base import STATE_BYTES, Contest, Shortcut
 from cascade_dagster.logical.nodes import node
+from cascade_dagster.operators.aggregate.group_tables import (
+    ContestLayout,
+    GroupTable,
+    TableLayout,
+    TotalsLayout,
+    filled_tables,
+)
 from cascade_dagster.operators.aggregate.heavy_keys import HeavyKeys
+from cascade_dagster.operators.aggregate.spilled_states import SpilledStates
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.pieces import Piece, pieces
+from cascade_dagster.operators.pieces import Piece
 from cascade_dagster.operators.python.calls import Values, user_error
 from cascade_dagster.operators.scan.reading import Read
-from cascade_dagster.operators.spill import InMemory, chunks, load, spool
+from cascade_dagster.operators.spill import InMemory, chunks, load
 from cascade_dagster.operators.tasks import Operator, Task
 from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
+
+_TABLE_FACTOR = 2  # A table that grows is copied.
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,10 @@ class Reducer(ABC):
     def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
         """Returns a Polars query for the states, or the results if it `finishes`. The reducer must call no Python."""
         raise NotImplementedError
+
+    def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
+        """Returns how the compiled hash table makes states of these rows, or merges these states, if it can."""
+        return None
 
     def with_shortcuts(self, ruled_out: Collection[str] = ()) -> tuple[Reducer, Sequence[Shortcut]]:
         """Returns a faster reducer, and the assumptions that the rows must meet. None is about `ruled_out` columns."""
@@ -112,6 +125,9 @@ class Merging(Reducer):
         """This is right only if the `partial` of `inner` is the same step as its `merge`."""
         return self.inner.query(rows, finishes=finishes)
 
+    def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
+        return self.inner.table_layout(schema, are_states=True)
+
     @property
     def calls_python(self) -> bool:
         return self.inner.calls_python
@@ -142,6 +158,14 @@ class KeepOne(Reducer):
         if not self.order:
             return self.query(rows.lazy(), finishes=False).collect()
         return sort(self._contenders(rows.lazy()).collect(), self.order).unique(self.keys, keep=self.keep)
+
+    def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
+        if list(self.keys) == list(schema):
+            return TotalsLayout.of({key: key for key in self.keys}, (), schema)
+        contest = None
+        if self.order:
+            contest = Contest(self.order[0] if self.keep == "first" else self.order[0].reversed())
+        return ContestLayout.of(self.keys, contest, schema, states_are_rows=True)
 
     def _contenders(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         """Only the rows at a key's extreme of the first sort column, or with a null there, are worth sorting."""
@@ -211,6 +235,7 @@ class Aggregating(Reducer):
     shortcuts: tuple[Shortcut, ...] = ()
     ordered_states: frozenset[str] = frozenset()
     """The states that need the rows in `order`."""
+    contest: Contest | None = None
 
     @property
     def is_ordered(self) -> bool:
@@ -249,6 +274,11 @@ class Aggregating(Reducer):
             return states
         schema = rows.collect_schema()
         return states.select(*(canonical(pl.col(key), schema[key]) for key in self.keys), **self.results)
+
+    def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
+        if self.contest and not are_states:
+            return ContestLayout.of(self.keys, self.contest, schema, states_are_rows=False)
+        return TotalsLayout.of({key: key for key in self.keys}, self.merges if are_states else self.partials, schema)
 
     def at_once(self, rows: pl.DataFrame, task: Task, *, are_states: bool) -> pl.DataFrame:
         reducer = self if are_states else self.whole or self
@@ -313,10 +343,16 @@ def _apply(aggregator: Any, step: Callable[[Any], Any], values: Any) -> list[Any
 
 @node
 class Reducing(Operator):
-    """Runs a reducer. `is_opaque` means that one of its expressions calls the user's Python."""
+    """Runs a reducer. `is_opaque` means that one of its expressions calls the user's Python.
+
+    With a `layout`, its input streams into the compiled hash table. Otherwise Polars reduces it chunk by chunk.
+    """
 
     reducer: Reducer
     is_opaque: bool = False
+    layout: TableLayout | None = field(default=None, metadata=DECIDES_NO_ROWS)
+    expected_groups: float = field(default=0, metadata=DECIDES_NO_ROWS)
+    """How many groups each task's table should have room for from the start."""
 
     @property
     def breaks_ties_freely(self) -> bool:
@@ -339,11 +375,25 @@ class Reducing(Operator):
         """Any row may be a group of its own."""
         return self.reducer.state_bytes + STATE_BYTES if self.reducer.keys else 0
 
-    def rows(self, task: Task) -> Batches:
-        """Yields its input, and counts the heavy keys in it unless a shuffle has found those already."""
+    def _heavy_keys(self) -> HeavyKeys:
+        """Returns a counter of the heavy keys in its rows, which is idle if a shuffle has found those already."""
         is_shuffled = any(isinstance(operator, Read) and operator.shuffle for operator in self.tree())
-        heavy = HeavyKeys(self, () if is_shuffled else self.reducer.keys)
+        return HeavyKeys(self, () if is_shuffled else self.reducer.keys)
+
+    def rows(self, task: Task) -> Batches:
+        heavy = self._heavy_keys()
         yield from map(heavy.see, task.input(self))
+        heavy.report(task)
+
+    def tables(self, task: Task, limit: float, *, are_states: bool) -> Iterator[tuple[GroupTable, bool]]:
+        """Yields a table of the input's groups each time that one fills `limit`, and whether it is the last."""
+        assert self.layout is not None
+        heavy = HeavyKeys(self, ()) if are_states else self._heavy_keys()
+        to_states = functools.partial(self.reducer.merge if are_states else self.reducer.partial, task=task)
+        for table, is_last in filled_tables(self.layout, task.input(self), limit, self.expected_groups, to_states):
+            heavy.see_table(table)
+            yield table, is_last
+            del table
         heavy.report(task)
 
     def chunks(self, task: Task, rows: Batches, most_bytes: float = math.inf) -> Iterator[tuple[pl.DataFrame, bool]]:
@@ -379,9 +429,14 @@ class Combine(Reducing):
         return column if column in self.reducer.keys and column in self.inputs[0].schema else None
 
     def reservation(self, budget: Budget) -> Reservation:
-        return Reservation(factor=4, most=self.most_bytes)
+        return Reservation(factor=_TABLE_FACTOR if self.layout else 4, most=self.most_bytes)
 
     def batches(self, task: Task) -> Batches:
+        if self.layout:
+            for table, _ in self.tables(task, min(task.memory_limit, self.most_bytes), are_states=False):
+                yield from table.states(task.batch_bytes)
+                del table
+            return
         for chunk, _ in self.chunks(task, self.rows(task), self.most_bytes):
             yield self.reducer.partial(chunk, task)
 
@@ -399,7 +454,7 @@ class Reduce(Reducing):
     shares: int = 1
 
     def reservation(self, budget: Budget) -> Reservation:
-        return Reservation(factor=5, expected=self.expected / self.shares)
+        return Reservation(factor=_TABLE_FACTOR if self.layout else 5, expected=self.expected / self.shares)
 
     def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return self.reducer.query(inputs[0], finishes=True)
@@ -408,10 +463,48 @@ class Reduce(Reducing):
         """Returns the same aggregate in two steps, the first of which can be divided among tasks."""
         schema = self.reducer.state_schema(self.inputs[0].schema)
         tag = self.tag.but("partial")
-        combine = Combine(tag=tag, schema=schema, inputs=self.inputs, reducer=self.reducer, most_bytes=budget.usable)
-        return replace(self, inputs=(combine,), from_rows=False)
+        combine = Combine(
+            tag=tag,
+            schema=schema,
+            inputs=self.inputs,
+            reducer=self.reducer,
+            layout=self.layout,
+            most_bytes=budget.usable,
+        )
+        layout = self.layout and self.reducer.table_layout(schema, are_states=True)
+        return replace(self, inputs=(combine,), from_rows=False, layout=layout)
 
     def batches(self, task: Task) -> Batches:
+        return self._in_tables(task) if self.layout else self._in_chunks(task)
+
+    def _in_tables(self, task: Task) -> Batches:
+        spill = SpilledStates(task, self, self.reducer.keys)
+        for table, is_last in self.tables(task, task.memory_limit, are_states=not self.from_rows):
+            if is_last and spill.is_empty:
+                yield from (self.reducer.finish(states, task) for states in table.states(task.batch_bytes))
+            else:
+                spill.write(table.states(task.batch_bytes))
+            del table
+        if not spill.is_empty:
+            schema = self.reducer.state_schema(self.inputs[0].schema) if self.from_rows else self.inputs[0].schema
+            yield from self._from_spill(task, spill, schema)
+
+    def _from_spill(self, task: Task, spill: SpilledStates, schema: Schema) -> Batches:
+        """Merges spilled states a few keys at a time."""
+        layout = self.layout and self.reducer.table_layout(schema, are_states=True)
+        merge = functools.partial(self.reducer.merge, task=task)
+        # A table takes more room than its states do, and Polars needs a larger multiple of the limit.
+        task = task.with_memory_limit(task.memory_limit // 2) if self.layout else task
+        for piece in spill.pieces(task):
+            if layout is None or piece.key is not None:
+                yield self.reducer.finish(self._merged(task, piece, schema), task)
+                continue
+            table = layout.start(piece.parts[0].size.rows, merge)
+            for states in task.read(piece.parts[0]):
+                table.add(states)
+            yield from (self.reducer.finish(states, task) for states in table.states(task.batch_bytes))
+
+    def _in_chunks(self, task: Task) -> Batches:
         rows = self.rows(task) if self.from_rows else task.input(self)
         reducer, task = self.reducer, task.with_memory_limit(task.memory_limit * self.shares)
         step = reducer.partial if self.from_rows else reducer.merge
@@ -427,12 +520,11 @@ class Reduce(Reducing):
             if reducer.calls_python and not reducer.keys and Size.of(state).working > task.memory_limit:
                 raise Piece([InMemory(state)]).too_large(task, "the aggregator")
             if not is_last and Size.of(state).working > task.memory_limit / 2 and reducer.keys:
-                # The groups do not fit. Spill every state, and merge them a few keys at a time.
-                schema = dict(state.schema)
-                states = spool(task, self, schema, chain([state], (step(rest, task) for rest, _ in incoming)), 0)
+                schema, spill = dict(state.schema), SpilledStates(task, self, reducer.keys)
+                spill.write([state])
                 del state
-                for piece in pieces(task, self, [states], [reducer.keys]):
-                    yield reducer.finish(self._merged(task, piece, schema), task)
+                spill.write(step(rest, task) for rest, _ in incoming)
+                yield from self._from_spill(task, spill, schema)
                 return
         if state is None and self.always_one_row:
             state = step(empty(self.inputs[0].schema), task)

@@ -42,6 +42,15 @@ def load_broadcast(task: Task, operator: WithSideInput, schema: Schema) -> InMem
     return InMemory(frame)
 
 
+def join_broadcast(task: Task, operator: WithSideInput, spec: JoinSpec, build_side: int, probe: Batches) -> Batches:
+    """Joins the probe side to the operator's side input. Each process indexes that once, for all its tasks."""
+    build, finder = load_broadcast(task, operator, spec.schemas[build_side]), None
+    if not spec.search:
+        key = (operator.side_input.blocks.identity, spec.keys, build_side, spec.nulls_equal, operator.tag)
+        finder, _ = task.cached(key, lambda: spec.finder(build_side, build.frame), operator.side_input.size.working)
+    return join(task, operator, spec, build_side, build, probe, finder)
+
+
 @node
 class Joining(Operator):
     spec: JoinSpec
@@ -76,8 +85,7 @@ class HashJoin(Joining, WithSideInput):
         return self.spec.polars_join(left, right, self.build_side)
 
     def batches(self, task: Task) -> Batches:
-        build = load_broadcast(task, self, self.spec.schemas[self.build_side])
-        return join(task, self, self.spec, self.build_side, build, task.input(self))
+        return join_broadcast(task, self, self.spec, self.build_side, task.input(self))
 
 
 @node

@@ -7,7 +7,7 @@ The left side is 0 and the right side is 1, so `1 - side` is the other one.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,9 +17,11 @@ from cascade_dagster.columns.frames import MIB, Batches, Schema, Size, copied_by
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.operators.join.direct_index import DirectIndex
+from cascade_dagster.operators.join.hash_index import HashIndex
 from cascade_dagster.operators.join.searches import Finder, NearestRow, Search, SortedBlock
 from cascade_dagster.operators.spill import InMemory, chunks, load
 from cascade_dagster.operators.tasks import Operator, Part, Task
+from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 
 T = TypeVar("T")
 
@@ -31,6 +33,7 @@ PROBE_BYTES_PER_BUILD_BYTE = 8
 
 _ROW = (hidden("left_row"), hidden("right_row"))
 _PASSES = hidden("passes")
+_MIN_RUN_ROWS = 1024
 _POLARS_BUILD_SIDE: tuple[Literal["force_left", "force_right"], ...] = ("force_left", "force_right")
 
 
@@ -59,6 +62,8 @@ class JoinSpec:
     search: Search | None = None
     stops_early: bool = False
     """Whether it takes few rows at a time, since a limit after it may soon have enough."""
+    uses_kernels: bool = field(default=False, metadata=DECIDES_NO_ROWS)
+    """Whether the build side goes into the compiled hash table, and not into Polars'."""
 
     def finder(self, build_side: int, build: pl.DataFrame, block: SortedBlock | None = None) -> Finder | None:
         """Returns a faster way to the pairs than Polars' hash table, or for an as-of join the only right one."""
@@ -66,7 +71,12 @@ class JoinSpec:
         if index:
             probe_key = self.keys[1 - build_side][0]
             return lambda probe: iter([index.find(probe[probe_key])])
-        return self.search.finder(build_side, build, block) if self.search else None
+        if self.search:
+            return self.search.finder(build_side, build, block)
+        if not self.uses_kernels:
+            return None
+        keys, lists_pairs = build.select(self.keys[build_side]), self.pairs or self.where is not None
+        return HashIndex(keys, self.keys[1 - build_side], nulls_equal=self.nulls_equal, lists_pairs=lists_pairs)
 
     def tracks_matches(self, side: int) -> bool:
         """Returns whether the join must know which of this side's rows matched."""
@@ -106,9 +116,13 @@ class JoinSpec:
         batch_bytes: int,
     ) -> Batches:
         """Yields the joined rows of two frames, and sets `matched` for the rows that are in any pair."""
-        if not self.pairs and self.where is None and not finder:
-            self._mark_equal_keys(sides, matched)
-            return
+        if not self.pairs and self.where is None:
+            if isinstance(finder, HashIndex):
+                finder.mark_matches(sides[1 - build_side], matched[1 - build_side], matched[build_side])
+                return
+            if not finder:
+                self._mark_equal_keys(sides, matched)
+                return
         # With coalesced keys, a pair takes the left's.
         left, right = sides[0].rechunk(), sides[1].drop(self.schemas[0], strict=False).rechunk()
         columns = [*((0, column) for column in left), *((1, column) for column in right)]
@@ -190,7 +204,21 @@ class _Gatherer:
                 pair_bytes = pair_bytes + row_bytes[pairs[_ROW[side]].to_numpy()]
             parts = (pairs[run] for run in runs_of(pair_bytes, self._batch_bytes))
         for part in parts:
-            yield part, [column.gather(part[_ROW[side]]) for side, column in self._columns]
+            row_numbers = [part.get_column(name) for name in _ROW]
+            runs = list(map(_as_run, row_numbers))
+            values = []
+            for side, column in self._columns:
+                run = runs[side]
+                values.append(column[run] if run else column.gather(row_numbers[side]))
+            yield part, values
+
+
+def _as_run(row_numbers: pl.Series) -> slice | None:
+    """Returns the slice of consecutive rows. A probe side has those when each of its rows matches once."""
+    if len(row_numbers) < _MIN_RUN_ROWS or row_numbers[-1] - row_numbers[0] != len(row_numbers) - 1:
+        return None
+    is_run = (np.diff(row_numbers.to_numpy()) == 1).all()
+    return slice(row_numbers[0], row_numbers[-1] + 1) if is_run else None
 
 
 class _BuildChunk(NamedTuple):
@@ -201,15 +229,26 @@ class _BuildChunk(NamedTuple):
     finder: Finder | None
 
 
-def join(task: Task, operator: Operator, spec: JoinSpec, build_side: int, build: Part, probe: Batches) -> Batches:
-    """Streams the probe side past the build side. If that does not fit, it is read again for each probe chunk."""
+def join(
+    task: Task,
+    operator: Operator,
+    spec: JoinSpec,
+    build_side: int,
+    build: Part,
+    probe: Batches,
+    finder: Finder | None = None,
+) -> Batches:
+    """Streams the probe side past the build side. If that does not fit, it is read again for each probe chunk.
+
+    A `finder` is one that was made earlier for this build side.
+    """
     probe_side, build_size, build_schema = 1 - build_side, build.size, spec.schemas[build_side]
     if build_size.working <= task.memory_limit and not isinstance(build, InMemory):
         build = InMemory(load(task, build, build_schema))
-    finder, sorted_blocks = None, list[SortedBlock]()
+    sorted_blocks = list[SortedBlock]()
     if isinstance(build, InMemory):
         build = InMemory(build.frame.rechunk())
-        finder = spec.finder(build_side, build.frame)
+        finder = finder or spec.finder(build_side, build.frame)
     elif spec.search:
         sorted_blocks = spec.search.sorted_blocks(task, operator, build_side, build, build_schema)
         probe = spec.search.sorted_by_start(task, operator, probe_side, probe, spec.schemas[probe_side])
@@ -271,6 +310,8 @@ def _probe_chunk_bytes(
 ) -> float:
     """Large chunks spread what each pays anew: a hash table, or weighing the build side's lists."""
     pays_nothing = finder and not any(dtype.is_nested() for dtype in build_schema.values())
+    if pays_nothing and not spec.search:
+        return min(task.memory_limit, task.batch_bytes / 8)  # This only joins small batches, since that copies them.
     chunk_bytes = task.batch_bytes if pays_nothing else max(MIB, PROBE_BYTES_PER_BUILD_BYTE * build_size.working)
     if spec.search:  # A search pays for a table of the build side's keys.
         chunk_bytes = max(chunk_bytes, task.batch_bytes, build_size.working)

@@ -17,8 +17,8 @@ from cascade_dagster.columns.keys import Keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.join import bloom
-from cascade_dagster.operators.join.joins import broadcast_reservation, load_broadcast
-from cascade_dagster.operators.join.matching import JoinSpec, join
+from cascade_dagster.operators.join.joins import broadcast_reservation, join_broadcast, load_broadcast
+from cascade_dagster.operators.join.matching import JoinSpec
 from cascade_dagster.operators.meters import Meter
 from cascade_dagster.operators.scan.reading import first_read
 from cascade_dagster.operators.tasks import Task, WithSideInput
@@ -137,10 +137,9 @@ class ExactSet(Representation):
         return broadcast_reservation(side_input)
 
     def filter_batches(self, task: Task, operator: RuntimeFilter, batches: Batches) -> Batches:
-        key_set = load_broadcast(task, operator, self.spec.schemas[1])
         if self.prefilter:
             batches = self.prefilter.filter_batches(task, operator, batches)
-        return join(task, operator, self.spec, 1, key_set, batches)
+        return join_broadcast(task, operator, self.spec, 1, batches)
 
     def filter_query(self, task: Task, operator: RuntimeFilter, rows: pl.LazyFrame) -> pl.LazyFrame:
         key_set = load_broadcast(task, operator, self.spec.schemas[1]).frame

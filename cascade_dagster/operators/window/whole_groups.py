@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 
 import numpy as np
 import polars as pl
@@ -23,8 +23,11 @@ from cascade_dagster.operators.pieces import Piece, describe_key, in_order, piec
 from cascade_dagster.operators.scan.reading import collect
 from cascade_dagster.operators.spill import InMemory, chunks, load, on_disk, spool
 from cascade_dagster.operators.tasks import Operator, Task
+from cascade_dagster.operators.window import segments
+from cascade_dagster.operators.window.clusters import Clusters
 from cascade_dagster.operators.window.large_groups import COPIED_BYTES, LargeGroup
 from cascade_dagster.shuffle.blocks import Blocks
+from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 
 
 @node
@@ -32,6 +35,8 @@ class Holding(Operator):
     """Holds its input, which is `expected` to take that many working bytes, and spills what does not fit."""
 
     expected: float
+    uses_kernels: bool = field(default=False, metadata=DECIDES_NO_ROWS)
+    """Whether compiled code brings its rows into groups and into order."""
 
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(factor=4, expected=self.expected)
@@ -50,7 +55,16 @@ class Sort(Holding):
         return bool(self.order)
 
     def batches(self, task: Task) -> Batches:
-        return in_order(task, self, collect(task, self, 0, task.memory_limit), self.schema, self.order)
+        rows = collect(task, self, 0, task.memory_limit)
+        if not (self.uses_kernels and rows.size.working <= task.memory_limit):
+            yield from in_order(task, self, rows, self.schema, self.order)
+            return
+        frame = load(task, rows, self.schema).rechunk()
+        del rows
+        row_numbers = pl.Series(Clusters.of(frame, (), self.order).rows)
+        step = 1 + int(task.batch_bytes / max(Size.of(frame).width, 1))
+        for start in range(0, frame.height, step):
+            yield frame[row_numbers.slice(start, step)]
 
 
 @node
@@ -113,6 +127,8 @@ class Window(WholeGroups):
     makes: Keys
     copied_rows: pl.Expr | None
     """For each row, the total length of those of its rolling windows that Polars copies."""
+    segmented: tuple[pl.Expr, ...] = field(default=(), metadata=DECIDES_NO_ROWS)
+    """If it uses kernels, the same columns for rows that are clustered."""
 
     @property
     def breaks_ties_freely(self) -> bool:
@@ -157,6 +173,12 @@ class Window(WholeGroups):
                 yield from self.apply(load(task, piece.parts[0], self.inputs[0].schema), task)
 
     def _computed(self, groups: pl.DataFrame, task: Task) -> Batches:
+        if self.uses_kernels and groups.height:
+            wanted = {name for expr in self.segmented for name in expr.meta.root_names()}
+            clusters, groups = Clusters.of(groups, self.keys, self.order), groups.rechunk()
+            for batch in clusters.in_runs(int(task.batch_bytes / Size.of(groups).width)):
+                yield segments.with_helper_columns(groups[batch.rows], batch, wanted).with_columns(self.segmented)
+            return
         # The streaming engine is the faster, but for a sort by several columns.
         is_one_query = len(self.order) == 1 and not self.lists
         groups = groups if is_one_query else sort(groups, self.order)
@@ -214,7 +236,22 @@ class AggregateWhole(WholeGroups):
         return self.reducer.query(inputs[0], finishes=True)
 
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
-        yield self.reducer.finish(self.reducer.partial(groups, task), task)
+        if self.uses_kernels and groups.height:
+            return (self.reducer.finish(states, task) for states in self._states_of_clusters(groups, task))
+        return iter([self.reducer.finish(self.reducer.partial(groups, task), task)])
+
+    def _states_of_clusters(self, groups: pl.DataFrame, task: Task) -> Batches:
+        """Groups by a sorted number, each run of which Polars takes as a group without hashing or copying."""
+        by_number = replace(self.reducer, keys=(segments.GROUP,), order=(), ordered_states=frozenset(), shortcuts=())
+        clusters = Clusters.of(groups, self.keys, self.reducer.order)
+        keys = groups[list(self.keys)][clusters.rows[clusters.starts[:-1]]].rechunk()
+        read = {name for state in self.reducer.partials for name in state.meta.root_names()}
+        columns = [groups.get_column(name).rechunk() for name in sorted(read)]
+        for run in clusters.in_runs(int(task.batch_bytes / Size.of(groups).width)):
+            rows = [run.group_numbers.alias(segments.GROUP), *(column.gather(run.rows) for column in columns)]
+            states = by_number.partial(pl.DataFrame(rows), task)
+            yield keys[states.get_column(segments.GROUP)].hstack(states.drop(segments.GROUP))
+            keys = keys.slice(states.height)
 
 
 @node

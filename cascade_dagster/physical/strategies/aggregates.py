@@ -11,9 +11,11 @@ from typing import NamedTuple
 from cascade_dagster.columns.frames import MIB, Schema, Size, typical_width
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.aggregations.base import Contest
 from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.aggregations.sums import Sum
 from cascade_dagster.operators.aggregate.distinct_counts import CountingValues
+from cascade_dagster.operators.aggregate.group_tables import TableLayout
 from cascade_dagster.operators.aggregate.reducers import (
     Aggregating,
     Combine,
@@ -28,12 +30,14 @@ from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.window.whole_groups import AggregateWhole
 from cascade_dagster.physical import fusion
 from cascade_dagster.physical.builder import Builder, MakeOperator, SubPlan, with_blocking_operator
-from cascade_dagster.physical.strategies.whole_groups import grouped, holding_all_rows
+from cascade_dagster.physical.nodes import in_fewer_tasks
+from cascade_dagster.physical.strategies.whole_groups import grouped, holding_all_rows, suits_clustering
 from cascade_dagster.runners.code import function_key
 
 _MAX_COMBINE_BYTES = 128 * MIB
 _MAX_GROUPS_IN_CPU_CACHE = 20_000
 _GUESSED_STATE_BYTES = 16
+_TABLE_HEADROOM = 4  # A partial aggregate's table may take so many times the bytes that are expected.
 
 # A partial aggregate pays only if it leaves less than this share of the rows. States with lists are dearer.
 _MAX_PARTIAL_AGGREGATE_RATIO = 0.5
@@ -59,7 +63,7 @@ def plan_unique(builder: Builder, node: n.Unique, rows: SubPlan) -> SubPlan:
 
 def plan_aggregate(builder: Builder, node: n.Aggregate, rows: SubPlan) -> SubPlan:
     if node.needs_whole_groups:
-        return grouped(builder, node, [rows], [node.keys], _whole_groups(builder, node), node.keys)
+        return grouped(builder, node, [rows], [node.keys], _whole_groups(builder, node, rows), node.keys)
     first = _first_reducer(node)
     return _to_results(builder, node, rows, first, first)
 
@@ -82,6 +86,7 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
             tag=builder.tag(node.origin, "fold states"),
             schema=rows.schema,
             reducer=Merging(reducer.keys, reducer),
+            layout=_table_layout(builder, node, rows, reducer, are_states=True),
             most_bytes=_MAX_COMBINE_BYTES,
         )
         return rows.then(fold, size=rows.size)
@@ -105,20 +110,34 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
     if not by_fragment and not counts_distinct:
         unfinished = replace(reducer, results=None, whole=None) if isinstance(reducer, Aggregating) else reducer
         return plan_reducer(builder, node.grouping, rows, unfinished, node.schema, reducer.keys)
+    layout = _table_layout(builder, node.grouping, rows, reducer, are_states=False)
     combine = Combine(
         tag=builder.tag(node.origin, "partial"),
         schema=node.schema,
         reducer=reducer,
+        layout=layout,
+        expected_groups=groups,
         is_opaque=node.grouping.observes_rows,
-        can_fuse=fusion.can_fuse(node.grouping) and not reducer.is_ordered,
-        most_bytes=_combine_bytes(builder, groups),
+        can_fuse=fusion.can_fuse(node.grouping) and not reducer.is_ordered and not layout,
+        most_bytes=_combine_bytes(builder, groups, layout),
         most_tasks=max(max_fragments, 1) if is_large else None,
     )
     return rows.then(combine, size=states)
 
 
-def _combine_bytes(builder: Builder, groups: float) -> float:
-    """Returns the size of a partial aggregate's chunks. For few groups they are small, to stay in the caches."""
+def _table_layout(
+    builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, *, are_states: bool
+) -> TableLayout | None:
+    """Returns how the compiled hash table would reduce the rows, if it can and they are worth it."""
+    if node.observes_rows or reducer.calls_python or not builder.uses_kernels(rows.size.rows):
+        return None
+    return reducer.table_layout(rows.schema, are_states=are_states)
+
+
+def _combine_bytes(builder: Builder, groups: float, layout: TableLayout | None) -> float:
+    """Returns the size of a partial aggregate's table or chunks. Chunks of few groups stay in the caches."""
+    if layout:
+        return max(_MAX_COMBINE_BYTES, _TABLE_HEADROOM * groups * layout.group_bytes)
     return builder.budget.batch_bytes if groups < _MAX_GROUPS_IN_CPU_CACHE else _MAX_COMBINE_BYTES
 
 
@@ -131,7 +150,7 @@ class _Reduction(NamedTuple):
 
 
 def _estimate_reduction(
-    builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, *, may_sample: bool
+    builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, layout: TableLayout | None, *, may_sample: bool
 ) -> tuple[SubPlan, _Reduction]:
     """Returns the estimate with the rows, whose size a sample corrects."""
     if not reducer.keys:
@@ -143,6 +162,9 @@ def _estimate_reduction(
     size, budget = sample.size, builder.budget
     chunk_share = min(_MAX_COMBINE_BYTES, budget.per_task(budget.slots) / 8) / max(size.working, 1)
     chunk_rows = max(1, size.rows * min(chunk_share, 1 / (rows.tasks or 1)))
+    task_rows = max(1, size.rows / min(rows.tasks or 1, budget.slots))
+    if layout and sample.distinct_among(task_rows) * layout.group_bytes < budget.per_task(budget.slots) / 5:
+        chunk_rows = task_rows  # One table takes all of a task's rows.
     reduction = _Reduction(sample.distinct_among(size.rows), sample.distinct_among(chunk_rows) / chunk_rows, True)
     return replace(rows, size=size, has_reliable_size=True), reduction
 
@@ -160,7 +182,9 @@ def plan_reducer(
     """Runs a reducer with rows brought together `by` some of its keys, after a partial aggregate where that pays."""
     origin = node.origin
     must_move = builder.partitioned_on(origin, rows, by) is None
-    rows, (groups, partial_ratio, is_sampled) = _estimate_reduction(builder, node, rows, reducer, may_sample=must_move)
+    layout = _table_layout(builder, node, rows, reducer, are_states=False)
+    rows, reduction = _estimate_reduction(builder, node, rows, reducer, layout, may_sample=must_move)
+    groups, partial_ratio, is_sampled = reduction
     size, tag, can_fuse = rows.size, builder.tag(origin, role or origin.kind), fusion.can_fuse(node)
     width = size.width + _GUESSED_STATE_BYTES * max(0, len(node.schema) - len(reducer.keys))
     result = Size(groups, groups * width)
@@ -172,6 +196,10 @@ def plan_reducer(
     def final(inputs: tuple[Operator, ...], sizes: Sequence[Size], *, from_rows: bool) -> Reduce:
         # Rows that barely reduce are best taken all at once.
         takes_all = from_rows and barely_reduces
+        expected = sizes[0].working if takes_all else 2 * min(result.working, sizes[0].working)
+        final_layout = layout if from_rows else layout and reducer.table_layout(states_schema, are_states=True)
+        if final_layout:
+            expected = min(groups, sizes[0].rows) * final_layout.group_bytes + result.bytes / 2
         return Reduce(
             tag=tag,
             schema=schema,
@@ -181,7 +209,8 @@ def plan_reducer(
             can_fuse=can_fuse,
             from_rows=from_rows,
             always_one_row=isinstance(node, n.Aggregate) and not reducer.keys,
-            expected=sizes[0].working if takes_all else 2 * min(result.working, sizes[0].working),
+            layout=final_layout,
+            expected=expected,
         )
 
     def partial_states(given: SubPlan) -> SubPlan:
@@ -190,10 +219,15 @@ def plan_reducer(
             schema=states_schema,
             reducer=reducer,
             is_opaque=node.observes_rows,
+            layout=layout,
+            expected_groups=min(groups, size.rows * partial_ratio / builder.budget.slots) if is_sampled else 0,
             # A query gains nothing where it is not known to reduce, or must sort.
-            can_fuse=can_fuse and partial_ratio < 1 and not reducer.is_ordered,
-            most_bytes=_combine_bytes(builder, groups * reducer.rows_per_group),
+            can_fuse=can_fuse and partial_ratio < 1 and not reducer.is_ordered and not layout,
+            most_bytes=_combine_bytes(builder, groups * reducer.rows_per_group, layout),
         )
+        if layout and builder.budget.is_one_machine and given.tasks and not given.calls_python:
+            # Each task's table has most of the groups, so tasks are as few as can keep the cores busy.
+            given = replace(given, operator=in_fewer_tasks(given.operator, builder.budget.slots))
         state_count = max(size.rows * partial_ratio, groups)
         return replace(
             given.then(combine, size=Size(state_count, state_count * width)), has_reliable_size=partial_ratio < 1
@@ -206,7 +240,7 @@ def plan_reducer(
     may_use_one_task = builder.partitions is None and not calls_python and builder.may_gather(size) and can_shuffle_rows
 
     # Best is one query that aggregates as it reads, which needs memory only for the groups.
-    if must_move and may_use_one_task and groups < size.rows / 4 and "one_query" not in builder.disabled:
+    if must_move and may_use_one_task and not layout and groups < size.rows / 4 and "one_query" not in builder.disabled:
         states = partial_states(rows)
         if streaming := fusion.in_one_task(states.operator, result, builder.budget):
             builder.note(origin, "aggregated as it is read", f"about {groups:,.0f} groups fit the budget")
@@ -216,7 +250,7 @@ def plan_reducer(
             return replace(with_blocking_operator(partial(final, from_rows=False), [states], 1), size=result)
 
     # For rows that fit and reduce only moderately, one hash table for them all is the fastest.
-    takes_rows_at_once = may_use_one_task and partial_ratio > 0.1
+    takes_rows_at_once = may_use_one_task and partial_ratio > 0.1 and not layout
     if takes_rows_at_once:
         holding_all = replace(final((rows.operator,), [size], from_rows=True), expected=size.working)
         takes_rows_at_once = builder.suits_one_task(holding_all, size)
@@ -248,7 +282,7 @@ def _to_results(
 def in_one_task(builder: Builder, node: n.Aggregate | n.Unique, rows: SubPlan) -> SubPlan:
     """Plans the node for rows that are in one task already."""
     if isinstance(node, n.Aggregate) and node.needs_whole_groups:
-        return with_blocking_operator(_whole_groups(builder, node), [rows], 1)
+        return with_blocking_operator(_whole_groups(builder, node, rows), [rows], 1)
     reducer = _first_reducer(node)
     if isinstance(reducer, CountingValues):
         rows = _reduce_in_place(builder, node, rows, reducer, reducer.result_schema(rows.schema), "distinct values")
@@ -263,6 +297,7 @@ def _reduce_in_place(
         tag=builder.tag(node.origin, role),
         schema=schema,
         reducer=reducer,
+        layout=_table_layout(builder, node, rows, reducer, are_states=False),
         is_opaque=node.observes_rows,
         can_fuse=fusion.can_fuse(node),
         from_rows=True,
@@ -272,13 +307,14 @@ def _reduce_in_place(
     return rows.then(operator, size=rows.size, partitioning=rows.partitioning)
 
 
-def _whole_groups(builder: Builder, node: n.Aggregate) -> MakeOperator:
+def _whole_groups(builder: Builder, node: n.Aggregate, rows: SubPlan) -> MakeOperator:
     operator = AggregateWhole(
         tag=builder.tag(node.origin, "aggregate whole groups"),
         schema=node.schema,
         expected=0,
         keys=node.keys,
         is_opaque=node.observes_rows,
+        uses_kernels=suits_clustering(builder, node, rows),
         reducer=_aggregating(node, at_once=True),
         in_parts=_aggregating(node, at_once=True, only_mergeable=True),
     )
@@ -320,6 +356,7 @@ def _aggregating(node: n.Aggregate, *, at_once: bool, only_mergeable: bool = Fal
             if isinstance(node.aggregations[name], Aggregator)
         ),
         shortcuts=tuple(chain.from_iterable(steps.shortcuts for steps in by_name.values())),
+        contest=Contest.common_to([steps.contest for steps in by_name.values()]),
         ordered_states=frozenset(expr.meta.output_name() for expr in ordered_partials),
         exact=frozenset(name for name, aggregation in node.aggregations.items() if isinstance(aggregation, Sum)),
     )

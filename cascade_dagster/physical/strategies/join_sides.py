@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from cascade_dagster.columns.frames import Size
 from cascade_dagster.common.lazy import cached_property
+from cascade_dagster.kernels.columns import can_read
 from cascade_dagster.logical.nodes import Join
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.join.joins import CoGroup, broadcast_bytes
@@ -14,7 +15,7 @@ from cascade_dagster.operators.join.matching import JoinSpec
 from cascade_dagster.operators.join.searches import NearestRow, Overlaps, Search
 from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.tasks import Operator
-from cascade_dagster.physical.builder import Builder, SubPlan, with_blocking_operator
+from cascade_dagster.physical.builder import Builder, SubPlan, total_size, with_blocking_operator
 
 SIDE_NAMES = ("left", "right")
 
@@ -47,6 +48,7 @@ class JoinSides:
             where_calls_python=node.observes_rows,
             search=_search(node),
             stops_early=builder.options.stops_early and any(side.calls_python for side in sides),
+            uses_kernels=_suits_kernels(node) and builder.uses_kernels(total_size(sides).rows),
         )
 
     def tag(self, role: str) -> Tag:
@@ -132,6 +134,11 @@ class JoinSides:
     def joined_in_one_task(self) -> SubPlan:
         """Returns the join of sides that are in one task already."""
         return replace(with_blocking_operator(self.co_group, self.sides, 1), size=self.output_size())
+
+
+def _suits_kernels(node: Join) -> bool:
+    left, right = ([child.schema[key] for key in keys] for child, keys in zip(node.inputs, node.keys, strict=True))
+    return bool(left) and left == right and all(map(can_read, left))
 
 
 def _search(node: Join) -> Search | None:

@@ -87,7 +87,7 @@ def _broadcast(join: JoinSides, build_side: int) -> Broadcast:
     local_bloom = _local_bloom(join, build_side)
     # Each query would build a large table anew, and compare text where the Bloom filter compares only hashes.
     hashes_text = local_bloom is not None and build.schema[local_bloom.build_keys[0]] in TEXT
-    is_faster_unfused = build.size.working > MAX_REBUILT_BYTES or hashes_text
+    is_faster_unfused = build.size.working > MAX_REBUILT_BYTES or hashes_text or join.spec.uses_kernels
     return Broadcast(probe, side_input, fusion.can_fuse(join.node) and not is_faster_unfused, local_bloom)
 
 
@@ -115,7 +115,7 @@ def _by_range(join: JoinSides, build_side: int, side_input: SideInput) -> SubPla
 
 
 def _local_bloom(join: JoinSides, build_side: int) -> LocalBloom | None:
-    if "bloom" in join.builder.disabled or not _may_drop_unmatched(join, 1 - build_side):
+    if "bloom" in join.builder.disabled or not _may_drop_unmatched(join, 1 - build_side) or join.spec.uses_kernels:
         return None
     build_rows, probe_rows = join.sides[build_side].size.rows, join.sides[1 - build_side].size.rows
     if not _MIN_LOCAL_BLOOM_KEYS < build_rows < probe_rows / _MIN_LOCAL_BLOOM_RATIO:

@@ -10,6 +10,7 @@ from cascade_dagster.common.errors import Origin
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.operators.aggregate.reducers import KeepBest
 from cascade_dagster.operators.rowwise import Limit
+from cascade_dagster.operators.window.clusters import can_cluster
 from cascade_dagster.operators.window.whole_groups import Sort
 from cascade_dagster.physical.builder import Builder, SubPlan
 from cascade_dagster.physical.cutting import partition_count
@@ -36,7 +37,13 @@ def _sorted(builder: Builder, node: n.Sort, rows: SubPlan) -> SubPlan:
     origin, tag, keys = node.origin, builder.tag(node.origin, "sort"), columns_of(node.order)
 
     def sort(given: SubPlan) -> SubPlan:
-        operator = Sort(tag=tag, schema=given.schema, order=node.order, expected=given.size.working)
+        operator = Sort(
+            tag=tag,
+            schema=given.schema,
+            order=node.order,
+            expected=given.size.working,
+            uses_kernels=builder.uses_kernels(given.size.rows) and can_cluster(given.schema, (), node.order),
+        )
         return replace(given.then(operator, size=given.size), order=node.order)
 
     def fits_one_task(given: SubPlan) -> bool:

@@ -14,6 +14,8 @@ from cascade_dagster.logical.expressions.formulas import Formula
 from cascade_dagster.logical.window_steps import copied_rows
 from cascade_dagster.operators.python.buffers import Buffer
 from cascade_dagster.operators.tasks import Operator
+from cascade_dagster.operators.window.clusters import can_cluster
+from cascade_dagster.operators.window.segments import over_segments
 from cascade_dagster.operators.window.whole_groups import Pivot, WholeGroups, Window
 from cascade_dagster.physical.builder import (
     SPREAD_ROWS,
@@ -52,6 +54,12 @@ def holding_all_rows(operator: WholeGroups | Buffer) -> MakeOperator:
     return make
 
 
+def suits_clustering(builder: Builder, node: n.Window | n.Aggregate, rows: SubPlan) -> bool:
+    """Returns whether the kernels should bring the node's groups together."""
+    is_large = builder.uses_kernels(rows.size.rows)
+    return is_large and bool(node.keys) and not node.observes_rows and can_cluster(rows.schema, node.keys, node.order)
+
+
 def plan_window(builder: Builder, node: n.Window, rows: SubPlan) -> SubPlan:
     exprs, lists, one_by_one = list[pl.Expr](), list[pl.Expr](), list[Formula]()
     new_columns, window_lengths = list[str](), list[pl.Expr]()
@@ -78,6 +86,11 @@ def plan_window(builder: Builder, node: n.Window, rows: SubPlan) -> SubPlan:
         makes=tuple(new_columns),
         copied_rows=pl.sum_horizontal(length.cast(pl.Int64) for length in window_lengths) if window_lengths else None,
     )
+    has_plain_columns = not lists and len(one_by_one) == len(new_columns)
+    if has_plain_columns and suits_clustering(builder, node, rows):
+        formulas = zip(one_by_one, new_columns, strict=True)
+        segmented = tuple(over_segments(formula, rows.schema, node.schema[name]) for formula, name in formulas)
+        window = replace(window, uses_kernels=True, segmented=segmented)
     passes = [name for name in rows.schema if name not in new_columns]
     return grouped(builder, node, [rows], [node.keys], holding_all_rows(window), passes)
 
