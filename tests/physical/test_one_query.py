@@ -80,7 +80,8 @@ def test_a_query_that_outgrows_its_memory_runs_stage_by_stage(run, tmp_path):
 
 
 def test_the_plan_shows_it_and_it_can_be_switched_off(engine, files):
-    sinks = {"out": cd.read_parquet(files / "facts.parquet").group_by("k").aggregate(n=cd.count())}
+    facts, names = (cd.read_parquet(files / f"{name}.parquet") for name in ("facts", "names"))
+    sinks = {"out": facts.join(names, on="k").group_by("name").aggregate(n=cd.count())}
     assert "one query" in str(engine().plan(cd.Flow("f", sinks)))
     assert "one query" not in str(engine().plan(cd.Flow("f", sinks, disable=["one_query"])))
     assert "one query" not in str(engine(memory="256MB").plan(cd.Flow("f", sinks)))
@@ -132,7 +133,7 @@ def test_rows_that_do_not_fit_are_aggregated_as_they_are_read(run, files, memory
     result = run(joined.group_by("name", "v").aggregate(n=cd.count(), total=cd.sum("price")), memory=memory)
     expected = sql(f"""select name, v, count(*), sum(price) from '{files}/facts.parquet'
         left join '{files}/names.parquet' using (k) where v > 2 group by all""")
-    assert bag(result) == bag(expected) and "aggregated as it is read" in chosen(result)
+    assert bag(result) == bag(expected) and "partly aggregated first" in chosen(result)
     with pytest.raises(cd.CascadeError, match=r"Stage 'narrow'.*conversion"):
         run(
             facts.with_columns(pl.col("k").cast(pl.Int8)).named("narrow").aggregate(a=cd.max("k"), b=cd.sum("price")),
