@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks import data
 from benchmarks.analytics import ANALYTICS, ON_ONE_KEY
-from benchmarks.daily import measure_daily
+from benchmarks.daily import measure_daily, measure_half_the_keys, measure_longer_history, measure_random_changes
 from benchmarks.driver import measure_driver
 from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.fixed_costs import measure_fixed_costs
@@ -128,6 +128,25 @@ def daily(options: argparse.Namespace) -> Rows:
     return measure_daily(options.only, options.seed)
 
 
+def daily_half(options: argparse.Namespace) -> Rows:
+    """A day on which half the keys change, beside a whole run."""
+    return measure_half_the_keys(options.only, options.seed)
+
+
+def daily_history(options: argparse.Namespace) -> Rows:
+    """The same days after ten times the history, for the pipelines whose keys are local."""
+    return measure_longer_history(options.only, options.seed)
+
+
+def random_changes(options: argparse.Namespace) -> Rows:
+    """Random flows after their large table has gained 1% more rows. Only the worst are shown."""
+    return measure_random_changes(_random_flows(options), options.rows, options.seed)
+
+
+def _random_flows(options: argparse.Namespace) -> list[str]:
+    return list(options.only or (f"random_{options.seed * 10_000 + number}" for number in range(options.flows)))
+
+
 def fixed_costs(options: argparse.Namespace) -> Rows:
     return measure_fixed_costs()
 
@@ -145,7 +164,7 @@ def random(options: argparse.Namespace) -> Rows:
     """Beside DuckDB, once each. Only the worst are shown; `--only random_7` repeats one."""
     yield ["flow", "cascade", "duckdb", "our time over theirs", "as SQL"]
     found = []
-    for name in options.only or [f"random_{options.seed * 10_000 + number}" for number in range(options.flows)]:
+    for name in _random_flows(options):
         jobs = [job(engine, name, options.rows, options.seed) for engine in ("cascade", "duckdb")]
         ours, theirs = measure(jobs, 1)
         if ours.seconds > _SUSPECT * theirs.seconds:
@@ -216,7 +235,7 @@ SUITES = {
     each.__name__: each
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
-        *(analytics, analytics_limited, reruns, daily, fixed_costs, driver),
+        *(analytics, analytics_limited, reruns, daily, daily_half, daily_history, random_changes, fixed_costs, driver),
         *(tables, text, python, budget, techniques, parts, random, ray, scale),
     )
 }
@@ -233,7 +252,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--rows", type=int, default=data.ROWS)
     parser.add_argument("--seed", type=int, default=0, help="of the rows, and of their writer and layout")
-    parser.add_argument("--flows", type=int, default=300, help="how many the suite `random` draws")
+    parser.add_argument("--flows", type=int, default=300, help="how many the suites of random flows draw")
     parser.add_argument("--memory", default="512MB")
     given = parser.parse_args()
     if unknown := set(given.suites) - SUITES.keys():
