@@ -8,23 +8,26 @@ a `CacheRead`.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from cascade_dagster.columns.frames import MIB
+from cascade_dagster.columns.frames import MIB, Size
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.common.errors import Origin
-from cascade_dagster.incremental import regions, states
+from cascade_dagster.incremental import indexes, regions, states
 from cascade_dagster.incremental.additivity import SourceGroup, additive_groups, splittings
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.graph import Roots, inputs_first, is_shared, use_counts, with_inputs
+from cascade_dagster.logical.graph import Roots, inputs_first, is_shared, narrowed, use_counts, with_inputs
 from cascade_dagster.logical.nodes.properties import ROW_BY_ROW
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.physical.query import Target
 
 SMALL_SIDE_BYTES = 16 * MIB
 """In files, as they are stored."""
+_MIN_BYTES_PER_COPIED_BYTE = 4  # A larger side is copied and compared only if the other side is so much larger.
+_MIN_FILES_OF_A_DAILY_TABLE = 3
+_MAX_FILE_RATIO_OF_DAILY_TABLES = 1.5
 
 
 class Content(StrEnum):
@@ -61,6 +64,8 @@ class CachePoint:
     target: Target
     keys: Keys = ()
     """If it ends a keyed region: the columns by which it is brought up to date."""
+    is_compared: bool = False
+    """Whether rows that are computed again are compared with the old ones, so that only the difference goes on."""
 
     @property
     def origin(self) -> Origin:
@@ -86,6 +91,25 @@ class Cut:
     """The point that each `CacheRead` reads."""
     always_run: Mapping[Origin, str]
     """The lowest stages that run in every run, each with the reason."""
+    joins_by_key: frozenset[str] = frozenset()
+    """The lasting names of the joins at which a keyed region starts."""
+
+
+@dataclass(frozen=True)
+class History:
+    """How an op's inputs have changed in earlier runs. It has nodes by their `regions.lasting_name`."""
+
+    changing: frozenset[str] = frozenset()
+    """The sources that are replaced as a whole, and the joins that are updated by key."""
+    mostly_new: frozenset[str] = frozenset()
+    """The sources that were replaced with mostly other rows, so that comparing them does not pay."""
+
+    def with_changing(self, names: Collection[str]) -> History:
+        return replace(self, changing=self.changing.union(names))
+
+    def has_changed(self, node: n.Node) -> bool:
+        name = regions.lasting_name(node) if self.changing else ""
+        return name in self.changing and name not in self.mostly_new
 
 
 @dataclass(frozen=True)
@@ -96,8 +120,7 @@ class Hints:
     """Nodes whose rows are cached in any case."""
     without_states: Collection[n.Node] = ()
     """Groupings whose states are too many to cache."""
-    joins_by_key: Collection[str] = ()
-    """The names of the joins to update by key, because both their inputs change. Others are updated file by file."""
+    history: History = field(default_factory=History)
 
 
 def cut(roots: Roots, targets: Mapping[str, Target], hints: Hints) -> Cut:
@@ -116,7 +139,9 @@ def cut(roots: Roots, targets: Mapping[str, Target], hints: Hints) -> Cut:
     read_points: dict[n.Node, PointKey] = {}
 
     def through_cache(key: PointKey, root: n.Node, keys: Keys = ()) -> n.Node:
-        points.append(CachePoint(key, root, Target(root.origin, to_blocks=True), keys))
+        is_compared = key.content is Content.ROWS and key.node in chooser.compared and not keys
+        is_compared = is_compared and not any(node.observes_rows for node in inputs_first([root]))
+        points.append(CachePoint(key, root, Target(root.origin, to_blocks=True), keys, is_compared))
         read = n.CacheRead(origin=root.origin, role=Role.READ_CACHED, columns=root.schema, blocks={})
         read_points[read] = key
         return read
@@ -124,13 +149,11 @@ def cut(roots: Roots, targets: Mapping[str, Target], hints: Hints) -> Cut:
     def keyed_input(entry: regions.Entry, rows: n.Node) -> n.Node:
         below = inputs_first([rows])
         is_row_wise = all(node.on_change == ROW_BY_ROW and len(node.inputs) == 1 for node in below[1:])
-        if isinstance(below[0], n.CacheRead) and is_row_wise:
+        if isinstance(below[0], n.CacheRead) and is_row_wise and not isinstance(entry.node, n.Buffer):
             return n.KeyedInput(origin=entry.node.origin, inputs=(rows,), keys=entry.columns)
-        keys = regions.keys_of(rows, entry.columns)
-        origin = regions.internal_origin(entry.node.origin, "key index")
-        distinct = n.Unique(origin=origin, inputs=(keys,), keys=tuple(keys.schema))
+        entries = indexes.index_of(rows, entry.columns, entry.node.origin)
         index_key = IndexKey(entry.position, entry.columns, tuple(node.origin for node in below if not node.inputs))
-        index = through_cache(PointKey(Content.INDEX, entry.node, index_key=index_key), states.partial(distinct))
+        index = through_cache(PointKey(Content.INDEX, entry.node, index_key=index_key), entries)
         return n.KeyedInput(origin=entry.node.origin, inputs=(rows, index), keys=entry.columns)
 
     rewritten: dict[n.Node, n.Node] = {}
@@ -140,7 +163,10 @@ def cut(roots: Roots, targets: Mapping[str, Target], hints: Hints) -> Cut:
             inputs[entry.position] = keyed_input(entry, inputs[entry.position])
         new = with_inputs(node, inputs)
         if node in chooser.states:
-            new = states.final(new, through_cache(PointKey(Content.STATES, node), states.partial(new)))
+            may_lose_rows = any(isinstance(below, n.CacheRead) for below in inputs_first([new]))
+            grouping = states.with_row_count(new) if may_lose_rows else new
+            cached_states = through_cache(PointKey(Content.STATES, node), states.partial(grouping))
+            new = narrowed(states.final(grouping, cached_states), list(new.schema))
         if node in chooser.rows:
             new = through_cache(PointKey(Content.ROWS, node), new, chooser.region_keys.get(node, ()))
         rewritten[node] = new
@@ -149,7 +175,7 @@ def cut(roots: Roots, targets: Mapping[str, Target], hints: Hints) -> Cut:
         keys = () if root in chooser.rows else chooser.region_keys.get(root, ())
         points.append(CachePoint(PointKey(Content.OUTPUT, root, name), rewritten[root], targets[name], keys))
     uncached = {name: rewritten[root] for name, root in roots.items() if name not in outputs}
-    return Cut(points, uncached, read_points, chooser.always_run)
+    return Cut(points, uncached, read_points, chooser.always_run, frozenset(chooser.joins_by_key))
 
 
 @dataclass(frozen=True)
@@ -157,8 +183,12 @@ class _Profile:
     """What lies below a node, down to the sources and the cached results."""
 
     file_count: int = 0
+    most_files: int = 0
+    """The files of the largest of its sources that may grow."""
     file_bytes: float = 0
     may_grow: bool = False
+    is_replaced: bool = False
+    """Whether it has a source that has been seen to be replaced as a whole."""
     reads_files: bool = False
     is_repeatable: bool = True
     may_shuffle: bool = False
@@ -167,12 +197,18 @@ class _Profile:
     def total(cls, parts: Sequence[_Profile]) -> _Profile:
         return cls(
             file_count=sum(part.file_count for part in parts),
+            most_files=max(part.most_files for part in parts),
             file_bytes=sum(part.file_bytes for part in parts),
             may_grow=any(part.may_grow for part in parts),
+            is_replaced=any(part.is_replaced for part in parts),
             reads_files=any(part.reads_files for part in parts),
             is_repeatable=all(part.is_repeatable for part in parts),
             may_shuffle=any(part.may_shuffle for part in parts),
         )
+
+    @property
+    def may_change(self) -> bool:
+        return self.may_grow or self.is_replaced
 
     @property
     def is_small(self) -> bool:
@@ -192,11 +228,14 @@ class _Chooser:
     def __init__(self, roots: Roots, hints: Hints) -> None:
         self.rows: set[n.Node] = set()
         self.states: set[n.Node] = set()
+        self.compared: set[n.Node] = set()
+        self.joins_by_key: set[str] = set()
         self.region_keys: dict[n.Node, Keys] = {}
         """The key of each keyed region, by the node at which it ends."""
         self.entries: dict[n.Node, list[regions.Entry]] = {}
         self.always_run: dict[Origin, str] = {}
         self._hints = hints
+        self._nodes = inputs_first(roots.values())
         self._uses = use_counts(roots)
         self._below_filtered_joins = _below_filtered_joins(roots)
         self._volatile: set[n.Node] = set()
@@ -205,6 +244,11 @@ class _Chooser:
         """The nodes of the regions that have not ended yet, each with the columns that could be its key."""
 
     def visit(self, node: n.Node) -> None:
+        if isinstance(node, n.Scan) and node.files is None and not node.trap and self._comparing_may_pay(node):
+            self.rows.add(node)
+            self.compared.add(node)
+            self._profiles[node] = _CACHED
+            return
         follows_volatile = not self._volatile.isdisjoint(node.inputs)
         if follows_volatile or node.why_it_always_runs:
             self._end_regions_below(node)
@@ -234,16 +278,70 @@ class _Chooser:
             self.cache_small_sides(node.inputs[0])
             self.states.add(node)
         elif isinstance(node, n.Buffer) and node.on_change.recomputes_keys:
-            for child in node.inputs:  # It reads them twice: to find the changed keys, and for their rows.
+            self.region_keys[node] = node.keys[0]
+            for position, child in enumerate(node.inputs):
+                # It reads them twice: to find the changed keys, and for their rows.
                 if self._profiles[child].may_shuffle or not self._profiles[child].is_repeatable:
                     self._cache_rows(child)
+                self.entries.setdefault(node, []).append(regions.Entry(node, position, node.keys[position]))
         elif node.on_change.recomputes_keys and node not in self._below_filtered_joins:
-            if isinstance(node, n.Join) and regions.join_name(node) not in self._hints.joins_by_key:
+            if isinstance(node, n.Join) and not self._joins_by_key(node):
                 return
-            all_inputs = dict.fromkeys(range(len(node.inputs)))
-            keys = regions.key_columns(node, all_inputs) if all(map(self._gains_files, node.inputs)) else ()
+            # Comparing a replaced table costs as much as reducing it to states.
+            compares = not (isinstance(node, n.Aggregate) and states.has_states(node))
+            changes = (
+                self._gains_files(rows) or (compares and self._profiles[rows].is_replaced) for rows in node.inputs
+            )
+            keys = regions.key_columns(node, dict.fromkeys(range(len(node.inputs)))) if all(changes) else ()
             if keys:
                 self._in_region[node] = keys
+                if isinstance(node, n.Join):
+                    self.joins_by_key.add(regions.lasting_name(node))
+
+    def _joins_by_key(self, join: n.Join) -> bool:
+        """Other joins go file by file.
+
+        So can an inner join of two growing tables, unless a keyed region follows it. That spares a large history from
+        being indexed, and its joined rows from being cached.
+        """
+        if self._hints.history.has_changed(join):
+            return True
+        if not self._are_daily_tables(*join.inputs):
+            return False
+        if len(join.on_change.additive_inputs) < len(join.inputs) or all(
+            self._profiles[side].is_small for side in join.inputs
+        ):
+            return True
+        groupings = (node for node in self._users_of(join) if node.on_change.recomputes_keys)
+        return any(
+            not (isinstance(node, n.Aggregate) and states.has_states(node))
+            or set(join.keys[0]).issubset(node.keys_by_input[0])
+            for node in groupings
+            if not isinstance(node, n.Join)
+        )
+
+    def _are_daily_tables(self, first: n.Node, second: n.Node) -> bool:
+        """Two tables that each gain a file a day have about equally many, unlike facts and a table in several parts."""
+        fewer, more = sorted(self._profiles[side].most_files for side in (first, second))
+        return fewer >= _MIN_FILES_OF_A_DAILY_TABLE and more <= _MAX_FILE_RATIO_OF_DAILY_TABLES * fewer
+
+    def _users_of(self, node: n.Node) -> list[n.Node]:
+        """Returns all the nodes whose rows depend on the node's."""
+        reached = {node: None}
+        for later in self._nodes:
+            if not reached.keys().isdisjoint(later.inputs):
+                reached[later] = None
+        return list(reached)[1:]
+
+    def _comparing_may_pay(self, query: n.Scan) -> bool:
+        """A query is read in any case. Comparing its rows pays if they meet files, or a stage that holds whole groups."""
+        for node in self._users_of(query):
+            if isinstance(node, n.Join):
+                if any(isinstance(below, n.Scan) and below.files for below in inputs_first([node])):
+                    return True
+            elif node.on_change.recomputes_keys and not states.has_states(node):
+                return True
+        return False
 
     def _extend_region(self, node: n.Node) -> bool:
         required: dict[int, Collection[str] | None] = {}
@@ -271,7 +369,7 @@ class _Chooser:
             rows = entry.node.inputs[entry.position]
             if not self._profiles[rows].is_repeatable:  # A region reads its inputs again for each changed key.
                 self._cache_rows(rows)
-            if entry.columns and self._profiles[rows].may_grow:
+            if entry.columns and self._profiles[rows].may_change:
                 self.cache_small_sides(rows)
                 self.entries.setdefault(entry.node, []).append(entry)
 
@@ -283,11 +381,16 @@ class _Chooser:
             below = _CACHED
         elif isinstance(node, n.Scan):
             sizes = (node.files or {}).values()
-            below = _Profile(len(sizes), sum(sizes), node.snapshot.may_grow, reads_files=True)
+            may_grow = node.snapshot.may_grow
+            below = _Profile(len(sizes), len(sizes) if may_grow else 0, sum(sizes), may_grow, reads_files=True)
         elif not node.inputs:
-            below = _Profile(file_count=1)
+            below = _Profile(
+                file_count=1, file_bytes=Size.of(node.frame).bytes if isinstance(node, n.TableSource) else 0
+            )
         else:
             below = _Profile.total([self._profiles[child] for child in node.inputs])
+        if not node.inputs and self._hints.history.has_changed(node):
+            below = replace(below, is_replaced=True)
         is_repeatable = below.is_repeatable and node.is_repeatable
         return replace(below, is_repeatable=is_repeatable, may_shuffle=below.may_shuffle or node.may_shuffle)
 
@@ -301,16 +404,19 @@ class _Chooser:
     def _cache_rows(self, node: n.Node) -> None:
         if node in self._in_region:
             self._end_region(node)
-        else:
+        elif node not in self.region_keys:
             self.cache_small_sides(node)
         self.rows.add(node)
         self._profiles[node] = _CACHED
 
     def _states_may_pay(self, grouping: n.Node) -> bool:
-        """States pay where files come and go, and only small tables are joined to them."""
+        """States pay where files come and go, and only small tables, or ones that grow alike, are joined to them."""
         if grouping in self._below_filtered_joins:
             return False
-        return self._gains_files(grouping.inputs[0], lambda side: self._profiles[side].is_small)
+        rows = grouping.inputs[0]
+        joins = (node for node in inputs_first([rows], stop=self._is_source) if isinstance(node, n.Join))
+        daily_tables = {side for join in joins if self._are_daily_tables(*join.inputs) for side in join.inputs}
+        return self._gains_files(rows, lambda side: self._profiles[side].is_small or side in daily_tables)
 
     def _gains_files(self, rows: n.Node, allows_side: Callable[[n.Node], bool] = lambda side: True) -> bool:
         """Whether the rows are additive over sources that are likely to get more files."""
@@ -323,7 +429,7 @@ class _Chooser:
 
     def cache_small_sides(self, root: n.Node) -> None:
         """Caches the small sides that new files would be joined to, so that those need not be computed again."""
-        if not self._profiles[root].may_grow:
+        if not self._profiles[root].may_change:
             return
         groups = additive_groups(root, is_source=self._is_source)
         pending = [root]
@@ -339,13 +445,21 @@ class _Chooser:
                     (side,) = whole
                     if self._is_worth_caching(side, groups[split[0]]):
                         self._cache_rows(side)
+                        self.compared.add(side)
 
     def _is_worth_caching(self, side: n.Node, other_side: Sequence[SourceGroup]) -> bool:
         profile = self._profiles[side]
-        if side in self.rows or not profile.is_small or not (side.inputs or isinstance(side, n.Scan)):
+        if side in self.rows or isinstance(side, n.StoredSource):
             return False
-        growing = (group for group in map(self._profile_of_group, other_side) if group.may_grow)
-        return any(not profile.may_grow or profile.file_bytes < group.file_bytes for group in growing)
+        others = list(map(self._profile_of_group, other_side))
+        if profile.is_replaced and any(
+            _MIN_BYTES_PER_COPIED_BYTE * profile.file_bytes <= other.file_bytes for other in others
+        ):
+            return True
+        growing = (other for other in others if other.may_grow)
+        return profile.is_small and any(
+            not profile.may_grow or profile.file_bytes < other.file_bytes for other in growing
+        )
 
 
 def _below_filtered_joins(roots: Roots) -> set[n.Node]:

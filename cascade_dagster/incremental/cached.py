@@ -169,6 +169,17 @@ class CachedResult:
                 return replace(self, fragments=kept)
             lost_groups |= tied_groups
 
+    def with_fragments_of(self, previous: CachedResult, driving: tuple[int, ...]) -> CachedResult:
+        """Returns the result with the old fragments whose files it still has of the `driving` sources."""
+        fragments = previous.fragments
+        if driving != previous.driving:  # Each old fragment has met all the old files of those sources.
+            old_files = tuple(previous.files_of(driving))
+            fragments = [] if previous.missing_files else [replace(part, files=old_files) for part in fragments]
+        present = set(self.files_of(driving))
+        outdated = [fragment for fragment in fragments if not present.issuperset(fragment.files)]
+        valid = replace(self, driving=driving, fragments=fragments).without(outdated)
+        return valid if valid.fragments else self
+
     def after_compaction(self, compaction: Compaction) -> CachedResult:
         """Returns the same rows, as those of the new files. The fragments of the old files now share them."""
         result = self

@@ -13,10 +13,11 @@ from cascade_dagster.shuffle.blocks import Blocks
 
 @dataclass(frozen=True)
 class Delta:
-    """The `rows` that a result lost or gained since it consisted of the fragments `before`."""
+    """A result has the rows of the fragments `before`, less the `removed` and plus the `added`. Those may overlap."""
 
     before: frozenset[str]
-    rows: Blocks
+    removed: Blocks
+    added: Blocks
 
 
 @dataclass(frozen=True)
@@ -37,18 +38,18 @@ class Available:
         identities = [fragment.id for fragment in self.fragments]
         return identities if self.pending is None else [*identities, PENDING_FILE]
 
-    def changed_fragments(self, before: Collection[str]) -> list[Fragment] | None:
-        """Returns those that came or went since it consisted of the fragments `before`, if all of them can be read."""
-        old_ids = set(before)
-        removed_ids = old_ids.difference(fragment.id for fragment in self.fragments)
-        removed = [fragment for fragment in self.earlier_fragments if fragment.id in removed_ids]
-        changed = [*removed, *(fragment for fragment in self.fragments if fragment.id not in old_ids)]
-        is_known = len(removed) == len(removed_ids) and not any(fragment.is_placeholder for fragment in changed)
-        return changed if is_known else None
+    def rows_of(self, before: Collection[str]) -> Blocks | None:
+        """Returns the rows that it had when it consisted of the fragments `before`, if all of them can be read."""
+        known = {fragment.id: fragment for fragment in (*self.earlier_fragments, *self.fragments)}
+        if not all(name in known and not known[name].is_placeholder for name in before):
+            return None
+        return Blocks.joined([known[name].blocks for name in before])
 
-    def changed_rows(self, before: Collection[str]) -> Blocks | None:
-        """Returns at least the rows that came or went, or None if that cannot be told."""
-        if self.delta and self.delta.before == set(before):
-            return self.delta.rows
-        changed = self.changed_fragments(before)
-        return None if changed is None else Blocks.joined([fragment.blocks for fragment in changed])
+    def change_since(self, before: Collection[str]) -> Delta | None:
+        """Returns how its rows differ from those of the fragments `before`, or None if that cannot be told."""
+        old_ids, ids = frozenset(before), [fragment.id for fragment in self.fragments]
+        if self.delta and self.delta.before == old_ids:
+            return self.delta
+        removed = self.rows_of(sorted(old_ids.difference(ids)))
+        added = self.rows_of([name for name in ids if name not in old_ids])
+        return Delta(old_ids, removed, added) if removed is not None and added is not None else None

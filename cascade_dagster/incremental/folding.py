@@ -14,7 +14,7 @@ from cascade_dagster.physical.query import StoredFiles
 
 SMALL_FRAGMENT_BYTES = 4 * MIB
 MAX_SMALL_FRAGMENTS = 24
-_MAX_FRAGMENTS_OF_STATES = 16
+MAX_FRAGMENTS_OF_STATES = 16
 _MAX_FRAGMENTS_WHILE_FILES_GO = 64
 _FRAGMENTS_PER_FOLD = 8
 _FRAGMENT_OVERHEAD_BYTES = 16 * 1024  # Opening a fragment takes about as long as merging this much.
@@ -27,7 +27,7 @@ def plan_folds(
     """Returns groups of the result's fragments. Those of the fewest files go first, and of those the oldest."""
     # In a sliding window the oldest file goes each day, and a fold would soon be undone.
     files_go = len(result.fragments) < len(previous.fragments)
-    limit = MAX_SMALL_FRAGMENTS if stored_files else _MAX_FRAGMENTS_OF_STATES
+    limit = MAX_SMALL_FRAGMENTS if stored_files else MAX_FRAGMENTS_OF_STATES
     if files_go:
         limit = _MAX_FRAGMENTS_WHILE_FILES_GO
     if len(result.fragments) < limit:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.incremental import regions
-from cascade_dagster.incremental.cache_points import Content, Cut, Hints, PointKey, cut
+from cascade_dagster.incremental.cache_points import Content, Cut, Hints, History, PointKey, cut
 from cascade_dagster.incremental.cached import CachedResult, Fragment
 from cascade_dagster.incremental.changes import Available
 from cascade_dagster.incremental.digests import Digests
+from cascade_dagster.incremental.patches import can_subtract, patch_for
 from cascade_dagster.incremental.steps import Logic, Step, plan_step
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import Roots, inputs_first
@@ -27,7 +28,7 @@ class PreviousRun:
     results: Sequence[CachedResult] = ()
     declined: frozenset[str] = frozenset()
     """The fingerprints of the steps whose states turned out too many to cache."""
-    joins_by_key: frozenset[str] = frozenset()
+    history: History = field(default_factory=History)
     file_sizes: Mapping[str, int] = field(default_factory=dict)
     """The files of blocks that the store still has."""
 
@@ -43,7 +44,7 @@ class IncrementalPlan:
     steps: Sequence[Step]
     declined: Mapping[n.Node, str]
     """The groupings that run without cached states, each with the fingerprint of the step that was declined."""
-    joins_by_key: frozenset[str] = frozenset()
+    history: History = field(default_factory=History)
 
     def inputs_of(self, sources: Sequence[n.Node]) -> dict[n.Node, PointKey]:
         return {source: self.cut.read_points[source] for source in sources if source in self.cut.read_points}
@@ -73,28 +74,30 @@ def plan(
     """
     cached = {key.node for key in started if key.content is Content.ROWS}
     cached |= {roots[name] for name in cached_roots}
-    joins_by_key = previous.joins_by_key
+    history = previous.history
     while True:
         # With `partitions`, the user wants every grouping to be shuffled.
         without_states = set(inputs_first(roots.values()) if "partitions" in previous.digests.settings else declined)
-        plan_cut = cut(roots, targets, Hints(cached, without_states, joins_by_key))
+        plan_cut = cut(roots, targets, Hints(cached, without_states, history))
         steps = _plan_steps(plan_cut, previous)
         on_trial = (step for step in steps if step.is_on_trial and previous.declined)
         declined_before = {step.point.key.node: step.fingerprint for step in on_trial}
         declined_before = {node: mark for node, mark in declined_before.items() if mark in previous.declined}
-        changing_joins = {regions.join_name(join) for step in steps for join in _joins_that_run_whole(step)}
-        if not declined_before and changing_joins <= joins_by_key:
-            return IncrementalPlan(plan_cut, steps, declined, joins_by_key)
+        changing = {regions.lasting_name(node) for step in steps for node in _causes_of_whole_run(step)}
+        changing -= history.mostly_new
+        if not declined_before and changing <= history.changing:
+            return IncrementalPlan(plan_cut, steps, declined, history.with_changing(plan_cut.joins_by_key))
         declined = {**declined, **declined_before}
-        joins_by_key |= changing_joins
+        history = history.with_changing(changing)
 
 
-def _joins_that_run_whole(step: Step) -> Iterator[n.Join]:
-    """Yields the step's joins that cannot go file by file, because of which of their sides have changed."""
+def _causes_of_whole_run(step: Step) -> Iterator[n.Node]:
+    """Yields the sources that were replaced as a whole, and the joins too many of whose sides have changed."""
     previous = step.previous
-    if previous is None or previous.logic_digest != step.reused.logic_digest or step.reused.fragments:
+    if previous is None or not step.is_update or step.reused.fragments or step.fragments_by_key or patch_for(step):
         return
     changed = [step.logic.sources[position] for position in step.reused.changed_sources(previous)]
+    yield from (source for source in changed if source not in step.inputs and not step.has_unchanged_files(source))
     for node, positions in step.logic.changed_inputs(changed).items():
         if isinstance(node, n.Join) and not any(map(positions.issubset, node.on_change.additive_inputs)):
             yield node
@@ -162,8 +165,20 @@ def _fragments_read(plan_cut: Cut, steps: Sequence[Step]) -> list[Fragment]:
         read += (fragment for fold in step.folds for fragment in fold)
         read += step.fragments_by_key
         read += step.revivable_fragments
+        read += step.fragments_to_compare
         for keyed in step.logic.keyed_inputs if step.fragments_by_key else ():
             read += step.inputs[keyed.witness].earlier_fragments
+        has_pending_input = any(available.pending is not None for available in step.inputs.values())
+        if patch_for(step) or (has_pending_input and step.is_update and can_subtract(step)):
+            read += (*step.reused.fragments, *step.outdated_fragments)
+            for available in step.inputs.values():
+                read += available.fragments
+        if step.is_update and not step.point.keys:
+            read += (
+                fragment
+                for source in step.inputs
+                for fragment in by_key[plan_cut.read_points[source]].outdated_fragments
+            )
         for source, identities in step.files_to_read(step.reused.missing_files).items():
             if source in step.inputs:
                 read += (fragment for fragment in step.inputs[source].fragments if fragment.id in identities)

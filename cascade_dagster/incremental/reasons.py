@@ -33,7 +33,7 @@ def why_it_runs(
     names: list[tuple[str, str]] = []
     for position in sorted(result.changed_sources(previous)):
         source = sources[position]
-        if isinstance(source, n.Scan) and source.origin.kind != "read":
+        if isinstance(source, n.Scan) and source.files is not None and source.origin.kind != "read":
             for kind, paths in _changed_files(previous.sources[position], result.sources[position]).items():
                 counts.append(counted(len(paths), f"{kind} file"))
                 names.append((kind, _some_of(paths)))
@@ -56,10 +56,17 @@ def _changed_logic(result: CachedResult, previous: CachedResult, indexes: Collec
     ]
     of_indexes = [name for name in changed if any(str(index.origin) in name for index in indexes)]
     if changed and changed == of_indexes and previous.facts.keys().isdisjoint(changed):
-        return "it is updated by key from now on"
+        return ", and ".join([*_all_changed_files(result, previous), "it is updated by key from now on"])
     # A function's digest also covers the parameters and key sets, which are the more telling cause.
     causes = [name for name in changed if not name.startswith("the code")] or changed
     return f"{' and '.join(causes[:_MAX_CAUSES]) or 'the flow'} changed"
+
+
+def _all_changed_files(result: CachedResult, previous: CachedResult) -> list[str]:
+    """The sources of results of different logic cannot be paired, so their files are compared all together."""
+    before, after = ([name for files in run.sources for name in files if "\0" in name] for run in (previous, result))
+    changes = _changed_files(before, after) if before and after else {}
+    return [f"{counted(len(paths), f'{kind} file')} ({_some_of(paths)})" for kind, paths in changes.items()]
 
 
 def _changed_rows(source: n.BoundSource) -> str:

@@ -44,9 +44,9 @@ def input_columns(node: n.Node, columns: Sequence[str]) -> dict[int, Keys]:
     return {position: names for position, names in moved.items() if len(set(names)) == len(names)}
 
 
-def join_name(join: n.Join) -> str:
-    """Tells a join from most others in every run. A mix-up costs only time."""
-    return f"{join.origin.label} {join.how} {join.keys} {list(join.schema)}"
+def lasting_name(node: n.Node) -> str:
+    """Tells a join or a source from most others in every run. A mix-up costs only time."""
+    return f"{node.origin.label} {node.detail} {list(node.schema)}"
 
 
 def key_columns(node: n.Node, required: dict[int, Collection[str] | None]) -> Keys:
@@ -97,9 +97,13 @@ def key_names(count: int) -> Keys:
 def keys_of(rows: n.Node, columns: Keys) -> n.Node:
     """Returns a plan for just the key of each row. Its reading of files does not count among the run's source rows."""
     keys = n.Pick(origin=rows.origin, inputs=(rows,), passes=dict(zip(key_names(len(columns)), columns, strict=True)))
-    pruned = prune_columns({"": keys})
-    scans = (node for node in inputs_first(pruned.values()) if isinstance(node, n.Scan))
-    return with_sources(pruned, {scan: replace(scan, counts_as_source=False) for scan in scans})[""]
+    return for_internal_use(prune_columns({"": keys})[""])
+
+
+def for_internal_use(rows: n.Node) -> n.Node:
+    """Returns the same plan, but such that what it reads does not count among the run's source rows."""
+    sources = (node for node in inputs_first([rows]) if isinstance(node, n.Scan | n.TableSource))
+    return with_sources({"": rows}, {source: replace(source, counts_as_source=False) for source in sources})[""]
 
 
 def filtering_join(how: str, rows: n.Node, columns: Keys, keys: n.Node) -> n.Node:

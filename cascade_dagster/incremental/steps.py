@@ -45,7 +45,7 @@ class Logic:
     def driving_choices(self) -> list[tuple[int, ...]]:
         """The groups of sources, by position, that could drive the result."""
         writer = self.point.target.writer
-        if self.point.keys or (writer and writer.is_serial):
+        if self.point.keys or (writer and writer.is_serial) or self.point.root.why_it_always_runs:
             return []
         positions: dict[n.Node, int] = {source: position for position, source in enumerate(self.sources)}
         return [tuple(positions[source] for source in group) for group in driving_groups(self.point.root)]
@@ -117,27 +117,38 @@ class Step:
         return not fragments or lacks_file or bool(self.reused.missing_files)
 
     @property
-    def is_buffer_by_key(self) -> bool:
-        root = self.point.root
-        return isinstance(root, n.Buffer) and root.on_change.recomputes_keys
+    def is_update(self) -> bool:
+        """Whether it runs, and the last run left a result of the same logic."""
+        return self.runs and self.previous is not None and self.previous.logic_digest == self.reused.logic_digest
 
     @cached_property
     def fragments_by_key(self) -> Sequence[Fragment]:
         """For a step that runs for the changed keys alone: the last run's result, of which it keeps the other keys."""
         previous = self.previous
-        if not (self.runs and previous and previous.logic_digest == self.reused.logic_digest):
+        if not (previous and self.is_update and self.point.keys):
             return ()
-        if self.is_buffer_by_key:
-            return previous.fragments
-        if not self.point.keys or self.reused.changed_sources(previous) & self.logic.unkeyed_sources:
+        if self.reused.changed_sources(previous) & self.logic.unkeyed_sources:
             return ()
         witnesses = (node.witness for node in self.logic.keyed_inputs)
-        knows_changes = all(self.inputs[node].changed_rows(self.files_before(node)) is not None for node in witnesses)
+        knows_changes = all(self.inputs[node].change_since(self.files_before(node)) for node in witnesses)
         return previous.fragments if knows_changes else ()
+
+    @property
+    def outdated_fragments(self) -> list[Fragment]:
+        """Those of the last run's that do not hold as they are."""
+        reused = {fragment.id for fragment in self.reused.fragments}
+        return [part for part in self.previous.fragments if part.id not in reused] if self.previous else []
+
+    @property
+    def fragments_to_compare(self) -> list[Fragment]:
+        return self.outdated_fragments if self.point.is_compared and self.is_update else []
 
     def files_before(self, source: n.Node) -> Sequence[str]:
         assert self.previous is not None and isinstance(source, n.BoundSource)
         return self.previous.sources[self.logic.sources.index(source)]
+
+    def has_unchanged_files(self, source: n.BoundSource) -> bool:
+        return not set(self.reused.sources[self.logic.sources.index(source)]).isdisjoint(self.files_before(source))
 
     @property
     def is_on_trial(self) -> bool:
@@ -150,8 +161,13 @@ class Step:
 
     @property
     def fingerprint(self) -> str:
-        """Under which a verdict on its states is kept. They are tried again whenever its files have doubled."""
+        """Under which a verdict on its states is kept. They are tried again whenever its files have doubled.
+
+        Those of `unique` are not, since by key it needs no old file either, and rewrites less.
+        """
         file_count = sum(len(source.files or ()) for source in self.logic.sources)
+        if isinstance(self.point.key.node, n.Unique):
+            file_count = 0
         return digest(self.reused.logic_digest, str(file_count.bit_length()))
 
     @property
@@ -161,6 +177,8 @@ class Step:
             return None
         unknown = next(filter(None, map(self.logic.digests.why_unknown, self.logic.nodes)), None)
         indexes = [node.witness for node in self.logic.keyed_inputs if len(node.inputs) > 1]
+        if not unknown and self.point.is_compared and self.point.root.why_it_always_runs:
+            return "it is read in every run, and compared with the last run's rows"
         return unknown or reasons.why_it_runs(
             self.reused, self.previous, self.logic.sources, indexes, has_failed_calls=self.repeats_failed_calls
         )
@@ -180,10 +198,8 @@ class Step:
     @property
     def revivable_fragments(self) -> list[Fragment]:
         """Those of the last run's that hold after all if an input that is yet to be computed turns out unchanged."""
-        if self.previous is None or all(available.pending is None for available in self.inputs.values()):
-            return []
-        reused = {fragment.id for fragment in self.reused.fragments}
-        return [fragment for fragment in self.previous.fragments if fragment.id not in reused]
+        has_pending_input = any(available.pending is not None for available in self.inputs.values())
+        return self.outdated_fragments if has_pending_input else []
 
     def given(self, inputs: Mapping[n.Node, Available]) -> Step:
         """Returns the step for these inputs. It was planned for the worst if some of them were yet to be computed.
@@ -223,18 +239,9 @@ def plan_step(logic: Logic, inputs: Mapping[n.Node, Available], previous: Cached
 
 def _with_valid_fragments(result: CachedResult, previous: CachedResult, logic: Logic) -> CachedResult:
     changed = result.changed_sources(previous)
-    driving, fragments = previous.driving, previous.fragments
-    if not changed <= set(driving):
-        # Another group of sources takes over. Each old fragment has met all of that group's old files.
-        driving = next((choice for choice in logic.driving_choices if changed <= set(choice)), ())
-        if not driving or previous.missing_files:
-            return result
-        old_files = tuple(previous.files_of(driving))
-        fragments = [replace(fragment, files=old_files) for fragment in fragments]
-    present = set(result.files_of(driving))
-    outdated = [fragment for fragment in fragments if not present.issuperset(fragment.files)]
-    valid = replace(result, driving=driving, fragments=fragments).without(outdated)
-    return valid if valid.fragments else result
+    choices = (previous.driving, *logic.driving_choices)
+    driving = next((choice for choice in choices if changed <= set(choice)), None)
+    return result if driving is None else result.with_fragments_of(previous, driving)
 
 
 def _skips_index(step: Step) -> bool:
@@ -247,12 +254,18 @@ def _skips_index(step: Step) -> bool:
         return False
     if any(available.pending is not None for available in step.inputs.values()):
         return False
+    if not any(isinstance(source, n.CacheRead) or _may_grow(source) for source in logic.sources):
+        return False
     if previous and previous.logic_digest == step.reused.logic_digest:
         # No fragment is reused, so if there was a placeholder, one of its files has changed or gone.
         had_placeholder = any(fragment.is_placeholder for fragment in previous.fragments)
         if had_placeholder and step.reused.changed_sources(previous) <= set(previous.driving):
             return False
     return sum(sum((source.files or {}).values()) for source in logic.sources) > SMALL_SIDE_BYTES
+
+
+def _may_grow(source: n.BoundSource) -> bool:
+    return isinstance(source, n.Scan) and source.snapshot.may_grow
 
 
 def _with_placeholder(result: CachedResult, logic: Logic) -> CachedResult:

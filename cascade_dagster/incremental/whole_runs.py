@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.incremental import regions
 from cascade_dagster.incremental.cache_points import SMALL_SIDE_BYTES, Cut
+from cascade_dagster.incremental.patches import patch_for
 from cascade_dagster.incremental.planner import IncrementalPlan
 from cascade_dagster.incremental.steps import Step
 from cascade_dagster.logical import nodes as n
@@ -51,7 +52,7 @@ def whole_run(step: Step) -> WholeRun | None:
     """Returns None for a first run, after an edit, and where little or nothing unchanged is read again."""
     previous = step.previous
     is_later_run = previous is not None and previous.logic_digest == step.reused.logic_digest
-    has_parts = step.reused.fragments or step.fragments_by_key or step.retried
+    has_parts = step.reused.fragments or step.fragments_by_key or step.retried or patch_for(step)
     if not (previous and is_later_run and step.runs) or has_parts:
         return None
     positions = step.reused.changed_sources(previous)
@@ -70,20 +71,15 @@ def whole_run(step: Step) -> WholeRun | None:
         return WholeRun(step.point.origin, "writes one file")
     if not any(positions.issubset(choice) for choice in step.logic.driving_choices):
         return WholeRun(step.point.origin, "needs its changed rows together with the others")
-    replaced = (source for source in changed if not _has_unchanged_files(step, source))
+    replaced = (source for source in changed if not step.has_unchanged_files(source))
     return next((WholeRun(source.origin, "was replaced as a whole") for source in replaced), None)
-
-
-def _has_unchanged_files(step: Step, source: n.BoundSource) -> bool:
-    now = step.reused.sources[step.logic.sources.index(source)]
-    return not set(now).isdisjoint(step.files_before(source))
 
 
 def _reads_again(step: Step, source: n.BoundSource) -> bool:
     """A small cached result does not count, since it costs little to read."""
     if source in step.inputs:
         return sum(fragment.blocks.size.bytes for fragment in step.inputs[source].fragments) > SMALL_SIDE_BYTES
-    return isinstance(source, n.Scan) and _has_unchanged_files(step, source)
+    return isinstance(source, n.Scan) and step.has_unchanged_files(source)
 
 
 def _first_blocking_node(step: Step, changed_sources: Collection[n.Node]) -> WholeRun | None:

@@ -26,10 +26,9 @@ def test_a_day_reads_only_the_files_with_its_keys(pipeline, tmp_path):
     days = Days(7, tmp_path, pipeline)
     while days.day < 13:
         days.add()
-    for _ in range(2):  # A join is updated by key only once both its sides have been seen to change.
-        days.run()
-        days.add()
-    whole = sum(frame.height for _, frame in days.files.values())
+    days.run()
+    days.add()
+    whole = days.events.height
     for change in (days.rest, lambda: days.write(5)):
         change()
         result, planned = days.run()

@@ -8,6 +8,7 @@ from typing import Any
 
 from cascade_dagster.driver.stages import checkpoints
 from cascade_dagster.driver.stages.past_sizes import RowCount
+from cascade_dagster.incremental.cache_points import History
 from cascade_dagster.incremental.cached import CachedResult
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.store.entries import Entry
@@ -21,7 +22,7 @@ class Manifest:
     results: Sequence[CachedResult] = ()
     declined: frozenset[str] = frozenset()
     """The fingerprints of the steps whose states turned out too many to cache."""
-    joins_by_key: frozenset[str] = frozenset()
+    history: History = field(default_factory=History)
     row_counts: Mapping[str, RowCount] = field(default_factory=dict)
     op_digest: str | None = None
     """Of the op's pipes and parameters, if the flow must be incremental. It tells a later run from an edit."""

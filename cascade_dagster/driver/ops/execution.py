@@ -227,9 +227,7 @@ class _Execution:
         for scan in (node for node in self.bound.nodes if isinstance(node, n.Scan)):
             for compaction in scan.snapshot.compactions:
                 results = [result.after_compaction(compaction) for result in results]
-        return PreviousRun(
-            self.digests, results, cache.previous.declined, cache.previous.joins_by_key, cache.file_sizes
-        )
+        return PreviousRun(self.digests, results, cache.previous.declined, cache.previous.history, cache.file_sizes)
 
     def _with_present_files(self, result: CachedResult) -> CachedResult:
         """Drops the fragments of an output whose files it no longer has."""
@@ -352,7 +350,7 @@ class _Execution:
             manifest = Manifest(
                 results=cache.with_other_selections(results, frozenset(self.request.selected)),
                 declined=frozenset(incremental.plan.declined.values()),
-                joins_by_key=incremental.plan.joins_by_key,
+                history=incremental.history,
                 op_digest=self._op_digest,
                 row_counts=(past_sizes and past_sizes.counted) or cache.previous.row_counts,
             )

@@ -6,16 +6,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from cascade_dagster.driver.driver import Driver, QueryRun
-from cascade_dagster.incremental import planner
-from cascade_dagster.incremental.cache_points import Content, PointKey
+from cascade_dagster.incremental import planner, regions
+from cascade_dagster.incremental.cache_points import Content, History, PointKey
 from cascade_dagster.incremental.changes import Available
+from cascade_dagster.incremental.patches import patch_for
 from cascade_dagster.incremental.planner import PreviousRun
 from cascade_dagster.incremental.steps import Step
 from cascade_dagster.incremental.updates import forecast
 from cascade_dagster.incremental.updates.base import Outcome, Queries, Update, filled
 from cascade_dagster.incremental.updates.buffers import UpdateBuffer
+from cascade_dagster.incremental.updates.by_comparison import UpdateByComparison
 from cascade_dagster.incremental.updates.by_file import UpdateByFile
 from cascade_dagster.incremental.updates.by_key import UpdateByKey
+from cascade_dagster.incremental.updates.by_patch import UpdateByPatch
 from cascade_dagster.incremental.whole_runs import whole_run
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import Roots, with_sources
@@ -32,6 +35,7 @@ class Done:
     outcome: Outcome
     available: Available
     why_whole: str | None = None
+    is_mostly_new: bool = False
 
 
 class IncrementalRun:
@@ -128,7 +132,7 @@ class IncrementalRun:
             outcome: Outcome = ended.value
             step = update.step
             available = replace(step.available, result=outcome.result, pending=outcome.pending, delta=outcome.delta)
-            self.done[step.point.key] = Done(step, outcome, available, update.why_whole)
+            self.done[step.point.key] = Done(step, outcome, available, update.why_whole, update.is_mostly_new)
 
     def _start_uncached(self) -> None:
         if (inputs := self._available(self.plan.inputs_of_uncached)) is None:
@@ -147,6 +151,14 @@ class IncrementalRun:
         """The outputs that were made as cached results, by name."""
         return {key.output: done for key, done in self.done.items() if key.output is not None}
 
+    @property
+    def history(self) -> History:
+        """What this run and the earlier ones have shown of how the inputs change."""
+        steps = (done.step for done in self.done.values() if done.is_mostly_new)
+        names = {regions.lasting_name(source) for step in steps for source in step.logic.sources}
+        history = self.plan.history
+        return replace(history, mostly_new=history.mostly_new | (names & history.changing))
+
     def replayed(self) -> TaskReport:
         """Returns the side effects of all the work that was not done again."""
         report = TaskReport()
@@ -164,7 +176,7 @@ class IncrementalRun:
                 continue
             why_whole = done.why_whole or whole_run(step)
             reason = f"{step.reason}, and {why_whole}" if why_whole else step.reason
-            is_partial = bool(step.reused.fragments or step.fragments_by_key) and not why_whole
+            is_partial = bool(step.reused.fragments or step.fragments_by_key or patch_for(step)) and not why_whole
             rows = pending.rows if pending and isinstance(step.point.root, n.Each) else None
             notes.append(ReuseNote(step.point.origin, done.outcome.seconds_saved, reason, is_partial, rows))
         return [*notes, *(ReuseNote(origin, 0, reason) for origin, reason in self.plan.cut.always_run.items())]
@@ -172,5 +184,8 @@ class IncrementalRun:
 
 def _update_for(step: Step) -> Update:
     if step.point.keys:
-        return UpdateByKey(step)
-    return UpdateBuffer(step) if step.is_buffer_by_key else UpdateByFile(step)
+        return UpdateBuffer(step) if isinstance(step.point.root, n.Buffer) else UpdateByKey(step)
+    if step.fragments_to_compare:
+        return UpdateByComparison(step)
+    patch = patch_for(step)
+    return UpdateByPatch(step, patch) if patch else UpdateByFile(step)

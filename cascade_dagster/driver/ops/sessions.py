@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import uuid
@@ -18,7 +19,7 @@ from cascade_dagster.connectors.key_sets import KeySource, open_key_set
 from cascade_dagster.connectors.sinks import Transaction
 from cascade_dagster.connectors.sources import Workspace
 from cascade_dagster.driver.driver import Driver
-from cascade_dagster.driver.ops import call_counts
+from cascade_dagster.driver.ops import call_counts, early_queries
 from cascade_dagster.driver.ops.binding import BoundOp
 from cascade_dagster.driver.ops.cache import OpCache
 from cascade_dagster.driver.ops.remembered_calls import RememberedCalls
@@ -37,7 +38,6 @@ from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.tasks import RunContext, process_name
 from cascade_dagster.physical.options import Options
-from cascade_dagster.physical.query import Query
 from cascade_dagster.reporting.metrics import Metrics, ReuseNote
 from cascade_dagster.reporting.progress import Progress
 from cascade_dagster.runners import code
@@ -79,6 +79,7 @@ class OpSession:
         self.request = replace(request, snapshots=replace(request.snapshots, memo=self.cache, workspace=workspace))
         self.earlier_passes: list[Driver] = []
         """The drivers that ran queries for the binder."""
+        self._query_numbers = itertools.count()
         self._calls = self._open_calls(request)
         self._stages: list[n.Node] = []
         self._function_key_sets: dict[str, PublishedKeySet | str] | None = None
@@ -113,14 +114,27 @@ class OpSession:
     def evaluate(self, bound: BoundOp) -> pl.DataFrame:
         ((name, root),) = bound.roots.items()
         with ExitStack() as cleanup:
-            digests = self.digests_of(bound) if any(map(is_remembered, bound.nodes)) else None
+            digests, folder = self.digests_of(bound), self.scratch
             tables = self._call_tables(bound, digests, cleanup)
-            driver = self._new_driver(bound, cleanup, self.scratch, self.context.budget, tables, stops_early=False)
-            self.earlier_passes.append(driver)
-            self.ship_code(bound, driver.context, ())
-            with driver.cancelling_on_error():
-                blocks = driver.run(Query.to_blocks(bound.roots)).written[name].blocks
-            return concat(list(blocks.read(MIB)), root.schema)
+
+            def new_driver() -> Driver:
+                driver = self._new_driver(bound, cleanup, folder, self.context.budget, tables, stops_early=False)
+                self.earlier_passes.append(driver)
+                self.ship_code(bound, driver.context, ())
+                return driver
+
+            if self.cache is None or digests is None:
+                result = early_queries.run_whole(bound.roots, new_driver())
+            else:
+                key = digest(self.cache.entry.key, "query", str(next(self._query_numbers)))
+                entry, is_saved = self.storage.store.entry(EntryKind.OP_CACHE, key), not self.context.only_explains
+                if is_saved:
+                    folder = cleanup.enter_context(entry.pinned(self._holder))
+                query_cache = OpCache(entry, self._holder, read_enabled=not self.request.refresh)
+                result, manifest = early_queries.run_with_cache(bound.roots, new_driver, query_cache, digests)
+                if is_saved:
+                    cleanup.callback(query_cache.save, manifest, too_large=())
+            return concat(list(result.written[name].blocks.read(MIB)), root.schema)
 
     def digests_of(self, bound: BoundOp) -> Digests | None:
         """Returns None for a flow that keeps nothing."""

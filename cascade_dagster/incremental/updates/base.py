@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from cascade_dagster.incremental.changes import Available, Delta
 from cascade_dagster.incremental.steps import Step
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.operators.meters import Role
-from cascade_dagster.physical.query import Query, QueryResult
+from cascade_dagster.physical.query import FileGroup, Query, QueryResult, Written
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.user_code.digests import digest
 
@@ -51,6 +52,8 @@ class Update(ABC):
         self.step = step
         self.why_whole: str | None = None
         """Why it runs whole after all, where the plan had meant to reuse a part."""
+        self.is_mostly_new = False
+        """Whether so many of its rows or keys changed that looking for the others did not pay."""
 
     @abstractmethod
     def queries(self) -> Queries: ...
@@ -85,6 +88,17 @@ def filled(read: n.Node, available: Available) -> n.CacheRead:
 
 def stored_rows(origin: Origin, columns: Schema, blocks: Blocks) -> n.StoredSource:
     return n.StoredSource(origin=origin, role=Role.READ_CACHED, columns=columns, blocks={blocks.identity: blocks})
+
+
+def groups_with_rows(written: Written) -> dict[FileGroup, Blocks] | None:
+    """Returns the groups of files that gave rows, each with those. None if the tasks did not go by file."""
+    if written.file_groups is None:
+        return None if written.blocks.size.rows else {}
+    groups = defaultdict[FileGroup, list[Blocks]](list)
+    for group, report in zip(written.file_groups, written.reports, strict=True):
+        if report.blocks.size.rows:
+            groups[group].append(report.blocks)
+    return {group: Blocks.joined(parts) for group, parts in groups.items()}
 
 
 def stored_fragments(origin: Origin, columns: Schema, fragments: Sequence[Fragment]) -> n.StoredSource:

@@ -63,9 +63,9 @@ class UpdateByFile(Update):
         root = with_sources({ROWS: step.point.root}, sources)[ROWS]
         if isinstance(root, n.Partial) and not step.is_on_trial:
             root = replace(root, is_on_trial=False)
-        roots = {ROWS: root} | {_fold_name(fold): _folded(step, fold) for fold in step.folds}
+        roots = {ROWS: root} | {_fold_name(fold): folded(step, fold) for fold in step.folds}
         by_file = {sources[step.logic.sources[position]] for choice in self._driving_choices for position in choice}
-        return Query(roots, dict.fromkeys(roots, step.point.target), by_file)
+        return Query(roots, dict.fromkeys(roots, step.point.target), by_file, is_volatile=bool(root.why_it_always_runs))
 
     def _completed(self, cached: CachedResult, sources: _Sources, result: QueryResult) -> CachedResult:
         """Returns the result with fragments for the files that it was missing."""
@@ -119,10 +119,10 @@ class UpdateByFile(Update):
         fragments = {fragment.id: fragment for fragment in unfolded}
         for fold in self.step.folds:
             files = dict.fromkeys(file for fragment in fold for file in fragment.files)
-            folded = written[_fold_name(fold)]
+            merged = written[_fold_name(fold)]
             fold_id = self.fragment_id(SideEffects(), *(fragment.id for fragment in fold))
             fragments[fold[0].id] = replace(
-                Fragment.combined(fold_id, files, fold), blocks=folded.blocks, records=tuple(folded.records)
+                Fragment.combined(fold_id, files, fold), blocks=merged.blocks, records=tuple(merged.records)
             )
             for fragment in fold[1:]:
                 del fragments[fragment.id]
@@ -133,7 +133,8 @@ def _fold_name(fold: Sequence[Fragment]) -> str:
     return f"fold {fold[0].id}"
 
 
-def _folded(step: Step, fold: Sequence[Fragment]) -> n.Node:
+def folded(step: Step, fold: Sequence[Fragment]) -> n.Node:
+    """Returns a plan for the rows of these fragments, as few as they can be."""
     if files := step.point.target.stored_files:
         snapshot = files.snapshot([record for fragment in fold for record in fragment.records])
         origin = regions.internal_origin(step.point.origin, "earlier rows")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cascade_dagster.columns.frames import Size
 from cascade_dagster.incremental.cache_points import SMALL_SIDE_BYTES
 from cascade_dagster.incremental.updates.base import ROWS, Outcome, Queries, Update
 from cascade_dagster.logical import nodes as n
@@ -13,11 +14,12 @@ def is_cheap_to_run(query: Query) -> bool:
     """Whether it reads little, writes only to the working folder, and does nothing that the user could notice."""
     nodes = inputs_first(query.roots.values())
     sources = [node for node in nodes if isinstance(node, n.BoundSource)]
-    if any(source.pending is not None or source.files is None for source in sources):
+    if any(source.pending is not None for source in sources):
         return False
     if any(node.observes_rows or node.why_it_always_runs for node in nodes):
         return False
     file_bytes = sum(sum((source.files or {}).values()) for source in sources)
+    file_bytes += sum(Size.of(source.frame).bytes for source in sources if isinstance(source, n.TableSource))
     return file_bytes <= SMALL_SIDE_BYTES and all(target.to_blocks for target in query.targets.values())
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Set
 from dataclasses import field
 from typing import Any, NamedTuple
 
-from cascade_dagster.columns.frames import Schema, contains, joined_schema, require_columns
+from cascade_dagster.columns.frames import Schema, joined_schema, require_columns
 from cascade_dagster.columns.keys import Keys, Order, key_schema
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.logical.nodes.base import Node, node
@@ -126,12 +126,7 @@ class Buffer(PythonStage):
 
     @property
     def on_change(self) -> ChangeRule:
-        # The digests of a key's rows cannot tell -0.0 from 0.0 within a list or a struct.
-        nested = (dtype for child in self.inputs for dtype in child.schema.values() if dtype.is_nested())
-        has_nested_floats = any(contains(dtype, lambda leaf: leaf.is_float()) for dtype in nested)
-        # What calls that run at once add to counters cannot be attributed to their keys.
-        is_concurrent = bool(self.call_policy.concurrency)
-        return RECOMPUTE_ALL if has_nested_floats or is_concurrent or not self.keys[0] else RECOMPUTE_KEYS
+        return RECOMPUTE_KEYS if self.keys[0] else RECOMPUTE_ALL
 
     @property
     def detail(self) -> str:

@@ -38,7 +38,8 @@ def _table_or_blocks(builder: Builder, node: n.Node, tasks: int | None) -> SubPl
     source, is_table = builder.statistics.sources[node], isinstance(node, n.TableSource)
     tag = builder.tag(node.origin, node.role if isinstance(node, n.StoredSource) else node.origin.kind)
     min_tasks = builder.budget.slots if is_table and source.size.rows >= SPREAD_ROWS else 1
-    read = Read(tag=tag, schema=node.schema, parts=tuple(source.parts), is_source=is_table)
+    is_source = isinstance(node, n.TableSource) and node.counts_as_source
+    read = Read(tag=tag, schema=node.schema, parts=tuple(source.parts), is_source=is_source)
     return builder.reading(read, source.size, tasks or max(builder.task_count(source.size), min_tasks))
 
 

@@ -1,0 +1,113 @@
+"""A table that is replaced, a query and a corrected file pass on only the rows that differ."""
+
+from unittest import mock
+
+import polars as pl
+import pytest
+from generators import keyed_days
+from generators.keyed_days import ROWS_A_DAY, Days, with_users
+from oracles.rows import bag, sql
+
+import cascade_dagster as cd
+
+
+def files_in(folder):
+    return {path.name for path in folder.glob("*.parquet")}
+
+
+def run(days):
+    return days.run(workers=0, plans=False)[0]
+
+
+@pytest.mark.parametrize(
+    ("users_are", "how", "last_stage"),
+    [("a file", "inner", "rows"), ("a table", "left", "sums"), ("a database", "inner", "extremes")],
+)
+def test_a_changed_user_costs_the_rows_of_that_user(users_are, how, last_stage, tmp_path):
+    days = Days(7, tmp_path, with_users(how, last_stage), users_are=users_are)
+    while days.day < 12:
+        days.add(has_strays=False)
+    run(days)
+    written = files_in(days.folder / "storage/out")
+
+    days.users.reverse()
+    days.export_users()
+    assert run(days).metrics.source_rows == len(days.users)
+    assert files_in(days.folder / "storage/out") == written
+
+    days.users = [(user, 9 if user == 8 * 10 else country) for user, country in days.users]
+    days.export_users()
+    days.add(has_strays=False)
+    result = run(days)
+    assert "partly reused" in str(result.plan)
+    if last_stage != "sums":  # Those are updated by subtraction, which scans the old files for the user.
+        assert result.metrics.source_rows <= len(days.users) + 2 * ROWS_A_DAY
+    if last_stage == "rows":
+        assert len(written - files_in(days.folder / "storage/out")) == 1
+
+
+def test_a_group_that_loses_its_last_row_goes(run, tmp_path):
+    (tmp_path / "sales").mkdir()
+    for day in range(2):
+        pl.DataFrame({"shop": [1, 2], "cents": [None, day]}).write_parquet(tmp_path / f"sales/{day}.parquet")
+    sales = cd.read_parquet(tmp_path / "sales").join(cd.read_parquet(tmp_path / "shops.parquet"), on="shop")
+    totals = sales.group_by("town").aggregate(total=cd.sum("cents"), mean=cd.mean("cents"))
+    for towns, expected in [("ab", [("a", None, None), ("b", 1, 0.5)]), ("cc", [("c", 1, 0.5)])]:
+        pl.DataFrame({"shop": [1, 2], "town": list(towns)}).write_parquet(tmp_path / "shops.parquet")
+        assert bag(run(totals, workers=0)) == bag(expected)
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_one_mended_row_changes_one_key(is_exported, tmp_path):
+    days = Days(7, tmp_path, keyed_days.buffered, is_exported=is_exported)
+    run(days)
+    days.files[0] = days.files[0].with_columns(pl.col("cents") + (pl.int_range(pl.len()) == 0)).reverse()
+    days.store(0)
+    plan = str(run(days).plan)
+    assert "partly reused" in plan and "the right side fits: 1 rows" in plan.replace("1 row,", "1 rows,")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(0.0, -0.0), ([0.0], [-0.0]), (None, float("nan")), (None, 0), (None, 3188347919), (None, ""), (None, [])],
+)
+def test_values_that_only_look_equal_are_a_change(old, new, run, tmp_path):
+    (tmp_path / "facts").mkdir()
+    pl.DataFrame({"k": [1]}).write_parquet(tmp_path / "facts/0.parquet")
+    values = pl.Series([old, new])
+    for value in (values[:1], values[1:]):
+        table = pl.DataFrame({"k": [1], "value": value})
+        result = run(cd.read_parquet(tmp_path / "facts").join(cd.from_table(table), on="k"), workers=0)
+    assert repr(result.table("out")["value"].to_pylist()) == repr([new])
+
+
+def test_rows_that_come_out_as_they_were_stay_in_their_files(run, tmp_path):
+    (tmp_path / "in").mkdir()
+    visits = cd.read_parquet(tmp_path / "in").group_by("user", sort_by="day").with_columns(n=pl.col("day").cum_count())
+    names = []
+    for day, users in enumerate([range(100), range(100, 200), [0, 1], [150, None]]):
+        pl.DataFrame({"user": users, "day": day}).write_parquet(tmp_path / f"in/{day}.parquet")
+        if day:
+            result = run(visits, workers=0)
+            names.append(files_in(tmp_path / "storage/out"))
+    assert names[0] < names[1] < names[2]
+    query = f"select *, count(*) over (partition by user order by day) from '{tmp_path}/in/*.parquet'"
+    assert bag(result) == bag(sql(query))
+
+
+@pytest.mark.parametrize("pipeline", [keyed_days.latest, keyed_days.earliest, keyed_days.ranked_with_ties])
+def test_the_best_rows_of_each_key_need_no_old_file(pipeline, tmp_path):
+    days = Days(7, tmp_path, pipeline)
+    run(days)
+    days.add()
+    assert run(days).metrics.source_rows == days.files[days.day - 1].height
+
+
+def test_two_large_tables_that_both_grow_are_joined_by_their_new_files(tmp_path):
+    days = Days(7, tmp_path, keyed_days.summed_join)
+    with mock.patch("cascade_dagster.incremental.cache_points.SMALL_SIDE_BYTES", 0):
+        run(days)
+        days.add()
+        assert "aggregate (keyed_days.py" in str(run(days).plan).split(": partly reused")[0].splitlines()[-1]
+        days.correct()
+        run(days)
