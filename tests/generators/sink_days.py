@@ -40,7 +40,8 @@ def row_by_row(events):
 
 def latest(events):
     query = "from events qualify row_number() over (partition by id order by at_ desc) = 1"
-    return events.unique("id", sort_by="at_", keep="last"), query
+    marked = events.group_by("id").with_columns(last=c("at_").max())
+    return marked.filter(c("at_") == c("last")).drop("last"), query
 
 
 def medians(events):
@@ -158,8 +159,9 @@ class SinkDays:
         after = bag(self.target.rows())
         assert after == bag(sql(query, events=pl.concat(self.days.values()).to_arrow())), result.plan
         added, removed = (after - before).total(), (before - after).total()
+        assert result.changes, result.plan
         changes = result.changes["out"]
-        assert (changes.rows_added, changes.rows_removed, changes.rows_updated) == (added, removed, None)
+        assert (changes.rows_added, changes.rows_removed, changes.rows_updated) == (added, removed, None), changes
         written = self.target.rows_written_since(marks)
         if self.kind == "Sqlite" and (after & before).total() > before.total() / 10:
             assert written == added

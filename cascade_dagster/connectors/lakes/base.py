@@ -60,6 +60,17 @@ class DataFile:
         return self.rows and self.rows - int.from_bytes(self.deleted).bit_count()
 
 
+@dataclass(frozen=True)
+class Rewrite:
+    """A commit that put some files in place of others."""
+
+    version_before: int
+    removed: Sequence[DataFile]
+    added: Sequence[DataFile]
+    is_compaction: bool
+    """Whether the log says that it changed no row."""
+
+
 def as_path(uri: str) -> str:
     """Returns a location from a table's log as the engine spells it."""
     return "/" + uri.removeprefix("file:").lstrip("/") if uri.startswith("file:") else uri.replace("s3a://", "s3://", 1)
@@ -192,6 +203,10 @@ class Table(ABC):
     @abstractmethod
     def commits(self) -> Iterator[Commit]:
         """Yields the commits that are retained, newest first."""
+
+    @abstractmethod
+    def rewrites_since(self, version: int) -> Iterator[Rewrite]:
+        """Yields the retained commits after that version which may be compactions, oldest first."""
 
     @abstractmethod
     def rows_noted(self, tag: str) -> int:

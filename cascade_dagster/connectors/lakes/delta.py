@@ -26,7 +26,16 @@ from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.lakes import base
-from cascade_dagster.connectors.lakes.base import Commit, ConflictError, DataFile, Field, Note, TableLayout, WrittenFile
+from cascade_dagster.connectors.lakes.base import (
+    Commit,
+    ConflictError,
+    DataFile,
+    Field,
+    Note,
+    Rewrite,
+    TableLayout,
+    WrittenFile,
+)
 from cascade_dagster.connectors.lakes.evolution import can_evolve, evolved
 from cascade_dagster.connectors.lakes.owners import Names
 from cascade_dagster.connectors.lakes.statistics import ColumnStatistics, above_prefix
@@ -173,14 +182,34 @@ class DeltaTable(base.Table):
     def commits(self) -> Iterator[Commit]:
         """Reads the log's files: deltalake's `history` gives wrong versions if another commit lands meanwhile."""
         for version in range(-1 if self.version is None else self.version, -1, -1):
-            try:
-                lines = filesystem.read_bytes(f"{self.name}/_delta_log/{version:020}.json").splitlines()
-            except FileNotFoundError:
+            if (lines := self._log_entry(version)) is None:
                 return
             with _translating_errors(self.name):
                 infos = (json.loads(line).get("commitInfo") or {} for line in lines if b'"commitInfo"' in line)
                 note = next(filter(None, infos), {}).get(base.NOTE)
             yield Commit.of(version - 1 if version else None, note)
+
+    def _log_entry(self, version: int) -> list[bytes] | None:
+        """Returns the commit's actions as lines of JSON, or None if it has expired."""
+        try:
+            return filesystem.read_bytes(f"{self.name}/_delta_log/{version:020}.json").splitlines()
+        except FileNotFoundError:
+            return None
+
+    def rewrites_since(self, version: int) -> Iterator[Rewrite]:
+        for later in range(version + 1, (self.version or 0) + 1):
+            with _translating_errors(self.name):
+                actions = map(json.loads, self._log_entry(later) or ())
+                flags = {
+                    action[kind].get("dataChange") for action in actions for kind in action.keys() & {"add", "remove"}
+                }
+            if flags == {False}:
+                before, after = (
+                    {file.path: file for file in DeltaTable(self.name, at).files} for at in (later - 1, later)
+                )
+                removed = [file for path, file in before.items() if after.get(path) != file]
+                added = [file for path, file in after.items() if before.get(path) != file]
+                yield Rewrite(later - 1, removed, added, is_compaction=True)
 
     def rows_noted(self, tag: str) -> int:
         if self.version is None:

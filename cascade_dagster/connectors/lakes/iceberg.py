@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -14,7 +16,7 @@ from pyiceberg import exceptions, manifest
 from pyiceberg.catalog import load_catalog
 from pyiceberg.conversions import from_bytes
 from pyiceberg.io import pyarrow as in_arrow
-from pyiceberg.table.snapshots import ancestors_of
+from pyiceberg.table.snapshots import Operation, ancestors_of
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import ListType, MapType, NestedField, StructType
 
@@ -31,6 +33,7 @@ from cascade_dagster.connectors.lakes.base import (
     DataFile,
     Field,
     Note,
+    Rewrite,
     TableLayout,
     WrittenFile,
 )
@@ -70,6 +73,10 @@ def _unsupported_feature(file: Any) -> str | None:
     return "equality deletes" if file.content == manifest.DataFileContent.EQUALITY_DELETES else None
 
 
+def _operation_of(snapshot: Any) -> Any:
+    return snapshot.summary.operation if snapshot.summary else None
+
+
 def _position_deletes(uri: str) -> Iterator[tuple[str, pl.Series]]:
     """Yields the path of a data file with some positions of its deleted rows. A path may come several times."""
     footer = Parquet().inspect(filesystem.FileInfo(_located(uri)), None)
@@ -82,6 +89,7 @@ def _position_deletes(uri: str) -> Iterator[tuple[str, pl.Series]]:
 class IcebergTable(base.Table):
     def __init__(self, name: str, properties: Mapping[str, Any], version: int | None) -> None:
         self.name, self.version, self.arrow_schema, self.fields = name, None, pa.schema([]), ()
+        self._properties = properties
         self._secrets = [str(value) for key, value in properties.items() if key not in PLACES and len(str(value)) > 5]
         self._secrets += passwords_in(str(properties.get("uri", "")))
         with self._translating_errors(), suppress(exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
@@ -130,17 +138,17 @@ class IcebergTable(base.Table):
             if unsupported := _unsupported_feature(file):
                 raise CascadeError(f"cannot read the Iceberg table {self.name}, which has {unsupported}")
         deleted = self._deletion_bitmaps(list(delete_files))
-        return [
-            DataFile(
-                _located(file.file_path),
-                file.file_size_in_bytes,
-                file.record_count,
-                constants=self._constants(file),
-                partition=self._partition(file),
-                deleted=deleted.get(file.file_path, b""),
-            )
-            for file in (task.file for task in self._tasks)
-        ]
+        return [self._data_file(task.file, deleted.get(task.file.file_path, b"")) for task in self._tasks]
+
+    def _data_file(self, file: Any, deleted: bytes = b"") -> DataFile:
+        return DataFile(
+            _located(file.file_path),
+            file.file_size_in_bytes,
+            file.record_count,
+            constants=self._constants(file),
+            partition=self._partition(file),
+            deleted=deleted,
+        )
 
     def _deletion_bitmaps(self, delete_files: Sequence[str]) -> dict[str, bytes]:
         """Returns a bitmap for each data file, from the files of position deletes that apply to it."""
@@ -212,6 +220,46 @@ class IcebergTable(base.Table):
         for snapshot in ancestors_of(self._snapshot, self._table.metadata):
             note = snapshot.summary.get(base.NOTE) if snapshot.summary else None
             yield Commit.of(snapshot.parent_snapshot_id or _NO_SNAPSHOT, note)
+
+    def rewrites_since(self, version: int) -> Iterator[Rewrite]:
+        """PyIceberg can compact only by an overwrite, which it commits as a deletion and then an append."""
+        if not self.version:
+            return
+        with self._translating_errors():
+            ancestors = ancestors_of(self._snapshot, self._table.metadata)
+            snapshots = list(takewhile(lambda snapshot: snapshot.snapshot_id != version, ancestors))[::-1]
+            for snapshot, following in zip(snapshots, [*snapshots[1:], None], strict=False):
+                operation = _operation_of(snapshot)
+                if operation in (Operation.APPEND, None):
+                    continue
+                added = self._files_changed_by(snapshot, manifest.ManifestEntryStatus.ADDED)
+                if not added and following and _operation_of(following) == Operation.APPEND:
+                    added = self._files_changed_by(following, manifest.ManifestEntryStatus.ADDED)
+                    operation = Operation.OVERWRITE
+                if added:
+                    parent = snapshot.parent_snapshot_id or _NO_SNAPSHOT
+                    yield Rewrite(parent, self._files_removed_by(snapshot), added, operation == Operation.REPLACE)
+
+    def _files_changed_by(self, snapshot: Any, status: Any) -> list[DataFile]:
+        """A snapshot's own manifests list what it removed, even when the snapshots before it have expired."""
+        io = self._table.io
+        written = (part for part in snapshot.manifests(io) if part.added_snapshot_id == snapshot.snapshot_id)
+        return [
+            self._data_file(entry.data_file)
+            for part in written
+            if part.content == manifest.ManifestContent.DATA
+            for entry in part.fetch_manifest_entry(io, discard_deleted=False)
+            if entry.status == status and entry.snapshot_id == snapshot.snapshot_id
+        ]
+
+    def _files_removed_by(self, snapshot: Any) -> list[DataFile]:
+        """Only its parent knows their deleted rows. Without that, the counts show whether there were any."""
+        removed = self._files_changed_by(snapshot, manifest.ManifestEntryStatus.DELETED)
+        parent = self._table.snapshot_by_id(snapshot.parent_snapshot_id)
+        if parent is None or (parent.summary and parent.summary.get("total-delete-files") == "0"):
+            return removed
+        before = {file.path: file for file in IcebergTable(self.name, self._properties, parent.snapshot_id).files}
+        return [replace(file, deleted=before.get(file.path, file).deleted) for file in removed]
 
     def rows_noted(self, tag: str) -> int:
         if self.version is not None and (lasting := self._table.properties.get(f"{base.NOTE}.rows.{tag}")):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import polars as pl
 
@@ -18,6 +19,7 @@ from cascade_dagster.connectors.formats.base import Bounds
 from cascade_dagster.connectors.formats.parquet import spark_calendar
 from cascade_dagster.connectors.lakes import owners
 from cascade_dagster.connectors.lakes.base import DataFile, Lake, Table
+from cascade_dagster.connectors.lakes.compactions import Compactions, FilesRead
 from cascade_dagster.connectors.lakes.data_files import TableFiles
 from cascade_dagster.connectors.listing import Tree
 from cascade_dagster.connectors.manifests import Writer
@@ -59,7 +61,15 @@ class LakeSource(Source):
             files = owners.tagged(table, self.partitions[0].key)
         appended_earlier = owners.appended_earlier(table, owners.tag_of_run(reader.writer), reader.writer)
         hidden_paths = {file.path for file in appended_earlier}
-        return LakeSnapshot.of(table, [file for file in files if file.path not in hidden_paths])
+        files = [file for file in files if file.path not in hidden_paths]
+        if reader.memo is None:
+            return LakeSnapshot.of(table, files)
+        memo_key = f"read of {self.lake.kind} {table.location} {self.partitions}"
+        last_run = reader.memo.recall(memo_key) or FilesRead(None, frozenset())
+        snapshot, version = Compactions(table, partial(LakeSnapshot.of, table)).since(last_run, files)
+        this_run = FilesRead(version, frozenset(snapshot.files or ()))
+        reader.memo.note(memo_key, this_run, is_new=this_run != last_run)
+        return snapshot
 
     def _version_for_run(self, name: str, reader: ReadContext) -> Table | None:
         """Opens the version that the run's first op saw. Returns None if the table did not exist then."""
@@ -179,8 +189,8 @@ class LakeSnapshot(Snapshot):
         passes = may_match(pl.DataFrame(structs), "bounds") if structs else pl.repeat(True, len(files), eager=True)
         if constant_columns:
             passes &= may_match(constants, "folder")
-        possible = {file.path for file, is_possible in zip(files, passes, strict=True) if is_possible}
-        return [file for file in self.chosen.values() if file.path in possible]
+        ruled_out = {file.path for file, is_possible in zip(files, passes, strict=True) if not is_possible}
+        return [file for file in self.chosen.values() if file.path not in ruled_out]
 
     def splits(
         self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None = None
