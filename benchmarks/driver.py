@@ -237,10 +237,14 @@ def simulate(storage: Path, scenario: Scenario) -> DriverCost:
 def measure_driver() -> Iterator[Sequence[object]]:
     yield ["run", "tasks", "at once", "processor seconds", "requests", "on the scheduler's thread", "MB above idle"]
     idle_bytes = psutil.Process().memory_info().rss
-    runs = {"whole": Scenario(), "failing after the maps": Scenario(fails_after_maps=True), "resuming": Scenario()}
-    with tempfile.TemporaryDirectory() as storage:
-        for name, scenario in runs.items():
-            cost = simulate(Path(storage), scenario)
+    runs = (
+        ("whole", "first", Scenario()),
+        ("failing after the maps", "second", Scenario(fails_after_maps=True)),
+        ("resuming", "second", Scenario()),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for name, storage, scenario in runs:
+            cost = simulate(Path(folder, storage), scenario)
             seconds, megabytes = f"{cost.processor_seconds:.1f}", round((cost.peak_bytes - idle_bytes) / 1e6)
             requests = cost.requests.total(), cost.blocking_requests
             yield [name, cost.tasks, cost.most_at_once, seconds, *requests, megabytes]
