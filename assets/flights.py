@@ -61,4 +61,5 @@ idle_gaps = cd.multi_group_by([planes, trips], on="tailnum", sort_by=[None, "dep
 )
 
 flow = cd.Flow("flights", sinks={"fleets": fleets, "idle_gaps": idle_gaps})
-flights_assets = cd.flow_assets(flow, group_name="flights")
+# By default only a spill that costs time warns. Here any does, for the job spill_demo to show.
+flights_assets = cd.flow_assets(flow, group_name="flights", thresholds=cd.Thresholds(spill_mib=0))

@@ -61,7 +61,8 @@ class Size:
         return Size(self.rows * factor, self.bytes * factor)
 
     def __str__(self) -> str:
-        return f"{self.rows:,.0f} rows, {self.bytes / MIB:,.1f} MiB"
+        noun = "row" if round(self.rows) == 1 else "rows"
+        return f"{self.rows:,.0f} {noun}, {self.bytes / MIB:,.1f} MiB"
 
 
 def weigher(schema: Schema) -> Callable[[pl.DataFrame], Size]:

@@ -10,6 +10,7 @@ import dagster as dg
 import polars as pl
 
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.orchestration.internals import GraphAssets
 from cascade_dagster.orchestration.locations import dimensions
 from cascade_dagster.orchestration.pages.checks import Thresholds, checks_by_op
 from cascade_dagster.orchestration.specs import (
@@ -123,7 +124,7 @@ def flow_assets(
         ),
     )
     DEFINITIONS[graph] = FlowDefinition(specs, resource_key, params or {})
-    return dg.AssetsDefinition(
+    return GraphAssets(
         node_def=graph,
         specs=list(assets.values()),
         keys_by_input_name={input_name: key for key, input_name in input_names.items()},

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import dagster as dg
+from dagster._config.config_type import ConfigType, ConfigTypeKind
 from dagster._core.definitions.assets.definition.asset_spec import AssetExecutionType
 from dagster._core.definitions.definition_config_schema import DefinitionConfigSchema
 from dagster._core.definitions.partitions.utils.mapping import infer_partition_mapping as infer_partition_mapping
@@ -23,17 +24,52 @@ ALREADY_REPORTED = {SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
 """With this metadata, an output lets later steps run, and gives no materializations of its own."""
 
 
+class GraphAssets(dg.AssetsDefinition):
+    """Assets whose checks the UI can execute one by one, as a job always can.
+
+    Dagster takes all the checks of a graph for one unit, which it names by this id, and then disables their buttons.
+    """
+
+    @property
+    def unique_id(self) -> Any:
+        return None
+
+    @staticmethod
+    def dagster_internal_init(**arguments: Any) -> dg.AssetsDefinition:
+        """Dagster copies a definition through this."""
+        with disable_dagster_warnings():  # about arguments in beta, which Dagster itself passes
+            return GraphAssets(**arguments)
+
+
+class _TextOrNumber(ConfigType):
+    """Dagster's config has no union of two scalars. This gives either as text, and reads `env` as usual."""
+
+    def __init__(self) -> None:
+        super().__init__("TextOrNumber", ConfigTypeKind.ANY, given_name="TextOrNumber")
+
+    def post_process(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return dg.StringSource.post_process(value)  # type: ignore[no-untyped-call]
+        return None if value is None else str(value)
+
+
 class KeepsSettings(dg.ConfigurableResource):  # type: ignore[type-arg]
     """A setting that a run's config leaves out keeps this resource's value. Dagster would reset it."""
+
+    takes_numbers: ClassVar[tuple[str, ...]] = ()
+    """The settings of text that may also be written as a number."""
 
     @property
     def _config_schema(self) -> Any:
         whole = super()._config_schema.as_field()
         values = whole.default_value
-        fields = {
-            name: dg.Field(field.config_type, values[name], False, field.description) if name in values else field
-            for name, field in whole.config_type.fields.items()
-        }
+        fields = dict(whole.config_type.fields)
+        for name, field in fields.items():
+            config_type = _TextOrNumber() if name in self.takes_numbers else field.config_type
+            if name in values:
+                fields[name] = dg.Field(config_type, values[name], False, field.description)
+            elif name in self.takes_numbers:
+                fields[name] = dg.Field(config_type, is_required=False, description=field.description)
         return DefinitionConfigSchema(dg.Field(dg.Shape(fields), values, False, whole.description))  # type: ignore[no-untyped-call]
 
 
@@ -52,6 +88,18 @@ def settings_of_run(context: dg.InputContext | dg.OutputContext, name: str) -> M
 
 def _resource_config(run: dg.DagsterRun) -> Any:
     return run.run_config.get("resources", {})
+
+
+def config_from_environment(context: dg.OpExecutionContext) -> dict[str, str]:
+    """Returns the variable behind each setting of the op's graph that comes from the environment."""
+    graph = context.op_handle.parent
+    assert graph is not None
+    fields = context.job_def.get_node(graph).definition.config_mapping.config_schema.config_type.fields  # type: ignore[attr-defined]
+    config = {name: field.default_value for name, field in fields.items() if field.default_provided}
+    config |= ((context.run.run_config.get("ops") or {}).get(graph.name) or {}).get("config") or {}  # type: ignore[attr-defined]
+    variables = {name: getattr(value, "env_var_name", None) for name, value in config.items()}
+    variables |= {name: value.get("env") for name, value in config.items() if isinstance(value, Mapping)}
+    return {name: variable for name, variable in variables.items() if variable}
 
 
 def asset_node(context: dg.OpExecutionContext, key: dg.AssetKey) -> Any:

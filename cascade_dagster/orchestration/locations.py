@@ -19,7 +19,7 @@ from cascade_dagster.connectors.partition_values import Dimensions, PartitionKey
 from cascade_dagster.connectors.sinks import Sink
 from cascade_dagster.driver.engine import Engine
 from cascade_dagster.driver.ops.requests import TablePart
-from cascade_dagster.orchestration.specs import PATH_TEMPLATE, TABLE, TABLES
+from cascade_dagster.orchestration.specs import PATH_TEMPLATE, TABLE, TABLES, UNDER_ITS_KEY
 from cascade_dagster.pipes.params import fill, params_in_path, partition_params
 
 OUTPUT_PATH = "cascade/output"
@@ -75,7 +75,8 @@ class Asset:
     @property
     def _template(self) -> str | None:
         """Empty for a flow's output that has no path of its own, and None for any other asset."""
-        return self._definition_text(PATH_TEMPLATE)
+        template = self._definition_text(PATH_TEMPLATE)
+        return "" if template == UNDER_ITS_KEY else template
 
     def _definition_text(self, name: str) -> str | None:
         """Dagster gives definition metadata as it was written in some places, and as a `MetadataValue` in others."""

@@ -16,7 +16,7 @@ from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.orchestration import internals
 from cascade_dagster.orchestration.locations import params_of_partition
-from cascade_dagster.orchestration.sensors.records import UNPARTITIONED, AssetHistory
+from cascade_dagster.orchestration.sensors.records import UNPARTITIONED, AssetHistory, recorded
 from cascade_dagster.orchestration.specs import AssetRead, FlowSpecs
 from cascade_dagster.user_code.digests import digest
 
@@ -60,6 +60,14 @@ class InputPartitions:
             self._shared[read.key] = self._mapped(read, partition)
         return self._shared[read.key]
 
+    def readers(self, read: AssetRead, partition: str) -> list[str]:
+        """Returns the partitions that read this partition of one of the flow's own outputs."""
+        partitions = self.specs.partitions
+        assert partitions is not None and read.partition_mapping is not None
+        subset = partitions.subset_with_partition_keys([partition])
+        mapped = read.partition_mapping.get_downstream_partitions_for_partitions(subset, partitions, partitions)
+        return list(map(str, mapped.get_partition_keys()))
+
     def by_asset(self, reads: Iterable[AssetRead], partition: str) -> dict[dg.AssetKey, set[str]]:
         partitions: dict[dg.AssetKey, set[str]] = defaultdict(set)
         for read in reads:
@@ -96,6 +104,7 @@ class VersionsRead:
     ) -> None:
         self._instance, self._specs, self._snapshots = context.instance, specs, snapshots
         self._partition = partition or UNPARTITIONED
+        self._context = context
         self._inputs = InputPartitions(specs, lambda key: internals.asset_node(context, key).partitions_def)
 
     def pin(self, read: AssetRead) -> None:
@@ -118,6 +127,29 @@ class VersionsRead:
             for key, partitions in inputs.items()
         }
         return {INPUTS: dg.MetadataValue.json(fingerprints)} if fingerprints else {}
+
+    def made_stale(self, output: str, version: dg.DataVersion) -> list[str]:
+        """Returns the output's later partitions that read this one, but were made without this version of it.
+
+        Dagster itself stops following an asset's dependence on its own past at 100 partitions.
+        """
+        key, partitions = self._specs.outputs[output].key, self._specs.partitions
+        reads = [read for read in self._specs.assets_read(output) if read.key == key]
+        if not reads or partitions is None:
+            return []
+        with dg.partition_loading_context(dynamic_partitions_store=self._instance):
+            readers = {name for read in reads for name in self._inputs.readers(read, self._partition)}
+            later = AssetHistory(
+                self._instance, key, True, only=sorted(readers.difference(self._context.partition_keys))
+            )
+            stale = []
+            for name, record in later.materializations(later.event_ids) if later.only else ():
+                inputs = self._inputs.by_asset(reads, name)[key]
+                versions = AssetHistory(self._instance, key, True, only=sorted(inputs)).data_versions
+                present = fingerprint(inputs, {**versions, self._partition: version.value})
+                if recorded(record, INPUTS).get(key.to_user_string()) != present:
+                    stale.append(name)
+        return sorted(stale)
 
     def _versions(self, key: dg.AssetKey, partitions: Sequence[str]) -> dict[str, str]:
         history = AssetHistory(self._instance, key, self._inputs.partitions_of(key) is not None, only=partitions)

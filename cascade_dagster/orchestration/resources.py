@@ -100,10 +100,12 @@ class CascadeResource(KeepsSettings):
     key_sets: dg.ResourceDependency[Any] = _UNSET
     tokens: dg.ResourceDependency[Any] = _UNSET
 
+    takes_numbers = ("memory", "spill_threshold", "reuse_limit")
+
     _default_storage: str | None = PrivateAttr(None)
 
     def __init__(self, **settings: Any) -> None:
-        for name in ("storage", "memory", "spill_threshold", "reuse_limit"):  # Dagster's configuration has no unions
+        for name in ("storage", *self.takes_numbers):  # Dagster's configuration has no unions
             if isinstance(settings.get(name), os.PathLike | int):
                 settings[name] = str(settings[name])
         super().__init__(**settings)

@@ -14,17 +14,18 @@ from cascade_dagster.columns.frames import Object, Schema
 from cascade_dagster.connectors.files.sinks import FileSink
 from cascade_dagster.connectors.sinks import DELETED, Sink
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.descriptions import pipe_stages, stage_detail
+from cascade_dagster.logical.descriptions import counted, in_a_series, pipe_stages, source_name, stage_detail
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.identity import code_versions
 from cascade_dagster.logical.ops import Output
-from cascade_dagster.orchestration.pages.markdown import code
+from cascade_dagster.orchestration.pages.markdown import code, prose
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import asset_path
 from cascade_dagster.user_code.digests import digest
 
 PATH_TEMPLATE = "cascade/path"
-"""Definition metadata of every output: its own path, or empty if it is stored under its key."""
+"""Definition metadata of every output: its own path, or `UNDER_ITS_KEY`."""
+UNDER_ITS_KEY = "(in the storage, under its key)"
 
 TABLE = "cascade/sink"
 """Definition metadata of an output that is a table: its sink's place in `TABLES`, since that may hold a password."""
@@ -182,7 +183,7 @@ class FlowSpecs:
         kind = "checkpoint" if isinstance(output.node, n.Label) else "sink"
         merge_keys = sink.merging.on if sink.merging else ()
         spec = self._default_spec(kind, [output.name], [output.node], sink.kind, [repr(sink), *merge_keys], schema)
-        location = {PATH_TEMPLATE: sink.path or ""}
+        location = {PATH_TEMPLATE: sink.path or UNDER_ITS_KEY}
         if not isinstance(sink, FileSink):
             location[TABLE] = digest(repr(sink))[:16]
             TABLES[location[TABLE]] = sink
@@ -190,7 +191,7 @@ class FlowSpecs:
 
     def _trap_spec(self, name: str) -> dg.AssetSpec:
         spec = self._default_spec("trap", [self.flow.name, name], self._trap_roots[name], "parquet", [repr(None)], None)
-        return self._translated(FlowOutput(self.flow, name, "trap", spec), {PATH_TEMPLATE: ""})
+        return self._translated(FlowOutput(self.flow, name, "trap", spec), {PATH_TEMPLATE: UNDER_ITS_KEY})
 
     def _default_spec(
         self,
@@ -218,14 +219,18 @@ class FlowSpecs:
         return spec.merge_attributes(metadata=location).with_io_manager_key(self._io_manager_key)
 
     def _description(self, kind: str, roots: Sequence[n.Node]) -> str:
-        what = "Rows that failed in" if kind == "trap" else f"A {kind} of"
-        summary = self.flow.description if kind == "sink" else None
-        lines = [summary or f"{what} the flow `{self.flow.name}`.", ""]
-        stages = stages_in_markdown(self._since_stored_outputs(roots))
+        """The catalog shows a description's source, so it is plain sentences."""
+        nodes = self._since_stored_outputs(roots)
+        inputs = [node for node in nodes if not node.inputs or (node in self._stored and node not in roots)]
+        sources = dict.fromkeys(self._stored[node].name if node.inputs else source_name(node) for node in inputs)
+        computed = pipe_stages(node for node in nodes if node not in inputs)
+        stages = [" ".join([origin.label, *stage_detail(node)]) for origin, node in computed.items()]
         if len(stages) > _MAX_STAGES_DESCRIBED:
-            lines.append(f"- {len(stages) - _MAX_STAGES_DESCRIBED} earlier stages")
-        lines += (f"- {stage}" for stage in stages[-_MAX_STAGES_DESCRIBED:])
-        return "\n".join(lines)
+            stages[:-_MAX_STAGES_DESCRIBED] = [counted(len(stages) - _MAX_STAGES_DESCRIBED, "earlier stage")]
+        what = "Rows that failed in" if kind == "trap" else f"A {kind} of"
+        opening = (kind == "sink" and self.flow.description) or prose(f"{what} the flow {self.flow.name}.")
+        steps = f" Its stages: {'; '.join(stages)}." if stages else ""
+        return f"{opening}\n\n{prose(f'It reads {in_a_series(list(sources))}.{steps}')}"
 
     def _partition_mappings(self) -> dict[dg.AssetKey, dg.PartitionMapping | None]:
         """Dagster takes one mapping for each upstream asset, so that of several sources must cover them all."""

@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cascade_dagster.columns.frames import MIB
+from cascade_dagster.logical.descriptions import counted, in_seconds
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.operators.write.traps import trapped_shares
+from cascade_dagster.reporting.loads import MIN_ROWS_FOR_SKEW, in_mib, when_measured
 from cascade_dagster.reporting.metrics import Metrics
+from cascade_dagster.reporting.pipe_stages import PipeStage
+from cascade_dagster.reporting.reports import OpReport
 
 _MAX_TRAPPED_SHARE = 0.05
 _MAX_FUNCTION_TIME_SHARE = 0.5
@@ -16,6 +20,7 @@ _MIN_FUNCTION_SECONDS = 0.2
 _MAX_CLOSURE_BYTES = MIB
 _MAX_BLOOM_PASS_SHARE = 0.9
 _MAX_SKEW_RATIO = 1.5
+_MAX_SKEW_RATIO_WITHOUT_HOT_KEYS = 3
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,13 @@ class Advice:
         return f"{self.stage}: {self.problem}. {self.remedy}."
 
 
-def advise(metrics: Metrics) -> list[Advice]:
+def advise(report: OpReport) -> list[Advice]:
     """Returns the advice for one op. A plan that has not run has only closures and forced strategies to go by."""
-    return [advice for advisor in _ADVISORS for advice in advisor(metrics)]
+    advice = [advice for advisor in _ADVISORS for advice in advisor(report.metrics)]
+    for advisor in (_skew, _spill):
+        for stage in report.stages.values():
+            advice += advisor(stage)
+    return advice
 
 
 def _traps_as_filters(metrics: Metrics) -> Iterator[Advice]:
@@ -63,7 +72,7 @@ def _classes_without_tokens(metrics: Metrics) -> Iterator[Advice]:
             saved = max(0, tally.bytes - tally.values * tally.bytes_with_token)
             yield Advice(
                 tally.stage,
-                f"{tally.values:,} values of {name} are pickled with their class name",
+                f"{name} is pickled with its class name, in {counted(tally.values, 'value')}",
                 f"Give the class a token in a TokenRegistry, to save about {saved:,.0f} of {tally.bytes:,} bytes",
             )
 
@@ -89,9 +98,15 @@ def _forced_strategies(metrics: Metrics) -> Iterator[Advice]:
             yield Advice(str(stage.origin), problem, "Most keys match, so strategy='cogroup' saves building it")
 
 
-def _hot_keys(metrics: Metrics) -> Iterator[Advice]:
-    for shuffle in metrics.by_shuffle:
-        if not shuffle.hot_keys or shuffle.skew_ratio <= _MAX_SKEW_RATIO:
+def _skew(stage: PipeStage) -> Iterator[Advice]:
+    skew = stage.load.skew
+    for shuffle in skew.shuffles:
+        if not shuffle.hot_keys:
+            if shuffle.rows >= MIN_ROWS_FOR_SKEW and shuffle.skew_ratio_after > _MAX_SKEW_RATIO_WITHOUT_HOT_KEYS:
+                problem = f"one task gets {shuffle.skew_ratio_after:.1f} times the mean{when_measured(skew)}"
+                yield Advice(str(stage.origin), problem, f"Its key, {shuffle.keys}, has few values; add a column to it")
+            continue
+        if shuffle.skew_ratio <= _MAX_SKEW_RATIO:
             continue
         hottest = shuffle.hot_keys[0]
         if hottest.treatment.startswith("split"):
@@ -102,14 +117,16 @@ def _hot_keys(metrics: Metrics) -> Iterator[Advice]:
                 "that will do"
             )
         problem = f"{hottest.in_words} has {hottest.share:.0%} of the shuffle's rows ({hottest.treatment})"
-        yield Advice(str(shuffle.origin), problem, remedy)
+        yield Advice(str(stage.origin), f"{problem}{when_measured(skew)}", remedy)
 
 
-def _spills(metrics: Metrics) -> Iterator[Advice]:
-    for stage, meter in metrics.stages.items():
-        if meter.spill_bytes:
-            problem = f"it spilled {meter.spill_bytes / MIB:,.1f} MiB to disk"
-            yield Advice(str(stage.origin), problem, "Raise memory or spill_threshold, or drop columns before it")
+def _spill(stage: PipeStage) -> Iterator[Advice]:
+    spill = stage.load.spill
+    if spill.bytes:
+        problem = (
+            f"it spilled {in_mib(spill.bytes)} to disk, which took {in_seconds(spill.seconds)}{when_measured(spill)}"
+        )
+        yield Advice(str(stage.origin), problem, "Raise memory or spill_threshold, or drop columns before it")
 
 
 _ADVISORS = (
@@ -118,6 +135,4 @@ _ADVISORS = (
     _classes_without_tokens,
     _large_closures,
     _forced_strategies,
-    _hot_keys,
-    _spills,
 )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from cascade_dagster.logical.descriptions import counted
 from cascade_dagster.reporting.metrics import ShuffleMetrics
 from cascade_dagster.reporting.svg import ACCENT, FAINT, HOT, INK, picture, text
 
@@ -41,20 +42,20 @@ def _panel(left: int, title: str, rows: Sequence[int], noun: str, max_rows: floa
     yield f'<path d="M{left} {base}h{_PANEL_WIDTH}" stroke="{FAINT}"/>'
     mean_y = base - _PLOT_HEIGHT * mean / max_rows
     yield f'<path d="M{left} {mean_y:.1f}h{_PANEL_WIDTH}" stroke="{INK}" stroke-dasharray="4 3"/>'
-    yield text(left, base + 18, f"{len(rows):,} {noun}; dashed: the mean, {_short(mean)} rows")
+    yield text(left, base + 18, f"{counted(len(rows), noun)}; dashed: the mean, {_short(mean)}")
 
 
-def partition_chart(shuffle: ShuffleMetrics) -> str:
+def partition_chart(shuffle: ShuffleMetrics, title: str) -> str:
     """Returns an SVG of the partitions as the keys fell, and the tasks after splitting, on one scale."""
     max_rows = max(*shuffle.partition_rows, *shuffle.task_rows, 1)
     width = _LEFT + 2 * _PANEL_WIDTH + _GAP + 16
     before = f"Before splitting: skew {shuffle.skew_ratio:.2f}"
     after = f"After splitting: skew {shuffle.skew_ratio_after:.2f}"
     parts = [
-        text(12, 22, f"Shuffle {shuffle.number}, on {shuffle.keys}"[:90], INK, 'font-weight="bold" font-size="13"'),
+        text(12, 22, title[:100], INK, 'font-weight="bold" font-size="13"'),
         text(_LEFT - 8, _TOP + 9, _short(max_rows), attributes='text-anchor="end"'),
         text(_LEFT - 8, _TOP + _PLOT_HEIGHT, "0 rows", attributes='text-anchor="end"'),
-        *_panel(_LEFT, before, shuffle.partition_rows, "partitions", max_rows),
-        *_panel(_LEFT + _PANEL_WIDTH + _GAP, after, shuffle.task_rows, "tasks", max_rows),
+        *_panel(_LEFT, before, shuffle.partition_rows, "partition", max_rows),
+        *_panel(_LEFT + _PANEL_WIDTH + _GAP, after, shuffle.task_rows, "task", max_rows),
     ]
     return picture(width, _HEIGHT, parts)

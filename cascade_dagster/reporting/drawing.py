@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from textwrap import wrap
 from typing import Any, NamedTuple
 from unicodedata import east_asian_width
 
-from cascade_dagster.common.errors import Origin
 from cascade_dagster.logical.descriptions import counted, in_seconds
-from cascade_dagster.reporting.op_plans import PipeStage
+from cascade_dagster.reporting.pipe_stages import PipeStage, Reuse
+from cascade_dagster.reporting.reports import OpReport
 from cascade_dagster.reporting.svg import ACCENT, BOLD, FAINT, HOT, INK, picture, text
 
 _MAX_STAGES = 60
@@ -39,35 +39,32 @@ class _Canvas:
         return x + _MARGIN, self.baseline - y
 
 
-def draw(stages: Sequence[PipeStage]) -> str:
+def draw(reports: Sequence[OpReport]) -> str:
     import pygraphviz
 
-    drawn_as = _outputs_by_reader(stages)
-    distinct = {stage.origin: stage for stage in stages if drawn_as.get(stage.origin, stage.origin) == stage.origin}
-    stages = list(distinct.values())[-_MAX_STAGES:]
-    left_out = len(distinct) - len(stages)
+    all_stages = as_one_graph(reports)
+    stages = all_stages[-_MAX_STAGES:]
+    left_out = len(all_stages) - len(stages)
     slowest = max((stage for stage in stages if stage.seconds), key=lambda stage: stage.seconds or 0, default=None)
-    numbers = {stage.origin: number for number, stage in enumerate(stages)}
     lines = [_lines(stage, is_slowest=stage is slowest) for stage in stages]
     titles = {stage.shuffle: f"one shuffle, on {stage.shuffle}"[:_MAX_LINE_LENGTH] for stage in stages if stage.shuffle}
 
-    graph = pygraphviz.AGraph(directed=True, ranksep=0.3, nodesep=0.2)
+    graph = pygraphviz.AGraph(directed=True, strict=False, ranksep=0.3, nodesep=0.2)
     for number, stage in enumerate(stages):
         box_width, box_height = _size_in_inches(lines[number], titles[stage.shuffle] if stage.shuffle else "")
         graph.add_node(number, shape="box", label="", fixedsize=True, width=box_width, height=box_height)
-    for stage in stages:
-        inputs = (drawn_as.get(origin, origin) for origin in stage.inputs)
-        graph.add_edges_from((numbers[origin], numbers[stage.origin]) for origin in inputs if origin in numbers)
+    for number, stage in enumerate(stages):
+        graph.add_edges_from((position - left_out, number) for position in stage.inputs if position >= left_out)
     clusters = {}
     for number, shuffle in enumerate(titles):
-        members = [numbers[stage.origin] for stage in stages if stage.shuffle == shuffle]
+        members = [position for position, stage in enumerate(stages) if stage.shuffle == shuffle]
         clusters[shuffle] = graph.add_subgraph(members, f"cluster{number}", margin=20)
     graph.layout("dot")
 
     *_, width, height = _coordinates(graph.graph_attr["bb"])
     top = _MARGIN + _LINE_HEIGHT if left_out else _MARGIN
     canvas = _Canvas(height + top)
-    parts = [text(_MARGIN, _LINE_HEIGHT, f"{left_out} earlier stages are left out")] if left_out else []
+    parts = [text(_MARGIN, _LINE_HEIGHT, f"Left out: {counted(left_out, 'earlier stage')}")] if left_out else []
     for shuffle, cluster in clusters.items():
         parts += _shared_shuffle(titles[shuffle], cluster.graph_attr["bb"], canvas)
     parts += (_arrow(edge.attr["pos"], canvas) for edge in graph.edges())
@@ -76,11 +73,34 @@ def draw(stages: Sequence[PipeStage]) -> str:
     return picture(max(width, _MIN_WIDTH) + 2 * _MARGIN, height + top + _MARGIN, parts)
 
 
-def _outputs_by_reader(stages: Sequence[PipeStage]) -> dict[Origin, Origin]:
-    """A later op's reading of an output is drawn as that output."""
-    written = {stage.origin.serial: stage.origin for stage in stages if stage.origin.kind != "read"}
-    readers = (stage.origin for stage in stages if stage.origin.kind == "read")
-    return {reader: written.get(reader.serial, reader) for reader in readers}
+def as_one_graph(reports: Sequence[OpReport]) -> list[PipeStage]:
+    """Returns the stages of all the ops, whose `inputs` are now positions in this list.
+
+    A later op's reading of an output is drawn as that output, and equal copies of a stage as one.
+    """
+    stages: list[PipeStage] = []
+    writers: dict[str | None, int] = {}
+    distinct: dict[object, int] = {}
+    for report in reports:
+        positions: dict[int, int] = {}
+        for position_in_op, stage in report.stages.items():
+            inputs = tuple(positions[child] for child in stage.inputs)
+            writer = writers.get(stage.reads) if stage.reads else None
+            if writer is not None:
+                inputs = (writer,)
+            likeness = (stage.origin, inputs, stage.rows, stage.notes, stage.reuse)
+            if writer is not None and not stage.notes and stage.rows in (None, stages[writer].rows):
+                position = writer
+            else:
+                position = distinct.setdefault(likeness, len(stages))
+            if position == len(stages):
+                stages.append(replace(stage, inputs=inputs))
+            elif stage.seconds:
+                stages[position] = replace(stages[position], seconds=(stages[position].seconds or 0) + stage.seconds)
+            positions[position_in_op] = position
+            if stage.writes:
+                writers[stage.writes] = position
+    return stages
 
 
 def _lines(stage: PipeStage, *, is_slowest: bool) -> list[_Line]:
@@ -92,7 +112,7 @@ def _lines(stage: PipeStage, *, is_slowest: bool) -> list[_Line]:
     paragraphs = [
         (stage.title, INK),
         (stage.origin.place, FAINT),
-        ("reused" if stage.is_reused else ", ".join(figures), FAINT),
+        ("reused" if stage.reuse is Reuse.WHOLE else ", ".join(figures), FAINT),
         *((note, ACCENT) for note in stage.notes),
     ]
     if is_slowest:
@@ -152,7 +172,7 @@ def _stage(
     if stage.origin.kind == "sink":
         fill = "#dff3e3"
     border = (HOT, 'stroke-width="2.5"') if is_slowest else (FAINT, "")
-    yield '<g opacity="0.45">' if stage.is_reused else "<g>"
+    yield '<g opacity="0.45">' if stage.reuse is Reuse.WHOLE else "<g>"
     yield _box(left, top, width, height, fill, *border)
     for number, (words, colour) in enumerate(lines, 1):
         yield text(left + _PADDING, top + number * _LINE_HEIGHT, words, colour, BOLD if colour in (INK, HOT) else "")

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 from textwrap import indent
 
 from cascade_dagster.common.hidden import shown
+from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.logical.descriptions import counted
 from cascade_dagster.logical.ops import Op
-from cascade_dagster.operators.fused import Fused
-from cascade_dagster.operators.tasks import Operator
-from cascade_dagster.physical.nodes import Planned
-from cascade_dagster.physical.stages import Stage
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.reporting import dot, drawing
 from cascade_dagster.reporting.advice import Advice, advise
-from cascade_dagster.reporting.metrics import ShuffleMetrics
 from cascade_dagster.reporting.op_plans import OpPlan
+from cascade_dagster.reporting.reports import OpReport
 
 
 @dataclass(frozen=True)
@@ -53,25 +49,20 @@ class Plan:
     @property
     def advice(self) -> list[Advice]:
         """What the flow's author could change."""
-        return [advice for run in self.runs.values() for advice in advise(run.metrics)]
+        return [advice for report in self._reports for advice in advise(report)]
+
+    @cached_property
+    def _reports(self) -> list[OpReport]:
+        return list(map(OpReport.of, self.runs.values()))
 
     def __str__(self) -> str:
-        lines = [f"Flow {self.flow.name}: {counted(len(self.runs), 'op')}, {counted(self.shuffles, 'shuffle')}"]
-        told = set[str]()  # Ops that were optimized together have the same decisions to tell.
-        for op, run in self.runs.items():
-            untold = {words: rule for words, rule in run.decisions.items() if words not in told}
-            decisions = [f"{words} ({rule})" if rule else words for words, rule in untold.items()]
-            lines += ["", f"Op {op.name}", indent("\n".join([*_outcome(run), *decisions, *_stages(run)]), "  ")]
-            told.update(untold)
-        if self.advice:
-            lines += ["", "Advice", *(f"  {advice}" for advice in self.advice)]
-        return shown("\n".join(lines))
+        return plan_text(self.flow.name, self._reports, self.shuffles)
 
     __repr__ = __str__
 
     def to_svg(self) -> str:
         """A drawing: each pipe stage with its line, and after a run with its rows and time."""
-        return drawing.draw([stage for run in self.runs.values() for stage in run.stages])
+        return drawing.draw(self._reports)
 
     _repr_svg_ = to_svg
 
@@ -80,46 +71,27 @@ class Plan:
         return dot.to_dot(self.flow, (choice for run in self.runs.values() for choice in run.metrics.choices))
 
 
-def _outcome(run: OpPlan) -> list[str]:
-    writes = dict.fromkeys([*(output.origin.label for output in run.outputs), *(f"trap {name}" for name in run.traps)])
-    lines = [f"writes: {', '.join(writes)}"]
-    if run.has_run:
-        return [*lines, *run.metrics.reuse_in_words()]
-    forecasts = dict.fromkeys(result.as_forecast() for result in run.metrics.reuse)
-    return [*lines, f"will read {counted(run.metrics.source_rows, 'source row')}", *forecasts]
+def plan_text(flow_name: str, reports: Sequence[OpReport], shuffles: int) -> str:
+    lines = [f"Flow {flow_name}: {counted(len(reports), 'op')}, {counted(shuffles, 'shuffle')}"]
+    told = set[str]()  # Ops that were optimized together have the same decisions to tell.
+    for report in reports:
+        untold = {decision.words: decision.switch for decision in report.decisions if decision.words not in told}
+        decisions = [f"{words} ({switch})" if switch else words for words, switch in untold.items()]
+        lines += [
+            "",
+            f"Op {report.name}",
+            indent("\n".join([*_outcome(report), *decisions, *report.physical_lines]), "  "),
+        ]
+        told.update(untold)
+    advice = [f"  {advice}" for report in reports for advice in advise(report)]
+    if advice:
+        lines += ["", "Advice", *advice]
+    return shown("\n".join(lines))
 
 
-def _stages(run: OpPlan) -> Iterator[str]:
-    measured = {shuffle.tag: shuffle for shuffle in run.metrics.by_shuffle}
-    stage_numbers, shuffle_numbers = count(1), count(1)
-    for plan in run.physical:
-        numbers = {stage.id: next(stage_numbers) for stage in plan.stages}
-        for stage in plan.stages:
-            after = f", after {', '.join(str(numbers[source]) for source in stage.inputs)}" if stage.inputs else ""
-            order = f", in order of {', '.join(key.column for key in stage.order)}" if stage.order else ""
-            yield f"stage {numbers[stage.id]} ({stage.kind}{after}{order})"
-            yield from (f"  {_in_running_order(pipeline)}" for pipeline in stage.pipelines)
-            if stage.shuffle:
-                yield from _shuffle(stage, next(shuffle_numbers), measured.get(stage.pipelines[0].tag))
-
-
-def _shuffle(stage: Stage, planned_number: int, measured: ShuffleMetrics | None) -> Iterator[str]:
-    shuffle = stage.shuffle
-    assert shuffle is not None
-    number = measured.number if measured else planned_number
-    inputs = counted(len(stage.pipelines), "input")
-    partitions = counted(shuffle.partitions, "partition")
-    serves = ", ".join(origin.label for origin in shuffle.serves)
-    collapsed = " as one MultiGroupBy" if len(shuffle.serves) > 1 else ""
-    yield f"  shuffle {number}: {inputs} on {shuffle} into {partitions}, for {serves}{collapsed}"
-    for key in measured.hot_keys if measured else ():
-        yield f"  hot key {key.key or '(not shown)'}: {key.rows:,} rows, {key.treatment}"
-
-
-def _in_running_order(operator: Operator) -> str:
-    """Returns a pipeline as one line. Brackets hold the operators that are one Polars query."""
-    inputs = list(map(_in_running_order, operator.inputs))
-    below = f"({' + '.join(inputs)})" if len(inputs) > 1 else "".join(inputs)
-    if isinstance(operator, Fused):
-        return f"[{below}]"
-    return below if isinstance(operator, Planned) else " > ".join(filter(None, [below, operator.tag.label]))
+def _outcome(report: OpReport) -> list[str]:
+    metrics, lines = report.metrics, [f"writes: {', '.join(report.writes)}"]
+    if report.has_run:
+        return [*lines, *metrics.reuse_in_words()]
+    forecasts = dict.fromkeys(result.as_forecast() for result in metrics.reuse)
+    return [*lines, f"will read {counted(metrics.source_rows, 'source row')}", *forecasts]

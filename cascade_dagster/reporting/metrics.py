@@ -38,14 +38,22 @@ class HotKey:
     def in_words(self) -> str:
         return f"{'one hot key' if self.key is None else f'the hot key {self.key}'} of {self.columns}"
 
+    @property
+    def is_replicated(self) -> bool:
+        return self.treatment.endswith("replicated")
 
-def _absorbed_keys(report: TaskReport, *, show_keys: bool) -> Iterator[HotKey]:
+    @property
+    def with_share(self) -> str:
+        return f"{self.in_words} had {self.share:.0%} of the rows"
+
+
+def _absorbed_keys(report: TaskReport, *, show_keys: bool) -> Iterator[tuple[Tag, HotKey]]:
     """Yields the hot keys that never reached a shuffle. The report counts all of a stage's rows under None."""
     for (tag, columns, key), rows in report.heavy_rows.most_common():
         all_rows = report.heavy_rows[tag, columns, None]
         if key is not None and rows >= max(HEAVY_FROM_ROWS, HEAVY_SHARE * all_rows):
             treatment = "absorbed by partial aggregation"
-            yield HotKey.of(key, listed(columns), rows, all_rows, treatment, show_keys=show_keys)
+            yield tag, HotKey.of(key, listed(columns), rows, all_rows, treatment, show_keys=show_keys)
 
 
 @dataclass(frozen=True)
@@ -145,7 +153,7 @@ class Metrics(Mapping[str, Any]):
     tasks: list[TaskMetrics] = field(default_factory=list)
     by_shuffle: list[ShuffleMetrics] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
-    absorbed_keys: list[HotKey] = field(default_factory=list)
+    absorbed_keys: list[tuple[Tag, HotKey]] = field(default_factory=list)
     counters: Counter[str] = field(default_factory=Counter)
     classes: dict[str, ClassTally] = field(default_factory=dict)
     trapped: Counter[str] = field(default_factory=Counter)
@@ -243,7 +251,9 @@ class Metrics(Mapping[str, Any]):
     def reuse_in_words(self) -> list[str]:
         if not (self.reuse or self.resumed_tasks):
             return []
-        resumed = [f"{self.resumed_tasks:,} tasks had finished in an earlier run"] if self.resumed_tasks else []
+        resumed = (
+            [f"{counted(self.resumed_tasks, 'task')} had finished in an earlier run"] if self.resumed_tasks else []
+        )
         results = dict.fromkeys(note.in_words(is_resumed=bool(resumed)) for note in self.reuse)
         return [f"reused {self.reused_share:.0%} of the work", *resumed, *results]
 
@@ -283,7 +293,8 @@ class Metrics(Mapping[str, Any]):
     @property
     def hot_keys(self) -> list[HotKey]:
         """The hot keys, each with its `key`, `columns`, `rows`, `share` and `treatment`."""
-        return [*(key for shuffle in self.by_shuffle for key in shuffle.hot_keys), *self.absorbed_keys]
+        shuffled = (key for shuffle in self.by_shuffle for key in shuffle.hot_keys)
+        return [*shuffled, *(key for _, key in self.absorbed_keys)]
 
     @property
     def spill_rows(self) -> int:

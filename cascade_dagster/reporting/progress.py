@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from cascade_dagster.logical.descriptions import in_seconds
+from cascade_dagster.logical.descriptions import counted, in_seconds
 
 _LOG_EVERY_SECONDS = 4
 _DRAW_EVERY_SECONDS = 0.5
@@ -25,11 +25,13 @@ class Status:
     seconds: float
     slowest: str | None
 
-    def __str__(self) -> str:
-        parts = [f"{self.rows:,.0f} of about {max(self.rows, self.total):,.0f} rows in {in_seconds(self.seconds)}"]
-        if 0 < self.rows < self.total:
-            seconds_left = self.seconds * (self.total / self.rows - 1)
-            parts.append(f"about {in_seconds(max(1, round(seconds_left)))} left")
+    def in_words(self, earlier: Status | None) -> str:
+        """The time left comes from the pace since an `earlier` status, so that the workers' start does not count."""
+        total = counted(max(self.rows, self.total), "row")
+        parts = [f"{self.rows:,.0f} of about {total} in {in_seconds(self.seconds)}"]
+        if earlier and earlier.rows < self.rows < self.total:
+            seconds_per_row = (self.seconds - earlier.seconds) / (self.rows - earlier.rows)
+            parts.append(f"about {in_seconds(max(1, round(seconds_per_row * (self.total - self.rows))))} left")
         if self.slowest:
             parts.append(f"most time goes to {self.slowest}")
         return f"{self.stage}: {', '.join(parts)}"
@@ -44,6 +46,7 @@ SILENT: Progress = lambda _: None  # noqa: E731
 @contextmanager
 def progress_for(log: logging.Logger) -> Iterator[Progress]:
     logged_at = drawn_at = time.monotonic()
+    first_with_rows: dict[str, Status] = {}
     with ExitStack() as cleanup:
         bar = None
         if sys.stderr and sys.stderr.isatty():
@@ -59,7 +62,9 @@ def progress_for(log: logging.Logger) -> Iterator[Progress]:
                 bar.desc, bar.total = current.stage, max(current.rows, current.total)
                 bar.update(current.rows - bar.n)
             if now - logged_at >= _LOG_EVERY_SECONDS:
-                logged_at = now
-                log.info(str(status()))
+                logged_at, current = now, status()
+                log.info(current.in_words(first_with_rows.get(current.stage)))
+                if current.rows:
+                    first_with_rows.setdefault(current.stage, current)
 
         yield show

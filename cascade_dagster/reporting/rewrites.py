@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+import polars as pl
+
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.descriptions import the
+from cascade_dagster.logical.descriptions import counted, the
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.rules import RULES, Rewrite
 
 Nodes = Sequence[n.Node]
+Effect = tuple[n.Node, str]
+"""A node, and what became of it."""
 
 
-def in_words(rewrite: Rewrite) -> list[str]:
-    return list(dict.fromkeys(_EFFECTS[rewrite.rule](*_before_and_after(rewrite))))
+def in_words(rewrite: Rewrite) -> Iterator[Effect]:
+    return _EFFECTS[rewrite.rule](*_before_and_after(rewrite))
 
 
 def moved_filters(rewrite: Rewrite) -> Iterator[tuple[n.Filter, Origin]]:
@@ -48,53 +52,60 @@ def _passed_stages(before: Nodes, after: Nodes) -> Iterator[tuple[n.Filter, Orig
                 yield node, passed[0]
 
 
-def _filters_moved(before: Nodes, after: Nodes) -> Iterator[str]:
+def _filters_moved(before: Nodes, after: Nodes) -> Iterator[Effect]:
     for node, passed in _passed_stages(before, after):
         subject = f"a copy of {the(node.origin)}" if node.lenient else the(node.origin)
-        yield f"{subject} moved before {the(passed)}"
+        yield node, f"{subject} moved before {the(passed)}"
 
 
-def _columns_pruned(before: Nodes, after: Nodes) -> Iterator[str]:
+def _columns_pruned(before: Nodes, after: Nodes) -> Iterator[Effect]:
     widths = {node.origin: len(node.schema) for node in before if not node.inputs}
     for node in after:
         if not node.inputs and len(node.schema) < widths[node.origin]:
-            yield f"{the(node.origin)} reads {len(node.schema)} of its {widths[node.origin]} columns"
+            yield node, f"{the(node.origin)} reads {len(node.schema)} of its {widths[node.origin]} columns"
 
 
-def _shared(before: Nodes, after: Nodes) -> Iterator[str]:
+def _shared(before: Nodes, after: Nodes) -> Iterator[Effect]:
     remaining = {node.origin for node in after}
     for node in before:
         if node.inputs and node.origin not in remaining:
-            yield f"{the(node.origin)} equals an earlier stage, and takes its rows"
+            yield node, f"{the(node.origin)} equals an earlier stage, and takes its rows"
 
 
-def _read_again(before: Nodes, after: Nodes) -> Iterator[str]:
+def _read_again(before: Nodes, after: Nodes) -> Iterator[Effect]:
     reads_before = Counter(node.origin for node in before if not node.inputs)
     reads_after = Counter(node.origin for node in after if not node.inputs)
-    for origin in reads_after - reads_before:
-        yield f"{the(origin)} is read for each of its {reads_after[origin]} branches"
+    for node in after:
+        if not node.inputs and reads_after[node.origin] > reads_before[node.origin]:
+            yield node, f"{the(node.origin)} is read for each of its {reads_after[node.origin]} branches"
 
 
-def _anti_joins(before: Nodes, after: Nodes) -> Iterator[str]:
+def _anti_joins(before: Nodes, after: Nodes) -> Iterator[Effect]:
     left_joins = {node.origin for node in before if isinstance(node, n.Join) and node.how == "left"}
     for node in after:
         if isinstance(node, n.Join) and node.how == "anti" and node.origin in left_joins:
-            yield f"{the(node.origin)} became an anti join, since only its unmatched rows are kept"
+            yield node, f"{the(node.origin)} became an anti join, since only its unmatched rows are kept"
 
 
-def _top_rows(before: Nodes, after: Nodes) -> Iterator[str]:
+def _top_rows(before: Nodes, after: Nodes) -> Iterator[Effect]:
     for node in after:
         if isinstance(node, n.Sort) and node.limit is not None:
-            yield f"{the(node.origin)} keeps only its first {node.limit:,} rows as it goes"
+            yield node, f"{the(node.origin)} keeps only its first {counted(node.limit, 'row')} as it goes"
 
 
-_EFFECTS: dict[str, Callable[[Nodes, Nodes], Iterator[str]]] = {
+def _categories_as_text(before: Nodes, after: Nodes) -> Iterator[Effect]:
+    for node in after:
+        if pl.Categorical in node.schema.values():
+            yield node, "text becomes Categorical only as it is written"
+
+
+_EFFECTS: dict[str, Callable[[Nodes, Nodes], Iterator[Effect]]] = {
     "share_subplans": _shared,
     "read_twice": _read_again,
     "anti_join": _anti_joins,
     "top_n": _top_rows,
     "filter_early": _filters_moved,
     "prune_columns": _columns_pruned,
-    "categories_as_text": lambda *_: iter(["text becomes Categorical only as it is written"]),
+    "categories_as_text": _categories_as_text,
 }
 assert _EFFECTS.keys() == RULES.keys(), "each rule needs words for its effect"

@@ -1,17 +1,16 @@
 """What the asset page says, against counts that are made independently."""
 
-import base64
 import logging
 import re
 import threading
 import time
-import xml.etree.ElementTree as xml
 
 import dagster as dg
 import numpy as np
 import polars as pl
 import pytest
 from kits.dagster_kit import resources
+from oracles.drawings import boxes
 from oracles.rows import bag, sql, table
 
 import cascade_dagster as cd
@@ -26,13 +25,6 @@ def pages(result):
 
 def records(entry):
     return [each.data for each in entry.records]
-
-
-def boxes(drawing):
-    """Each box's lines of text, and whether it is dimmed."""
-    root = xml.fromstring(base64.b64decode(re.search(r"base64,(.*)\)", drawing)[1]))
-    groups = root.findall("{*}g")
-    return [(" ".join(each.text for each in group.findall("{*}text")), "opacity" in group.attrib) for group in groups]
 
 
 def line_of(pipe):
@@ -72,9 +64,9 @@ def test_the_page_tells_what_the_planner_did_and_counts_each_stages_rows(materia
         "join": rows,
         "old": rows,
     }
-    drawn = {words.split()[0]: words for words, _ in boxes(page["plan_drawing"])}
+    drawn = {box.kind: box.text for box in boxes(page["plan_drawing"])}
     assert all(f" {rows:,} rows" in drawn[name] for name, rows in expected.items()) and line_of(old) in drawn["filter"]
-    assert sum("the slowest" in words for words, _ in boxes(page["plan_drawing"])) == 1
+    assert sum("the slowest" in box.text for box in boxes(page["plan_drawing"])) == 1
     hot = count("select count(*) n from orders where k = 7")
     assert [(each["key"], each["rows"], each["treatment"]) for each in records(page["hot_keys"])] == [
         ("7", hot, "absorbed by partial aggregation")
@@ -94,8 +86,8 @@ def test_the_page_tells_what_the_planner_did_and_counts_each_stages_rows(materia
     assert described["age"] == "From `people.parquet.age`"
 
     again = pages(materialize(assets, settings={"partitions": 4}))["old"]
-    assert all(is_dimmed for _, is_dimmed in boxes(again["plan_drawing"])) and "100% of the work" in again["summary"]
-    assert not {"hot_keys", "stages", "partition_sizes", "advice", "checks"} & again.keys()
+    assert all(box.is_dimmed for box in boxes(again["plan_drawing"])) and "100% of the work" in again["summary"]
+    assert "stages" not in again and again["hot_keys"] == page["hot_keys"] and again["skew_ratio"] == page["skew_ratio"]
 
 
 def test_a_plan_claims_nothing_that_did_not_happen(run):
@@ -149,7 +141,7 @@ def test_a_traps_page_counts_its_rows_by_stage_and_error(materialize):
 
     rows = table(v=range(1000)).expect(v < 990, trap="bad").each(risky, declares={"w": int}, trap="bad").named("risky")
     page = pages(materialize(cd.flow_assets(cd.Flow("f", {"out": rows}))))["bad"]
-    assert [tuple(each.values()) for each in records(page["errors"])] == [
+    assert [(row["stage"], row["error"], row["rows"]) for row in records(page["errors"])] == [
         ("risky", "KeyError", 99),
         ("risky", "ZeroDivisionError", 20),
         ("expect", 'expected [(col("v")) < (990)]', 10),
@@ -173,7 +165,7 @@ def test_a_failed_expectation_counts_all_its_rows_and_its_check_tests_the_data(i
         job = dg.define_asset_job("job", selection)
         definitions = dg.Definitions([assets], jobs=[job], resources=resources(tmp_path / "storage"))
         result = definitions.resolve_job_def("job").execute_in_process(instance=instance, raise_on_error=False)
-        (found,) = (each for each in result.get_asset_check_evaluations() if each.check_name == "expect")
+        (found,) = (each for each in result.get_asset_check_evaluations() if each.check_name == "expect_k_v")
         return found.passed, found.metadata["failed_rows"].value, len(result.get_asset_materialization_events())
 
     tested = cd.read_parquet(tmp_path / "in").expect((v > 0) | (k == 0))
@@ -248,10 +240,12 @@ def test_a_subset_runs_only_the_groupings_that_it_needs(materialize):
 
 def test_progress_names_the_slow_stage_and_the_time_left(engine, caplog, monkeypatch):
     monkeypatch.setattr("cascade_dagster.reporting.progress._LOG_EVERY_SECONDS", 0.5)
-    slow = table(k=range(100)).filter(lambda k: time.sleep(0.025))
+    slow = table(k=range(100)).filter(lambda k: time.sleep(0.04))
     with caplog.at_level(logging.INFO):
         engine().run(cd.Flow("f", {"out": slow}))
-    pattern = rf"stage 1 of 2 .*: \d\d of about 100 rows in .*, about .* left, most time goes to the filter at {line_of(slow)}"
+    pattern = (
+        rf"stage 1 .*: \d\d of about 100 rows in .*, about .* left, most time goes to the filter at {line_of(slow)}"
+    )
     assert re.search(pattern, caplog.text)
 
 
@@ -282,7 +276,8 @@ def test_checks_judge_every_op_and_by_themselves_run_nothing(instance, tmp_path)
     rows = table(k=[1] * 50 + [2], v=range(51)).each(lambda v: calls.append(v) or 1 // v, "v", {"w": int}, trap="bad")
     sizes = rows.group_by("k").buffer(lambda key, group: len(group), {"n": int}).unique("n")
     days = dg.StaticPartitionsDefinition(["a", "b"])
-    assets = cd.flow_assets(cd.Flow("f", {"out": sizes}, ops="groupings"), partitions_def=days)
+    flow = cd.Flow("f", {"out": sizes}, ops="groupings")
+    assets = cd.flow_assets(flow, partitions_def=days, thresholds=cd.Thresholds(spill_mib=0))
     jobs = [dg.define_asset_job("all"), dg.define_asset_job("checks", dg.AssetSelection.all_asset_checks())]
     settings = resources(tmp_path / "storage", workers=0, spill_threshold=10)
     for job in ("all", "checks"):

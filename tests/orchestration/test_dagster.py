@@ -31,7 +31,7 @@ def test_people_and_their_counts_are_one_op_or_two_unoptimised(materialize):
         )
         metadata = made(result)["profiles"]
         assert (steps(result), rows(metadata)) == (ops, [(1, 30, 2), (2, 40, 1)])
-        assert (metadata["dagster/row_count"], metadata["shuffles"]) == (2, 1) and metadata["shuffle_mib"] > 0
+        assert (metadata["dagster/row_count"], metadata["shuffles"]) == (2, len(ops)) and metadata["shuffle_mib"] > 0
         assert [column.name for column in metadata["dagster/column_schema"].columns] == ["id", "age", "friends"]
 
 
@@ -147,7 +147,8 @@ def test_the_asset_page_explains_a_skewed_run_and_keeps_keys_as_text(materialize
     skewed = table(**{key: [key] * 30_000 + list(map(str, range(10_000)))})
     pipe = skewed.group_by(key).buffer(lambda _, group: cd.counter("groups").add() or len(group), {"n": int})
     result = materialize(
-        cd.flow_assets(cd.Flow("f", {"out": pipe})), settings={"partitions": 8, "spill_threshold": 1000}
+        cd.flow_assets(cd.Flow("f", {"out": pipe}), thresholds=cd.Thresholds(spill_mib=0)),
+        settings={"partitions": 8, "spill_threshold": 1000},
     )
     metadata = made(result)["out"]
     figures = (
@@ -172,8 +173,8 @@ def test_the_asset_page_explains_a_skewed_run_and_keeps_keys_as_text(materialize
         r.data for r in metadata["stages"].records if r.data["stage"].startswith("buffer (")
     ).items()
     chart = ET.fromstring(base64.b64decode(metadata["partition_sizes"].split(",")[1].rstrip(")")))
-    assert f"Shuffle 1, on {key}" in chart.itertext()
-    spans = [re.fullmatch(r" *- (`+)(.*[^`])\1", line) for line in metadata["plan"].splitlines()]
+    assert any(text.startswith(f"Shuffle on {key}, for buffer") for text in chart.itertext())
+    spans = [re.fullmatch(r" *- (`+)(.*[^`])\1", line) for line in metadata["plan"].rstrip().splitlines()]
     assert all(span and span[1] not in span[2] for span in spans) and "digraph" in metadata["plan_dot"]
     drawing = ET.fromstring(base64.b64decode(metadata["plan_drawing"].split(",")[1].rstrip(")")))
     assert key in " ".join(drawing.itertext())
@@ -191,7 +192,7 @@ def test_traps_are_assets_and_expectations_are_checks(materialize):
     assets = cd.flow_assets(cd.Flow("f", {"out": pipe}), thresholds=cd.Thresholds(skew_ratio=None, trap_share=0.05))
     result = materialize(assets)
     assert (made(result)["f/bad"]["dagster/row_count"], made(result)["out"]["trapped_rows"]) == (1, 1)
-    expected = {"out:positive": False, "out:expect": True, "out:spill": True, "f/bad:trap_share": False}
+    expected = {"out:positive": False, "out:expect_x": True, "out:spill": True, "f/bad:trap_share": False}
     assert checks(result) == expected
     alone = materialize(assets, selection=dg.AssetSelection.all_asset_checks())
     assert (checks(alone), made(alone)) == (expected, {})
@@ -200,7 +201,7 @@ def test_traps_are_assets_and_expectations_are_checks(materialize):
 
 def test_a_failed_expectation_publishes_nothing(materialize, tmp_path):
     result = materialize(cd.flow_assets(cd.Flow("f", {"out": table(x=[0]).expect(x > 0)})), raise_on_error=False)
-    assert (result.success, made(result), checks(result)) == (False, {}, {"out:expect": False})
+    assert (result.success, made(result), checks(result)) == (False, {}, {"out:expect_x": False})
     assert not (tmp_path / "storage/out").exists()
 
 

@@ -61,7 +61,7 @@ def test_the_asset_page_gives_the_reasons_that_the_plan_foretold(project):
     foretold = str(cd.Engine(project.storage, workers=0).plan(flow))
     assert project.calls(assets) == 2
     event = project.instance.get_latest_materialization_event(dg.AssetKey("totals"))
-    share, *results = event.asset_materialization.metadata["reuse"].value.splitlines()
+    share, *results = (line.strip("-` ") for line in event.asset_materialization.metadata["reuse"].value.splitlines())
     assert share.startswith("reused ") and "partly reused, and partly ran: 1 new file (5.parquet)" in results[0]
     stage = results[0].partition(": ")[0]
     (forecast,) = (line for line in foretold.splitlines() if f"{stage}: will be partly reused" in line)

@@ -21,6 +21,7 @@ from cascade_dagster.connectors.sinks import Destination, Sink, Transaction
 from cascade_dagster.driver.ops.binding import BoundOp, bind
 from cascade_dagster.driver.ops.cache import Manifest
 from cascade_dagster.driver.ops.damage import damaged_files
+from cascade_dagster.driver.ops.earlier_loads import with_earlier_loads
 from cascade_dagster.driver.ops.incremental_run import IncrementalRun
 from cascade_dagster.driver.ops.merging import Merger
 from cascade_dagster.driver.ops.requests import Foreseen, Request
@@ -111,6 +112,8 @@ class _Execution:
         origins = {node.origin for node in bound.nodes} | {output.origin for output in bound.outputs}
         reused = origins - self.totals.worked_on if metrics.reused_share else set()
         plan = replace(self._plan(physical, metrics), reused=reused, counted=counted, has_run=True)
+        if self.session.cache and self.digests:
+            plan = with_earlier_loads(plan, self.session.cache, self.digests, show_keys=self.settings.show_keys)
         return OpRun(bound, plan, outputs, trapped, errors, partial(self._save, incremental))
 
     def explain(self) -> OpRun:
@@ -326,7 +329,7 @@ class _Execution:
 
     def _plan(self, physical: Sequence[PhysicalPlan], metrics: Metrics) -> OpPlan:
         bound = self.bound
-        return OpPlan(self.request.op, bound.outputs, list(bound.traps), bound.nodes, bound.rewrites, physical, metrics)
+        return OpPlan(self.request.op, bound.outputs, list(bound.traps), bound.roots, bound.rewrites, physical, metrics)
 
     def _save(self, incremental: IncrementalRun, committed_identities: Mapping[str, str]) -> None:
         """Once the outputs are committed, leaves the next run what it can reuse, and cleans up the store."""

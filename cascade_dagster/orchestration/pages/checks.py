@@ -1,13 +1,15 @@
-"""Asset checks: skew, spill, each trap's share, and each `expect`."""
+"""Asset checks: skew, spill, each trap's share, and each `expect`.
+
+All but the last judge the entries of the asset's page, so the page and its checks cannot disagree.
+"""
 
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import dagster as dg
 
@@ -16,36 +18,42 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.ops import Op
 from cascade_dagster.operators.rowwise import ExpectationError
-from cascade_dagster.operators.write.traps import WARNING_SHARE, trapped_shares
-from cascade_dagster.orchestration.pages.markdown import code
-from cascade_dagster.orchestration.pages.metadata import Entries, mib
+from cascade_dagster.operators.write.traps import WARNING_SHARE
+from cascade_dagster.orchestration.pages.markdown import code, prose
+from cascade_dagster.orchestration.pages.metadata import Entries
 from cascade_dagster.orchestration.specs import FlowSpecs
+from cascade_dagster.reporting.loads import MIN_ROWS_FOR_SKEW
 from cascade_dagster.reporting.metrics import Metrics
 
-_MIN_ROWS_FOR_SKEW = 10_000
 _PARTITION_ENTRY = "partition"
-_CHECKS_ENTRY = "checks"
-
-Figure = Literal["skew_ratio_after", "spill_mib", "trap_share", "failed_rows"]
-"""What a check measures, by the name of its metadata entry."""
+_FAILED_ROWS = "failed_rows"
+_MIN_SPILL_SECONDS = 1
+_JUDGED_FROM = {
+    "skew_ratio_after": ("skew_rows", MIN_ROWS_FOR_SKEW),
+    "spill_share": ("spill_seconds", _MIN_SPILL_SECONDS),
+}
+"""The figures that count only once another entry has reached some value."""
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Past these, a check warns. None leaves that check out.
+    """Past these, a check warns. A check whose thresholds are all None is left out.
 
     `skew_ratio` is the largest reduce task over the mean, after hot keys are split; shuffles of under 10,000 rows
-    are not judged. `trap_share` is of any one stage's rows.
+    are not judged. `spill_share` is the share of the tasks' time that spilling took; under a second is not judged.
+    `spill_mib` limits the amount as well. `trap_share` is of any one stage's rows.
     """
 
     skew_ratio: float | None = 3.0
-    spill_mib: float | None = 0.0
+    spill_mib: float | None = None
     trap_share: float | None = WARNING_SHARE
+    spill_share: float | None = 0.1
 
     def __post_init__(self) -> None:
         _check_threshold("skew_ratio", self.skew_ratio, math.inf)
         _check_threshold("spill_mib", self.spill_mib, math.inf)
         _check_threshold("trap_share", self.trap_share, 1)
+        _check_threshold("spill_share", self.spill_share, 1)
 
 
 def _check_threshold(name: str, value: object, maximum: float) -> None:
@@ -53,82 +61,73 @@ def _check_threshold(name: str, value: object, maximum: float) -> None:
         raise CascadeError(f"the threshold {name} must be None, or a number from 0 to {maximum}, not {value!r}")
 
 
-class OpFigures(NamedTuple):
-    """The figures that describe a whole op, not one of its stages."""
+class Verdict(NamedTuple):
+    """What a check found for one partition. It `is_error` where an expectation without a trap has failed."""
 
-    skew_ratio_after: float
-    spill_mib: float
+    passed: bool
+    figures: Mapping[str, float]
+    partition: str | None
+    description: str | None = None
+    is_error: bool = False
 
     @classmethod
-    def worst_of(cls, metrics: Metrics, earlier: Sequence[OpFigures]) -> OpFigures:
-        """Returns the worst figures among an op's `metrics` and those of the `earlier` ops that feed it."""
-        latest = cls(round(max(_skew_ratios(metrics), default=1.0), 2), mib(metrics.spill_bytes))
-        ops = [latest, *earlier]
-        return cls(max(op.skew_ratio_after for op in ops), max(op.spill_mib for op in ops))
+    def of_error(cls, error: ExpectationError, partition: str | None) -> Verdict:
+        figure = _FAILED_ROWS if error.is_counted else f"{_FAILED_ROWS}_at_least"
+        return cls(False, {figure: error.rows}, partition, code(str(error)), is_error=True)
 
-
-def _skew_ratios(metrics: Metrics) -> list[float]:
-    """Returns the ratios of the shuffles that are large enough to be judged."""
-    return [shuffle.skew_ratio_after for shuffle in metrics.by_shuffle if shuffle.rows >= _MIN_ROWS_FOR_SKEW]
-
-
-class Measurement(NamedTuple):
-    """The `value` is an error where an expectation without a trap has failed."""
-
-    value: float | ExpectationError
-    partition: str | None
-    caveat: str | None = None
-
-    @property
-    def amount(self) -> float:
-        return self.value.rows if isinstance(self.value, ExpectationError) else self.value
+    def is_worse_than(self, other: Verdict) -> bool:
+        return (not self.passed, *self.figures.values()) > (not other.passed, *other.figures.values())
 
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """Passes while its `figure` is at most `limit`. `stages` are the expectation, or the stages of the trap."""
+    """Passes while no figure is over its limit. A figure without a limit is only shown.
+
+    `explained_by` is the page's entry that names the cause. `expectation` is the stage of a check that has one.
+    """
 
     spec: dg.AssetCheckSpec
-    figure: Figure
-    limit: float
-    stages: Sequence[n.Node] = ()
+    limits: Mapping[str, float | None]
+    explained_by: str | None = None
+    expectation: n.Node | None = None
 
-    @property
-    def is_expectation(self) -> bool:
-        return self.figure == "failed_rows"
+    def judge(self, entries: Mapping[str, Any], partition: str | None) -> Verdict:
+        figures = {name: entries[name] for name in self.limits if name in entries}
+        passed = True
+        for name, value in figures.items():
+            limit = self.limits[name]
+            if limit is not None and value > limit and _is_judged(name, entries):
+                passed = False
+        explanation = entries.get(self.explained_by) if self.explained_by else None
+        return Verdict(passed, figures, partition, explanation and prose(explanation))
 
-    def measure(self, metrics: Metrics, earlier: Sequence[OpFigures] = ()) -> float:
-        if self.figure == "skew_ratio_after":
-            return OpFigures.worst_of(metrics, earlier).skew_ratio_after
-        if self.figure == "spill_mib":
-            return OpFigures.worst_of(metrics, earlier).spill_mib
-        origins = {stage.origin for stage in self.stages}
-        shares = [counts for stage, counts in trapped_shares(metrics.stages).items() if stage.origin in origins]
-        if self.is_expectation:
-            return sum(trapped for trapped, _ in shares)
-        return max((trapped / rows for trapped, rows in shares), default=0.0)
+    def judge_expectation(self, metrics: Metrics, partition: str | None) -> Verdict:
+        assert self.expectation is not None
+        meters = (meter for tag, meter in metrics.stages.items() if tag.origin == self.expectation.origin)
+        return self.judge({_FAILED_ROWS: sum(meter.failed_rows + meter.warned_rows for meter in meters)}, partition)
 
-    def caveat(self, metrics: Metrics, earlier: Sequence[OpFigures]) -> str | None:
-        if self.figure in OpFigures._fields and metrics.reused_share:
-            return f"{metrics.reused_share:.0%} of the work was reused, and is not judged."
-        if self.figure == "skew_ratio_after" and not (earlier or _skew_ratios(metrics)):
-            return f"No shuffle had {_MIN_ROWS_FOR_SKEW:,} rows, so none is judged."
-        return None
-
-    def result(self, measurement: Measurement) -> dg.AssetCheckResult:
-        error = measurement.value if isinstance(measurement.value, ExpectationError) else None
-        figure = f"{self.figure}_at_least" if error and not error.is_counted else self.figure
-        entries: Entries = {figure: round(measurement.amount, 4), "limit": self.limit}
-        if measurement.partition:
-            entries[_PARTITION_ENTRY] = measurement.partition
+    def result(self, verdict: Verdict) -> dg.AssetCheckResult:
+        limits = {name: limit for name, limit in self.limits.items() if limit is not None}
+        entries: Entries = dict(verdict.figures)
+        for name, limit in limits.items():
+            entries["limit" if len(limits) == 1 else f"{name}_limit"] = limit
+        if verdict.partition:
+            entries[_PARTITION_ENTRY] = verdict.partition
         return dg.AssetCheckResult(
             asset_key=self.spec.asset_key,
             check_name=self.spec.name,
-            passed=measurement.amount <= self.limit,
-            severity=dg.AssetCheckSeverity.ERROR if error else dg.AssetCheckSeverity.WARN,
-            description=code(str(error)) if error else measurement.caveat,
+            passed=verdict.passed,
+            severity=dg.AssetCheckSeverity.ERROR if verdict.is_error else dg.AssetCheckSeverity.WARN,
+            description=verdict.description,
             metadata=entries,
         )
+
+
+def _is_judged(figure: str, entries: Mapping[str, Any]) -> bool:
+    if figure not in _JUDGED_FROM:
+        return True
+    entry, minimum = _JUDGED_FROM[figure]
+    return bool(entries.get(entry, minimum) >= minimum)
 
 
 def checks_by_op(specs: FlowSpecs, thresholds: Thresholds) -> dict[Op, list[Check]]:
@@ -140,33 +139,41 @@ def checks_by_op(specs: FlowSpecs, thresholds: Thresholds) -> dict[Op, list[Chec
         return dg.AssetCheckSpec(unique_name, asset=key, description=description)
 
     def of_shuffles(op: Op) -> Iterator[Check]:
-        if not any(node.may_shuffle for node in op.nodes):
-            return
-        skew, spill = thresholds.skew_ratio, thresholds.spill_mib
-        for key in (specs.outputs[output.name].key for output in op.outputs if not output.is_hand_off):
+        for output in op.outputs:
+            if output.is_hand_off or not any(node.may_shuffle for node in specs.stages_of(output.name)):
+                continue
+            key, skew = specs.outputs[output.name].key, thresholds.skew_ratio
             if skew is not None:
                 description = f"No reduce task gets over {skew:g} times the mean."
-                yield Check(spec(key, "skew", description), "skew_ratio_after", skew)
-            if spill is not None:
-                yield Check(spec(key, "spill", f"At most {spill:g} MiB spill to disk."), "spill_mib", spill)
+                yield Check(spec(key, "skew", description), {"skew_ratio_after": skew}, "skew")
+            if description := _spill_limits_in_words(thresholds):
+                limits = {"spill_share": thresholds.spill_share, "spill_mib": thresholds.spill_mib}
+                yield Check(spec(key, "spill", description), limits, "spill")
 
     def of_traps(op: Op) -> Iterator[Check]:
         share = thresholds.trap_share
         if share is None:
             return
         for name in op.traps:
-            stages = [node for node in op.nodes if node.trap and node.trap.name == name]
             description = f"No stage traps over {share:.1%}."
-            yield Check(spec(specs.traps[name].key, "trap_share", description), "trap_share", share, stages)
+            yield Check(spec(specs.traps[name].key, "trap_share", description), {"trap_share": share}, "summary")
 
     def of_expectations(op: Op) -> Iterator[Check]:
         for node in op.nodes:
             if isinstance(node, n.Expect) and specs.flow.runs_level(node.level):
                 key = _first_asset_after(specs, op, node)
-                name = re.sub(r"\W+", "_", node.origin.label, flags=re.ASCII)
-                yield Check(spec(key, name, code(str(node.condition))), "failed_rows", 0, [node])
+                yield Check(spec(key, node.check_name, code(node.description)), {_FAILED_ROWS: 0}, expectation=node)
 
     return {op: [*of_shuffles(op), *of_traps(op), *of_expectations(op)] for op in specs.flow.ops}
+
+
+def _spill_limits_in_words(thresholds: Thresholds) -> str:
+    sentences = []
+    if thresholds.spill_share is not None:
+        sentences.append(f"Spilling takes at most {thresholds.spill_share:.0%} of the tasks' time, or under a second.")
+    if thresholds.spill_mib is not None:
+        sentences.append(f"At most {thresholds.spill_mib:g} MiB spill to disk.")
+    return " ".join(sentences)
 
 
 def _first_asset_after(specs: FlowSpecs, op: Op, node: n.Node) -> dg.AssetKey:
@@ -176,30 +183,16 @@ def _first_asset_after(specs: FlowSpecs, op: Op, node: n.Node) -> dg.AssetKey:
     return specs.outputs[first.name].key
 
 
-def figures_to_record(
-    checks: Iterable[Check], metrics: Metrics, earlier: Sequence[OpFigures], entries: Entries
-) -> Entries:
-    """Returns an entry with the checks' figures that the asset's other `entries` do not already give.
-
-    An expectation needs no record, since it can be tested again.
-    """
-    figures = {check: check.measure(metrics, earlier) for check in checks if not check.is_expectation}
-    lacking = {check.spec.name: value for check, value in figures.items() if entries.get(check.figure) != value}
-    return {_CHECKS_ENTRY: dg.MetadataValue.json(lacking)} if lacking else {}
-
-
-def recorded_measurement(instance: dg.DagsterInstance, check: Check, partition_key: str | None) -> Measurement | None:
-    """Returns what the check measured in the run that made the asset's last materialization."""
+def recorded_verdict(instance: dg.DagsterInstance, check: Check, partition_key: str | None) -> Verdict | None:
+    """Judges the page of the asset's last materialization."""
     wanted = dg.AssetRecordsFilter(check.spec.asset_key, None if partition_key is None else [partition_key])
     records = instance.fetch_materializations(wanted, limit=1).records
     materialization = records[0].asset_materialization if records else None
     if materialization is None:
         return None
-    values: Mapping[str, Any] = {name: entry.value for name, entry in materialization.metadata.items()}
-    value = values.get(_CHECKS_ENTRY, {}).get(check.spec.name, values.get(check.figure))
-    if value is None:
-        return None
-    return Measurement(value, materialization.partition, "As the last materialization found.")
+    entries = {name: entry.value for name, entry in materialization.metadata.items()}
+    verdict = check.judge(entries, materialization.partition)
+    return verdict if verdict.figures else None
 
 
 def last_checked_partition(instance: dg.DagsterInstance, check: Check) -> str | None:

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import base64
 import re
+from collections.abc import Iterable
+
+_MIN_FOLDED_LENGTH = 1000
+_SYNTAX = re.compile(r"[\\`*~\[<&]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def code(text: str) -> str:
@@ -11,6 +15,20 @@ def code(text: str) -> str:
     text = " ".join(text.split())
     fence = _fence(text, 1)
     return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text}`"
+
+
+def prose(text: str) -> str:
+    """Returns text for within a line. Little is escaped, since the catalog shows a description's source."""
+    return _SYNTAX.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {code(line)}" for line in lines)
+
+
+def folded(text: str) -> str:
+    """Pads the text so that Dagster puts it behind a link. Inline, a block's long lines would widen the whole page."""
+    return f"{text}\n".ljust(_MIN_FOLDED_LENGTH)
 
 
 def block(text: str) -> str:

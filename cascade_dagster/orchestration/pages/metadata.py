@@ -1,4 +1,4 @@
-"""What the asset page says about the op that made the asset. Every entry is bounded in size."""
+"""What the asset page says about all that led to the asset. Every entry is bounded in size."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ import polars as pl
 
 from cascade_dagster.columns.frames import MIB
 from cascade_dagster.connectors.manifests import Version
-from cascade_dagster.connectors.sinks import DELETED, Stored
-from cascade_dagster.driver.ops.runs import OpRun
+from cascade_dagster.connectors.sinks import DELETED, RowChanges, Stored
 from cascade_dagster.logical.descriptions import counted, in_a_series
 from cascade_dagster.logical.lineage import lineage_of
 from cascade_dagster.logical.nodes import Node
@@ -20,9 +19,12 @@ from cascade_dagster.operators.meters import Role
 from cascade_dagster.orchestration.locations import OUTPUT_PATH, OUTPUT_VERSION
 from cascade_dagster.orchestration.pages import markdown
 from cascade_dagster.orchestration.specs import table_schema
+from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.reporting.charts import partition_chart
-from cascade_dagster.reporting.explain import Plan
-from cascade_dagster.reporting.op_plans import OpPlan
+from cascade_dagster.reporting.dot import to_dot
+from cascade_dagster.reporting.drawing import draw
+from cascade_dagster.reporting.explain import plan_text
+from cascade_dagster.reporting.summary import Summary
 from cascade_dagster.user_code.digests import digest
 
 _MAX_ROWS = 60
@@ -31,6 +33,7 @@ _MAX_COUNTERS = 50
 _MAX_ADVICE = 10
 _MAX_TEXT_LENGTH = 20_000
 _MAX_SOURCES = 4
+_MAX_INLINE_NAME_LENGTH = 50
 _MIN_NOTABLE_TIME_SHARE = 0.05
 _PASS_THROUGH_ROLES = (
     Role.COLUMNS,
@@ -42,7 +45,10 @@ _PASS_THROUGH_ROLES = (
     Role.READ_SHUFFLE,
     Role.WITH_KEYS,
 )
-_OTHER_ENTRIES = ("summary", "path", "checks", "table_version", "missing_columns", "missing_partitions")
+_OTHER_ENTRIES = (
+    *("summary", "path", "table_version", "parameters", "missing_columns", "missing_partitions", "stale_partitions"),
+    *("rows_added", "rows_updated", "rows_removed"),
+)
 
 Entries = dict[str, Any]
 """Metadata for Dagster, which takes plain numbers and text as well as its own `MetadataValue`s."""
@@ -62,35 +68,60 @@ def _bounded(text: str) -> str:
     return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}\n... (engine.plan(flow) gives it all)"
 
 
-def _lines(lines: Sequence[str]) -> dg.MetadataValue[Any] | None:
-    """Returns the lines as text, which unlike a table wraps."""
+def _first_of(lines: Sequence[str]) -> list[str]:
     more = [f"and {len(lines) - _MAX_ROWS:,} more"] if len(lines) > _MAX_ROWS else []
-    return dg.MetadataValue.text("\n".join([*lines[:_MAX_ROWS], *more])) if lines else None
+    return [*lines[:_MAX_ROWS], *more]
+
+
+def _bullets(lines: Iterable[str]) -> dg.MetadataValue[Any] | None:
+    """Plain text would lose its line breaks, and a table does not wrap."""
+    distinct = list(dict.fromkeys(lines))
+    return dg.MetadataValue.md(markdown.bullets(_first_of(distinct))) if distinct else None
+
+
+def short_lists(**lists: Sequence[str]) -> Entries:
+    """Returns an entry of text for each list that is not empty."""
+    return {name: "\n".join(_first_of(lines)) for name, lines in lists.items() if lines}
+
+
+def folded_if_wide(fingerprints: Entries) -> Entries:
+    """Pads each JSON entry that has a long path, which inline would widen the page and cut off its summary."""
+    entries = {}
+    for name, entry in fingerprints.items():
+        is_wide = any(len(path) > _MAX_INLINE_NAME_LENGTH for path in entry.value)
+        entries[name] = dg.MetadataValue.json({**entry.value, "": markdown.folded("")}) if is_wide else entry
+    return entries
 
 
 def _without_nones(entries: Mapping[str, Any]) -> Entries:
     return {name: value for name, value in entries.items() if value is not None}
 
 
-def _figures(run: OpPlan) -> Entries:
-    """Returns flat numbers under stable names, which Dagster plots over time."""
-    metrics, has_bloom = run.metrics, bool(run.metrics.meters_of(Role.BLOOM_FILTER))
-    uses_key_sets = metrics.key_set_loads or metrics.meters_of(Role.KEY_SET_FILTER)
+def _figures(summary: Summary) -> Entries:
+    """Returns flat numbers under stable names, which Dagster plots over time, and the words that the checks quote."""
+    metrics, worst, spill = summary.metrics, summary.worst_shuffle, summary.spill
+    has_bloom = bool(metrics.meters_of(Role.BLOOM_FILTER))
+    removed = [rows for report in summary.reports for rows in report.key_set_removed_rows()]
     return {
         "seconds": round(metrics.seconds, 2),
         "source_rows": metrics.source_rows,
         "reused_share": round(metrics.reused_share, 3),
         "shuffles": metrics.shuffles,
         "shuffle_mib": mib(metrics.shuffle_bytes),
-        "skew_ratio": round(metrics.skew_ratio, 2),
-        "skew_ratio_after": round(metrics.skew_ratio_after, 2),
-        "straggler_ratio": round(metrics.straggler_ratio, 2),
-        "spill_mib": mib(metrics.spill_bytes),
-        "spill_files": metrics.spill_files,
+        "skew": summary.skew_in_words if worst else None,
+        "skew_ratio": round(summary.skew_ratio, 2),
+        "skew_ratio_after": round(worst.skew_ratio_after, 2) if worst else 1.0,
+        "skew_rows": worst.rows if worst else None,
+        "straggler_ratio": round(max((shuffle.straggler_ratio for _, shuffle in summary.shuffles), default=1.0), 2),
+        "spill": summary.spill_in_words if spill.bytes else None,
+        "spill_mib": mib(spill.bytes),
+        "spill_files": spill.files,
+        "spill_seconds": round(spill.seconds, 2),
+        "spill_share": round(summary.spill_share, 3),
         "peak_memory_mib": round(metrics.peak_memory_bytes / MIB, 1),
         "trapped_rows": metrics.trapped_rows,
-        "key_set_loads": metrics.key_set_loads if uses_key_sets else None,
-        "key_set_removed_rows": run.key_set_removed_rows,
+        "key_set_loads": metrics.key_set_loads if metrics.key_set_loads or removed else None,
+        "key_set_removed_rows": sum(filter(None, removed)) if removed and None not in removed else None,
         "bloom_removed_rows": metrics.bloom_removed_rows if has_bloom else None,
         "bloom_false_positives": metrics.bloom_false_positives if has_bloom else None,
         "skipped_rows": metrics.skipped_rows or None,
@@ -98,12 +129,13 @@ def _figures(run: OpPlan) -> Entries:
     }
 
 
-def _stages(run: OpPlan) -> dg.MetadataValue[Any] | None:
+def _stages(summary: Summary) -> dg.MetadataValue[Any] | None:
     """Helpers that only pass rows on are left out, unless they took time."""
-    notable_seconds = _MIN_NOTABLE_TIME_SHARE * sum(run.seconds.values())
+    notable_seconds = _MIN_NOTABLE_TIME_SHARE * sum(stage.seconds or 0 for stage in summary.stages)
     meters = [
         (tag, meter)
-        for tag, meter in run.meters.items()
+        for report in summary.reports
+        for tag, meter in report.meters.items()
         if (meter.rows_in or meter.rows_out)
         and (tag.role not in _PASS_THROUGH_ROLES or meter.seconds > notable_seconds)
     ]
@@ -123,33 +155,40 @@ def _stages(run: OpPlan) -> dg.MetadataValue[Any] | None:
     )
 
 
-def op_metadata(plan: Plan) -> Entries:
-    """Returns the entries that all of an op's assets share. The plan has just that op."""
-    (run,) = plan.runs.values()
-    metrics, hot_keys = run.metrics, sorted(run.metrics.hot_keys, key=lambda key: -key.rows)
-    most_skewed = sorted(metrics.by_shuffle, key=lambda shuffle: -shuffle.skew_ratio)[:_MAX_CHARTS]
-    charts = "\n\n".join(markdown.image("Partition sizes", partition_chart(shuffle)) for shuffle in most_skewed)
-    entries = {
-        "plan_drawing": dg.MetadataValue.md(markdown.image("The plan", plan.to_svg())),
-        "planner": _lines([f"{words[0].upper()}{words[1:]}." for words in run.decisions]),
-        "advice": _lines(list(map(str, plan.advice[:_MAX_ADVICE]))),
-        "reuse": _lines([f"{words}." for words in metrics.reuse_in_words()]),
-        "hot_keys": _table(
-            {"key": "string", "of": "string", "rows": "int", "share": "string", "treatment": "string"},
-            (
-                (
-                    "(not shown)" if hot.key is None else hot.key,
-                    hot.columns,
-                    hot.rows,
-                    f"{hot.share:.1%}",
-                    hot.treatment,
-                )
-                for hot in hot_keys
-            ),
+def _hot_keys(summary: Summary) -> dg.MetadataValue[Any] | None:
+    return _table(
+        {"key": "string", "of": "string", "rows": "int", "share": "string", "treatment": "string"},
+        (
+            ("(not shown)" if hot.key is None else hot.key, hot.columns, hot.rows, f"{hot.share:.1%}", hot.treatment)
+            for _, hot in summary.hot_keys
         ),
-        "partition_sizes": dg.MetadataValue.md(charts) if charts else None,
-        "stages": _stages(run),
-        **_figures(run),
+    )
+
+
+def _partition_sizes(summary: Summary) -> dg.MetadataValue[Any] | None:
+    """The shuffle that the skew check judges comes first."""
+    shuffles = sorted(summary.shuffles, key=lambda pair: (pair[1] is not summary.worst_shuffle, -pair[1].skew_ratio))
+    charts = [
+        markdown.image("Partition sizes", partition_chart(shuffle, f"Shuffle on {shuffle.keys}, for {stage.origin}"))
+        for stage, shuffle in shuffles[:_MAX_CHARTS]
+    ]
+    return dg.MetadataValue.md("\n\n".join(charts)) if charts else None
+
+
+def plan_metadata(flow: Flow, summary: Summary) -> Entries:
+    """Returns the entries on how an output was made."""
+    reports, metrics = summary.reports, summary.metrics
+    decisions = (decision.words for report in reports for decision in report.decisions)
+    text, dot = plan_text(flow.name, reports, metrics.shuffles), to_dot(flow, metrics.choices)
+    entries = {
+        "plan_drawing": dg.MetadataValue.md(markdown.image("The plan", draw(reports))),
+        "advice": _bullets(map(str, summary.advice[:_MAX_ADVICE])),
+        "reuse": _bullets(metrics.reuse_in_words()),
+        "planner": _bullets(f"{words[0].upper()}{words[1:]}." for words in decisions),
+        "hot_keys": _hot_keys(summary),
+        "partition_sizes": _partition_sizes(summary),
+        "stages": _stages(summary),
+        **_figures(summary),
         "tokens": _table(
             {"class": "string", "token": "string", "values": "int", "bytes": "int"},
             (
@@ -157,8 +196,8 @@ def op_metadata(plan: Plan) -> Entries:
                 for name, tally in metrics.classes.items()
             ),
         ),
-        "plan": dg.MetadataValue.md(markdown.outline(_bounded(str(plan)))),
-        "plan_dot": dg.MetadataValue.md(markdown.block(_bounded(plan.to_dot()))),
+        "plan": dg.MetadataValue.md(markdown.folded(markdown.outline(_bounded(text)))),
+        "plan_dot": dg.MetadataValue.md(markdown.folded(markdown.block(_bounded(dot)))),
     }
     for name, total in sorted(metrics.counters.items())[:_MAX_COUNTERS]:
         is_taken = name in entries or name in _OTHER_ENTRIES or "/" in name
@@ -166,17 +205,28 @@ def op_metadata(plan: Plan) -> Entries:
     return _without_nones(entries)
 
 
+def change_metadata(changes: RowChanges | None) -> Entries:
+    if changes is None:
+        return {}
+    counts = {
+        "rows_added": changes.rows_added,
+        "rows_updated": changes.rows_updated,
+        "rows_removed": changes.rows_removed,
+    }
+    return _without_nones(counts)
+
+
 def trap_metadata(counts: Counter[tuple[str, str]], shares: Iterable[float]) -> Entries:
     """`counts` go by stage and kind of error."""
-    errors = [(stage, error, rows) for (stage, error), rows in counts.most_common()]
+    errors = [(error, rows, stage) for (stage, error), rows in counts.most_common()]
     summary = f"{counted(counts.total(), 'row')} failed."
     if errors:
         stages = counted(len({stage for stage, _ in counts}), "stage")
-        stage, error, rows = errors[0]
-        summary = f"{summary[:-1]} in {stages}.\nThe commonest error is {error}, in {stage}: {rows:,}."
+        error, rows, stage = errors[0]
+        summary = f"{summary[:-1]} in {stages}.\nThe commonest error, on {counted(rows, 'row')} in {stage}: {error}"
     entries = {
         "summary": summary,
-        "errors": _table({"stage": "string", "error": "string", "rows": "int"}, errors),
+        "errors": _table({"error": "string", "rows": "int", "stage": "string"}, errors),
         "trap_share": round(max(shares, default=0.0), 4),
     }
     return _without_nones(entries)
@@ -204,15 +254,6 @@ def output_metadata(
         OUTPUT_PATH: version.path,
         OUTPUT_VERSION: f"{manifest.version} of {manifest.output_id}",
     }
-
-
-def missing_inputs(run: OpRun, missing_partitions: Sequence[str]) -> Entries:
-    """Returns what the sources lacked, and the run read as nulls or as no rows."""
-    missing = {
-        "missing_columns": list(dict.fromkeys(f"{name}: null in {where}" for name, where in run.bound.partly_absent)),
-        "missing_partitions": missing_partitions,
-    }
-    return _without_nones({name: _lines(lines) for name, lines in missing.items()})
 
 
 def column_lineage(

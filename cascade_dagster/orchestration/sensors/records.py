@@ -90,6 +90,13 @@ class AssetHistory:
         return not records or _data_version(records[0]) != self.data_versions[partition]
 
 
+def recorded(record: dg.EventLogRecord, name: str) -> Mapping[str, str]:
+    """Returns the fingerprints in one of a materialization's entries."""
+    assert record.asset_materialization is not None
+    entry: Any = record.asset_materialization.metadata.get(name)
+    return entry.value if entry else {}
+
+
 def _data_version(record: dg.EventLogRecord) -> str:
     assert record.asset_materialization is not None
     return (record.asset_materialization.tags or {}).get(_DATA_VERSION, f"event {record.storage_id}")

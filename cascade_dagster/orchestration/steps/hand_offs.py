@@ -20,9 +20,9 @@ from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.manifests import Version
 from cascade_dagster.logical.identity import code_versions, describe
-from cascade_dagster.orchestration.pages.checks import OpFigures
 from cascade_dagster.orchestration.steps.attempts import is_executed, step_key_of
 from cascade_dagster.pipes.flow import Flow
+from cascade_dagster.reporting.reports import OpReport
 from cascade_dagster.store import manifests
 from cascade_dagster.store.entries import Entry
 from cascade_dagster.user_code.digests import digest
@@ -36,13 +36,13 @@ class Notes:
     """The versions of the sources that were read, by their keys in `Snapshots`."""
     outputs: dict[str, Version] = field(default_factory=dict)
     """The rows that were committed or handed over, by the output's name."""
-    figures: dict[str, OpFigures] = field(default_factory=dict)
-    """For each hand-off, the worst skew and spill on the way to it, which a later op's checks judge."""
+    reports: dict[str, OpReport] = field(default_factory=dict)
+    """What each op that handed over rows did, by its name. The assets that are made from those rows show it."""
 
     def update(self, other: Notes) -> None:
         self.snapshots |= other.snapshots
         self.outputs |= other.outputs
-        self.figures |= other.figures
+        self.reports |= other.reports
 
     def has_all_files(self) -> bool:
         versions = [value for value in (*self.snapshots.values(), *self.outputs.values()) if isinstance(value, Version)]

@@ -30,13 +30,14 @@ from cascade_dagster.operators.cache import node_folder
 from cascade_dagster.operators.rowwise import ExpectationError
 from cascade_dagster.orchestration.locations import Asset, dimensions, params_of_partition, partition_of
 from cascade_dagster.orchestration.pages import metadata
-from cascade_dagster.orchestration.pages.checks import Check, OpFigures
+from cascade_dagster.orchestration.pages.checks import Check, Verdict
 from cascade_dagster.orchestration.provenance import VersionsRead
 from cascade_dagster.orchestration.specs import AssetRead, FlowSpecs
 from cascade_dagster.orchestration.steps import attempts, pins
 from cascade_dagster.orchestration.steps.hand_offs import HandOffs, Notes
 from cascade_dagster.orchestration.steps.selection import Selection
 from cascade_dagster.orchestration.steps.upstream import Upstream
+from cascade_dagster.reporting.reports import OpReport
 from cascade_dagster.user_code.digests import digest
 
 REFRESH = "refresh"
@@ -79,10 +80,10 @@ class PartitionRun:
         self._notes = Notes()
 
     @property
-    def earlier_figures(self) -> list[OpFigures]:
-        """The figures of the ops that handed their rows to this one, which have no assets of their own to check."""
-        figures = self._notes_of_others.figures
-        return [figures[output.name] for output in self.op.upstream if output.name in figures]
+    def earlier_reports(self) -> list[OpReport]:
+        """What the ops did that have handed over rows, in running order."""
+        reports = self._notes_of_others.reports
+        return [reports[op.name] for op in self.flow.ops if op.name in reports]
 
     def execute(self, executor: OpExecutor, transactions: ExitStack) -> OpRun:
         """Returns the op with its outputs staged."""
@@ -94,7 +95,9 @@ class PartitionRun:
             self._hand_offs.check_same_versions(self._notes.snapshots)
         return op_run
 
-    def commit(self, op_run: OpRun, report: Callable[[Commit, Stored], Report]) -> Iterator[Report]:
+    def commit(
+        self, op_run: OpRun, op_report: OpReport, report: Callable[[Commit, Stored], Report]
+    ) -> Iterator[Report]:
         """Yields what `report` returns for each commit, and then tells the later ops what this one has written."""
 
         def note_and_report(commit: Commit, stored: Stored) -> Report:
@@ -111,13 +114,14 @@ class PartitionRun:
         for output in outputs:
             if output.is_hand_off:
                 self._notes.outputs[op_run.name_for_readers(output)] = op_run.outputs[output.name].files
-                self._notes.figures[output.name] = OpFigures.worst_of(op_run.metrics, self.earlier_figures)
+                self._notes.reports[self.op.name] = op_report
         with self.flow.origin.blame():
             self._hand_offs.write(self._notes)
 
-    def test_expectation(self, check: Check, executor: OpExecutor, transactions: ExitStack) -> float | ExpectationError:
-        """Runs the stages up to an expectation, and stores nothing. Returns the rows that fail, or their error."""
-        (expect,) = check.stages
+    def test_expectation(self, check: Check, executor: OpExecutor, transactions: ExitStack) -> Verdict:
+        """Runs the stages up to an expectation, and stores nothing."""
+        expect = check.expectation
+        assert expect is not None
         flow = copy.copy(self.flow)
         flow.disabled |= {"reuse"}
         counted = n.Aggregate(origin=expect.origin, inputs=(expect,), keys=(), aggregations={"rows": count()})
@@ -133,11 +137,11 @@ class PartitionRun:
         )
         with self._turn():
             try:
-                return check.measure(self._execute(executor, request).metrics)
+                return check.judge_expectation(self._execute(executor, request).metrics, self.key)
             except ExpectationError as error:
                 if error.origin != expect.origin:
                     raise
-                return error
+                return Verdict.of_error(error, self.key)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from cascade_dagster.logical.ops import Op
 from cascade_dagster.operators.rowwise import ExpectationError
 from cascade_dagster.orchestration import backfills, internals
 from cascade_dagster.orchestration.pages import metadata
-from cascade_dagster.orchestration.pages.checks import Check, Measurement, last_checked_partition, recorded_measurement
+from cascade_dagster.orchestration.pages.checks import Check, Verdict, last_checked_partition, recorded_verdict
 from cascade_dagster.orchestration.specs import FlowSpecs, output_name
 from cascade_dagster.orchestration.steps import pins
 from cascade_dagster.orchestration.steps.asset_pages import AssetPages
@@ -61,7 +61,7 @@ class _StepRun:
         self._context = context
         self._engine = engine
         self._selection = Selection.of(context, step.specs, step.op, step.checks)
-        self._measurements: dict[Check, Measurement] = {}
+        self._verdicts: dict[Check, Verdict] = {}
         # Dagster takes each output once, so one that stands for several partitions waits for the last of them.
         self._final_outputs: dict[str, Event] = {}
         for hand_off in self._selection.idle_hand_offs:
@@ -78,9 +78,9 @@ class _StepRun:
         for key in {check.spec.asset_key for check in selection.checks} - context.selected_asset_keys:
             internals.aim_checks_at_last_materialization(context, key)
         for check in selection.checks:
-            measurement = self._measurements.get(check) or self._measure_by_itself(check)
-            if measurement:
-                yield check.result(measurement)
+            verdict = self._verdicts.get(check) or self._judge_by_itself(check)
+            if verdict:
+                yield check.result(verdict)
 
     def _run_partitions(self) -> Iterator[Event]:
         """One pass over a backfill's partitions would group across them, so each is run by itself, in order."""
@@ -97,8 +97,8 @@ class _StepRun:
                     yield from self._run_partition(executor, key, is_one_of_many=len(keys) > 1)
                 except ExpectationError as error:
                     for check in selection.checks:
-                        if check.is_expectation and check.stages[0].origin == error.origin:
-                            yield check.result(Measurement(error, key and str(key)))
+                        if check.expectation and check.expectation.origin == error.origin:
+                            yield check.result(Verdict.of_error(error, key and str(key)))
                     raise
                 remaining.popleft()
 
@@ -106,9 +106,9 @@ class _StepRun:
         partition = self._partition_run(key)
         with ExitStack() as transactions:
             op_run = partition.execute(executor, transactions)
-            self._measure(partition, op_run)
-            pages = AssetPages(partition, op_run, self._step.checks)
-            yield from partition.commit(op_run, partial(self._event_for, pages, key, is_one_of_many))
+            self._judge_expectations(partition, op_run)
+            pages = AssetPages(partition, op_run)
+            yield from partition.commit(op_run, pages.report, partial(self._event_for, pages, key, is_one_of_many))
             for output in self._selection.outputs:
                 if output.is_hand_off:
                     name = output_name("out", output.name)
@@ -121,6 +121,9 @@ class _StepRun:
         self, pages: AssetPages, partition_key: str | None, is_one_of_many: bool, commit: Commit, stored: Stored
     ) -> Event:
         asset_key, entries = pages.asset_key(commit), pages.of_commit(commit, stored)
+        for check in self._selection.checks:
+            if check.spec.asset_key == asset_key and not check.expectation:
+                self._note(check, check.judge(entries, partition_key and str(partition_key)))
         name = output_name("out" if commit.output else "trap", commit.name)
         if name not in self._context.selected_output_names:  # A trap is replaced whenever one of its stages runs.
             return dg.AssetMaterialization(asset_key, metadata=entries, partition=partition_key)
@@ -131,26 +134,25 @@ class _StepRun:
         self._final_outputs[name] = dg.MaterializeResult(asset_key=asset_key, metadata=internals.ALREADY_REPORTED)
         return internals.materialization(self._context, name, result, partition_key)
 
-    def _measure(self, partition: PartitionRun, op_run: OpRun) -> None:
-        """Measures the checks of the stages that ran and the assets that were written. The worst partition counts."""
-        metrics, earlier = op_run.metrics, partition.earlier_figures
-        ran = {stage.origin for stage in metrics.stages}
+    def _judge_expectations(self, partition: PartitionRun, op_run: OpRun) -> None:
+        """Judges those that ran, and those of the assets that were written."""
+        ran = {stage.origin for stage in op_run.metrics.stages}
         for check in self._selection.checks:
             is_written = check.spec.asset_key in self._selection.output_keys
-            if is_written or any(stage.origin in ran for stage in check.stages):
-                measurement = Measurement(
-                    check.measure(metrics, earlier), partition.key, check.caveat(metrics, earlier)
-                )
-                worst = self._measurements.get(check)
-                if worst is None or measurement.amount > worst.amount:
-                    self._measurements[check] = measurement
+            if check.expectation and (is_written or check.expectation.origin in ran):
+                self._note(check, check.judge_expectation(op_run.metrics, partition.key))
 
-    def _measure_by_itself(self, check: Check) -> Measurement | None:
+    def _note(self, check: Check, verdict: Verdict) -> None:
+        """Of a backfill's partitions, the worst counts."""
+        if check not in self._verdicts or verdict.is_worse_than(self._verdicts[check]):
+            self._verdicts[check] = verdict
+
+    def _judge_by_itself(self, check: Check) -> Verdict | None:
         """An expectation is tested on the sources as they are now. Other checks judge the last materialization."""
         context, flow = self._context, self._flow
         key = context.partition_key if self._specs.partitions and context.has_partition_key else None
-        if not check.is_expectation:
-            return recorded_measurement(context.instance, check, key)
+        if not check.expectation:
+            return recorded_verdict(context.instance, check, key)
         if self._specs.partitions and key is None:
             key = last_checked_partition(context.instance, check)
             if key is None:
@@ -160,4 +162,4 @@ class _StepRun:
             OpExecutor.with_workers(self._engine.settings, context.log, flow.origin) as executor,
             ExitStack() as transactions,
         ):
-            return Measurement(partition.test_expectation(check, executor, transactions), partition.key)
+            return partition.test_expectation(check, executor, transactions)
