@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import io
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
 from cascade_dagster.columns.frames import MIB, Batches, Schema, map_leaves
@@ -20,37 +22,65 @@ ROW_ID = hidden("row id")
 """A column that tells the caller which row is meant. It is not compared."""
 
 _HASH = ["hash 0", "hash 1"]
-_MAX_HASHES_IN_MEMORY = 131_072
+_MAX_HASHES_IN_MEMORY = 262_144
+_MAX_CHECKSUMS = 1 << 20
+
+
+class _Part(NamedTuple):
+    """Some hashes in the temporary file. `sign` is 1 for those of new rows, and -1 for those of stored ones."""
+
+    sign: int
+    offset: int
+    length: int
 
 
 class RowComparison:
     """Takes the stored rows and the new ones, in the same columns and types, and tells which have no counterpart.
 
-    The hashes are divided into buckets, which wait in a temporary file and are compared one at a time.
+    Each row's hash goes to a temporary file, and counts in one of many checksums. Where few rows differ, most of those
+    cancel out. The hashes of the others are divided into buckets, which are compared one at a time.
     """
 
     def __init__(self, expected_rows: float) -> None:
         self._file = tempfile.SpooledTemporaryFile(BATCH_BYTES)  # noqa: SIM115
-        bucket_count = int(expected_rows) // _MAX_HASHES_IN_MEMORY + 1
-        self._buckets: list[list[tuple[int, int, int]]] = [[] for _ in range(bucket_count)]
-        """Each part of a bucket has a sign, which is 1 for new rows and -1 for stored ones, an offset and a length."""
+        self._expected_rows = expected_rows
+        self._checksums = np.zeros(min(int(expected_rows) + 1, _MAX_CHECKSUMS), np.uint64)
+        self._buckets: list[list[_Part]] = []
 
     def close(self) -> None:
         self._file.close()
 
     def take(self, stored: Batches, new: Batches) -> None:
+        parts = []
         for sign, batches in ((-1, stored), (1, new)):
             for hashes in _gathered(map(_hashed, batches)):
-                numbered = hashes.with_columns(bucket=pl.col(_HASH[0]) % len(self._buckets))
-                for (bucket,), part in numbered.partition_by("bucket", as_dict=True, include_key=False).items():
-                    encoded = part.write_ipc_stream(None).getvalue()
-                    self._buckets[bucket].append((sign, self._file.tell(), len(encoded)))
-                    self._file.write(encoded)
+                self._add_to_checksums(hashes, sign)
+                parts.append(self._write(hashes, sign))
+        differs = self._checksums != 0
+        if not differs.any():
+            return
+        bucket_count = int(self._expected_rows * differs.mean()) // _MAX_HASHES_IN_MEMORY + 1
+        self._buckets = [[] for _ in range(bucket_count)]
+        for sign in (-1, 1):
+            candidates = (hashes.filter(differs[self._checksum_numbers(hashes)]) for hashes in self._read(parts, sign))
+            for hashes in _gathered(candidates):
+                numbered = hashes.with_columns(bucket=pl.col(_HASH[0]) % bucket_count)
+                for (bucket,), rows in numbered.partition_by("bucket", as_dict=True, include_key=False).items():
+                    self._buckets[bucket].append(self._write(rows, sign))
+
+    def _add_to_checksums(self, hashes: pl.DataFrame, sign: int) -> None:
+        """A sum of products changes when two rows swap a value, however Polars combines the columns' hashes."""
+        first, second = (hashes[name].to_numpy() for name in _HASH)
+        terms = (first ^ (second >> 32)) * (second | 1)
+        (np.add if sign > 0 else np.subtract).at(self._checksums, self._checksum_numbers(hashes), terms)
+
+    def _checksum_numbers(self, hashes: pl.DataFrame) -> Any:
+        return (hashes[_HASH[1]] % len(self._checksums)).cast(pl.Int64).to_numpy()
 
     def counts(self) -> tuple[int, int]:
         """Returns how many rows only the new side has, and how many only the stored side has."""
         added = removed = 0
-        for bucket in range(len(self._buckets)):
+        for bucket in self._buckets:
             surplus = self._surplus(bucket)["surplus"]
             added += int(surplus.clip(lower_bound=0).sum())
             removed -= int(surplus.clip(upper_bound=0).sum())
@@ -64,14 +94,14 @@ class RowComparison:
 
     def _unmatched_ids(self, sign: int) -> Iterator[pl.Series]:
         is_wanted = pl.col("surplus") > 0
-        for bucket in range(len(self._buckets)):
+        for bucket in self._buckets:
             wanted = self._surplus(bucket).with_columns(pl.col("surplus") * sign).filter(is_wanted)
             for hashes in self._read(bucket, sign):
                 chosen = hashes.join(wanted, on=_HASH).filter(pl.int_range(pl.len()).over(_HASH) < pl.col("surplus"))
                 yield chosen[ROW_ID]
                 wanted = _summed(wanted, chosen, -1).filter(is_wanted)
 
-    def _surplus(self, bucket: int) -> pl.DataFrame:
+    def _surplus(self, bucket: Sequence[_Part]) -> pl.DataFrame:
         """Returns each hash that the sides have unequally often, with how many more of it the new side has."""
         surplus = pl.DataFrame(schema=dict.fromkeys(_HASH, pl.UInt64) | {"surplus": pl.Int64})
         for sign in (-1, 1):
@@ -79,16 +109,18 @@ class RowComparison:
                 surplus = _summed(surplus, hashes, sign)
         return surplus.filter(pl.col("surplus") != 0)
 
-    def _read(self, bucket: int, sign: int) -> Batches:
+    def _write(self, hashes: pl.DataFrame, sign: int) -> _Part:
+        offset = self._file.seek(0, io.SEEK_END)
+        return _Part(sign, offset, self._file.write(hashes.write_ipc_stream(None).getvalue()))
+
+    def _read(self, parts: Sequence[_Part], sign: int) -> Batches:
         """A row with very many copies makes its bucket large, so even a bucket is read in batches."""
 
-        def parts() -> Batches:
-            for part_sign, offset, length in self._buckets[bucket]:
-                if part_sign == sign:
-                    self._file.seek(offset)
-                    yield pl.read_ipc_stream(io.BytesIO(self._file.read(length)))
+        def read_part(part: _Part) -> pl.DataFrame:
+            self._file.seek(part.offset)
+            return pl.read_ipc_stream(self._file.read(part.length))
 
-        return _gathered(parts())
+        return _gathered(read_part(part) for part in parts if part.sign == sign)
 
 
 def _summed(surplus: pl.DataFrame, hashes: pl.DataFrame, sign: int) -> pl.DataFrame:

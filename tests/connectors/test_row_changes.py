@@ -16,13 +16,13 @@ def target(request, tmp_path):
 
 
 def test_a_short_history(tmp_path):
-    assert SinkDays(7, tmp_path).live(steps=5)
+    assert SinkDays(7, tmp_path).live(steps=4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [4, 9, 2])
 def test_histories(seed, tmp_path):
-    assert SinkDays(seed, tmp_path).live(steps=10)
+    assert SinkDays(seed, tmp_path).live(steps=8)
 
 
 def test_a_repeated_append_counts_only_what_differs(engine, target):

@@ -100,7 +100,8 @@ def _live_rows(files: Sequence[DataFile]) -> int | None:
 
 def _by_partition(rewrite: Rewrite) -> Iterator[Rewrite]:
     """Rows stay in their partition, so a later change to one need not cost the results of the others."""
-    removed, added = defaultdict(list), defaultdict(list)
+    removed = defaultdict[str, list[DataFile]](list)
+    added = defaultdict[str, list[DataFile]](list)
     for files, groups in ((rewrite.removed, removed), (rewrite.added, added)):
         for file in files:
             groups[repr(file.partition)].append(file)

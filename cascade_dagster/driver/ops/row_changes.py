@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.connectors.shared_rows import count_unmatched_rows, rows_of
+from cascade_dagster.connectors.shared_rows import BATCH_BYTES, count_unmatched_rows, rows_of
 from cascade_dagster.connectors.sinks import ChangedFiles, RowChanges, Sink
 from cascade_dagster.driver.ops.incremental_run import Done
 
@@ -16,10 +17,8 @@ _MAX_ROWS_OF_WHOLE_RUN = 500_000  # Old and new together. Comparing more would s
 @dataclass(frozen=True)
 class ChangeCounter:
     max_compared_rows: float = math.inf
-    rows_added: int | None = None
-    """Set if the run has counted them already, against the last run's result."""
-    expected_removed_rows: int = 0
-    """The rows in the files that the run replaces. If the commit removes others, the table was not that result."""
+    known: RowChanges | None = None
+    """The difference from the last run's result, if this run can tell it without reading the files."""
 
     @classmethod
     def of(cls, sink: Sink, done: Done | None) -> ChangeCounter | None:
@@ -33,12 +32,7 @@ class ChangeCounter:
             return None
         has_input_by_key = any(available.delta for available in step.inputs.values())
         is_partial = bool(step.reused.fragments or step.fragments_by_key or has_input_by_key) and not done.why_whole
-        max_rows, files = math.inf if is_partial else _MAX_ROWS_OF_WHOLE_RUN, step.point.target.stored_files
-        if files is None or done.outcome.rows_added is None:
-            return cls(max_rows)
-        kept = set(map(files.identity, done.outcome.result.records))
-        replaced = (record for record in step.previous.records if files.identity(record) not in kept)
-        return cls(max_rows, done.outcome.rows_added, int(sum(files.size(record).rows for record in replaced)))
+        return cls(math.inf if is_partial else _MAX_ROWS_OF_WHOLE_RUN, _known_changes(done))
 
     def count(self, files: ChangedFiles) -> RowChanges | None:
         added = self._count_added(files)
@@ -50,8 +44,9 @@ class ChangeCounter:
         total_rows = files.added_rows + files.removed_rows
         if not (files.added_rows and files.removed_rows):
             return files.added_rows
-        if self.rows_added is not None and files.removed_rows == self.expected_removed_rows:
-            return self.rows_added
+        # If the numbers do not add up, the table was not as the last run left it.
+        if self.known and self.known.rows_added - self.known.rows_removed == files.added_rows - files.removed_rows:
+            return self.known.rows_added
         if total_rows > self.max_compared_rows:
             return None
         try:
@@ -61,3 +56,23 @@ class ChangeCounter:
             return count_unmatched_rows(rows_of(removed, added.schema), rows_of(added, added.schema), total_rows)[0]
         except (OSError, CascadeError):  # The commit stands, even if the files that it replaced cannot be read.
             return None
+
+
+def _known_changes(done: Done) -> RowChanges | None:
+    """Returns what an update by key has found, of the output itself or of the cached result that it copies."""
+    step, previous = done.step, done.step.previous
+    assert previous is not None
+    if not previous.fragments or previous.missing_files or previous.logic_digest != step.reused.logic_digest:
+        return None
+    added, files = done.outcome.rows_added, step.point.target.stored_files
+    if files and added is not None:
+        before = sum(files.size(record).rows for record in previous.records)
+        after = sum(files.size(record).rows for record in done.outcome.result.records)
+        return RowChanges(rows_added=added, rows_removed=int(added + before - after))
+    copied = step.inputs.get(step.point.root)
+    if copied and copied.delta and copied.delta.before == set(step.files_before(step.point.root)):
+        old, new = copied.delta.removed, copied.delta.added
+        with suppress(OSError, CascadeError):
+            total_rows = old.size.rows + new.size.rows
+            return RowChanges(*count_unmatched_rows(old.read(BATCH_BYTES), new.read(BATCH_BYTES), total_rows))
+    return None
