@@ -17,6 +17,7 @@ FOLDER = Path(__file__).resolve().parents[1] / "data" / "bench"
 ROWS = 30_000_000
 _ROW_GROUPS = (65_536, 122_880, 250_000, 500_000, 1 << 20)
 _FILE_COUNTS = (1, 3, 8, 24)
+_EVERYDAY_FILE_COUNT = 8  # In a folder, a first run also pays for keeping each file's results.
 
 
 def _text(numbers: pl.Expr, width: int) -> pl.Expr:
@@ -144,7 +145,8 @@ def table(name: str, rows: int, seed: int) -> str:
             np.random.default_rng([seed, *name.encode()]),
         )
         writer, group_rows = _WRITERS[draw.integers(len(_WRITERS))], int(draw.choice(_ROW_GROUPS))
-        file_rows = max(math.ceil(frame.height / draw.choice(_FILE_COUNTS)), group_rows)
+        file_count = _EVERYDAY_FILE_COUNT if name == "measures" else draw.choice(_FILE_COUNTS)
+        file_rows = max(math.ceil(frame.height / file_count), group_rows)
         for number, part in enumerate(frame.iter_slices(file_rows)):
             writer(part, folder / f"{number:03}.parquet", group_rows)
 

@@ -36,6 +36,8 @@ class Measured:
     seconds: float
     peak_mb: float
     figures: dict[str, Any]
+    process_seconds: float
+    """The median time of the whole process, with Python's start and the imports."""
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.peak_mb:,.0f} MB"
@@ -69,6 +71,7 @@ def _run(each: Job) -> tuple[dict[str, Any], int]:
 
 def in_own_process(module: str, *arguments: str) -> tuple[dict[str, Any], int]:
     """The figures that it prints last, and its peak memory."""
+    started = time.perf_counter()
     child = subprocess.Popen(
         [sys.executable, "-m", module, *arguments], stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]
     )
@@ -82,7 +85,7 @@ def in_own_process(module: str, *arguments: str) -> tuple[dict[str, Any], int]:
     printed = child.communicate()[0]
     if child.returncode:
         raise SystemExit(f"{module} failed on {' '.join(arguments)}")
-    return json.loads(printed.splitlines()[-1]), peak
+    return json.loads(printed.splitlines()[-1]) | {"process_seconds": time.perf_counter() - started}, peak
 
 
 def timed(each: Job) -> float:
@@ -127,14 +130,22 @@ def check(each: Job) -> None:
 
 def measure(jobs: Sequence[Job], repeats: int) -> list[Measured]:
     """The jobs take turns, so that a slow spell of the machine touches them all alike."""
-    runs: list[list[tuple[dict[str, Any], int]]] = [[] for _ in jobs]
+    runs_by_job: list[list[tuple[dict[str, Any], int]]] = [[] for _ in jobs]
     for repeat in range(repeats):
-        for own, each in zip(runs, jobs, strict=True):
+        for runs, unplaced in zip(runs_by_job, jobs, strict=True):
             with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
-                own.append(_run(placed := replace(each, folder=folder)))
+                placed = replace(unplaced, folder=folder)
+                runs.append(_run(placed))
                 if repeat == 0:
                     check(placed)
-    return [
-        Measured(statistics.median(f["seconds"] for f, _ in own), max(peak for _, peak in own) / 1e6, own[0][0])
-        for own in runs
-    ]
+    return list(map(_summarized, runs_by_job))
+
+
+def _summarized(runs: Sequence[tuple[dict[str, Any], int]]) -> Measured:
+    all_figures, peaks = zip(*runs, strict=True)
+    return Measured(
+        seconds=statistics.median(figures["seconds"] for figures in all_figures),
+        peak_mb=max(peaks) / 1e6,
+        figures=all_figures[0],
+        process_seconds=statistics.median(figures["process_seconds"] for figures in all_figures),
+    )
