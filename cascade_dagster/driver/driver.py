@@ -205,8 +205,8 @@ class Driver:
         self.scheduler.add(task_set)
 
     def _stage_name(self, number: int, stage: Stage) -> str:
-        planned = sum(len(run.started.union(stage.id for stage in run.plan.stages)) for run in self.runs)
-        return f"stage {number} of {planned} ({stage.label})"
+        """It gives no total, since later queries are planned only once earlier ones have run."""
+        return f"stage {number} ({stage.label})"
 
     def _record(self, task_set: TaskSet) -> None:
         stage_run = self._stages.pop(task_set)

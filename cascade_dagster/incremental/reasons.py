@@ -12,6 +12,8 @@ from cascade_dagster.logical.nodes.sources import PENDING_FILE
 
 _MAX_CAUSES = 3
 _MAX_NAMED_FILES = 3
+_READS_HAND_OFF = "it reads a hand-off, which is written anew in each run"
+GONE = "what was kept of it is gone"
 
 
 def why_it_runs(
@@ -28,7 +30,7 @@ def why_it_runs(
     if previous.logic_digest != result.logic_digest:
         # Nothing is known of how a source will be read while all its files are yet to be written.
         unwritten = [source for source in sources if list(source.files or ()) == [PENDING_FILE]]
-        return _changed_rows(unwritten[0]) if unwritten else _changed_logic(result, previous, indexes)
+        return _changed_rows(unwritten[0]) if unwritten else _changed_logic(result, previous, sources, indexes)
     counts = ["its failed calls are tried again"] if has_failed_calls else []
     names: list[tuple[str, str]] = []
     for position in sorted(result.changed_sources(previous)):
@@ -37,10 +39,10 @@ def why_it_runs(
             for kind, paths in _changed_files(previous.sources[position], result.sources[position]).items():
                 counts.append(counted(len(paths), f"{kind} file"))
                 names.append((kind, _some_of(paths)))
-        elif source not in indexes:
+        elif source not in indexes and _changed_rows(source) not in counts:
             counts.append(_changed_rows(source))
     if not counts:
-        return "what was kept of it is gone"
+        return GONE
     named = "; ".join(f"{kind}: {paths}" if len(names) > 1 else paths for kind, paths in names)
     return f"{', '.join(counts)} ({named})" if named else ", ".join(counts)
 
@@ -50,10 +52,14 @@ def _some_of(paths: Sequence[str]) -> str:
     return f"{named}, ..." if len(paths) > _MAX_NAMED_FILES else named
 
 
-def _changed_logic(result: CachedResult, previous: CachedResult, indexes: Collection[n.Node]) -> str:
+def _changed_logic(result: CachedResult, previous: CachedResult, sources: Sequence[n.BoundSource], indexes: Collection[n.Node]) -> str:
     changed = [
         name for name in {**previous.facts, **result.facts} if previous.facts.get(name) != result.facts.get(name)
     ]
+    # A parameter that only one of the two runs used tells of an edit, not of a new value.
+    changed = [name for name in changed if not name.startswith("the parameter") or name in previous.facts.keys() & result.facts]
+    if changed and any(map(_is_hand_off, sources)) and all(name.startswith(("the columns", "the dialect")) for name in changed):
+        return _READS_HAND_OFF
     of_indexes = [name for name in changed if any(str(index.origin) in name for index in indexes)]
     if changed and changed == of_indexes and previous.facts.keys().isdisjoint(changed):
         return ", and ".join([*_all_changed_files(result, previous), "it is updated by key from now on"])
@@ -69,7 +75,13 @@ def _all_changed_files(result: CachedResult, previous: CachedResult) -> list[str
     return [f"{counted(len(paths), f'{kind} file')} ({_some_of(paths)})" for kind, paths in changes.items()]
 
 
+def _is_hand_off(source: n.BoundSource) -> bool:
+    return isinstance(source, n.Scan) and source.origin.kind == "read" and not source.counts_as_source
+
+
 def _changed_rows(source: n.BoundSource) -> str:
+    if _is_hand_off(source):
+        return _READS_HAND_OFF
     if isinstance(source, n.StoredSource) and not isinstance(source, n.CacheRead):
         return f"the {source.role.removeprefix('read ')} of {source.origin} changed"
     return f"the rows of {source.origin} changed"

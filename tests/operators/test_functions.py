@@ -298,7 +298,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, stderr=terminal, check=True)
     os.close(terminal)
     with open(reader, "rb", buffering=0) as screen:
-        assert b"stage 1 of 2 (filter" in screen.read(65536)
+        assert b"stage 1 (filter" in screen.read(65536)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Flag
-from typing import Any
 
 import dagster as dg
 
 from cascade_dagster.orchestration import provenance, watched
 from cascade_dagster.orchestration.sensors.flow_state import FlowState
+from cascade_dagster.orchestration.sensors.records import recorded
 from cascade_dagster.user_code.digests import digest
 
 _BUCKETS = 16
@@ -74,30 +74,24 @@ def _read_changes(state: FlowState, partitions: Sequence[str]) -> list[Change]:
 
 def _changed_files(state: FlowState, output: str, partition: str, record: dg.EventLogRecord) -> Change:
     """A path that has no files now is no change, since nothing could be made from it, unless it may be missing."""
-    recorded, change = _recorded(record, watched.SOURCES), Change.NONE
+    fingerprints, change = recorded(record, watched.SOURCES), Change.NONE
     for template, present in state.files[partition].items():
         # A file that was read only by way of a stored output shows in the data version of that output.
-        was_source = template in recorded or template in state.direct_templates[output]
+        was_source = template in fingerprints or template in state.direct_templates[output]
         is_readable = present.files or template in state.optional_templates
-        if was_source and is_readable and not present.was_read(recorded.get(template), record.timestamp):
+        if was_source and is_readable and not present.was_read(fingerprints.get(template), record.timestamp):
             change |= Change.FILES if template in state.partitioned_templates else Change.SHARED
     return change
 
 
 def _changed_inputs(state: FlowState, output: str, partition: str, record: dg.EventLogRecord) -> Change:
-    recorded, change = _recorded(record, provenance.INPUTS), Change.NONE
+    fingerprints, change = recorded(record, provenance.INPUTS), Change.NONE
     for key, fingerprint in state.input_fingerprints(output, partition).items():
-        if key.to_user_string() in recorded:
-            has_changed = recorded[key.to_user_string()] != fingerprint
+        if key.to_user_string() in fingerprints:
+            has_changed = fingerprints[key.to_user_string()] != fingerprint
         else:  # as for a materialization that a person has reported
             read = state.inputs(output, partition)[key]
             has_changed = any(state.histories[key].has_changed_since(name, record.storage_id) for name in read)
         if has_changed:
             change |= Change.INPUTS if key in state.partitioned_assets else Change.SHARED
     return change
-
-
-def _recorded(record: dg.EventLogRecord, name: str) -> Mapping[str, str]:
-    assert record.asset_materialization is not None
-    entry: Any = record.asset_materialization.metadata.get(name)
-    return entry.value if entry else {}
