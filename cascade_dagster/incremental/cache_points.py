@@ -334,7 +334,7 @@ class _Chooser:
         return list(reached)[1:]
 
     def _comparing_may_pay(self, query: n.Scan) -> bool:
-        """A query is read in any case. Comparing its rows pays if they meet files, or a stage that holds whole groups."""
+        """A query is read in any case. Comparing pays if its rows meet files, or a stage that holds groups."""
         for node in self._users_of(query):
             if isinstance(node, n.Join):
                 if any(isinstance(below, n.Scan) and below.files for below in inputs_first([node])):

@@ -27,7 +27,7 @@ _MAX_UNALIGNED_BYTES = 4 * MIB
 
 
 class Total(Aggregation):
-    """A sum in the column's own type, which wraps around. It has one state, which is also its result."""
+    """A sum in the column's own type. It has one state, which is also its result."""
 
     def steps(self, schema: Schema, state: StateName, order: Order) -> Steps:
         total = pl.col(state("total"))
@@ -51,7 +51,7 @@ def _telling_values(schema: Schema) -> list[pl.Expr]:
 
 def row_hash(schema: Schema, seed: int = 0) -> pl.Expr:
     """The second round mixes the bits well enough for sums of hashes to be compared."""
-    return pl.struct(_telling_values(schema)).hash(seed).hash(seed).reinterpret(signed=True)
+    return pl.struct(_telling_values(schema)).hash(seed).hash(seed)
 
 
 def computed(rows: n.Node, values: Mapping[str, pl.Expr], *, keeps_rest: bool = True) -> n.Node:
@@ -81,7 +81,7 @@ def _hashes_of(rows: n.Node) -> dict[str, pl.Expr]:
 
 
 def differing_hashes(old: n.Node, new: n.Node) -> n.Node:
-    """Returns the hashes of the rows of which `old` and `new` do not have equally many copies, with the surplus of `new`."""
+    """Returns the hash of each row that `old` and `new` have unequally often, with how many more `new` has."""
 
     def counted(rows: n.Node) -> n.Node:
         return computed(rows, _hashes_of(rows) | {_COPIES: pl.lit(1, pl.Int64)}, keeps_rest=False)

@@ -20,7 +20,8 @@ _DIGEST = hidden("digest")
 def index_of(rows: n.Node, columns: Keys, stage: Origin) -> n.Node:
     """A key's digest is the sum of its rows' hashes, so it depends neither on their order nor on their files."""
     origin, names = regions.internal_origin(stage, "key index"), regions.key_names(len(columns))
-    values = dict(zip(names, map(pl.col, columns), strict=True)) | {_DIGEST: differences.row_hash(rows.schema)}
+    summable_hash = differences.row_hash(rows.schema).cast(pl.Int128)
+    values = dict(zip(names, map(pl.col, columns), strict=True)) | {_DIGEST: summable_hash}
     hashed = regions.for_internal_use(differences.computed(rows, values, keeps_rest=False))
     totals = {_DIGEST: differences.Total(_DIGEST)}
     return states.partial(n.Aggregate(origin=origin, inputs=(hashed,), keys=names, aggregations=totals))

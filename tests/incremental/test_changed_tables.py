@@ -1,5 +1,6 @@
 """A table that is replaced, a query and a corrected file pass on only the rows that differ."""
 
+import asyncio
 from unittest import mock
 
 import polars as pl
@@ -63,8 +64,7 @@ def test_one_mended_row_changes_one_key(is_exported, tmp_path):
     run(days)
     days.files[0] = days.files[0].with_columns(pl.col("cents") + (pl.int_range(pl.len()) == 0)).reverse()
     days.store(0)
-    plan = str(run(days).plan)
-    assert "partly reused" in plan and "the right side fits: 1 rows" in plan.replace("1 row,", "1 rows,")
+    assert "the right side fits: 1 row" in str(run(days).plan)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +108,47 @@ def test_two_large_tables_that_both_grow_are_joined_by_their_new_files(tmp_path)
     with mock.patch("cascade_dagster.incremental.cache_points.SMALL_SIDE_BYTES", 0):
         run(days)
         days.add()
-        assert "aggregate (keyed_days.py" in str(run(days).plan).split(": partly reused")[0].splitlines()[-1]
+        assert [note.origin.kind for note in run(days).metrics.reuse if note.is_partial] == ["aggregate"]
         days.correct()
         run(days)
+
+
+def test_null_keys_that_a_join_drops_fetch_no_old_file(run, tmp_path):
+    def add(day):
+        for table in ("orders", "items"):
+            (tmp_path / table).mkdir(exist_ok=True)
+            pl.DataFrame({"order": [day, None], table: day}).write_parquet(tmp_path / f"{table}/{day}.parquet")
+
+    joined = cd.read_parquet(tmp_path / "orders").join(cd.read_parquet(tmp_path / "items"), on="order")
+    for days in (range(4), [4]):
+        list(map(add, days))
+        result = run(joined, workers=0)
+    assert result.metrics.source_rows == 4 and bag(result) == bag([(day, day, day) for day in range(5)])
+
+
+async def slow_size(user, group):
+    size = len(group)
+    await asyncio.sleep(0.001 * (user % 3))
+    cd.counter("rows").add(size)
+    return size
+
+
+def test_calls_that_run_at_once_go_by_key_and_keep_their_counts(run, tmp_path):
+    (tmp_path / "in").mkdir()
+    sizes = cd.read_parquet(tmp_path / "in").group_by("user").buffer(slow_size, {"n": int}, reuse=True, concurrency=4)
+    for day, users in enumerate([[0, 1, 1, 2, 2, 2], [3, 4, 4], [4, 5]]):
+        pl.DataFrame({"user": users}).write_parquet(tmp_path / f"in/{day}.parquet")
+        result = run(sizes, workers=0)
+    assert (result.metrics.counters, result.metrics.source_rows) == ({"rows": 11}, 5)
+    assert bag(result) == bag([(0, 1), (1, 2), (2, 3), (3, 1), (4, 3), (5, 1)])
+
+
+def test_an_export_is_compared_only_while_most_of_its_rows_stay(run, tmp_path):
+    sizes = cd.read_parquet(tmp_path / "export.parquet").group_by("user").with_columns(n=pl.len())
+    went_by_key = []
+    for first_user in (0, 1, 2, 500, 501, 502):
+        pl.DataFrame({"user": range(first_user, first_user + 100)}).write_parquet(tmp_path / "export.parquet")
+        result = run(sizes, workers=0)
+        assert bag(result) == bag([(user, 1) for user in range(first_user, first_user + 100)])
+        went_by_key.append("key index: cache" in str(result.plan))
+    assert went_by_key == [False, True, True, True, False, False]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import polars as pl
+
 from cascade_dagster.columns.frames import Size
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.common.lazy import cached_property
@@ -14,6 +16,7 @@ from cascade_dagster.incremental.cached import Fragment
 from cascade_dagster.incremental.steps import Step
 from cascade_dagster.incremental.updates.base import ROWS, Update, groups_with_rows, stored_fragments, stored_rows
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.expressions.formulas import Formula
 from cascade_dagster.logical.graph import inputs_first, narrowed, rebuild, with_inputs, with_sources
 from cascade_dagster.logical.lowering import lower
 from cascade_dagster.physical.query import Query, QueryResult
@@ -92,6 +95,22 @@ class Input:
         return [node for node in inputs_first([self._node.inputs[0]]) if isinstance(node, n.BoundSource)]
 
     def changed_keys(self) -> n.Node:
+        keys = self._keys_of_changed_rows()
+        if not self._are_null_keys_dropped:
+            return keys
+        has_key = pl.all_horizontal(pl.col(name).is_not_null() for name in self._key_names)
+        return n.Filter(origin=keys.origin, inputs=(keys,), condition=Formula(has_key))
+
+    @property
+    def _are_null_keys_dropped(self) -> bool:
+        """Most files have some null keys, so fetching those would read them all."""
+        user = next(node for node in self._step.logic.nodes if self._node in node.inputs)
+        if not isinstance(user, n.Join) or user.nulls_equal:
+            return False
+        side = user.inputs.index(self._node)
+        return not user.keeps_unmatched[side] and set(self._node.keys).issubset(user.keys[side])
+
+    def _keys_of_changed_rows(self) -> n.Node:
         witness = self._node.witness
         delta = self._available.change_since(self._step.files_before(witness))
         assert delta is not None
