@@ -1,4 +1,7 @@
-"""From raw events to a report: repeats dropped, sessions found, purchases attributed, and addresses placed."""
+"""From raw events to a report: repeats dropped, sessions found, purchases attributed, and addresses placed.
+
+Each run of `event_files` adds a day, and the flow then works on the ids and users of that day.
+"""
 
 import datetime as dt
 
@@ -12,26 +15,39 @@ from assets import DATA
 FOLDER = DATA / "clickstream"
 CHANNELS, COUNTRIES = ["email", "search", "social"], ["Chile", "Ghana", "Japan", "Norway"]
 LONGEST_PAUSE, CREDIT_LASTS = dt.timedelta(minutes=30), dt.timedelta(hours=6)
+FIRST_DAYS, EVENTS_A_DAY, NEW_USERS_A_DAY = 6, 10_000, 500
+
+
+def events_of(day: int) -> pl.DataFrame:
+    """Made-up events. Most of a day's users are new, and the rest came the day before."""
+    random, user, dice = np.random.default_rng(day), pl.col("user"), pl.col("dice")
+    drawn = {
+        "user": NEW_USERS_A_DAY * day + random.integers(NEW_USERS_A_DAY + 50, size=EVENTS_A_DAY),
+        "dice": random.integers(100, size=EVENTS_A_DAY),
+        "second": np.sort(random.choice(86_400, EVENTS_A_DAY, replace=False)),
+    }
+    return pl.DataFrame(drawn).select(
+        id=EVENTS_A_DAY * day + pl.int_range(EVENTS_A_DAY),
+        at=pl.lit(dt.datetime(2025, 1, 1)) + pl.duration(days=day, seconds="second"),
+        visitor=pl.struct(id=user, address=user.hash() % 1100),
+        channel=pl.when(dice < 15).then((dice % 3).replace_strict(dict(enumerate(CHANNELS)))),
+        order=pl.when(dice >= 95).then(pl.struct(cents=dice * (user % 200))),
+    )
 
 
 @dg.asset(group_name="clickstream", kinds={"json"})
 def event_files() -> None:
-    """Three deliveries of made-up events. Each has some that are late, and some that an earlier one had."""
-    random, count = np.random.default_rng(0), 60_000
+    """Delivers one more day of events, or at first several. Some come a day late, and some come twice."""
     (FOLDER / "events").mkdir(parents=True, exist_ok=True)
-    user, dice = pl.col("user"), pl.col("dice")
-    drawn = {"user": random.zipf(1.5, count) % 2000, "dice": random.integers(100, size=count)}
-    events = pl.DataFrame(drawn | {"second": np.sort(random.choice(3 * 86_400, count, replace=False))}).select(
-        id=pl.int_range(count),
-        at=pl.lit(dt.datetime(2025, 1, 1)) + pl.duration(seconds="second"),
-        visitor=pl.struct(id=user, address=user.hash() % 1100),
-        channel=pl.when(dice < 15).then((dice % 3).replace_strict(dict(enumerate(CHANNELS)))),
-        order=pl.when(dice >= 95).then(pl.struct(cents=dice * user)),
-    )
-    for number in range(3):
-        delay = pl.col("id") * 3 // count + (pl.col("id") % 50 == 0)
-        is_repeated = (delay < number) & (pl.col("id") % 40 == 1)
-        events.filter((delay.clip(0, 2) == number) | is_repeated).write_ndjson(FOLDER / f"events/{number}.jsonl")
+    is_late, is_repeated = pl.col("id") % 50 == 0, pl.col("id") % 40 == 1
+    delivered = len(list((FOLDER / "events").iterdir()))
+    for day in range(delivered, max(delivered + 1, FIRST_DAYS)):
+        events = events_of(day).filter(~is_late)
+        if day:
+            events = events.vstack(events_of(day - 1).filter(is_late | is_repeated))
+        events.write_ndjson(FOLDER / f"events/{day:04}.jsonl")
+    if (FOLDER / "networks.csv").exists():
+        return
     first = pl.int_range(0, 1000, 50)
     pl.select(first=first, last=first + 49, country=pl.Series(COUNTRIES * 5)).write_csv(FOLDER / "networks.csv")
 

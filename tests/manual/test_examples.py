@@ -187,11 +187,12 @@ def test_the_customers_history_has_each_days_rows(example, home, instance):
 
 def test_clickstream(example, home, instance):
     clicks = example("assets.clickstream")
-    dg.materialize(
-        [clicks.event_files, clicks.clickstream_assets],
-        resources=example("definitions").defs.resources,
-        instance=instance,
-    )
+    assets, resources = [clicks.event_files, clicks.clickstream_assets], example("definitions").defs.resources
+    for _ in range(2):
+        result = dg.materialize(assets, resources=resources, instance=instance)
+    assert len(list((clicks.FOLDER / "events").iterdir())) == clicks.FIRST_DAYS + 1
+    (visits_event,) = (e for e in result.get_asset_materialization_events() if e.asset_key.path == ["visits"])
+    assert "partly reused" in visits_event.materialization.metadata["reuse"].value
     events = f"""with events as (select distinct id, "at", channel, visitor.id as who, visitor.address, "order".cents
         from '{clicks.FOLDER}/events/*.jsonl')"""
     starts = """select *, coalesce("at" - lag("at") over (partition by who order by "at") > interval 30 minute, true) as new"""
