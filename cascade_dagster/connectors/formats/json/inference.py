@@ -13,7 +13,7 @@ import polars as pl
 from cascade_dagster.columns.frames import MIB, Schema
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError, explain
 from cascade_dagster.connectors.formats.column_names import unusable_names
-from cascade_dagster.connectors.formats.json import parsers
+from cascade_dagster.connectors.formats.json import parsers, scanning
 from cascade_dagster.connectors.formats.json.shapes import MAX_FIELDS, Shape
 from cascade_dagster.connectors.formats.json.tables import LINES_PER_RETRY, JsonTable, max_lines_at_once
 from cascade_dagster.connectors.formats.text import join_lines
@@ -29,12 +29,12 @@ _PLACEHOLDER_SCHEMA: Schema = {"": pl.Null()}  # A table without columns would h
 def with_inferred_schema(tables: Sequence[JsonTable]) -> Sequence[JsonTable]:
     """Returns a source's files, all with the one schema that their lines show."""
     jobs = [(index, piece) for index, table in enumerate(tables) for piece in _pieces(table)]
-    shape, follows_template = Shape(), [True] * len(tables)
+    shape, are_validated = Shape(), [True] * len(tables)
     with ThreadPoolExecutor(min(_PIECES_PER_FILE, os.cpu_count() or 1)) as pool:
         surveys = pool.map(survey, [piece for _, piece in jobs])
-        for (index, _), (piece_shape, piece_follows) in zip(jobs, surveys, strict=True):
+        for (index, _), (piece_shape, is_validated) in zip(jobs, surveys, strict=True):
             shape.merge(piece_shape)
-            follows_template[index] &= piece_follows
+            are_validated[index] &= is_validated
     if len(shape.children) > MAX_FIELDS:
         raise CascadeError(f"{tables[0].text.file.path}: there are over {MAX_FIELDS:,} fields; pass schema=")
     if not shape.fields:
@@ -44,8 +44,8 @@ def with_inferred_schema(tables: Sequence[JsonTable]) -> Sequence[JsonTable]:
         return tables
     schema, unreadable = _columns_of(shape)
     return [
-        replace(table, schema=schema, parse_schema=schema, unreadable=unreadable, is_validated=follows)
-        for table, follows in zip(tables, follows_template, strict=True)
+        replace(table, schema=schema, parse_schema=schema, unreadable=unreadable, is_validated=is_validated)
+        for table, is_validated in zip(tables, are_validated, strict=True)
     ]
 
 
@@ -73,19 +73,19 @@ def _pieces(table: JsonTable) -> list[Sequence[JsonTable]]:
 
 
 def survey(splits: Sequence[JsonTable]) -> tuple[Shape, bool]:
-    """Returns the shape of the lines in some splits of one file, and whether they all follow its template."""
-    shape, all_follow = Shape(), True
+    """Returns the shape of the lines in some splits of one file, and whether they are all validated."""
+    shape, are_validated = Shape(), True
     try:
         for split in splits:
             for block, _ in split.blocks(_BLOCK_BYTES):
-                all_follow &= _add_block(shape, split, block)
+                are_validated &= _add_block(shape, split, block)
     except (*LIBRARY_ERRORS, OSError) as error:
         raise CascadeError(f"cannot read {splits[0].text.file.path}: {explain(error)}") from None
-    return shape, all_follow
+    return shape, are_validated
 
 
 def _add_block(shape: Shape, table: JsonTable, block: bytes) -> bool:
-    """Adds a block to the shape, and returns whether its lines are known to follow the template.
+    """Adds a block to the shape, and returns whether its lines are validated, as `JsonTable` means it.
 
     A sample votes for the block. Python decodes the other lines only if they hold something beyond the shape.
     """
@@ -94,11 +94,14 @@ def _add_block(shape: Shape, table: JsonTable, block: bytes) -> bool:
         starts = [0, *(block.find(b"\n", offset) + 1 for offset in offsets)]
         sample = [block[start : block.find(b"\n", start) + 1].decode() for start in starts]
         shape.add_lines(sample, weight=0)
-        follows_template = parsers.follows_template(block, table.template, shape)
-        if follows_template or _fits_shape(block, shape):
+        if table.is_scanned:
+            is_validated = scanning.has_flat_shape(block, shape)
+        else:
+            is_validated = parsers.follows_template(block, table.template, shape)
+        if is_validated or _fits_shape(block, shape):
             weight = len(block) // (1 + sum(map(len, sample)))
             shape.add_lines(sample[2:], weight)  # The first lines are often odd, and so get no vote.
-            return follows_template
+            return is_validated
     for lines in table.filled_lines(block).iter_slices(LINES_PER_RETRY):
         can_sample = len(lines) > _LINES_PER_VOTE and _fits_shape(join_lines(lines["line"]), shape)
         step = _LINES_PER_VOTE if can_sample else 1

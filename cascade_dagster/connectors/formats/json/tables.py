@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from cascade_dagster.columns.frames import MIB, Schema
-from cascade_dagster.connectors.formats.json import parsers
+from cascade_dagster.connectors.formats.json import parsers, scanning
 from cascade_dagster.connectors.formats.json.values import Converter
 from cascade_dagster.connectors.formats.text import join_lines
 from cascade_dagster.connectors.formats.text_tables import Parsed, TextTable
@@ -20,13 +20,25 @@ LINES_PER_RETRY = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class JsonTable(TextTable):
-    """It `is_validated` if all its lines are known to follow the `template`."""
+    """It `is_validated` if all its lines are valid and, unless it `is_scanned`, to follow the `template`."""
 
     parse_schema: Schema = field(default_factory=dict)
     """The `schema` as a parser reads it, in the same order and under the file's own names."""
     template: parsers.Template = field(default_factory=dict)
     is_inferred: bool = False
     null_values: tuple[str, ...] = ()
+
+    @property
+    def is_scanned(self) -> bool:
+        return self.text.file.size >= scanning.MIN_SCANNED_BYTES
+
+    def _json_texts(self, block: bytes, names: list[str]) -> pl.DataFrame | None:
+        """Returns the text of these flat fields, if that can be had without a parser."""
+        if self.is_scanned:
+            return scanning.cut_out(block, names, self.template)
+        if self.template.keys() >= set(names) and (self.is_validated or parsers.follows_template(block, self.template)):
+            return parsers.parse_by_template(block, self.template, names)
+        return None
 
     def filled_lines(self, block: bytes) -> pl.DataFrame:
         return self.lines(block).filter(pl.col("line").str.strip_chars(" \t\r") != "")
@@ -39,9 +51,9 @@ class JsonTable(TextTable):
         max_lines = max_lines_at_once(block, len(list(leaf_types("", pl.Struct(wanted)))))
 
         is_flat = not any(dtype.is_nested() for dtype in wanted.values())
-        is_in_template = is_flat and parse_schema.keys() <= self.template.keys()
-        if is_in_template and (self.is_validated or parsers.follows_template(block, self.template)):
-            rows, faults = converter.from_json_text(parsers.parse_by_template(block, self.template, list(parse_schema)))
+        texts = self._json_texts(block, list(parse_schema)) if is_flat else None
+        if texts is not None:
+            rows, faults = converter.from_json_text(texts)
             if faults is None:
                 yield rows, None
                 return
