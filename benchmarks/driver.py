@@ -36,7 +36,7 @@ from cascade_dagster.operators.meters import TaskReport
 from cascade_dagster.operators.scan.reading import first_read
 from cascade_dagster.operators.tasks import Assignment, Operator
 from cascade_dagster.operators.write.writing import WriteOutput, WriteShuffle
-from cascade_dagster.runners.base import Ask, Cluster
+from cascade_dagster.runners.base import Ask, Cluster, ReservedWorker
 from cascade_dagster.shuffle.blocks import INDEX, Blocks
 
 _TASK_ROWS = 195_000_000
@@ -132,7 +132,15 @@ class _SimulatedCluster(Cluster):
         self._random = random.Random(0)
         self._process = psutil.Process()
 
-    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> _Handle:
+    def submit(
+        self,
+        function: Callable[[Any], Any],
+        task: Any,
+        *,
+        isolated: bool,
+        memory: int,
+        reserved: ReservedWorker | None = None,
+    ) -> _Handle:
         seconds = self._scenario.task_seconds * self._random.uniform(0.5, 1.5)
         handle = _Handle(time.monotonic() + seconds, *task)
         heapq.heappush(self._running, handle)

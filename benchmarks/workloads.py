@@ -47,6 +47,20 @@ def _buffer(people: cd.Pipe, friends: cd.Pipe) -> cd.Pipe:
     return grouped.buffer(score, declares={"score": pl.Int64})
 
 
+def _compiled_buffer(people: cd.Pipe, friends: cd.Pipe) -> cd.Pipe:
+    """Importing Numba and compiling the function are part of the time."""
+    import numba
+
+    def score(key: int, person: Any, friendships: Any) -> Any:
+        ids, longest = friendships.friend_id, 0
+        for index in range(1, len(ids)):
+            longest = max(longest, ids[index] - ids[index - 1])
+        return longest + person.age[0]
+
+    grouped = cd.multi_group_by([people.select("id", "age"), friends], on="id", sort_by=[None, "friend_id"])
+    return grouped.buffer(numba.njit(score), declares={"score": pl.Int64})
+
+
 def _map_groups(people: pl.LazyFrame, friends: pl.LazyFrame) -> pl.LazyFrame:
     def score(group: pl.DataFrame) -> pl.DataFrame:
         value = gap_plus_age(group["friend_id"].drop_nulls().to_list(), group["age"][0])
@@ -158,6 +172,7 @@ _BUFFER_SQL = """select id, gap_plus_age(ids, age) as score from people
 PYTHON = {
     "buffer": Workload(("people", "friends"), _buffer, _BUFFER_SQL, _map_groups, 0.1, peers=("duckdb", "polars")),
     "buffer10x": Workload(("people", "friends"), _buffer, _BUFFER_SQL, peers=("duckdb",)),
+    "compiled_buffer10x": Workload(("people", "friends"), _compiled_buffer, _BUFFER_SQL, peers=("duckdb",)),
     "hotbuffer": Workload(
         ("people", "follows"),
         _hot_buffer,

@@ -15,6 +15,7 @@ from cascade_dagster.columns.frames import Size
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
+from cascade_dagster.driver.stages.worker_pools import WorkerPool, limited_stage
 from cascade_dagster.logical.descriptions import the
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget
@@ -25,7 +26,7 @@ from cascade_dagster.operators.scan.reading import Read
 from cascade_dagster.operators.tasks import Assignment, Operator, RunContext, run_task
 from cascade_dagster.reporting.progress import Progress, Status
 from cascade_dagster.runners import code
-from cascade_dagster.runners.base import Runner, WorkerLostError
+from cascade_dagster.runners.base import ReservedWorker, Runner, WorkerLostError
 
 _MAX_ATTEMPTS = 4
 _POLL_SECONDS = 0.25
@@ -89,6 +90,8 @@ class _Attempt:
     peers: int = 1
     spare: int = 1
     heartbeat_path: str | None = None
+    pool: WorkerPool[_Attempt] | None = None
+    reserved: ReservedWorker | None = None
 
     @property
     def task(self) -> Operator:
@@ -100,7 +103,7 @@ class _Attempt:
 
 
 class Scheduler:
-    """Tasks start in the order in which their sets were added."""
+    """Tasks start in the order in which their sets were added, but those with workers of their own go first."""
 
     def __init__(
         self, context: RunContext, budget: Budget, runner: Runner, log: logging.Logger, progress: Progress
@@ -114,6 +117,7 @@ class Scheduler:
         self._sets: dict[TaskSet, None] = {}
         self._finished: list[TaskSet] = []
         self._waiting = deque[_Attempt]()
+        self._pools: dict[str, WorkerPool[_Attempt]] = {}
         self._running: dict[Any, _Attempt] = {}
         # These totals of the running tasks spare each turn of the loop a pass over thousands of them.
         self._share_taken = Fraction()
@@ -131,7 +135,18 @@ class Scheduler:
         # The largest go first, so that no long task starts last. Tasks of about one size keep their order.
         numbers = [number for number in range(len(task_set.tasks)) if number not in task_set.reports]
         numbers.sort(key=lambda number: -int(task_set.input_sizes[number].bytes).bit_length())
-        self._waiting += (_Attempt(task_set, self._set_count, number) for number in numbers)
+        for number in numbers:
+            attempt = _Attempt(task_set, self._set_count, number)
+            if stage := limited_stage(attempt.task):
+                attempt.pool = self._pools.setdefault(stage.function, WorkerPool(self._runner, stage))
+            self._queue_of(attempt).append(attempt)
+
+    def _queue_of(self, attempt: _Attempt) -> deque[_Attempt]:
+        return attempt.pool.waiting if attempt.pool else self._waiting
+
+    def _release_unneeded_workers(self) -> None:
+        for pool in self._pools.values():
+            pool.release_unneeded()
 
     def wait(self) -> list[TaskSet]:
         """Runs tasks until some set has finished, and returns the sets that have."""
@@ -145,7 +160,10 @@ class Scheduler:
                     try:
                         self._finish(attempt, self._runner.result(handle))
                     except WorkerLostError as lost:
-                        self._waiting.appendleft(self._retried(attempt, lost))
+                        if attempt.reserved:
+                            self._runner.release(attempt.reserved)
+                        self._queue_of(attempt).appendleft(self._retried(attempt, lost))
+            self._release_unneeded_workers()
         finished, self._finished = self._finished, []
         return finished
 
@@ -163,20 +181,28 @@ class Scheduler:
         for handle in list(self._running):
             self._note_ended(handle)
         self._waiting.clear()
+        for pool in self._pools.values():
+            pool.waiting.clear()
+        self._release_unneeded_workers()
         self._sets.clear()
         self._finished.clear()
         return unfinished
 
     def _start_tasks(self) -> None:
-        while self._waiting:
-            attempt = self._waiting[0]
+        while queue := self._next_queue():
+            attempt = queue[0]
             task_set = attempt.task_set
             attempt.peers = self._peers(attempt)
             if self._share_taken + attempt.share > 1 or any(map(task_set.conflicts_with, self._running_counts)):
                 return
-            self._waiting.popleft()
+            queue.popleft()
             with task_set.origin.blame():
                 self._start(attempt)
+
+    def _next_queue(self) -> deque[_Attempt]:
+        """An idle reserved worker is served first, since tasks that have started may be waiting for it to finish."""
+        pools = [pool for pool in self._pools.values() if pool.waiting and pool.has_room]
+        return max(pools, key=lambda pool: len(pool.idle)).waiting if pools else self._waiting
 
     def _start(self, attempt: _Attempt) -> None:
         task_set = attempt.task_set
@@ -184,6 +210,7 @@ class Scheduler:
         attempt.heartbeat_path = (
             self._context.heartbeat_path(attempt.set_number, attempt.number) if is_watched else None
         )
+        attempt.reserved = attempt.pool.take() if attempt.pool else None
         self._running[self._submit(attempt)] = attempt
         self._share_taken += attempt.share
         self._running_counts[task_set] += 1
@@ -192,6 +219,8 @@ class Scheduler:
 
     def _note_ended(self, handle: Any) -> _Attempt:
         attempt = self._running.pop(handle)
+        if attempt.pool and attempt.reserved:
+            attempt.pool.give_back(attempt.reserved)
         self._share_taken -= attempt.share
         self._running_counts -= Counter([attempt.task_set])  # Unlike a decrement, this drops a count of zero.
         if attempt.heartbeat_path:
@@ -211,7 +240,7 @@ class Scheduler:
         reservations = attempt.task.reservations(budget)
         needed = _MEMORY_PER_INPUT_BYTE * task_set.input_sizes[attempt.number].working + budget.streaming.fixed
         needed += sum(reservation.cost(reservation.expected) for reservation in reservations)
-        contenders = len(self._waiting) + len(self._running)
+        contenders = len(self._waiting) + len(self._running) + sum(len(pool.waiting) for pool in self._pools.values())
         return max(planned, min(budget.slots, contenders, int(budget.usable // needed)))
 
     def _submit(self, attempt: _Attempt) -> Any:
@@ -230,7 +259,7 @@ class Scheduler:
         isolated = any(operator.calls_python for operator in task.tree())
         if isolated:  # Python's workers get the whole budget, so this process must drop finished stages' build sides.
             cache.state_of(self._context.id).evict_unreserved(budget.batch_bytes)
-        return self._runner.submit(run_task, work, isolated=isolated, memory=memory)
+        return self._runner.submit(run_task, work, isolated=isolated, memory=memory, reserved=attempt.reserved)
 
     def _finish(self, attempt: _Attempt, report: TaskReport) -> None:
         task_set = attempt.task_set

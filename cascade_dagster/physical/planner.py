@@ -73,6 +73,8 @@ def plan(query: Query, statistics: Statistics, options: Options, query_number: i
                 or rows.depth > _MAX_PIPELINE_DEPTH
                 # The operators after a whole query need its memory.
                 or (is_whole_query and node not in roots.values())
+                # What follows a stage with few workers should have them all.
+                or (isinstance(node, n.PythonStage) and node.call_policy.has_own_workers and not options.stops_early)
                 or (_is_read_once(node) and (uses[node] > 1 or node in before_shuffles))
                 or (may_save and _is_worth_saving(node, rows, is_before_shuffle=node in before_shuffles))
             )

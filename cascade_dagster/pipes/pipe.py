@@ -105,6 +105,8 @@ class Pipe(Checking, Cleaning):
         reuse: bool | str = False,
         retries: int = 0,
         concurrency: int | None = None,
+        workers: int | None = None,
+        gpus: float = 0,
     ) -> Pipe:
         """Keep the rows for which an expression is true, or for which a function of `args` returns true.
 
@@ -112,11 +114,12 @@ class Pipe(Checking, Cleaning):
         """
         with stage("filter") as origin:
             if callable(condition) and not isinstance(condition, pl.Expr) and not more:
-                fields = function_fields(condition, trap, reuse, retries, concurrency)
+                fields = function_fields(condition, trap, reuse, retries, concurrency, workers, gpus)
                 return Pipe(n.Each(origin=origin, inputs=(self.node,), args=_as_args(args), declares=None, **fields))
-            if args is not None or trap is not None or reuse or retries or concurrency:
+            if args is not None or trap is not None or reuse or retries or concurrency or workers is not None or gpus:
                 raise CascadeError(
-                    "args, trap, reuse and retries go with a function; to trap rows by an expression, use expect()"
+                    "args, trap, reuse, retries, workers and gpus go with a function; "
+                    "to trap rows by an expression, use expect()"
                 )
             first, *rest = map(as_expr, flatten([condition, more]))
             formula = Formula(first.and_(*rest))
@@ -218,6 +221,8 @@ class Pipe(Checking, Cleaning):
         reuse: bool | str = False,
         retries: int = 0,
         concurrency: int | None = None,
+        workers: int | None = None,
+        gpus: float = 0,
     ) -> Pipe:
         """Call `fn` with each row's `args` (by default, all columns). It returns one row, or yields any number.
 
@@ -230,10 +235,13 @@ class Pipe(Checking, Cleaning):
 
         A call that raises is made `retries` more times, each after a longer wait. Of an `async` function, each worker
         has `concurrency` calls under way, by default 8.
+
+        At most `workers` processes run the stage, and on Ray each asks for so many `gpus`. A `numba.njit` function runs
+        in a compiled loop, on threads.
         """
         with stage("each") as origin:
             check_choice("output", output, _OUTPUTS)
-            fields = function_fields(fn, trap, reuse, retries, concurrency)
+            fields = function_fields(fn, trap, reuse, retries, concurrency, workers, gpus)
             return Pipe(
                 n.Each(
                     origin=origin,
@@ -258,6 +266,8 @@ class Pipe(Checking, Cleaning):
         reuse: bool | str = False,
         retries: int = 0,
         concurrency: int | None = None,
+        workers: int | None = None,
+        gpus: float = 0,
     ) -> Pipe:
         """Call `fn` with each batch of `args`, as a "polars", "pandas" or "arrow" table.
 
@@ -271,7 +281,7 @@ class Pipe(Checking, Cleaning):
             check_choice("format", format, ("polars", "pandas", "arrow"))
             if batch_rows is not None:
                 check_count("batch_rows", batch_rows, 1)
-            fields = function_fields(fn, trap, reuse, retries, concurrency)
+            fields = function_fields(fn, trap, reuse, retries, concurrency, workers, gpus)
             results = None if declares is None else as_schema(declares)
             return Pipe(
                 n.Each(
@@ -583,6 +593,8 @@ class GroupBy:
         reuse: bool | str = False,
         retries: int = 0,
         concurrency: int | None = None,
+        workers: int | None = None,
+        gpus: float = 0,
     ) -> Pipe:
         """Call `fn(key, group)` once for each group. The output is the keys, then the declared columns.
 
@@ -599,7 +611,9 @@ class GroupBy:
             keys = tuple(names.get(key, key) for key in keys)
             order = tuple(replace(key, column=names.get(key.column, key.column)) for key in order)
         grouped = MultiGroupBy((rows,), (keys,), (order,))
-        return grouped.buffer(fn, declares, trap=trap, reuse=reuse, retries=retries, concurrency=concurrency)
+        return grouped.buffer(
+            fn, declares, trap=trap, reuse=reuse, retries=retries, concurrency=concurrency, workers=workers, gpus=gpus
+        )
 
     def _aggregated(
         self,
@@ -667,10 +681,12 @@ class MultiGroupBy:
         reuse: bool | str = False,
         retries: int = 0,
         concurrency: int | None = None,
+        workers: int | None = None,
+        gpus: float = 0,
     ) -> Pipe:
         """Call `fn(key, *groups)` once for each key found in any input, with one `Group` for each input."""
         with stage("buffer") as origin:
-            fields = function_fields(fn, trap, reuse, retries, concurrency)
+            fields = function_fields(fn, trap, reuse, retries, concurrency, workers, gpus)
             results = declared_schema(declares)
             return Pipe(
                 n.Buffer(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 WORKER_ENVIRONMENT = {
@@ -25,6 +26,15 @@ class WorkerLostError(Exception):
         self.maybe_for_memory, self.had_started = maybe_for_memory, had_started
 
 
+@dataclass(eq=False)
+class ReservedWorker:
+    """Stands for one process that runs only one stage's tasks, one at a time, until it is released."""
+
+    gpus: float
+    process: Any = None
+    """The runner's own handle. It sets this at the first task, and again if the process has been lost."""
+
+
 class Runner(ABC):
     slots: int
     """How many tasks can run at once."""
@@ -35,8 +45,23 @@ class Runner(ABC):
     runs_in_caller = False
 
     @abstractmethod
-    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> Any:
+    def submit(
+        self,
+        function: Callable[[Any], Any],
+        task: Any,
+        *,
+        isolated: bool,
+        memory: int,
+        reserved: ReservedWorker | None = None,
+    ) -> Any:
         """Starts `function(task)`, in a process of its own if `isolated`, and returns a handle."""
+
+    def max_workers(self, workers: int | None, gpus: float) -> int:
+        """Returns how many workers a stage may reserve. One machine is taken to have the GPUs for one of them."""
+        return workers or (1 if gpus else self.slots)
+
+    def release(self, reserved: ReservedWorker) -> None:  # noqa: B027
+        """Ends the reservation of a worker that has no task."""
 
     @abstractmethod
     def wait(self, handles: Collection[Any], timeout: float) -> list[Any]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Runner, WorkerLostError
+from cascade_dagster.runners.base import WORKER_ENVIRONMENT, ReservedWorker, Runner, WorkerLostError
 from cascade_dagster.user_code.modules import user_modules
 from cascade_dagster.user_code.shipping import loading
 
@@ -31,6 +31,12 @@ class _Worker:
     """The id of the process that started it."""
     imported: dict[str, tuple[str, int]]
     """The file and modification time of each of the user's modules that it may have imported."""
+    reserved: ReservedWorker | None = None
+
+    def kill(self) -> None:
+        self.executor.shutdown(kill_workers=True)
+        if self.reserved:
+            self.reserved.process = None
 
 
 _idle: list[_Worker] = []
@@ -106,16 +112,36 @@ class LocalRunner(Runner):
         options = {"timeout": _MAX_IDLE_SECONDS, "env": WORKER_ENVIRONMENT, "initializer": _end_with}
         return _Worker(ProcessPoolExecutor(1, initargs=(os.getpid(),), **options), os.getpid(), dict(code))
 
-    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> Any:
+    def submit(
+        self,
+        function: Callable[[Any], Any],
+        task: Any,
+        *,
+        isolated: bool,
+        memory: int,
+        reserved: ReservedWorker | None = None,
+    ) -> Any:
         if not isolated:
             return self._threads.submit(function, task)
         driver_context = (os.getcwd(), sys.path, {**os.environ, **WORKER_ENVIRONMENT})
         while True:
-            worker = self._take_worker()
+            worker = reserved.process if reserved and reserved.process else self._take_worker()
+            if reserved:
+                reserved.process, worker.reserved = worker, reserved
             with suppress(futures.BrokenExecutor):  # it died while idle
                 future = worker.executor.submit(_call_as_driver, driver_context, function, task)
                 self._busy[future] = worker
                 return future
+            worker.kill()
+
+    def release(self, reserved: ReservedWorker) -> None:
+        worker = reserved.process
+        if worker and reserved.gpus:  # Only the end of its process is sure to free the GPU's memory.
+            worker.kill()
+        elif worker:
+            worker.reserved = None
+            with _idle_lock:
+                _idle.append(worker)
 
     def wait(self, handles: Collection[Any], timeout: float) -> list[Any]:
         return list(futures.wait(handles, timeout, futures.FIRST_COMPLETED).done)
@@ -123,10 +149,10 @@ class LocalRunner(Runner):
     def result(self, handle: Any) -> Any:
         worker, error = self._busy.pop(handle, None), handle.exception()
         if worker and isinstance(error, futures.BrokenExecutor):
-            worker.executor.shutdown(kill_workers=True)
+            worker.kill()
             codes = str(error).partition("exit codes of the workers are {")[2].partition("}")[0]
             raise WorkerLostError(f"its worker died ({codes or error})", maybe_for_memory="SIGKILL" in codes)
-        if worker:
+        if worker and not worker.reserved:
             with _idle_lock:
                 _idle.append(worker)
         return handle.result()
@@ -136,7 +162,7 @@ class LocalRunner(Runner):
         on_threads = [handle for handle in handles if handle not in self._busy]
         for handle in handles:
             if worker := self._busy.pop(handle, None):
-                worker.executor.shutdown(kill_workers=True)
+                worker.kill()
         futures.wait(on_threads)
 
     def close(self) -> None:
@@ -152,7 +178,15 @@ class InlineRunner(LocalRunner):
     def __init__(self) -> None:
         super().__init__(1)
 
-    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> Any:
+    def submit(
+        self,
+        function: Callable[[Any], Any],
+        task: Any,
+        *,
+        isolated: bool,
+        memory: int,
+        reserved: ReservedWorker | None = None,
+    ) -> Any:
         future = futures.Future[Any]()
         with loading.importing_from_text():
             future.set_result(function(task))

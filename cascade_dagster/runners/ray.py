@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 
 from cascade_dagster.common.errors import CascadeError, needing
-from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Ask, Cluster, WorkerLostError
+from cascade_dagster.runners.base import WORKER_ENVIRONMENT, Ask, Cluster, ReservedWorker, WorkerLostError
 
 # Under `uv run`, Ray would upload the whole working folder, data and secrets too. It reads this when it is imported.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
@@ -74,8 +74,9 @@ def _job() -> str:
 
 
 @cache
-def _remotes(connection: str) -> tuple[Any, Any, Any]:
-    """Returns the remote function for tasks, the one for calls on each machine, and the actor that locates tasks.
+def _remotes(connection: str) -> tuple[Any, Any, Any, Any]:
+    """Returns the remote function for tasks, the class of reserved workers, the function for calls on each machine,
+    and the actor that locates tasks.
 
     Being local, they are pickled by value, so a node without this package can still say that it lacks it.
     """
@@ -108,9 +109,14 @@ def _remotes(connection: str) -> tuple[Any, Any, Any]:
         function, task = pickle.loads(work)
         return node, function(task)
 
+    class CascadeWorker:
+        def run(self, *arguments: Any) -> tuple[str, Any]:
+            return cascade_task(*arguments)
+
     remote: Any = ray.remote
     return (
         remote(num_cpus=1, max_retries=0, **_OPTIONS)(cascade_task),
+        remote(num_cpus=1, **_OPTIONS)(CascadeWorker),
         remote(num_cpus=0, max_retries=0, **_OPTIONS)(call),
         remote(num_cpus=0, max_restarts=-1, resources=_ON_THE_HEAD)(TaskLocations).remote(),
     )
@@ -126,12 +132,13 @@ class _Handle:
     memory: int
     probed_nodes: frozenset[str]
     """As they were when the task was submitted."""
+    reserved: ReservedWorker | None
     lost: WorkerLostError | None = None
 
 
 class RayRunner(Cluster):
     def __init__(self, address: str, slots: int | None) -> None:
-        self._task, self._call, self._locations = _remotes(_connect(address))
+        self._task, self._worker, self._call, self._locations = _remotes(_connect(address))
         self._nodes = _working_nodes()
         if not self._nodes:
             raise CascadeError("the Ray cluster has no node with a CPU, so no task could ever run; add a worker node")
@@ -185,13 +192,55 @@ class RayRunner(Cluster):
                 "lower memory, which is for all workers together"
             )
 
-    def submit(self, function: Callable[[Any], Any], task: Any, *, isolated: bool, memory: int) -> _Handle:
+    def submit(
+        self,
+        function: Callable[[Any], Any],
+        task: Any,
+        *,
+        isolated: bool,
+        memory: int,
+        reserved: ReservedWorker | None = None,
+    ) -> _Handle:
         if self._nodes:  # A retry asks for more room, and gets at most a whole node.
             memory = min(memory, self._largest_node_memory)
         name = uuid.uuid4().hex
         work = cloudpickle.dumps((function, task))
-        reference = self._task.options(memory=memory).remote(self._locations, name, self._probed_nodes, work)
-        return _Handle(name, reference, reference.future(), memory, self._probed_nodes)
+        run = self._actor(reserved, memory).run if reserved else self._task.options(memory=memory)
+        reference = run.remote(self._locations, name, self._probed_nodes, work)
+        return _Handle(name, reference, reference.future(), memory, self._probed_nodes, reserved)
+
+    def _capacities_with(self, gpus: float) -> list[dict[str, float]]:
+        return [node["Resources"] for node in self._nodes.values() if node["Resources"].get("GPU", 0) >= gpus]
+
+    def max_workers(self, workers: int | None, gpus: float) -> int:
+        if not gpus:
+            return workers or self.slots
+        capacities = self._capacities_with(gpus)
+        if not capacities:
+            raise CascadeError(
+                f"each of its workers needs gpus={gpus:g}, and no node of the Ray cluster has that many and a CPU; "
+                "add such a node, or lower gpus"
+            )
+        # A share of a GPU cannot be made up from the remainders of several.
+        counts = (node["GPU"] // gpus if gpus >= 1 else node["GPU"] * int(1 / gpus) for node in capacities)
+        return min(workers or self.slots, int(sum(counts)))
+
+    def _actor(self, reserved: ReservedWorker, memory: int) -> Any:
+        if reserved.process is None:
+            largest = max((node.get("memory", 0) for node in self._capacities_with(reserved.gpus)), default=memory)
+            reserved.process = self._worker.options(num_gpus=reserved.gpus, memory=min(memory, int(largest))).remote()
+        return reserved.process
+
+    def release(self, reserved: ReservedWorker) -> None:
+        if reserved.process is not None:
+            ray.kill(reserved.process)
+            reserved.process = None
+
+    def _stop(self, handle: _Handle) -> None:
+        if handle.reserved:
+            self.release(handle.reserved)
+        else:
+            ray.cancel(handle.reference, force=True)
 
     def wait(self, handles: Collection[_Handle], timeout: float) -> list[_Handle]:
         futures.wait([handle.future for handle in handles], timeout, futures.FIRST_COMPLETED)
@@ -217,7 +266,7 @@ class RayRunner(Cluster):
 
     def result(self, handle: _Handle) -> Any:
         if handle.lost and not handle.future.done():
-            ray.cancel(handle.reference, force=True)
+            self._stop(handle)
             raise handle.lost
         try:
             node, value = handle.future.result()
@@ -227,7 +276,7 @@ class RayRunner(Cluster):
             raise
         except exceptions.OutOfMemoryError:
             raise WorkerLostError("Ray stopped it, as its node was short of memory", maybe_for_memory=True) from None
-        except exceptions.WorkerCrashedError:
+        except (exceptions.WorkerCrashedError, exceptions.RayActorError):
             raise WorkerLostError("its worker died", maybe_for_memory=True) from None
         except (exceptions.NodeDiedError, exceptions.ObjectLostError, exceptions.LocalRayletDiedError):
             raise WorkerLostError("its node died") from None
@@ -240,7 +289,7 @@ class RayRunner(Cluster):
     def cancel(self, handles: Collection[_Handle]) -> None:
         """Cancels by force, since nothing else stops Polars. The driver removes what the tasks leave."""
         for handle in handles:
-            ray.cancel(handle.reference, force=True)
+            self._stop(handle)
         futures.wait([handle.future for handle in handles], _MAX_ANSWER_SECONDS)
 
     def on_each_machine(self, function: Callable[[Any], Any], argument: Any, timeout: float) -> dict[str, Any]:

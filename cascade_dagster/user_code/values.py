@@ -32,6 +32,7 @@ import polars as pl
 
 from cascade_dagster.columns.frames import serialized
 from cascade_dagster.user_code.digests import deciding_fields, digest
+from cascade_dagster.user_code.jitted import declared_signatures, is_jitted
 from cascade_dagster.user_code.modules import is_users_class
 
 # These decide when a function runs or what it reports, or only serve an object whose own state counts.
@@ -79,7 +80,8 @@ def state_of(value: Any) -> list[Any]:
     if package_of(type(value)) == "cascade_dagster":
         return _engine_state(value)
     if package_of(type(value)) == "numba" and hasattr(value, "py_func"):  # its pickle has a random name
-        return [value.py_func, value.targetoptions]
+        declared_types = [*declared_signatures(value), *value.locals.items()] if is_jitted(value) else []
+        return [value.py_func, value.targetoptions, *map(str, declared_types)]
     if package_of(type(value)) == "msgspec" and type(value).__name__ in ("Decoder", "Encoder", "Factory"):
         options = (name for name, member in vars(type(value)).items() if inspect.isdatadescriptor(member))
         return [{name: getattr(value, name, None) for name in options}]

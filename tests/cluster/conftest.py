@@ -130,13 +130,15 @@ class Nodes:
         self.cluster = Cluster(initialize_head=True, head_node_args=head | {"_system_config": QUICK_TO_NOTICE})
         self.address = self.cluster.address
 
-    def add(self, cpus=1, **environment):
+    def add(self, cpus=1, gpus=0, **environment):
         """Gives the node's temporary folder, by which functions can tell where they run."""
         folder = str(self.folders.mktemp("node"))
         with pytest.MonkeyPatch.context() as patch:
             for name, value in {"TMPDIR": folder, **environment}.items():
                 patch.setenv(name, value)
-            self.workers[folder] = self.cluster.add_node(num_cpus=cpus, memory=2 << 30, object_store_memory=100 << 20)
+            self.workers[folder] = self.cluster.add_node(
+                num_cpus=cpus, num_gpus=gpus, memory=2 << 30, object_store_memory=100 << 20
+            )
         return folder
 
     def signal(self, folder, number):

@@ -28,10 +28,19 @@ from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 
 
 class CallPolicy(NamedTuple):
-    """How often a failed call is made again and, for an `async` function, how many calls run at once."""
+    """How a function is called. Its rows do not depend on any of this."""
 
     retries: int = 0
     concurrency: int | None = None
+    """For an `async` function, how many calls run at once in each worker."""
+    workers: int | None = None
+    gpus: float = 0
+    is_compiled: bool = False
+    """Whether it is a `numba.njit` function, which is called in a compiled loop."""
+
+    @property
+    def has_own_workers(self) -> bool:
+        return bool(self.workers or self.gpus)
 
 
 @node

@@ -41,6 +41,7 @@ from cascade_dagster.operators.python.calls import (
     user_error,
     with_hooks,
 )
+from cascade_dagster.operators.python.compiled_calls import CompiledCaller
 from cascade_dagster.operators.python.invoking import STARTED_AHEAD, Invoker, is_the_rows_fault
 from cascade_dagster.operators.python.remembering import MAX_WINDOW_ROWS, StageCalls, Window, claim_unit
 from cascade_dagster.operators.rowwise import Observing, row_position
@@ -73,7 +74,7 @@ class Calling(Observing):
 
     @property
     def calls_python(self) -> bool:
-        return True
+        return not self.call_policy.is_compiled
 
     def reservation(self, budget: Budget) -> Reservation:
         return PYTHON_VALUES
@@ -156,10 +157,19 @@ class Each(Calling):
 
     def batches(self, task: Task) -> Batches:
         declares = self.declares or {KEEP: pl.Boolean()}
+        call_rows = self._row_caller(task, declares)
+        unit = claim_unit(self.call_policy)
+        with StageCalls(task, self.function, declares, has_trap=bool(self.trap), claim_unit=unit) as calls:
+            yield from self._call_by_window(task, calls, call_rows)
+
+    def _row_caller(self, task: Task, declares: Schema) -> CallRows:
+        function = task.code.functions[self.function]
+        if self.call_policy.is_compiled:
+            return partial(CompiledCaller(task, function, declares, has_trap=bool(self.trap)).call_rows, self.args)
         caller = Caller(
             task,
             self,
-            task.code.functions[self.function],
+            function,
             declares,
             self.call_policy,
             has_trap=bool(self.trap),
@@ -170,9 +180,7 @@ class Each(Calling):
             parts = map(partial(self._as_calls, task, caller.values), slices(rows, PYTHON_BYTES))
             return caller.call(chain.from_iterable(parts), describe_row, log)
 
-        unit = claim_unit(self.call_policy)
-        with StageCalls(task, self.function, declares, has_trap=bool(self.trap), claim_unit=unit) as calls:
-            yield from self._call_by_window(task, calls, call_rows)
+        return call_rows
 
     def _as_calls(self, task: Task, values: Values, rows: pl.DataFrame) -> Iterable[Sequence[Any]]:
         """Returns each row's arguments. The heartbeat sees how many have been taken, at no cost to the calls."""

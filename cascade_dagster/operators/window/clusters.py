@@ -39,10 +39,15 @@ class Clusters(NamedTuple):
             rows, starts = buckets.by_bucket(groups, count)
         else:
             rows, starts = np.arange(frame.height, dtype=np.uint32), np.array([0, frame.height], np.uint32)
+        clusters = cls(rows, starts)
+        clusters.sort_within(frame, order)
+        return clusters
+
+    def sort_within(self, frame: pl.DataFrame, order: Order) -> None:
+        """Puts each group's row numbers in order, in place."""
         if order:
             passes = list(_sort_passes(frame, order))
-            sorting.sort_within(rows, starts, (_words(column, lane) for column, lane in passes), len(passes))
-        return cls(rows, starts)
+            sorting.sort_within(self.rows, self.starts, (_words(column, lane) for column, lane in passes), len(passes))
 
     def in_runs(self, max_rows: int) -> Iterator[Clusters]:
         """Yields whole groups that have about so many rows together."""

@@ -16,6 +16,7 @@ from cascade_dagster.operators.python import functions
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.physical import fusion
 from cascade_dagster.physical.builder import Builder, SubPlan
+from cascade_dagster.physical.nodes import Divided
 from cascade_dagster.runners.code import function_key
 
 _MIN_BATCHES_PER_TASK = 10  # A task's last batch is smaller than the user asked for, and should be the exception.
@@ -23,6 +24,8 @@ _MIN_BATCHES_PER_TASK = 10  # A task's last batch is smaller than the user asked
 
 def plan_row_wise(builder: Builder, node: n.Node, rows: SubPlan) -> SubPlan:
     if isinstance(node, n.Each) and not builder.options.stops_early:
+        if node.call_policy.has_own_workers and not isinstance(rows.operator, Divided):
+            rows = builder.stored(node.origin, rows)  # The work before it should not wait for its few workers.
         rows = builder.spread(node.origin, rows, _MIN_BATCHES_PER_TASK * (node.batch_rows or 0))
     tag = builder.tag(node.origin, _role(node))
     operator, passes = _operator(node, tag, rows.schema, stops_early=builder.options.stops_early)

@@ -40,7 +40,8 @@ def grouped(
     if not keys[0]:
         return with_blocking_operator(make, [builder.gathered(node.origin, rows) for rows in inputs], 1)
     calls_python = with_blocking_operator(make, inputs, None).operator.calls_python
-    must_spread = calls_python and builder.budget.slots > 1 and total_size(inputs).rows >= SPREAD_ROWS
+    is_costly = calls_python or isinstance(node, n.Buffer)  # A compiled function, too, has one core in each task.
+    must_spread = is_costly and builder.budget.slots > 1 and total_size(inputs).rows >= SPREAD_ROWS
     rows, (partitioning, *_) = builder.co_partition(node.origin, inputs, keys, make, must_spread=must_spread)
     return replace(rows, partitioning=partitioning and partitioning.through({name: name for name in passes}))
 
@@ -112,6 +113,7 @@ def plan_pivot(builder: Builder, node: n.Pivot, rows: SubPlan) -> SubPlan:
 
 
 def plan_buffer(builder: Builder, node: n.Buffer, inputs: Sequence[SubPlan]) -> SubPlan:
+    can_cluster_all = all(map(can_cluster, (rows.schema for rows in inputs), node.keys, node.orders))
     buffer = Buffer(
         tag=builder.tag(node.origin, "buffer"),
         schema=node.schema,
@@ -123,5 +125,6 @@ def plan_buffer(builder: Builder, node: n.Buffer, inputs: Sequence[SubPlan]) -> 
         trap=node.trap,
         logs_keys=node.logs_keys,
         call_policy=node.call_policy,
+        uses_kernels=builder.uses_kernels(total_size(inputs).rows) and bool(node.keys[0]) and can_cluster_all,
     )
     return grouped(builder, node, inputs, node.keys, holding_all_rows(buffer), node.keys[0])

@@ -17,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from cascade_dagster.user_code import imports
+from cascade_dagster.user_code import imports, jitted
 from cascade_dagster.user_code.modules import find_by_name, is_users_function, user_modules
 from cascade_dagster.user_code.syntax import definition_of
 
@@ -106,6 +106,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(value.__name__)
         elif isinstance(value, CachedFunction) and (not _has_name(value) or differs_from_import(value)):
             return _cached, (value.__wrapped__, value.cache_parameters())  # pickle knows these only by name
+        elif jitted.is_jitted(value):
+            return jitted.reduced(value)
         elif isinstance(value, FunctionType):
             return self._function(value)
         elif callable(value) and isinstance(getattr(value, "__module__", None), str) and _has_name(value):
