@@ -1,7 +1,5 @@
 """MinIO and a Ray cluster of three nodes, on loopback. Each worker node has a temporary folder of its own."""
 
-import os
-import platform
 import signal
 import socket
 import subprocess
@@ -13,17 +11,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from cluster.servers import QUICK_TO_NOTICE, minio_client, minio_command, minio_settings
 
 import cascade_dagster
 from benchmarks import offline_ray
-
-SECRET = "a-secret-that-must-not-travel"
-QUICK_TO_NOTICE = {
-    "health_check_initial_delay_ms": 0,
-    "health_check_period_ms": 500,
-    "health_check_timeout_ms": 3000,
-    "health_check_failure_threshold": 3,
-}
 
 
 def free_port():
@@ -49,44 +40,12 @@ def surroundings(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def minio(surroundings, tmp_path_factory):
-    import boto3
-
     address = f"127.0.0.1:{free_port()}"
-    for name, value in {
-        "ACCESS_KEY_ID": "tests",
-        "SECRET_ACCESS_KEY": SECRET,
-        "ENDPOINT_URL": f"http://{address}",
-    }.items():
-        surroundings.setenv(f"AWS_{name}", value)
-    settings = {
-        "UPDATE": "off",
-        "BROWSER": "off",
-        "CALLHOME_ENABLE": "off",
-        "ROOT_USER": "tests",
-        "ROOT_PASSWORD": SECRET,
-    }
-    emulator = [] if platform.machine() == "x86_64" else ["qemu-x86_64-static"]
-    command = [
-        *emulator,
-        os.environ["MINIO"],
-        "server",
-        tmp_path_factory.mktemp("minio"),
-        "--address",
-        address,
-        "--quiet",
-    ]
-    with subprocess.Popen(
-        command, env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()}
-    ) as server:
+    for name, value in minio_settings(address).items():
+        surroundings.setenv(name, value)
+    with subprocess.Popen(minio_command(tmp_path_factory.mktemp("minio"), address)) as server:
         try:
-            client = boto3.Session().client("s3")
-            for _ in range(100):
-                try:
-                    client.list_buckets()
-                    break
-                except Exception:
-                    time.sleep(0.3)
-            yield client
+            yield minio_client()
         finally:
             server.kill()
 

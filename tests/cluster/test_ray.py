@@ -10,6 +10,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from cluster.servers import until
 from generators.random_flows import compare
 from kits.ui_kit import browsing, entry, opened_image, serving
 from operators.test_analytics import skewed
@@ -28,14 +29,6 @@ def on_ray(nodes, bucket):
         return engine.run(cd.Flow("test", {"out": pipe}, **(flow or {})))
 
     return run
-
-
-def until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def dagster(home, *words):
