@@ -42,7 +42,16 @@ from cascade_dagster.shuffle.blocks import INDEX, Blocks
 _TASK_ROWS = 195_000_000
 _ROW_BYTES = 16
 _MEMORY_PER_SLOT = 4 * 10**9
-_STORAGE_OPERATIONS = ("read_bytes", "write_bytes", "read_range", "read_ranges", "stat", "duplicate")
+_STORAGE_OPERATIONS = (
+    "read_bytes",
+    "write_bytes",
+    "read_range",
+    "read_ranges",
+    "stat",
+    "stat_file",
+    "duplicate",
+    "remove",
+)
 
 
 @dataclass(frozen=True)
