@@ -14,10 +14,12 @@ import psutil
 
 from benchmarks import data
 from benchmarks.analytics import ANALYTICS, ON_ONE_KEY
+from benchmarks.buckets import measure_bucket, measure_tpch_in_bucket
 from benchmarks.daily import measure_daily, measure_half_the_keys, measure_longer_history, measure_random_changes
 from benchmarks.driver import measure_driver
 from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.fixed_costs import measure_fixed_costs
+from benchmarks.many_files import measure_many_files
 from benchmarks.measure import job, measure
 from benchmarks.one_run import WORKLOADS, workload_named
 from benchmarks.parts import measure_parts
@@ -160,6 +162,19 @@ def tables(options: argparse.Namespace) -> Rows:
     return measure_tables(options.rows, options.repeats, options.seed, options.only)
 
 
+def bucket(options: argparse.Namespace) -> Rows:
+    return measure_bucket(options.rows, options.repeats)
+
+
+def tpch_bucket(options: argparse.Namespace) -> Rows:
+    return measure_tpch_in_bucket(_chosen(list(TPCH), options), options.rows, options.repeats, options.seed)
+
+
+def many_files(options: argparse.Namespace) -> Rows:
+    """10,000 and 100,000 files at the default `--rows`."""
+    return measure_many_files([options.rows // 3000, options.rows // 300], options.repeats)
+
+
 def random(options: argparse.Namespace) -> Rows:
     """Beside DuckDB, once each. Only the worst are shown; `--only random_7` repeats one."""
     yield ["flow", "cascade", "duckdb", "our time over theirs", "as SQL"]
@@ -236,6 +251,7 @@ SUITES = {
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
         *(analytics, analytics_limited, reruns, daily, daily_half, daily_history, random_changes, fixed_costs, driver),
+        *(bucket, tpch_bucket, many_files),
         *(tables, text, python, budget, techniques, parts, random, ray, scale),
     )
 }

@@ -39,7 +39,7 @@ _MAX_ADVISED_BYTES = 1280 * 1024  # Linux ignores what one call asks for beyond 
 _MAX_SERIAL_SYNCS = 6  # For so few, threads cost more than they save.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class FileInfo:
     """A file or folder, as it was when it was listed."""
 
@@ -145,7 +145,7 @@ def stat_file(path: str) -> FileInfo | None:
     if is_remote(path):
         stored = None if names.is_top(path) else objects.head(path)
         return stored and _remote_entry(path, stored)
-    entry = stat(path)
+    entry = _local_stat(path)
     return None if entry is None or entry.is_folder else entry
 
 
@@ -153,6 +153,10 @@ def stat(path: str) -> FileInfo | None:
     if is_remote(path):
         file, has_files = concurrency.both(lambda: stat_file(path), lambda: is_visible_folder(path))
         return file or (FileInfo(path, is_folder=True) if has_files else None)
+    return _local_stat(path)
+
+
+def _local_stat(path: str) -> FileInfo | None:
     try:
         return _local_entry(path, os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -163,14 +167,8 @@ def children(folder: str) -> list[FileInfo]:
     """Returns what the folder holds, sorted by name, or nothing if it does not exist. Links are followed."""
     if is_remote(folder):
         return sorted(_remote_entries(folder, deep=False), key=lambda entry: entry.path)
-    parent, entries = folder.rstrip("/"), []
-    for name in child_names(folder):
-        path = f"{parent}/{name}"
-        try:
-            entries.append(_local_entry(path, os.stat(path)))
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-    return entries
+    parent = folder.rstrip("/")
+    return list(filter(None, (_local_stat(f"{parent}/{name}") for name in child_names(folder))))
 
 
 def child_names(folder: str) -> list[str]:
@@ -270,8 +268,10 @@ def same_bytes(entry: FileInfo, copy: str) -> bool:
 
 def duplicate(source: str, destination: str, size: int) -> None:
     """Gives an immutable file a second name: by a hard link where the disk allows one, or else by a copy."""
-    if is_remote(source):
+    if is_remote(source) and is_remote(destination):
         return copies.copy(source, destination, size)
+    if is_remote(source) or is_remote(destination):
+        return _transfer(source, destination)
     try:
         os.link(source, destination)
     except OSError as error:
@@ -280,6 +280,14 @@ def duplicate(source: str, destination: str, size: int) -> None:
         shutil.copy2(source, f"{destination}.tmp")
         sync(f"{destination}.tmp")
         os.replace(f"{destination}.tmp", destination)
+
+
+def _transfer(source: str, destination: str) -> None:
+    """Copies between a disk and an object store. An upload that fails is never closed, and so makes no object."""
+    with open_input(source) as stream:
+        copy = Upload(destination) if is_remote(destination) else open(destination, "wb")  # noqa: SIM115
+        shutil.copyfileobj(stream, copy, 8 << 20)
+        copy.close()
 
 
 def sync(path: str) -> None:
@@ -349,10 +357,16 @@ def _fetch_ahead(stream: pa.NativeFile, start: int, length: int) -> None:
 
 def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
     """Yields the bytes at each path, start and length. On S3 the requests overlap, since each mostly waits."""
-    if is_remote(ranges[0][0]):
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            yield from map(pa.py_buffer, pool.map(objects.read_range, *zip(*ranges, strict=True)))
-        return
+    for are_remote, run in groupby(ranges, lambda wanted: is_remote(wanted[0])):
+        yield from (_read_remote_ranges if are_remote else _read_local_ranges)(run)
+
+
+def _read_remote_ranges(ranges: Iterable[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        yield from map(pa.py_buffer, pool.map(objects.read_range, *zip(*ranges, strict=True)))
+
+
+def _read_local_ranges(ranges: Iterable[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
     for path, ranges_of_file in groupby(ranges, key=itemgetter(0)):
         with open_input(path) as stream:
             for _, start, length in ranges_of_file:

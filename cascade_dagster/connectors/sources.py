@@ -62,6 +62,11 @@ class MetadataCache(Protocol):
 
     def note(self, key: str, value: Any, *, is_new: bool) -> None: ...
 
+    def recall_footers(self, source: str) -> Mapping[str, Any]: ...
+
+    def note_footers(self, source: str, footers: Mapping[str, Any]) -> None:
+        """Keeps a value for each of many files, and writes only the new ones. A key must always mean the same value."""
+
 
 class ReadContext(Protocol):
     """What a source may ask of the run that takes its snapshot."""

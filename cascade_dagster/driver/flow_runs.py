@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 
+from cascade_dagster.common.concurrency import overlapping_chores
 from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.connectors import filesystem, leases
 from cascade_dagster.connectors.files import retention
@@ -50,7 +51,7 @@ class FlowRun:
         flow = self._flow
         with flow.origin.blame():
             record = self._new_record(writer)
-        with record.until_success(), ExitStack() as transactions:
+        with overlapping_chores(), record.until_success(), ExitStack() as transactions:
             with flow.origin.blame():
                 if self._options.resume:
                     record.resume()
@@ -150,6 +151,8 @@ class FlowRun:
         """Returns the committed outputs and the committed traps, by name."""
         flow = self._flow
         sequence = CommitSequence(self._op_runs.values(), [output for op in flow.ops for output in op.outputs])
+        with flow.origin.blame():
+            record.wait_until_started()
         sequence.check()
         adds_rows = any(output.target.mode in ("append", "keep") for output in flow.outputs)
         reads_what_it_writes = any(commit.staged.transaction.version_read for commit in sequence.commits)

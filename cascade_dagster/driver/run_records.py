@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +45,7 @@ class RunRecord:
     writer: Writer
     _is_resumed: bool = False
     _is_written: bool = False
+    _marking: Future[None] | None = None
     _lease: ExitStack = field(default_factory=ExitStack)
 
     def __post_init__(self) -> None:
@@ -54,7 +56,20 @@ class RunRecord:
         return describe(sorted(self.params.items()))
 
     def start_anew(self) -> None:
-        """Marks the failed runs that this one follows. Should it fail too, `resume=True` will mean this run."""
+        """Marks the failed runs that this one follows. Should it fail too, `resume=True` will mean this run.
+
+        In an object store the run goes on meanwhile, and calls `wait_until_started` before it commits.
+        """
+        if filesystem.is_remote(self.parent):
+            self._marking = self._lease.enter_context(ThreadPoolExecutor(1)).submit(self._mark_followed)
+        else:
+            self._mark_followed()
+
+    def wait_until_started(self) -> None:
+        if self._marking:
+            self._marking.result()
+
+    def _mark_followed(self) -> None:
         for folder in self._repeated_runs():
             with suppress(FileNotFoundError):  # That run was still alive, and has finished.
                 filesystem.write_bytes(f"{folder}/{_FOLLOWED}", b"")
@@ -80,7 +95,7 @@ class RunRecord:
                 "the failed run of this flow had other parameters, and may have committed some of its outputs; resume "
                 "it with the same ones, or run without resume=True to write beside it"
             )
-        if filesystem.stat(f"{folder}/{_FOLLOWED}"):
+        if filesystem.stat_file(f"{folder}/{_FOLLOWED}"):
             raise CascadeError(
                 "the flow's last run committed nothing, but one before it may have committed some of its outputs, and "
                 "with other rows; look at them, and run without resume=True to write beside that"
@@ -136,7 +151,7 @@ class RunRecord:
     def _remove_finished_folders(self) -> None:
         for folder in (entry.path for entry in filesystem.children(self.parent) if entry.is_folder):
             # The lease is asked first, since a run takes that before it writes its record.
-            if not leases.is_in_use(folder) and filesystem.stat(f"{folder}/{_RECORD}") is None:
+            if not leases.is_in_use(folder) and filesystem.stat_file(f"{folder}/{_RECORD}") is None:
                 filesystem.remove_tree(folder)
 
     def _repeated_runs(self) -> list[str]:
@@ -146,7 +161,9 @@ class RunRecord:
         """Returns the folders and records of the flow's other runs that write one of these tables, newest first."""
         prefix = leases.path_for(self.parent, self.flow_digest)
         folders = (entry.path for entry in filesystem.children(self.parent) if entry.path.startswith(prefix))
-        records = filter(None, (filesystem.stat(f"{folder}/{_RECORD}") for folder in folders if folder != self.folder))
+        records = filter(
+            None, (filesystem.stat_file(f"{folder}/{_RECORD}") for folder in folders if folder != self.folder)
+        )
         unfinished = []
         for record in sorted(records, key=lambda record: -record.modified_ns):
             with suppress(FileNotFoundError):

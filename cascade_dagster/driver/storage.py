@@ -40,9 +40,13 @@ class Storage:
         # Paths within the storage are relative, so that they stay right if it is moved.
         paths = [path.removeprefix(f"{self.root}/") for path in (output, root)]
         record = f"{self._registry}/{digest(*paths)}"
-        if filesystem.stat(record) is None:
-            filesystem.make_folder(self._registry)
-            filesystem.write_bytes(record, "\0".join(paths).encode())
+
+        def register() -> None:
+            if filesystem.stat_file(record) is None:
+                filesystem.make_folder(self._registry)
+                filesystem.write_bytes(record, "\0".join(paths).encode())
+
+        filesystem.tidy(record, register)  # If this fails, the output's next write registers it.
 
     def history_of(self, name: str, partition_key: str | None) -> History | None:
         """Finds the output under this name or asset key, or the one that a sink of this name wrote elsewhere."""

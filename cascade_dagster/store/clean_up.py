@@ -60,18 +60,22 @@ class _Listed:
         return True
 
 
-def _listed(store: Store, kind: EntryKind) -> list[_Listed]:
-    return [_Listed(entry, entry.listing()) for entry in store.entries(kind)]
+def _listed(store: Store) -> dict[EntryKind, list[_Listed]]:
+    def of_kind(kind: EntryKind) -> list[_Listed]:
+        return [_Listed(entry, files) for entry, files in store.listings(kind).items()]
+
+    return dict(zip(EntryKind, filesystem.for_each(store.root, of_kind, EntryKind), strict=True))
 
 
 def sweep(store: Store, limits: Limits) -> list[str]:
     """Returns warnings for the user."""
-    remembered = _listed(store, EntryKind.CALLS)
+    by_kind = _listed(store)
+    remembered = by_kind.pop(EntryKind.CALLS)
     call_bytes = sum(listed.bytes for listed in remembered)
     room = limits.max_bytes - call_bytes
     remaining = []
-    for kind in (kind for kind in EntryKind if kind is not EntryKind.CALLS):
-        for listed in _listed(store, kind):
+    for kind, entries in by_kind.items():
+        for listed in entries:
             must_go = listed.idle_seconds >= limits.lifetime_seconds(kind) or listed.bytes > room
             if not (must_go and listed.remove_unless_pinned()):
                 remaining.append(listed)
@@ -111,13 +115,13 @@ def sweep_if_due(store: Store, limits: Limits, added_bytes: float) -> list[str]:
     Returns warnings for the user.
     """
     marker = f"{store.root}/swept"
-    last_sweep = filesystem.stat(marker)
+    last_sweep = filesystem.stat_file(marker)
     interval = min(_SWEEP_INTERVAL_SECONDS, limits.retention_seconds)
     is_recent = last_sweep is not None and time.time() - last_sweep.modified_ns / 1e9 < interval
     if is_recent and added_bytes < limits.max_bytes * _NOTABLE_SHARE_OF_LIMIT:
         return []
     warnings = sweep(store, limits)
-    filesystem.write_bytes(marker, b"")
+    filesystem.write_bytes(marker, filesystem.MARK)
     return warnings
 
 

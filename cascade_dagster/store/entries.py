@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem, leases
 from cascade_dagster.store import manifests
 
@@ -53,6 +53,16 @@ class Store:
     def entries(self, kind: EntryKind) -> list[Entry]:
         return [Entry(self, child.path) for child in filesystem.children(f"{self.root}/{kind}") if child.is_folder]
 
+    def listings(self, kind: EntryKind) -> dict[Entry, list[filesystem.FileInfo]]:
+        """Returns the files of each entry. In an object store, one listing gives them all."""
+        folder = f"{self.root}/{kind}"
+        if not filesystem.is_remote(folder):  # A disk also has folders without files, which must be cleared.
+            return {entry: entry.listing() for entry in self.entries(kind)}
+        listings = defaultdict(list)
+        for file in filesystem.files_below(folder):
+            listings[self.entry(kind, file.path.removeprefix(f"{folder}/").partition("/")[0])].append(file)
+        return listings
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -85,17 +95,17 @@ class Entry:
         folder = f"{self.folder}/{holder}"
         filesystem.make_folder(self.folder, private=True)
         filesystem.make_folder(folder, private=True)
-        filesystem.write_bytes(f"{folder}/{_PIN}", b"")
+        filesystem.write_bytes(f"{folder}/{_PIN}", filesystem.MARK)
         return folder
 
     def unpin(self, holder: str) -> None:
-        with suppress(OSError, CascadeError):  # The pin lapses by itself in the end.
-            self.remove([f"{self.folder}/{holder}/{_PIN}"])
+        """If this fails, the pin lapses by itself in the end."""
+        filesystem.tidy(self.folder, lambda: self.remove([f"{self.folder}/{holder}/{_PIN}"]))
 
     def release(self, holder: str) -> None:
         """Ends a pin for good, for a holder whose pin other processes may yet renew."""
         filesystem.make_folder(f"{self.folder}/{holder}", private=True)
-        filesystem.write_bytes(f"{self.folder}/{holder}/{_RELEASE}", b"")
+        filesystem.write_bytes(f"{self.folder}/{holder}/{_RELEASE}", filesystem.MARK)
 
     @contextmanager
     def pinned(self, holder: str) -> Iterator[str]:

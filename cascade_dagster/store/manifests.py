@@ -30,13 +30,13 @@ def _checksum(pickled: bytes) -> bytes:
 def write(path: str, value: object, seconds_saved: float) -> None:
     """Replaces the manifest. It is not synced to the disk, since one that a power cut tears fails its checksum."""
     pickled = pickle.dumps(value)
-    data = _HEADER.pack(_checksum(pickled), seconds_saved) + pickled
-    if filesystem.is_remote(path):
-        filesystem.write_bytes(path, data)
-        return
-    unfinished = f"{path}.{uuid.uuid4().hex[:8]}"
-    filesystem.write_bytes(unfinished, data)
-    os.replace(unfinished, path)
+    header = _HEADER.pack(_checksum(pickled), seconds_saved)
+    unfinished = path if filesystem.is_remote(path) else f"{path}.{uuid.uuid4().hex[:8]}"
+    with filesystem.open_output(unfinished) as stream:
+        stream.write(header)
+        stream.write(pickled)
+    if unfinished != path:
+        os.replace(unfinished, path)
 
 
 def read(path: str) -> Any:

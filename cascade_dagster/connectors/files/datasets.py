@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, groupby, repeat
 from typing import cast
@@ -105,14 +106,14 @@ def files_at(
     reader: ReadContext, path: str, format: Format, *, may_be_missing: bool = False
 ) -> tuple[Sequence[SourceFile], Version | None]:
     """Returns the files and archives' members at a path, and the output there if it has neither rows nor files."""
-    listing = _list_once(reader, path, may_be_missing=may_be_missing)
+    listing = list_once(reader, path, may_be_missing=may_be_missing)
     files = archive_members.with_members(listing, format, reader)
     if not (files or listing.empty or may_be_missing):
         raise MissingError(f"{path} does not exist, or holds no data files")
     return files, listing.empty
 
 
-def _list_once(reader: ReadContext, path: str, *, may_be_missing: bool = False) -> Listing:
+def list_once(reader: ReadContext, path: str, *, may_be_missing: bool = False) -> Listing:
     def find() -> Listing:
         try:
             return archive_members.find(path, reader.writer)
@@ -171,7 +172,7 @@ def _naming(file: SourceFile, cause: str) -> str:
     return cause if file.display_path in cause else f"cannot read {file.display_path}: {cause}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Member:
     """A dataset's file. `constants` is one row: its folders' values, and its name if a column is to hold that."""
 
@@ -179,10 +180,13 @@ class Member:
     format: Format
     inspected: Inspected
     constants: pl.DataFrame
+    identity: str = field(init=False)
 
-    @cached_property
-    def identity(self) -> str:
-        return f"{self.file.identity}\0{self.constants.rows()}" if self.constants.width else self.file.identity
+    def __post_init__(self) -> None:
+        identity = self.file.identity
+        object.__setattr__(
+            self, "identity", f"{identity}\0{self.constants.rows()}" if self.constants.width else identity
+        )
 
     @property
     def schema(self) -> Schema:
@@ -192,7 +196,7 @@ class Member:
         return stored | {name: dtype for name, dtype in self.constants.schema.items() if name not in stored}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class FileSplit:
     """Part of a file, as rows of the dataset. A constant fills its column where the file has no value for it."""
 
@@ -294,6 +298,8 @@ def fetched_ahead(splits: Sequence[Split], batch_bytes: int) -> Iterator[Split]:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Dataset(Snapshot):
     members: tuple[Member, ...]
+    unopened_rows: int = 0
+    """About how many rows lie in the folders that a filter ruled out before their files were opened."""
 
     @cached_property
     def files(self) -> Mapping[str, int] | None:
@@ -324,8 +330,8 @@ class Dataset(Snapshot):
         for _, alike in groupby(self.members, lambda member: (id(member.constants), member.inspected.schema)):
             splits += self._splits_of(list(alike), schema, split_bytes, may_match)
         if may_match is None:
-            return splits, 0
-        all_rows = sum(member.inspected.rows for member in self.members)
+            return splits, self.unopened_rows
+        all_rows = self.unopened_rows + sum(member.inspected.rows for member in self.members)
         return splits, max(0, round(all_rows - sum(split.size.rows for split in splits)))
 
     def _splits_of(
@@ -361,7 +367,7 @@ class Dataset(Snapshot):
             tokens = frozenset(inspected.tokens) if inspected.tokens else _NO_TOKENS
             cuts = hash(tuple([(part.first_row, part.size) for part in parts]))  # It is equal in any process.
             for index, part in enumerate(parts):
-                place = f"{index} of {cuts}"
+                place = sys.intern(f"{index} of {cuts}")  # Many small files have the same.
                 splits.append(FileSplit(file, member.identity, part, place, schema, wanted_constants, bucket, tokens))
         return splits
 
@@ -388,7 +394,7 @@ class Dataset(Snapshot):
     def lazy(self, columns: Sequence[str]) -> pl.LazyFrame | None:
         """Returns a scan of the columns by Polars' own reader, if that gives the same rows."""
         splits = self.splits(columns, 1 << 60)[0]
-        # The caller may keep the scan, or send it to another process, so it must name plain files and call no Python.
+        # The caller may keep the scan for long, or give the same files to pyarrow, which knows nothing of constants.
         if splits and all(split.can_scan and not (split.is_remote or split.constants.width) for split in splits):
             with suppress(*LIBRARY_ERRORS):
                 return splits[0].scan(splits)
@@ -507,7 +513,7 @@ def _inspect(
     """Returns each file's footer or header, as the format settles them all together. Only new files are opened."""
     memo_key = f"{format} {files[0].display_path.removesuffix(files[0].relative)}"
     file_keys = [f"{file.identity} {file.entry.path}" if file.stored else file.identity for file in files]
-    cached = (memo and memo.recall(memo_key)) or {}
+    cached = memo.recall_footers(memo_key) if memo else {}
     new = [index for index, key in enumerate(file_keys) if key not in cached]
     inspect_file = format.inspector(len(new)) if isinstance(format, Parquet) else format.inspect
 
@@ -532,7 +538,7 @@ def _inspect(
     if settled is not inspections:
         by_key[settled_key] = settled
     if memo:
-        memo.note(memo_key, by_key, is_new=by_key.keys() != cached.keys())
+        memo.note_footers(memo_key, by_key)
     return settled
 
 

@@ -6,13 +6,14 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 import msgspec
 import polars as pl
 
 from cascade_dagster.columns.frames import MIB, Schema, Size, contains, require_columns
 from cascade_dagster.columns.widening import unite
+from cascade_dagster.common.concurrency import both
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem, names, write_policy
@@ -107,7 +108,12 @@ class _FileTransaction(Staging):
         self._destination = destination
         self._commit_id = commits.new_commit_id()
         self._history = History.of(destination.path, destination.root)
-        self._initial_state = state = commits.read_state(self._history)
+        staging = cache(lambda: cleanup.enter_context(commits.staging_folder(self._history)))
+        if self._history.is_remote:  # On a disk, a write that is refused must leave no folder behind.
+            state, _ = both(lambda: commits.read_state(self._history), staging)
+        else:
+            state = commits.read_state(self._history)
+        self._initial_state = state
         if sink.merging:
             schema = sink.merging.columns(schema, state.version.schema if state.version else None)
         self._new_schema = schema
@@ -123,7 +129,7 @@ class _FileTransaction(Staging):
         layout = self._layout
         if list(stored_schema.items()) != list(schema.items()):
             layout = layout.but(arrow_schema=encode_schema(stored_schema))
-        folder = cleanup.enter_context(commits.staging_folder(self._history))
+        folder = staging()
         # Among other partitions' folders, a file without any would break a reader of them all.
         omits_empty_file = bool(sink.partition_by) and destination.root != destination.path
         super().__init__(FileWriter(folder, sink.format, layout, stored_schema, omits_empty_file))
@@ -144,7 +150,9 @@ class _FileTransaction(Staging):
         version = self._replaced_version = self._version_if_unchanged()
         if version is None:
             version = commits.commit(self._history, self._commit_id, self._destination.writer, self._change)
-        self.changed_files = _changed_files(self._replaced_version or version.with_writes([]), version)
+        # Given no listing, the history names the places to which the commit has moved the files that it replaced.
+        replaced = self._replaced_version and self._history.version(self._replaced_version.manifest, {})
+        self.changed_files = _changed_files(replaced or version.with_writes([]), version)
         write = self._last_write_of_sink(version.manifest)
         # Files that were rewritten with other columns are no longer what the tasks would write.
         if write and len(write.files) == len(self._staged) and version.schema == self._new_schema:
@@ -426,12 +434,14 @@ def _changed_files(old: Version, new: Version) -> ChangedFiles:
         )
 
     removed, added = files_only_in(old, new), files_only_in(new, old)
-    return ChangedFiles(removed.rows, added.rows, lambda: open_versions([removed]), lambda: open_versions([added]))
+    opened = cache(lambda: filesystem.for_each(new.path, open_versions, [[removed], [added]]))
+    return ChangedFiles(removed.rows, added.rows, lambda: opened()[0], lambda: opened()[1])
 
 
 def _check_not_nested(destination: Destination) -> None:
-    for outer in list(names.upwards(destination.path))[1:]:
-        if is_output(outer):
+    outers = list(names.upwards(destination.path))[1:]
+    for outer, is_an_output in zip(outers, filesystem.for_each(destination.path, is_output, outers), strict=True):
+        if is_an_output:
             hint = ", which has no partitions; move that away" if outer == destination.root else "; choose another path"
             raise CascadeError(f"{destination.path} lies inside another output, {outer}{hint}")
 

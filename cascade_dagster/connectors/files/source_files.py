@@ -5,10 +5,9 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem, names
 from cascade_dagster.connectors.files import commits, retention
 from cascade_dagster.connectors.files.history import (
@@ -31,7 +30,7 @@ class MissingError(CascadeError):
     """There is nothing at the path."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class SourceFile:
     """`entry` is where to read the file, `display_path` is its path for users, and `relative` the end of that.
 
@@ -48,6 +47,10 @@ class SourceFile:
     """Sets apart a file whose times may not show its next change."""
     archive: FileInfo | None = None
     """The archive that it is a member of."""
+    identity: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "identity", self._identity())
 
     @property
     def container(self) -> FileInfo:
@@ -58,8 +61,7 @@ class SourceFile:
     def may_change(self) -> bool:
         return bool(self.entry.stamp)
 
-    @cached_property
-    def identity(self) -> str:
+    def _identity(self) -> str:
         if self.stored:
             return stored_identity(self.stored, self.etag)
         entry = self.entry

@@ -140,7 +140,7 @@ class FileWriter(PartitioningWriter):
         else:
             with filesystem.open_output(location) as destination:
                 self.format.write_all(summarized(), destination, tokens)
-        if (entry := filesystem.stat(location)) is None:
+        if (entry := filesystem.stat_file(location)) is None:
             raise CascadeError(f"{location} was removed while it was being written")
         if entry.size >= _MIN_EARLY_SYNC_BYTES:
             filesystem.start_sync(location)
@@ -189,7 +189,7 @@ class Staging(Transaction):
         if not (can_link or may_copy):
             return None
         copies = (_duplicated(record, folder) for record in records)
-        return [replace(copy, etag=etag_of(filesystem.stat(copy.location))) for copy in copies]
+        return [replace(copy, etag=etag_of(filesystem.stat_file(copy.location))) for copy in copies]
 
     def reuse_files(self, records: Sequence[StagedFile]) -> list[StagedFile] | None:
         reused = []
@@ -202,7 +202,7 @@ class Staging(Transaction):
 
     def _restore(self, checkpointed: StagedFile) -> StagedFile | None:
         with suppress(OSError, CascadeError):
-            if etag_of(filesystem.stat(checkpointed.location)) == checkpointed.etag:
+            if etag_of(filesystem.stat_file(checkpointed.location)) == checkpointed.etag:
                 return _duplicated(checkpointed, self._writer.folder)
         return None
 

@@ -51,18 +51,6 @@ class FormatSplit(Protocol):
         """Yields the rows in batches. A bad line goes to `reject`, or is an error if there is none."""
 
 
-class Scannable(ABC):
-    """A split that Polars may be able to read by itself, as part of a query."""
-
-    @abstractmethod
-    def can_scan(self, schema: Schema) -> bool:
-        """Returns whether it holds these columns in these types, and Polars gives the rows that `read` does."""
-
-    @abstractmethod
-    def scan(self, splits: Sequence[Any], schema: Schema) -> pl.LazyFrame:
-        """Returns one query that reads the given splits of this kind, in order."""
-
-
 class Inspected(Protocol):
     """A file whose header or footer has been read, so that its columns are known."""
 

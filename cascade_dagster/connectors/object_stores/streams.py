@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from cascade_dagster.columns.frames import MIB
+from cascade_dagster.common.concurrency import in_parallel
 from cascade_dagster.connectors.object_stores import objects
 from cascade_dagster.connectors.object_stores.requests import ChangedError, send
 
@@ -33,12 +34,17 @@ class Download(io.RawIOBase):
 
     def _find(self) -> int:
         """Notes where the object is now, and returns its size."""
-        for place in self._places:
-            if stored := objects.head(place):
+        for place, stored in self._heads():
+            if stored:
                 self._location = (place, stored.tag)
                 return stored.size
         objects.read_range(self._path, 0, 1)  # This raises the cause, which a HEAD request does not give.
         raise FileNotFoundError(f"{self._path} does not exist")
+
+    def _heads(self) -> Iterator[tuple[str, objects.Object | None]]:
+        """An object is nearly always at its path, so the other places are asked only if it is not."""
+        yield self._path, objects.head(self._path)
+        yield from zip(self._places[1:], in_parallel(objects.head, self._places[1:]), strict=True)
 
     def fetch(self, span: range, write: Callable[[Any, int], object]) -> None:
         """Calls `write` with each chunk of these bytes and its position. Several threads may fetch at once."""

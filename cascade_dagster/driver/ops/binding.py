@@ -61,7 +61,16 @@ class Evaluator(Protocol):
 
 
 def bind(request: Request, settings: Settings, evaluator: Evaluator) -> BoundOp:
-    return _Binder(request, settings, evaluator).bind()
+    binder = _Binder(request, settings, evaluator)
+    try:
+        return binder.bind()
+    except CascadeError:
+        if not binder.sources.has_pruned:
+            raise
+    # The flow may name a column that only the files of unopened folders have.
+    binder = _Binder(request, settings, evaluator)
+    binder.sources.may_prune = False
+    return binder.bind()
 
 
 class _Binder:
@@ -69,12 +78,12 @@ class _Binder:
         self._request = request
         self._settings = settings
         self._evaluator = evaluator
-        self._sources = SourceBinder(request, self._bind_output)
         self._literals = {
             name: param.literal(request.params[name])
             for name, param in request.flow.params.items()
             if param.dtype is not None
         }
+        self.sources = SourceBinder(request, self._bind_output, self._literals)
         op = request.op
         self._outputs = [output for output in op.outputs if output.name in request.selected]
         readable = [out for out in op.outputs if out.target.reads_back and out.node.inputs and not out.is_hand_off]
@@ -126,11 +135,11 @@ class _Binder:
 
     def _bind_node(self, node: n.Node) -> n.Node:
         if node in self._stored:
-            return self._sources.read_stored(self._stored[node])
+            return self.sources.read_stored(self._stored[node])
         if node.inputs:
             bound = self._bind_stage(node, [self._bound[child] for child in node.inputs])
         else:
-            bound = self._sources.bind(node)
+            bound = self.sources.bind(node)
         if node.trap:
             self._stages_with_traps.append((node.trap, bound if node.inputs else node))
         if isinstance(node, n.Expect) and not self._request.flow.runs_level(node.level):
@@ -205,7 +214,7 @@ class _Binder:
         def without_border(node: n.Node, inputs: list[n.Node]) -> n.Node:
             if not isinstance(node, n.Border) or node not in in_this_part:
                 return with_inputs(node, inputs)
-            return self._sources.read_stored(handed_as[node.name]) if node in incoming else inputs[0]
+            return self.sources.read_stored(handed_as[node.name]) if node in incoming else inputs[0]
 
         part_roots = rebuild(roots, without_border)
         return replace(bound, roots=part_roots, written={**part_roots, **whole_roots}, handed_as=handed_as)
@@ -227,7 +236,7 @@ class _Binder:
             elif output_names and node not in needed:
                 self._bound[node] = n.TableSource(origin=node.origin, frame=empty(bound.schema))
             elif output_names and node in stored_for_part:
-                self._bound[node] = self._sources.read_stored(stored_for_part[node])
+                self._bound[node] = self.sources.read_stored(stored_for_part[node])
         return roots
 
     def _optimize(self, outputs: Sequence[Output], roots: Roots, disabled: Collection[str] = ()) -> BoundOp:
@@ -248,7 +257,7 @@ class _Binder:
             absent = scan.snapshot.partly_absent.items()
             self._partly_absent += ((name, where) for name, where in absent if name in scan.columns)
         self._check_objects(nodes)
-        partly_absent = [*self._sources.partly_absent, *self._partly_absent]
+        partly_absent = [*self.sources.partly_absent, *self._partly_absent]
         return BoundOp(outputs, optimized, roots, rewrites, trap_schemas(self._stages_with_traps), partly_absent)
 
     def _check_objects(self, nodes: Sequence[n.Node]) -> None:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
 
+from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.driver.stages import checkpoints
 from cascade_dagster.driver.stages.past_sizes import RowCount
 from cascade_dagster.incremental.cache_points import History
 from cascade_dagster.incremental.cached import CachedResult
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.store.entries import Entry
+from cascade_dagster.store.metadata import Metadata
 
 _RESULTS = "results"
-_FOOTERS = "footers"
 
 
 @dataclass(frozen=True)
@@ -39,27 +42,24 @@ class Manifest:
 
 
 class OpCache:
-    """With `read_enabled=False`, the entry is written but never read. It is also the `Memo` of the op's sources."""
+    """With `read_enabled=False`, the entry is written but never read."""
 
     def __init__(self, entry: Entry, holder: str, *, read_enabled: bool) -> None:
         self.entry = entry
         self.holder = holder
-        self._listing = entry.listing() if read_enabled else []
+        self.metadata = Metadata(entry)
+        self._listing: list[FileInfo] = []
+        self.previous = Manifest()
+
+        def read_listing() -> None:
+            self._listing = entry.listing()
+
+        def read_results() -> None:
+            self.previous = entry.read(_RESULTS) or Manifest()
+
+        if read_enabled:  # On a disk the listing comes last, so that it has the files of the manifest that was read.
+            filesystem.for_each(entry.folder, operator.call, [read_results, self.metadata.load, read_listing])
         self.file_sizes = {file.path: file.size for file in self._listing}
-        self.previous: Manifest = self._read(_RESULTS) or Manifest()
-        self._earlier_footers: Mapping[str, Any] = self._read(_FOOTERS) or {}
-        self._footers: dict[str, Any] = {}
-        self._has_new_footers = False
-
-    def _read(self, name: str) -> Any:
-        return self.entry.read(name) if self.entry.manifest_path(name) in self.file_sizes else None
-
-    def recall(self, key: str) -> Any:
-        return self._earlier_footers.get(key)
-
-    def note(self, key: str, value: Any, *, is_new: bool) -> None:
-        self._footers[key] = value
-        self._has_new_footers |= is_new
 
     def forget_early_failures(self) -> None:
         """Keeps only the last failed run's tasks, since a flow that keeps failing would otherwise fill the disk."""
@@ -82,23 +82,25 @@ class OpCache:
         Of the results at the positions `too_large`, the rows go too. They still show the next run what has changed.
         """
         wanted = manifest.paths(without_rows_of=too_large)
+        changes = self.metadata.changes()
+        wanted.update(map(self.entry.manifest_path, changes))
+        writes = [partial(self.entry.write, name, value) for name, value in changes.items() if value]
         if manifest.results or manifest.declined or manifest.row_counts or manifest.op_digest:
             seconds = sum(fragment.seconds for result in manifest.results for fragment in result.fragments)
-            self.entry.write(_RESULTS, manifest, seconds)
+            writes.append(partial(self.entry.write, _RESULTS, manifest, seconds))
             wanted.add(self.entry.manifest_path(_RESULTS))
-        if self._footers:
-            if self._has_new_footers or self._footers.keys() != self._earlier_footers.keys():
-                self.entry.write(_FOOTERS, self._footers)
-            wanted.add(self.entry.manifest_path(_FOOTERS))
-
-        listing = self.entry.listing()
-        other_runs = self.entry.holders(listing) - {self.holder}
+        folder = self.entry.folder
+        _, listing = filesystem.both(
+            folder, lambda: filesystem.for_each(folder, operator.call, writes), self.entry.listing
+        )
+        other_runs = self.entry.holders([file for file in listing if self.entry.holder_of(file.path) != self.holder])
         unwanted = [file.path for file in listing if file.path not in wanted]
         if other_runs:  # They may be reading the old results, but no run may resume one that has been overtaken.
             of_ended_runs = (path for path in unwanted if self.entry.holder_of(path) not in other_runs)
             unwanted = [path for path in of_ended_runs if path.endswith(checkpoints.SUFFIX)]
-        self.entry.remove(unwanted)
-        self.entry.unpin(self.holder)
+        filesystem.tidy(folder, partial(self.entry.remove, unwanted))
+        if other_runs:  # Otherwise the pin is among the unwanted files.
+            self.entry.unpin(self.holder)
         return sum(file.size for file in listing if file.path in wanted and file.path not in self.file_sizes)
 
     def with_other_selections(self, results: Sequence[CachedResult], selection: frozenset[str]) -> list[CachedResult]:

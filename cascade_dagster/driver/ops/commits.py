@@ -9,9 +9,12 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
+from cascade_dagster.common.concurrency import chore
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.sinks import Stored
 from cascade_dagster.driver.ops.runs import OpRun, Staged
 from cascade_dagster.logical.ops import Output
@@ -91,12 +94,23 @@ class CommitSequence:
     def _tidy(self, retention_seconds: float, log: logging.Logger) -> None:
         all_staged = [staged for run in self._runs for staged in run.staged]
         identities = {old: new for staged in all_staged for old, new in staged.transaction.committed_identities.items()}
+        for staged in filter(_is_in_object_store, all_staged):
+            chore(partial(_remove_old_versions, staged, retention_seconds, log))
         for run in self._runs:
             with warning_on_error(log, "results could not be kept for the next run"):
                 run.save_to_cache(identities)
         for staged in all_staged:
-            with warning_on_error(log, f"old versions of {staged.origin.label} could not be removed"):
-                staged.transaction.tidy(retention_seconds)
+            if not _is_in_object_store(staged):
+                _remove_old_versions(staged, retention_seconds, log)
+
+
+def _is_in_object_store(staged: Staged) -> bool:
+    return staged.rows is not None and filesystem.is_remote(staged.rows.path)
+
+
+def _remove_old_versions(staged: Staged, retention_seconds: float, log: logging.Logger) -> None:
+    with warning_on_error(log, f"old versions of {staged.origin.label} could not be removed"):
+        staged.transaction.tidy(retention_seconds)
 
 
 @contextmanager

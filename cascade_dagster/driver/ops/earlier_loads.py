@@ -16,7 +16,7 @@ _LOADS = "loads of stages"
 
 def with_earlier_loads(plan: OpPlan, cache: OpCache, digests: Digests, *, show_keys: bool) -> OpPlan:
     """Returns the plan of a run with what earlier runs measured, and notes in the cache what the next one needs."""
-    stored: Mapping[str, Load] = cache.recall(_LOADS) or {}
+    stored: Mapping[str, Load] = cache.metadata.recall(_LOADS) or {}
     earlier = dict(stored)
     if not show_keys:
         earlier = {stage: replace(load, skew=load.skew.without_key_values()) for stage, load in earlier.items()}
@@ -25,5 +25,5 @@ def with_earlier_loads(plan: OpPlan, cache: OpCache, digests: Digests, *, show_k
         loads = {stage.digest: stage.load for stage in PipeStages(plan).stages}
         if len(plan.outputs) < len(plan.op.outputs):  # The other outputs' cached results stay too.
             loads = earlier | loads
-        cache.note(_LOADS, loads, is_new=bool(plan.metrics.tasks) or not show_keys)
+        cache.metadata.note(_LOADS, loads, is_new=bool(plan.metrics.tasks) or not show_keys)
     return plan

@@ -15,6 +15,7 @@ import polars as pl
 from cascade_dagster.columns.frames import Schema
 from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.common.lazy import cached_property
+from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.files.sinks import FileSink, OutputFiles
 from cascade_dagster.connectors.files.staging import staged_version
 from cascade_dagster.connectors.sinks import Destination, Sink, Transaction
@@ -359,6 +360,10 @@ class _Execution:
             )
             added_bytes = cache.save(manifest, too_large)
         limits = clean_up.Limits(self.settings.reuse_limit, self.settings.retention_seconds)
-        with suppress(OSError, CascadeError):  # Another run may be cleaning up at the same time.
-            for warning in clean_up.sweep_if_due(self.session.storage.store, limits, added_bytes):
+        store = self.session.storage.store
+
+        def sweep() -> None:
+            for warning in clean_up.sweep_if_due(store, limits, added_bytes):
                 self.session.context.log.warning(warning)
+
+        filesystem.tidy(store.root, sweep)  # It can fail because another run is cleaning up at the same time.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
+import operator
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 import polars as pl
 
@@ -24,6 +25,7 @@ from cascade_dagster.driver.ops.binding import BoundOp
 from cascade_dagster.driver.ops.cache import OpCache
 from cascade_dagster.driver.ops.remembered_calls import RememberedCalls
 from cascade_dagster.driver.ops.requests import Request
+from cascade_dagster.driver.ops.source_binding import list_ahead
 from cascade_dagster.driver.scheduler import Scheduler
 from cascade_dagster.driver.settings import Settings
 from cascade_dagster.driver.stages import probe
@@ -43,7 +45,7 @@ from cascade_dagster.reporting.progress import Progress
 from cascade_dagster.runners import code
 from cascade_dagster.runners.base import Cluster, Runner
 from cascade_dagster.store.calls import CallTable
-from cascade_dagster.store.entries import EntryKind, Store
+from cascade_dagster.store.entries import Entry, EntryKind, Store
 from cascade_dagster.store.key_sets import PublishedKeySet, publish
 from cascade_dagster.user_code.digests import digest
 
@@ -66,17 +68,20 @@ class ExecutionContext:
 class OpSession:
     """It is also the binder's `Evaluator`. `reading` is closed when the op has read its last row."""
 
+    scratch: str
+    cache: OpCache | None
+    _results_folder: str
+
     def __init__(self, request: Request, context: ExecutionContext, reading: ExitStack) -> None:
         self.context = context
         self.storage = Storage(context.settings.storage)
-        self.scratch = request.transactions.enter_context(leases.working_folder(self.storage.store.scratch))
-        reading.callback(leases.empty, self.scratch)
-        self._holder = os.path.basename(self.scratch)
+        self._holder = leases.new_name()
         self._reading = reading
-        self._results_folder = self.scratch
-        self.cache = None if "reuse" in request.flow.disabled else self._open_cache(request)
+        self._open_storage(request)
+        reading.callback(leases.empty, self.scratch)
         workspace = Workspace(self.scratch, reading, context.budget.slots, context.budget.memory)
-        self.request = replace(request, snapshots=replace(request.snapshots, memo=self.cache, workspace=workspace))
+        metadata = self.cache.metadata if self.cache else None
+        self.request = replace(request, snapshots=replace(request.snapshots, memo=metadata, workspace=workspace))
         self.earlier_passes: list[Driver] = []
         """The drivers that ran queries for the binder."""
         self._query_numbers = itertools.count()
@@ -84,20 +89,39 @@ class OpSession:
         self._stages: list[n.Node] = []
         self._function_key_sets: dict[str, PublishedKeySet | str] | None = None
 
-    def _open_cache(self, request: Request) -> OpCache:
+    def _open_storage(self, request: Request) -> None:
+        """Takes the lease and the pin, and reads the cache. Remote sources are listed meanwhile."""
+        store, held = self.storage.store, request.transactions
+        entry = None if "reuse" in request.flow.disabled else self._cache_entry(request)
+        is_pinned = entry is not None and not self.context.only_explains
+
+        def take_lease() -> None:
+            self.scratch = held.enter_context(leases.working_folder(store.scratch, name=self._holder))
+
+        def pin() -> None:
+            if entry and is_pinned:
+                self._results_folder = held.enter_context(entry.pinned(self._holder))
+
+        def read_cache() -> None:
+            read_enabled = not (is_pinned and request.refresh)
+            self.cache = OpCache(entry, self._holder, read_enabled=read_enabled) if entry else None
+
+        steps: list[Callable[[], None]] = [take_lease, pin, read_cache, partial(list_ahead, request)]
+        filesystem.for_each(store.root, operator.call, steps)
+        if filesystem.is_remote(self.scratch) and self.context.budget.is_one_machine:
+            # The folder in the bucket then has only the lease, which tells other runs that the pins count.
+            self.scratch = held.enter_context(leases.working_folder(cache.node_folder()))
+        if not is_pinned:
+            self._results_folder = self.scratch
+        elif self.cache and not request.resume:
+            self.cache.forget_early_failures()
+
+    def _cache_entry(self, request: Request) -> Entry:
         # Runs that select only some of the op's outputs share its entry, and so reuse each other's results.
         destinations = [request.destination(output) for output in request.op.outputs if not output.is_hand_off]
         places = [f"{destination.sink} {destination.path}" for destination in destinations] or [request.op.name]
-        entry = self.storage.store.entry(
-            EntryKind.OP_CACHE, digest(request.flow.name, str(request.partition_key), *places)
-        )
-        if self.context.only_explains:
-            return OpCache(entry, self._holder, read_enabled=True)
-        self._results_folder = request.transactions.enter_context(entry.pinned(self._holder))
-        op_cache = OpCache(entry, self._holder, read_enabled=not request.refresh)
-        if not request.resume:
-            op_cache.forget_early_failures()
-        return op_cache
+        key = digest(request.flow.name, str(request.partition_key), *places)
+        return self.storage.store.entry(EntryKind.OP_CACHE, key)
 
     def _open_calls(self, request: Request) -> RememberedCalls:
         left_out = sorted({output.name for output in request.op.outputs}.difference(request.selected))
@@ -205,7 +229,7 @@ class OpSession:
             driver=process_name(),
             scratch=self.scratch,
             results=results_folder,
-            is_scratch_local=context.budget.is_one_machine and not filesystem.is_remote(self.scratch),
+            is_scratch_local=context.budget.is_one_machine and not filesystem.is_remote(self.storage.root),
             batch_bytes=context.budget.batch_bytes,
             params=self.request.params,
             key_sets=self._key_sets_for_functions(bound),

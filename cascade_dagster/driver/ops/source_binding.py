@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import polars as pl
 
@@ -11,13 +15,19 @@ from cascade_dagster.columns.frames import Schema, check_schema, concat, require
 from cascade_dagster.columns.tables import as_frame
 from cascade_dagster.columns.widening import in_schema, unite, where_absent
 from cascade_dagster.common.errors import CascadeError, Origin
-from cascade_dagster.connectors.files.datasets import open_versions
+from cascade_dagster.common.lazy import cached_property
+from cascade_dagster.connectors import filesystem
+from cascade_dagster.connectors.files.datasets import Files, list_once, open_versions
+from cascade_dagster.connectors.files.folder_pruning import open_pruned
 from cascade_dagster.connectors.manifests import Version
-from cascade_dagster.connectors.sources import Snapshot, Source
+from cascade_dagster.connectors.sources import MayMatch, Snapshot, Source
 from cascade_dagster.driver.ops.requests import Foreseen, Request, TablePart, sources_of
+from cascade_dagster.driver.stages.statistics import may_meet_hints
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.graph import inputs_first, with_inputs
 from cascade_dagster.logical.lowering import lower
 from cascade_dagster.logical.ops import Output
+from cascade_dagster.logical.rules import optimize
 
 
 def source_names(node: n.Node) -> list[str]:
@@ -32,10 +42,35 @@ def source_names(node: n.Node) -> list[str]:
     return names
 
 
+def list_ahead(request: Request) -> None:
+    """Lists the op's files in object stores all at once, so that the binder need not wait for each in turn."""
+    if request.selected and len(request.selected) < len(request.op.outputs):
+        return  # A run records each source that it has listed as one that it has read.
+    reader, may_be_missing = request.snapshots, dict[str, bool]()
+    for node in request.op.sources:
+        is_replaced = any(name in request.sources for name in source_names(node))
+        if isinstance(node, n.ExternalSource) and isinstance(node.source, Files) and not is_replaced:
+            with suppress(CascadeError):
+                for path in filter(filesystem.is_remote, map(reader.path, node.source.paths)):
+                    may_be_missing[path] = node.source.may_be_missing
+
+    def list_files(path: str) -> None:
+        with suppress(OSError, CascadeError):  # The binder meets the fault again, and names the source's line.
+            list_once(reader, path, may_be_missing=may_be_missing[path])
+
+    filesystem.in_parallel(list_files, may_be_missing)
+
+
 class SourceBinder:
     """`bind_output` binds an output of this very op, for an asset whose window includes the partition being made."""
 
-    def __init__(self, request: Request, bind_output: Callable[[Output], n.Node]) -> None:
+    def __init__(
+        self, request: Request, bind_output: Callable[[Output], n.Node], literals: Mapping[str, pl.Expr]
+    ) -> None:
+        self.may_prune = True
+        """Whether folders that a filter rules out may be left unopened."""
+        self.has_pruned = False
+        self._literals = literals
         self._request = request
         self._bind_output = bind_output
         self._snapshots: dict[Source, Snapshot] = {}
@@ -49,7 +84,7 @@ class SourceBinder:
             require_columns(dict(frame.schema), declared)
             return _table(node.origin, [frame], declared)
         if isinstance(node, n.ExternalSource):
-            return _scan(node.origin, self._snapshot(node.source), node.trap)
+            return _scan(node.origin, self._without_filtered_folders(node) or self._snapshot(node.source), node.trap)
         return self._bind_asset(node) if isinstance(node, n.AssetSource) else node
 
     def read_stored(self, output: Output) -> n.Node:
@@ -58,6 +93,47 @@ class SourceBinder:
         version, pending = stored if isinstance(stored, Foreseen) else (stored, None)
         scan = _scan(output.read_at, replace(open_versions([version]), may_hold_pickles=output.is_hand_off))
         return replace(scan, pending=pending, counts_as_source=not output.is_hand_off)
+
+    def _without_filtered_folders(self, node: n.ExternalSource) -> Snapshot | None:
+        """Returns the source less the folders that its filters rule out, if that spares opening many files."""
+        if not (self.may_prune and isinstance(node.source, Files)):
+            return None
+        stages = self._stages_with_all_rows_of(node)
+        filtered = {name for stage in stages if isinstance(stage, n.Filter) for name in stage.formulas[0].reads}
+
+        def predicate_for(sample: Snapshot) -> MayMatch:
+            rows: n.Node = _scan(node.origin, sample, node.trap)
+            for stage in stages:
+                rows = lower(with_inputs(stage, [rows]), self._literals)
+            roots, _ = optimize({"": rows}, self._request.flow.disabled)
+            hints = [hint for scan in inputs_first(roots.values()) if isinstance(scan, n.Scan) for hint in scan.hints]
+            return partial(may_meet_hints, hints)
+
+        with suppress(CascadeError):  # Once all the files are opened, the fault is gone or is raised by its own stage.
+            if filtered and (snapshot := open_pruned(node.source, self._request.snapshots, filtered, predicate_for)):
+                self.has_pruned = True
+                return snapshot
+        return None
+
+    def _stages_with_all_rows_of(self, node: n.Node) -> list[n.Node]:
+        """Returns the filters and choices of columns that the node's rows pass before anything else sees them."""
+        stages = []
+        while len(self._consumers[node]) == 1 and isinstance(self._consumers[node][0], n.Filter | n.Pick | n.Compute):
+            node = self._consumers[node][0]
+            stages.append(node)
+        return stages
+
+    @cached_property
+    def _consumers(self) -> Mapping[n.Node, list[Any]]:
+        """The stages and outputs that take each node's rows."""
+        op = self._request.op.whole or self._request.op
+        consumers = defaultdict[n.Node, list[Any]](list)
+        for node in op.nodes:
+            for child in node.inputs:
+                consumers[child].append(node)
+        for output in op.outputs:
+            consumers[output.node].append(output)
+        return consumers
 
     def _snapshot(self, source: Source) -> Snapshot:
         if source not in self._snapshots:

@@ -70,7 +70,7 @@ def _stored(node: n.StoredSource) -> SourceStatistics:
 
 
 def _scan(node: n.Scan, budget: Budget) -> SourceStatistics:
-    may_match = partial(_may_match, node.hints) if node.hints else None
+    may_match = partial(may_meet_hints, node.hints) if node.hints else None
     snapshot = node.snapshot
     if snapshot.is_read_once:
         comparisons = chain.from_iterable(hint.comparisons() for hint in node.hints)
@@ -93,7 +93,7 @@ def _scan(node: n.Scan, budget: Budget) -> SourceStatistics:
     )
 
 
-def _may_match(hints: Sequence[Formula], known: pl.DataFrame, kind: str) -> pl.Series:
+def may_meet_hints(hints: Sequence[Formula], known: pl.DataFrame, kind: str) -> pl.Series:
     """Returns whether each row of `known`, a folder's values or a row group's bounds, may meet all the hints.
 
     A hint that cannot be judged by them rules nothing out.

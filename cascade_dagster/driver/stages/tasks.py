@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from cascade_dagster.columns.frames import MIB, shares_of
+from cascade_dagster.connectors.files.datasets import FileSplit
 from cascade_dagster.driver.stages.results import StageResult
 from cascade_dagster.driver.stages.shuffle_readers import ShuffleReaders, range_readers
 from cascade_dagster.logical.nodes import Node
@@ -41,6 +42,7 @@ FilesOfParts = Mapping[int, tuple[Node, str | None]]
 
 # Each group of files has tasks of its own, so it must be worth their cost. A few cost little whatever their size.
 _MAX_GROUPS_OF_ANY_SIZE = 16
+_MAX_REMOTE_GROUPS_OF_STATES = 4  # Each waits for an object store twice, and costs every later run a request.
 _MIN_GROUP_BYTES = 8 * MIB
 _MIN_GROUP_BYTES_FOR_STATES = 128 * MIB
 
@@ -175,7 +177,11 @@ def _file_groups(parts: Sequence[Part], files: FilesOfParts, operators: Sequence
         sizes[files[id(part)]] += int(part.size.bytes) + 1
     combines = [operator for operator in operators if isinstance(operator, Combine) and operator.tag.role == "partial"]
     min_group_bytes = _MIN_GROUP_BYTES_FOR_STATES if combines else _MIN_GROUP_BYTES
-    count = max(_MAX_GROUPS_OF_ANY_SIZE, sizes.total() // min_group_bytes)
+    is_remote = any(isinstance(part, FileSplit) and part.is_remote for part in parts[:1])
+    mostly_waits = is_remote and combines and not any(operator.calls_python for operator in operators)
+    count = max(
+        _MAX_REMOTE_GROUPS_OF_STATES if mostly_waits else _MAX_GROUPS_OF_ANY_SIZE, sizes.total() // min_group_bytes
+    )
     count = min([count, *(combine.most_tasks for combine in combines if combine.most_tasks)])
     if len(sizes) <= count:
         return [(file,) for file in sizes]

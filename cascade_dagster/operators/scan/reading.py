@@ -25,6 +25,7 @@ from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.spill import load, spool
 from cascade_dagster.operators.tasks import Operator, Part, StoppedError, Task, substituted
 from cascade_dagster.shuffle.blocks import Blocks
+from cascade_dagster.user_code.digests import digest
 from cascade_dagster.user_code.objects.tokens import census
 
 _MAX_HEAD_BYTES = 4 * MIB
@@ -77,7 +78,8 @@ class Read(Operator):
 
     @cached_property
     def size(self) -> Size:
-        return sum((part.size for part in self.parts), Size())
+        sizes = [part.size for part in self.parts]
+        return Size(sum(size.rows for size in sizes), sum(size.bytes for size in sizes))
 
     @property
     def is_repeatable(self) -> bool:
@@ -85,7 +87,10 @@ class Read(Operator):
 
     def deciding_values(self) -> dict[str, Any]:
         """Blocks are named by their files, so a task is never paired with another run's version of its input."""
-        return super().deciding_values() | {"parts": [part.identity for part in self.parts]}
+        return super().deciding_values() | {"parts": self._identity_of_parts()}
+
+    def _identity_of_parts(self) -> object:
+        return [part.identity for part in self.parts]
 
     def batches(self, task: Task) -> Batches:
         task.reading.append((0, "the stage's input", self.first_row))
@@ -138,6 +143,10 @@ class ReadFiles(Read):
     @property
     def is_repeatable(self) -> bool:
         return self.trap is None
+
+    def _identity_of_parts(self) -> object:
+        """There may be very many, and one text is far quicker to describe than a list."""
+        return digest(repr([part.identity for part in self.parts]))
 
     def batches(self, task: Task) -> Batches:
         reject = partial(task.trap, self, self.trap) if self.trap else None

@@ -81,13 +81,19 @@ class WriteShuffle(Writing):
         copied = typical_width({name: dtype for name, dtype in self.schema.items() if dtype not in TEXT})
         return Reservation(factor=2 + 1.5 * copied / typical_width(self.schema), most=_MAX_SHUFFLE_BUFFER_BYTES)
 
+    def _folder(self, task: Task) -> str:
+        """On one machine a shuffle stays off the bucket, unless Python made its rows: a resumed run must find those."""
+        is_cheap_to_repeat = not any(operator.calls_python for operator in self.tree())
+        is_only_scratch_local = filesystem.is_remote(task.run.results) and not filesystem.is_remote(task.run.scratch)
+        return task.run.scratch if is_only_scratch_local and is_cheap_to_repeat else task.run.results
+
     def batches(self, task: Task) -> Batches:
-        writer, regroups = None, False
+        writer, regroups, folder = None, False, self._folder(task)
         for chunk, is_last in chunks(task, task.input(self), min(task.memory_limit, _MAX_SHUFFLE_BUFFER_BYTES)):
             if writer is None:
                 # Each chunk has a block of each partition, and on S3 each block would cost its reader a request.
-                regroups = filesystem.is_remote(task.run.scratch) and not is_last
-                writer = task.block_writer(task.spill_folder if regroups else None)
+                regroups = filesystem.is_remote(folder) and not is_last
+                writer = task.block_writer(task.spill_folder if regroups else folder)
             routes = self.router.route(chunk)
             routes.write(chunk, writer)
             task.report.heavy |= routes.heavy

@@ -30,6 +30,7 @@ def write_small_files(folder, count=FILES):
         pq.write_table(small_rows(number), day / f"{number}.parquet")
 
 
+@pytest.mark.slow
 def test_small_files_that_differ_from_the_rest(tmp_path, run):
     write_small_files(folder := tmp_path / "in")
     rows = small_rows(149)
@@ -64,6 +65,7 @@ def test_one_damaged_file_among_many_is_named(tmp_path, run, damage):
         run(cd.read_parquet(folder))
 
 
+@pytest.mark.slow
 def test_a_small_file_costs_few_calls(tmp_path, run):
     def calls_for(count):
         folder, calls = tmp_path / str(count), [0]
@@ -146,3 +148,68 @@ def test_a_remote_file_that_changes_or_is_damaged_fails_the_run(s3, run, monkeyp
     monkeypatch.setattr(Footer, "splits", change_first)
     with pytest.raises(cd.CascadeError, match=r"in/a\.parquet was changed"):
         run(cd.read_parquet("s3://data/in"))
+
+
+def test_folders_that_a_filter_rules_out_are_not_opened(tmp_path, run):
+    write_small_files(folder := tmp_path / "in", 100)
+    pq.write_table(small_rows(1), folder / "day=0/0.parquet")  # Its text was all null, and so had no type.
+    day_two = cd.read_parquet(folder).filter((pl.col("day") == 2) & (pl.col("v") > 9))
+    expected = sql(f"select k, v, t, 2 from '{folder}/day=2/*.parquet' where v > 9")
+    (folder / "day=1/25.parquet").write_bytes(b"never opened")
+    result = run(day_two)
+    assert bag(result) == bag(expected) and result.metrics.skipped_rows
+    assert not bag(run(cd.read_parquet(folder).filter(pl.col("day") == 9)))
+    with pytest.raises(cd.CascadeError, match=r"25\.parquet"):  # Another branch needs every file.
+        run(cd.merge(rows := cd.read_parquet(folder), rows.filter(pl.col("day") == 2)))
+
+    pq.write_table(small_rows(25).append_column("once", [[1] * 26]), folder / "day=1/25.parquet")
+    assert set(bag(run(day_two.select("once")))) == set(bag([(None,)]))
+    pq.write_table(small_rows(99).append_column("new", [[1] * 100]), folder / "day=4/99.parquet")
+    assert {"once", "new"} < set(run(day_two).table("out").column_names)
+
+
+def test_a_new_file_leaves_the_stored_footers_as_they_are(tmp_path, run):
+    write_small_files(folder := tmp_path / "in", 40)
+    pipe = cd.read_parquet(folder).group_by("day").aggregate(n=cd.count())
+    run(pipe)
+    (stored,) = tmp_path.glob("storage/**/footers.manifest")
+    before = stored.stat().st_ino, stored.read_bytes()
+    for number in (40, 41):
+        pq.write_table(small_rows(number), folder / f"day=1/{number}.parquet")
+        assert bag(run(pipe)) == bag(sql(f"select day, count(*) from '{folder}/*/*.parquet' group by day"))
+    assert (stored.stat().st_ino, stored.read_bytes()) == before
+
+
+@pytest.mark.slow
+def test_the_requests_of_a_first_run_a_quiet_run_and_one_more_file(s3):
+    def requests_of_a_run(file_count):
+        mock_s3.requests.clear()
+        result = engine.run(flow)
+        paths = [path for _, path, _ in mock_s3.requests]
+        assert bag(result) == bag([(key, file_count) for key in range(7)])
+        return len(paths), sum("/in/" in path and "?" not in path for path in paths)
+
+    for number in range(50):
+        put_rows(s3, f"in/{number}.parquet", large_rows(number, 7))
+    engine = cd.Engine("s3://data/storage", workers=2)
+    flow = cd.Flow("f", {"out": cd.read_parquet("s3://data/in").group_by("k").aggregate(n=cd.count())})
+    first, quiet = requests_of_a_run(50), requests_of_a_run(50)
+    put_rows(s3, "in/50.parquet", large_rows(50, 7))
+    one_more = requests_of_a_run(51)
+    assert first[0] <= 190 and first[1] <= 110
+    assert quiet[0] <= 35 and quiet[1] == 0
+    assert one_more[0] <= 70 and one_more[1] <= 3
+
+
+def test_a_shuffle_on_one_machine_stays_off_the_bucket(s3):
+    rows = cd.from_table(large_rows(0, 700)).group_by("k").aggregate(middle=cd.median("v"))
+    result = cd.Engine("s3://data/storage", partitions=3).run(cd.Flow("f", {"out": rows}))
+    assert result.metrics["shuffles"] and not any(".arrows" in path for _, path, _ in mock_s3.requests)
+    assert bag(result) == bag([(key, 346.5 + key) for key in range(7)])
+
+
+def test_reading_an_output_writes_nothing(s3, run):
+    run(cd.from_table({"x": [1]}).write_parquet("s3://data/out"))
+    mock_s3.requests.clear()
+    assert bag(run(cd.read_parquet("s3://data/out"))) == bag([(1,)])
+    assert {method for method, _, _ in mock_s3.requests} <= {"GET", "HEAD"}

@@ -28,6 +28,7 @@ MIN_FILES = 256
 _MAX_FILE_BYTES = 1 << 16
 _MAX_ROWS = 1 << 16
 _MAX_TEXT_BYTES = MIB
+_ONE_GROUP = range(1)
 _MAX_LAYOUTS = 16
 _MAX_COLUMNS = 200  # The pattern of a wider file takes too long to compile.
 
@@ -82,10 +83,11 @@ class SmallFile(NamedTuple):
     def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> list[RowGroupSplit]:
         projected, width, has_text = self.layout.projection(tuple(columns))
         size = Size(self.rows, self.rows * width + (self.text_bytes if has_text else 0))
-        return [RowGroupSplit(self.path, self.rows, projected, bool(projected), False, _ONE_GROUP, 0, size)]
-
-
-_ONE_GROUP = range(1)
+        return [
+            RowGroupSplit(
+                self.path, self.rows, projected, bool(projected), False, _ONE_GROUP, 0, size, is_tiny_file=True
+            )
+        ]
 
 
 class Layouts:

@@ -21,7 +21,7 @@ from cascade_dagster.common.concurrency import one_ahead
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.connectors import archives, filesystem
-from cascade_dagster.connectors.formats.base import Reject, Scannable
+from cascade_dagster.connectors.formats.base import Reject
 from cascade_dagster.connectors.formats.parquet import local_copies, pages
 from cascade_dagster.connectors.formats.parquet.columns import StoredColumn
 from cascade_dagster.connectors.formats.parquet.decoding import MAX_BATCH_ROWS, decode
@@ -35,6 +35,7 @@ _MAX_REMOTE_PAGES_CHECKED = 2  # Each costs a request, and a writer fills its la
 _WAVE_BYTES = 64 * MIB
 _MAX_BYTES_FETCHED_AT_ONCE = 256 * MIB  # Up to here Polars gets plain files, whose statistics improve its plan.
 _BYTES_DECODED_AT_ONCE = 16 * MIB
+_TINY_FILES_AT_ONCE = 256
 
 # These three are in batches.
 _MAX_SMALL_SPLIT = 4
@@ -56,8 +57,8 @@ class LargeChunk(NamedTuple):
         return cls(chunk.path_in_schema, pages.byte_span(chunk), worst)
 
 
-@dataclass(frozen=True)
-class RowGroupSplit(Scannable):
+@dataclass(frozen=True, slots=True)
+class RowGroupSplit:
     path: str
     file_rows: float
     columns: dict[str, StoredColumn]
@@ -73,6 +74,8 @@ class RowGroupSplit(Scannable):
     """The start and length of the bytes that the file's next split needs."""
     spans: tuple[range, ...] = ()
     """Where its column chunks lie, if they are to be fetched, or verified before Polars decodes them."""
+    is_tiny_file: bool = False
+    """Whether it is all of a file so small that Polars decodes its bytes sooner than it opens it."""
     remote: RemoteFile | None = None
     local_copy: IO[bytes] | None = None
     """The part of the `remote` file that it needs, once that has been fetched."""
@@ -165,13 +168,16 @@ class RowGroupSplit(Scannable):
             yield from blank_rows.iter_slices(MAX_BATCH_ROWS)
 
     def can_scan(self, schema: Schema) -> bool:
+        """Returns whether it holds these columns in these types, and Polars gives the rows that `read` does."""
         return self.suits_polars and schema == self.schema
 
     def scan(self, splits: Sequence[RowGroupSplit], schema: Schema) -> pl.LazyFrame:
-        if not self.remote:
-            return _scan_local(splits, schema)
-        if len(_waves(splits, _MAX_BYTES_FETCHED_AT_ONCE)) == 1:
+        """Returns one query that reads the splits in order."""
+        if self.remote and len(_waves(splits, _MAX_BYTES_FETCHED_AT_ONCE)) == 1:
             return _scan_local(_with_local_copies(splits), schema)
+        # Polars would hold every tiny file's footer, and pass on its few rows as a batch of their own.
+        if not self.remote and sum(split.is_tiny_file for split in splits) <= _TINY_FILES_AT_ONCE:
+            return _scan_local(splits, schema)
         return register_io_source(partial(_scan_in_waves, splits, schema), schema=schema, is_pure=True)
 
     def _verify_checksums(self) -> None:
@@ -195,12 +201,16 @@ def fetched_ahead(splits: Sequence[RowGroupSplit], batch_bytes: int) -> Iterator
 def _waves(splits: Iterable[RowGroupSplit], max_bytes: int) -> list[list[RowGroupSplit]]:
     """Returns runs of the splits that can be fetched together."""
     waves: list[list[RowGroupSplit]] = []
-    max_files, paths, wave_bytes = local_copies.max_files_at_once(), set[str](), 0
+    max_remote_files, paths, wave_bytes = local_copies.max_files_at_once(), set[str](), 0
     for split in splits:
         split_bytes = sum(map(len, split.spans))
         paths.add(split.path)
         wave_bytes += split_bytes
-        if not waves or wave_bytes > max_bytes or len(paths) > max_files:
+        if (
+            not waves
+            or wave_bytes > max_bytes
+            or len(paths) > (max_remote_files if split.remote else _TINY_FILES_AT_ONCE)
+        ):
             waves.append([])
             paths, wave_bytes = {split.path}, split_bytes
         waves[-1].append(split)
@@ -224,7 +234,7 @@ def _scan_in_waves(
     max_rows: int | None,
     batch_rows: int | None,
 ) -> Batches:
-    """Is a Polars source of remote splits. It decodes some of one wave at a time, while the next wave arrives."""
+    """Is a Polars source of remote or tiny files. It decodes a part of one wave while the next wave arrives."""
     for wave in one_ahead(_with_local_copies, _waves(splits, _WAVE_BYTES)):
         ends = accumulate(split.size.bytes for split in wave)
         for _, numbered in groupby(zip(ends, wave, strict=True), lambda pair: pair[0] // _BYTES_DECODED_AT_ONCE):
@@ -234,7 +244,7 @@ def _scan_in_waves(
                 rows = rows.head(max_rows)
                 max_rows -= int(sum(split.size.rows for split in part))
             rows = rows if predicate is None else rows.filter(predicate)
-            yield (rows if columns is None else rows.select(columns)).collect()
+            yield (rows if columns is None else rows.select(columns)).collect().rechunk()
             if max_rows is not None and max_rows <= 0:
                 return
 
@@ -253,7 +263,7 @@ def _scan_local(splits: Sequence[RowGroupSplit], schema: Schema) -> pl.LazyFrame
             runs.append(split)
     use_statistics = all(run.has_trusted_statistics for run in runs)
     scans = []
-    for are_whole_files, alike in groupby(runs, lambda run: run.size.rows == run.file_rows):
+    for (are_whole_files, _), alike in groupby(runs, lambda run: (run.size.rows == run.file_rows, run.is_tiny_file)):
         if are_whole_files:
             scans.append(_scan(list(alike), schema, use_statistics=use_statistics))
             continue
@@ -264,7 +274,9 @@ def _scan_local(splits: Sequence[RowGroupSplit], schema: Schema) -> pl.LazyFrame
 
 def _scan(splits: Sequence[RowGroupSplit], schema: Schema, *, use_statistics: bool = False) -> pl.LazyFrame:
     """Scans the splits' whole files, whatever their names look like. With statistics, it prunes by a join's keys."""
-    files: list[Any] = [split.local_copy or split.path for split in splits]
+    files: list[Any] = [
+        filesystem.read_bytes(split.path) if split.is_tiny_file else split.local_copy or split.path for split in splits
+    ]
     rows = pl.scan_parquet(
         files, use_statistics=use_statistics, glob=False, hive_partitioning=False, extra_columns="ignore"
     ).select(list(schema))
