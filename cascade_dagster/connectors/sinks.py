@@ -251,6 +251,11 @@ class Sink(ABC):
         return 0
 
     @property
+    def folder_columns(self) -> tuple[str, ...]:
+        """The columns by whose values it was told to put rows into folders."""
+        return ()
+
+    @property
     def reads_back(self) -> bool:
         """Whether reading the output gives exactly the rows that a run wrote, in their order."""
         return False

@@ -44,6 +44,8 @@ class Target:
     allows_pickles: bool = False
     as_text: Keys = ()
     to_blocks: bool = False
+    partition_by: Keys = ()
+    """What the sink was told to partition by. It stands in for a writer's keys in a plan that is only explained."""
     stored_files: StoredFiles | None = None
     """Only for an output whose files give back exactly the rows that were written."""
 

@@ -59,6 +59,11 @@ def test_each_value_gets_one_file(run, tmp_path, sizes, kind, spread):
     assert bool(result.metrics.shuffle_bytes) == (sizes == "shuffles")
 
 
+def test_the_plan_foresees_how_the_rows_meet(engine, tmp_path, sizes):
+    flow = cd.Flow("f", {"out": add_file(tmp_path, 0, SPREADS["hot"]).write_parquet(partition_by="k")})
+    assert ("1 op, 1 shuffle" in str(engine(workers=2).plan(flow))) == (sizes == "shuffles")
+
+
 def test_a_sort_holds_within_each_folder_even_without_its_column(run, tmp_path, sizes):
     rows = add_file(tmp_path, 0, SPREADS["hot"]).with_columns(rank=-pl.col("id")).sort("rank").drop("rank")
     run(rows.write_parquet(tmp_path / "out", partition_by="k"), workers=2, partitions=3)

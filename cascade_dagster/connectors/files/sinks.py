@@ -47,6 +47,10 @@ class FileSink(Sink):
     other_sinks: OtherSinks = field(default=OtherSinks(), repr=False)
 
     @property
+    def folder_columns(self) -> tuple[str, ...]:
+        return self.partition_by
+
+    @property
     def kind(self) -> str:
         return self.format.name
 

@@ -60,6 +60,10 @@ class LakeSink(Sink):
     """The columns that are known to say a row's partition. Other programs' files can be replaced by their values."""
 
     @property
+    def folder_columns(self) -> tuple[str, ...]:
+        return self.partition_by
+
+    @property
     def kind(self) -> str:
         return self.lake.kind
 

@@ -184,6 +184,7 @@ class _Execution:
         transaction = self.transactions.get(output.name)
         writer = transaction.task_writer if transaction else None
         target = Target(output.origin, writer, self.request.hashes_rows, allows_pickles=output.is_hand_off)
+        target = replace(target, partition_by=output.target.folder_columns)
         destination = self.request.destination(output)
         if output.is_hand_off or not output.target.reads_back:
             return target

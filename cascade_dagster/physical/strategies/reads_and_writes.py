@@ -109,7 +109,7 @@ def plan_write(builder: Builder, rows: SubPlan, target: Target) -> list[Stage]:
 
 def _file_keys(rows: SubPlan, target: Target) -> Keys:
     """A table's partition column that the rows lack is null in all of them."""
-    keys: Keys = target.writer.file_keys if isinstance(target.writer, PartitioningWriter) else ()
+    keys: Keys = target.writer.file_keys if isinstance(target.writer, PartitioningWriter) else target.partition_by
     return tuple(key for key in keys if key in rows.schema or key == COMPUTED_KEY)
 
 
