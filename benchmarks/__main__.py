@@ -62,7 +62,7 @@ def speed(options: argparse.Namespace) -> Rows:
 
 
 def python(options: argparse.Namespace) -> Rows:
-    return _beside_peers(["buffer", "buffer10x", "objects", "objects_pickled"], options)
+    return _beside_peers(["buffer", "buffer10x", "compiled_buffer10x", "objects", "objects_pickled"], options)
 
 
 def tpch(options: argparse.Namespace) -> Rows:
