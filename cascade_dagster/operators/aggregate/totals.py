@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from cascade_dagster.columns.frames import Schema, empty
+from cascade_dagster.columns.frames import Schema
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.common.hidden import hidden
 from cascade_dagster.kernels import hash_table, lanes
 from cascade_dagster.kernels.columns import Lane, column_of, is_wide, sort_lane
 from cascade_dagster.kernels.native import Integers
@@ -69,17 +71,30 @@ class Totals:
     _computed_operands: list[pl.Expr] = field(default_factory=list)
     _words_by_lanes: dict[tuple[Lane, ...], int] = field(default_factory=dict)
     _columns: dict[_StateWords, str] = field(default_factory=dict)
+    _types: dict[bytes, pl.DataType] = field(default_factory=dict)
     _results: list[pl.Expr] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, aggregations: Sequence[pl.Expr], schema: Schema, key_count: int) -> Totals | None:
+    @staticmethod
+    def of(aggregations: Sequence[pl.Expr], schema: Schema, key_count: int) -> Totals | None:
         """Returns None unless each aggregation is arithmetic on totals that the table has."""
-        totals = cls(schema, key_count)
-        types = empty(schema).lazy().group_by(pl.lit(0).alias("")).agg(aggregations).collect_schema().dtypes()[1:]
+        serialized = tuple(aggregation.meta.serialize() for aggregation in aggregations)
+        return Totals._translated(serialized, tuple(schema.items()), key_count)
+
+    @staticmethod
+    @lru_cache(64)
+    def _translated(
+        serialized: tuple[bytes, ...], columns: tuple[tuple[str, pl.DataType], ...], key_count: int
+    ) -> Totals | None:
+        """The planner asks again after each stage that it learns from."""
+        totals = Totals(dict(columns), key_count)
+        written = list(map(trees.decoded, serialized))
+        grouped = pl.LazyFrame(schema=totals.schema).group_by(pl.lit(0).alias(hidden("no group")))
+        _, *results = grouped.agg(map(trees.expression, written)).collect_schema().items()
         try:
-            for aggregation, dtype in zip(aggregations, types, strict=True):
-                result = trees.expression(trees.rewrite(trees.tree_of(aggregation), totals._from_words))
-                totals._results.append(result.cast(dtype).alias(aggregation.meta.output_name()))
+            for tree, (name, dtype) in zip(written, results, strict=True):
+                totals._results.append(
+                    trees.expression(trees.rewrite(tree, totals._from_words)).cast(dtype).alias(name)
+                )
         except _UnsupportedError:
             return None
         return totals
@@ -218,6 +233,15 @@ class Totals:
         return values
 
     def _type_of(self, values: Tree) -> pl.DataType:
+        match values:
+            case {"Column": name}:
+                return self.schema[name]
+        serialized = trees.expression(self._unfiltered(values)).meta.serialize()
+        if serialized not in self._types:
+            self._types[serialized] = self._checked_type(values)
+        return self._types[serialized]
+
+    def _checked_type(self, values: Tree) -> pl.DataType:
         formula = formula_of(self._unfiltered(values))
         try:
             (dtype,) = formula.output(self.schema).values()

@@ -22,7 +22,7 @@ from cascade_dagster.columns.frames import TEXT, Size
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.join import bloom
-from cascade_dagster.operators.join.runtime_filter import ExactSet, LocalBloom, RuntimeFilter, StoredBloom
+from cascade_dagster.operators.join.runtime_filter import ExactSet, LocalBloom, RuntimeFilter, StoredBloom, is_in_list
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.operators.tasks import SideInput
 from cascade_dagster.physical import fusion
@@ -75,7 +75,7 @@ def by_exact_set(join: JoinSides, role: str) -> SubPlan:
         side_input=broadcast.side_input,
         keys=join.node.keys[0],
         representation=ExactSet(join.spec, prefilter=broadcast.bloom),
-        can_fuse=broadcast.can_fuse,
+        can_fuse=broadcast.can_fuse or (fusion.can_fuse(join.node) and is_in_list(join.spec, join.sides[1].size.rows)),
     )
     return broadcast.probe.then(operator, size=join.output_size(), partitioning=broadcast.probe.partitioning)
 
