@@ -11,15 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from cascade_dagster.columns.frames import Schema, has_objects
-from cascade_dagster.incremental.digests import Digests, is_remembered
+from cascade_dagster.incremental.digests import Digests, is_remembered, readable_params
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.operators.python.call_keys import type_name
-from cascade_dagster.operators.python.calls import hooks_of
 from cascade_dagster.pipes.running import KeySet
 from cascade_dagster.user_code.digests import digest
 from cascade_dagster.user_code.identity import Scrutiny, identify, reached_by
 from cascade_dagster.user_code.objects.tokens import TokenRegistry
-from cascade_dagster.user_code.parameter_reads import parameters_read
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,8 @@ def call_identity(
         return None
     function = digests.of_function(stage)
     names = _readable_key_sets(stage.function, key_sets)
-    ambient: list[object] = [_readable_params(stage.function, params), [(name, key_sets[name]) for name in names]]
+    values = [(name, params[name]) for name in readable_params(stage.function, params)]
+    ambient: list[object] = [values, [(name, key_sets[name]) for name in names]]
     signature, schemas = _signature(stage)
     if any(has_objects(dtype) for schema in schemas for dtype in schema.values()):
         ambient.append([(token, *vars(codec).values()) for token, codec in sorted(tokens.codecs.items())])
@@ -68,15 +67,6 @@ def _signature(stage: n.Each | n.Buffer) -> tuple[list[object], list[Schema]]:
 
 def _named_types(schema: Schema) -> list[tuple[str, str]]:
     return [(name, type_name(dtype)) for name, dtype in schema.items()]
-
-
-def _readable_params(function: object, params: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """A function gets the parameters only through its hooks."""
-    names: set[str] = set()
-    for hook in hooks_of(function).values():
-        read = parameters_read(hook)
-        names.update(params if read is None else read)
-    return [(name, params[name]) for name in sorted(names) if name in params]
 
 
 def _readable_key_sets(function: object, key_sets: Collection[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from cascade_dagster.columns.frames import MIB, Schema, Size
@@ -11,8 +11,10 @@ from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import Roots, inputs_first
 from cascade_dagster.logical.identity import code_versions, describe, settings_of
+from cascade_dagster.operators.python.calls import hooks_of
 from cascade_dagster.user_code.digests import digest
 from cascade_dagster.user_code.identity import Identity, Scrutiny, identify
+from cascade_dagster.user_code.parameter_reads import parameters_read
 
 _MAX_HASHED_TABLE_BYTES = 32 * MIB
 
@@ -28,6 +30,15 @@ def is_remembered(node: n.Node) -> bool:
     if isinstance(node, n.Each) and node.batch_format and node.output == "results":
         return False
     return isinstance(node, n.PythonStage) and bool(node.reuse)
+
+
+def readable_params(function: object, params: Collection[str]) -> list[str]:
+    """A function gets the parameters only through its hooks."""
+    names: set[str] = set()
+    for hook in hooks_of(function).values():
+        read = parameters_read(hook)
+        names.update(params if read is None else read)
+    return sorted(names.intersection(params))
 
 
 def _scrutiny(node: n.Node) -> Scrutiny:
@@ -48,8 +59,11 @@ def _key(node: n.Node) -> object:
 class Digests:
     """Of the nodes of one op, in one run."""
 
+    params: Mapping[str, object]
+    params_of_stages: Mapping[int, Collection[str]]
+    """The parameters in each pipe stage's expressions, by the serial of its origin."""
     ambient_values: Mapping[str, object]
-    """What a function can read beside its rows, under names for the user."""
+    """What else a function can read beside its rows, under names for the user."""
     settings: Mapping[str, str]
     """Those of the engine and the flow that are set."""
     traps: Mapping[str, Schema]
@@ -63,6 +77,15 @@ class Digests:
     @cached_property
     def _ambient(self) -> dict[str, str]:
         return {name: describe(value, is_exact=True) for name, value in self.ambient_values.items()}
+
+    def _param_facts(self, names: Iterable[str]) -> dict[str, str]:
+        return {f"the parameter `{name}`": describe(self.params[name], is_exact=True) for name in sorted(names)}
+
+    def _ambient_of(self, node: n.Node) -> dict[str, str]:
+        """Returns what the node's function can read beside its rows."""
+        if isinstance(node, n.PythonStage):
+            return self._param_facts(readable_params(node.function, self.params)) | self._ambient
+        return self._param_facts(self.params) | self._ambient if node.why_it_always_runs and node.inputs else {}
 
     def of_node(self, node: n.Node) -> str:
         """Returns a digest of the node without its inputs, and of a source without its rows."""
@@ -116,7 +139,7 @@ class Digests:
         if not node.inputs:
             return node.schema
         if isinstance(node, n.PythonStage) or node.why_it_always_runs:
-            return [settings_of(node), trap, self._ambient]
+            return [settings_of(node), trap, self._ambient_of(node)]
         return [settings_of(node), trap]
 
     def files(self, source: n.BoundSource) -> list[str]:
@@ -157,8 +180,11 @@ class Digests:
 
     def facts(self, root: n.Node) -> dict[str, str]:
         """Returns digests of the parts of the root's logic, under names that can tell the user which one changed."""
-        facts = dict(self._ambient)
+        facts: dict[str, str] = {}
         for node in inputs_first([root]):
+            facts |= self._ambient_of(node)
+            if node.formulas:
+                facts |= self._param_facts(self.params_of_stages.get(node.origin.serial, ()))
             if isinstance(node, n.PythonStage):
                 facts[f"the code of `{node.function_name}`"] = self.of_node(node)
             elif not node.inputs:

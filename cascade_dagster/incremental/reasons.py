@@ -52,13 +52,21 @@ def _some_of(paths: Sequence[str]) -> str:
     return f"{named}, ..." if len(paths) > _MAX_NAMED_FILES else named
 
 
-def _changed_logic(result: CachedResult, previous: CachedResult, sources: Sequence[n.BoundSource], indexes: Collection[n.Node]) -> str:
+def _changed_logic(
+    result: CachedResult, previous: CachedResult, sources: Sequence[n.BoundSource], indexes: Collection[n.Node]
+) -> str:
     changed = [
         name for name in {**previous.facts, **result.facts} if previous.facts.get(name) != result.facts.get(name)
     ]
     # A parameter that only one of the two runs used tells of an edit, not of a new value.
-    changed = [name for name in changed if not name.startswith("the parameter") or name in previous.facts.keys() & result.facts]
-    if changed and any(map(_is_hand_off, sources)) and all(name.startswith(("the columns", "the dialect")) for name in changed):
+    changed = [
+        name for name in changed if not name.startswith("the parameter") or name in previous.facts.keys() & result.facts
+    ]
+    if (
+        changed
+        and any(map(_is_hand_off, sources))
+        and all(name.startswith(("the columns", "the dialect")) for name in changed)
+    ):
         return _READS_HAND_OFF
     of_indexes = [name for name in changed if any(str(index.origin) in name for index in indexes)]
     if changed and changed == of_indexes and previous.facts.keys().isdisjoint(changed):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import dagster as dg
 from dagster._config.config_type import ConfigType, ConfigTypeKind
 from dagster._core.definitions.assets.definition.asset_spec import AssetExecutionType
+from dagster._core.definitions.data_version import get_input_event_pointer_tag
 from dagster._core.definitions.definition_config_schema import DefinitionConfigSchema
 from dagster._core.definitions.partitions.utils.mapping import infer_partition_mapping as infer_partition_mapping
 from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
@@ -112,7 +113,7 @@ def materialization(
     """Returns the event that Dagster would make of the result, with its provenance, for just one partition."""
     assert result.asset_key is not None
     with disable_dagster_warnings():  # that a data version is in beta, which MaterializeResult does not give either
-        made = dg.Output(None, output, metadata=result.metadata, data_version=result.data_version)
+        made = dg.Output(None, output, metadata=result.metadata, data_version=result.data_version, tags=result.tags)
     (event,) = _get_output_asset_events(
         result.asset_key,
         [partition_key],
@@ -124,6 +125,20 @@ def materialization(
     )
     assert isinstance(event, dg.AssetMaterialization)
     return event
+
+
+def tags_for_staleness(context: dg.OpExecutionContext, key: dg.AssetKey) -> dict[str, str]:
+    """Returns tags for the materialization of an asset that may read its own past.
+
+    Dagster notes the last event of each input, and never finds a partition stale that was made when there was none.
+    So an asset's first partition points to the start of the event log instead.
+    """
+    if (
+        key in asset_node(context, key).parent_keys
+        and not context.instance.fetch_materializations(key, limit=1).records
+    ):
+        return {get_input_event_pointer_tag(key): "1"}
+    return {}
 
 
 def on_step_failure(context: dg.OpExecutionContext, callback: Callable[[], None]) -> None:

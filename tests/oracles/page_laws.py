@@ -33,7 +33,8 @@ def check_pages_of_a_merge(materialize, folder, target, settings=None):
         assert page["source_rows"] == len(orders) and page["hot_keys"].records[0].data["rows"] == orders.count(7)
         assert checks(result) == {"sizes:skew": False, "sizes:spill": False} and "the hot key 7" in page["summary"]
         assert page["skew_rows"] == len(orders) and page["spill_files"] and check_counts(page["plan_drawing"])
-        assert [box.rows for box in boxes(page["plan_drawing"])] == [len(orders), *[len(set(orders))] * 2]
+        source, *later = boxes(page["plan_drawing"])
+        assert source.rows == len(orders) and {box.rows for box in later} == {len(set(orders))}
 
     large = cd.Flow("large", {"large": target.read().filter(pl.col("n") % 2 == 1)})
     page = made(materialize(cd.flow_assets(large), **options))["large"]

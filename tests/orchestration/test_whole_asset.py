@@ -171,3 +171,35 @@ def test_a_day_that_was_made_before_its_predecessor_is_stale(materialize, instan
 @pytest.mark.parametrize("kind", [Parquet, Delta, Iceberg, Sqlite])
 def test_the_pages_of_a_merge(materialize, tmp_path, kind):
     check_pages_of_a_merge(materialize, tmp_path / "orders", kind(tmp_path), {"workers": 0})
+
+
+def test_a_declared_json_field_that_a_file_lacks_is_named(materialize, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/late.jsonl").write_text('{"k": 1}\n' * 50_000 + '{"k": 1, "tag": "a"}\n')
+    (tmp_path / "in/null.jsonl").write_text('{"k": 1, "Tag": null}\n')
+    assets = cd.flow_assets(cd.Flow("f", {"out": cd.read_ndjson(tmp_path / "in", {"k": int, "tag": str})}))
+    assert "missing_columns" not in made(materialize(assets, run_config=QUIET))["out"]
+    (tmp_path / "in/without.jsonl").write_text('{"k": 2, "text": "tag"}\n')
+    entry = made(materialize(assets, run_config=QUIET))["out"]["missing_columns"]
+    assert entry.startswith("tag: null in 1 of 3 files") and entry.endswith("without.jsonl")
+
+
+def test_the_reasons_for_a_rerun_name_only_what_the_asset_uses(materialize, orders):
+    sinks = {
+        "large": orders.filter(v > cd.param("least", int)),
+        "doubled": orders.limit(3).each(lambda v: 2 * v, "v", {"w": int}, reuse=True),
+        "sorted": orders.unique("v").sort("k"),
+    }
+    assets = cd.flow_assets(cd.Flow("f", sinks, ops="groupings"))
+
+    def reasons(least, **settings):
+        config = QUIET | {"ops": {"f": {"config": {"least": least}}}}
+        pages = made(materialize(assets, settings={"workers": 0, **settings}, run_config=config))
+        return {name: page["reuse"] for name, page in pages.items()}
+
+    reasons(1)
+    told = reasons(2)
+    assert "the parameter `least` changed" in told["large"] and "least" not in told["doubled"] + told["sorted"]
+    assert "it reads a hand-off, which is written anew" in told["sorted"] and "gone" not in told["sorted"]
+    told = reasons(3, spill_threshold=100)
+    assert "the setting `spill_threshold` changed" in told["sorted"] and "least" not in told["sorted"]

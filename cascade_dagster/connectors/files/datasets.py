@@ -464,10 +464,17 @@ def open_dataset(
         schema=schema | dict.fromkeys(unreadable, pl.Null()),
         name=first.display_path,
         unreadable=unreadable,
-        partly_absent=where_absent(tables, schema, "files"),
+        partly_absent=where_absent(list(map(_as_in_file, members)), schema, "files"),
         buckets=buckets,
         members=tuple(members),
     )
+
+
+def _as_in_file(member: Member) -> tuple[str, Schema, bool]:
+    """Returns the file's path, the columns that it really has, and whether it has rows."""
+    absent = member.format.absent(member.inspected)
+    columns = {name: dtype for name, dtype in member.schema.items() if name not in absent} if absent else member.schema
+    return member.file.display_path, columns, bool(member.inspected.rows)
 
 
 def _members(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import polars as pl
@@ -107,6 +107,10 @@ class Format(ABC):
     def bounds(self, inspected: Inspected, column: str, splits: Sequence[Any]) -> Sequence[Bounds] | None:
         """Returns the column's bounds in each of the file's splits, or None if the file records none."""
         return None
+
+    def absent(self, inspected: Inspected) -> Collection[str]:
+        """Returns the columns of the file's schema that are there only because they were declared, and read as null."""
+        return ()
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         """Returns the columns that cannot be read, each with the cause. They stop only a flow that uses them."""

@@ -50,7 +50,7 @@ from cascade_dagster.store.key_sets import PublishedKeySet, publish
 from cascade_dagster.user_code.digests import digest
 
 _CLEARING_SECONDS = 10  # What is left on a machine that takes longer, its next run clears.
-_SETTINGS_THAT_STEER = ("memory", "workers", "partitions", "spill_rows", "spill_bytes", "ray_address")
+_SETTINGS_THAT_STEER = ("memory", "workers", "partitions", "ray_address")
 
 
 @dataclass(frozen=True)
@@ -165,13 +165,16 @@ class OpSession:
         if self.cache is None:
             return None
         settings = self.context.settings
-        ambient: dict[str, object] = {f"the parameter `{name}`": value for name, value in self.request.params.items()}
+        ambient: dict[str, object] = {}
         for name, key_set in self._key_sets_for_functions(bound).items():
             ambient[f"the key set `{name}`"] = key_set.digest if isinstance(key_set, PublishedKeySet) else ""
         ambient["the tokens"] = [settings.tokens.meanings, settings.tokens.codecs]
         chosen = {name: getattr(settings, name) for name in _SETTINGS_THAT_STEER}
+        chosen["spill_threshold"] = f"{settings.spill_bytes} bytes" if settings.spill_bytes else settings.spill_rows
         chosen["disable"] = sorted(self.request.flow.disabled) or None
         digests = Digests(
+            params=self.request.params,
+            params_of_stages=_params_of_stages(self.request.flow.nodes if self.request.params else ()),
             ambient_values=ambient,
             settings={name: repr(value) for name, value in chosen.items() if value is not None},
             traps=bound.traps,
@@ -314,6 +317,16 @@ class OpSession:
             paths += (path for transaction in transactions for path in transaction.paths())
             probe.check_cluster(runner, run, self.context.budget, packages, paths)
         return sizes
+
+
+def _params_of_stages(written: Iterable[n.Node]) -> dict[int, set[str]]:
+    """Binding fills in the parameters, so only the stages as they were written show which of them they use."""
+    params: dict[int, set[str]] = {}
+    for node in written:
+        params.setdefault(node.origin.serial, set()).update(
+            name for formula in node.formulas for name in formula.params
+        )
+    return params
 
 
 def _calls_python(bound: BoundOp) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import polars as pl
 
-from cascade_dagster.columns.frames import Schema, contains
+from cascade_dagster.columns.frames import MIB, Schema, contains
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import Inspected, WritableFormat
@@ -24,6 +26,8 @@ from cascade_dagster.connectors.formats.text_tables import stored_types, with_ex
 from cascade_dagster.connectors.manifests import Manifest
 
 _LINES_EXAMINED = 100
+_MAX_SEARCHED_MIB = 64
+_OVERLAP_BYTES = 4096  # for a name that lies across two chunks
 
 
 @dataclass(frozen=True)
@@ -67,9 +71,10 @@ class Ndjson(WritableFormat):
             # `settled` infers the schema. Of an output without rows, the engine's record is all that there is.
             return replace(table, schema=dict(stored_types(manifest)) if manifest and not text.file.size else {})
         needs_evidence = manifest is None and contains(pl.Struct(table.schema), has_spellings)
+        table = replace(table, parse_schema=_parse_schema(table, first_lines))
         return replace(
             table,
-            parse_schema=_parse_schema(table, first_lines),
+            absent=frozenset() if manifest else _absent_fields(table, head),
             evidence=_evidence(head, table.schema) if needs_evidence else frozenset(),
         )
 
@@ -80,6 +85,9 @@ class Ndjson(WritableFormat):
 
     def spelling_of(self, inspected: Inspected) -> Spelling:
         return cast(JsonTable, inspected).spelling
+
+    def absent(self, inspected: Inspected) -> Collection[str]:
+        return cast(JsonTable, inspected).absent
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         return cast(JsonTable, inspected).unreadable
@@ -118,6 +126,27 @@ def _parse_schema(table: JsonTable, first_lines: pl.Series) -> Schema:
         noun = table.text.line_noun
         raise CascadeError(f"{file.path}: no {noun} has any of the declared fields {list(table.schema)}")
     return parse_schema
+
+
+def _absent_fields(table: JsonTable, head: bytes) -> frozenset[str]:
+    """Searches the file for the names that its head lacks. It gives up on a large file, rather than read it twice."""
+    patterns = {}
+    for name, name_in_file in zip(table.schema, table.parse_schema, strict=True):
+        spellings = (re.escape(json.dumps(name_in_file, ensure_ascii=is_escaped)) for is_escaped in (False, True))
+        pattern = re.compile(rf"(?:{'|'.join(spellings)})\s*:".encode())
+        if name not in table.text.file.folder_columns and not pattern.search(head):
+            patterns[name] = pattern
+    is_all_in_head = table.text.is_seekable and table.start + len(head) == table.text.file.size
+    if not patterns or is_all_in_head:
+        return frozenset(patterns)
+    previous = b""
+    for number, chunk in enumerate(table.text.chunks(MIB)):
+        text = previous[-_OVERLAP_BYTES:] + chunk
+        patterns = {name: pattern for name, pattern in patterns.items() if not pattern.search(text)}
+        if not patterns or number == _MAX_SEARCHED_MIB:
+            return frozenset()
+        previous = chunk
+    return frozenset(patterns)
 
 
 def _evidence(head: bytes, schema: Schema) -> Evidence:

@@ -25,6 +25,8 @@ class JsonTable(TextTable):
     parse_schema: Schema = field(default_factory=dict)
     """The `schema` as a parser reads it, in the same order and under the file's own names."""
     template: parsers.Template = field(default_factory=dict)
+    absent: frozenset[str] = frozenset()
+    """The declared fields that no line has."""
     is_inferred: bool = False
     null_values: tuple[str, ...] = ()
 
