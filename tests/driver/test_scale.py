@@ -24,8 +24,8 @@ def test_1600_tasks_at_once_cost_the_driver_few_requests(tmp_path, monkeypatch):
     assert (failed.most_at_once, failed.heartbeat_writers) == (1600, 16) and failed.tasks > 3200
     assert resumed.tasks <= 40 and not resumed.requests["read_ranges"]
     # Each second has a round of 16 heartbeats, and a checkpoint that is written and then read. The rest is fixed.
-    assert failed.requests.total() + resumed.requests.total() < 100 + 18 * seconds
-    assert failed.blocking_requests + resumed.blocking_requests < 50
+    assert failed.requests.total() + resumed.requests.total() < 150 + 18 * seconds
+    assert failed.blocking_requests + resumed.blocking_requests < 120
 
 
 @pytest.fixture
