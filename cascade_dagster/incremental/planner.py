@@ -83,7 +83,7 @@ def plan(
         on_trial = (step for step in steps if step.is_on_trial and previous.declined)
         declined_before = {step.point.key.node: step.fingerprint for step in on_trial}
         declined_before = {node: mark for node, mark in declined_before.items() if mark in previous.declined}
-        changing = {regions.lasting_name(node) for step in steps for node in _causes_of_whole_run(step)}
+        changing = {regions.lasting_name(node) for step in steps for node in _causes_of_whole_run(step, plan_cut)}
         changing -= history.mostly_new
         if not declined_before and changing <= history.changing:
             return IncrementalPlan(plan_cut, steps, declined, history.with_changing(plan_cut.joins_by_key))
@@ -91,15 +91,18 @@ def plan(
         history = history.with_changing(changing)
 
 
-def _causes_of_whole_run(step: Step) -> Iterator[n.Node]:
+def _causes_of_whole_run(step: Step, plan_cut: Cut) -> Iterator[n.Node]:
     """Yields the sources that were replaced as a whole, and the joins too many of whose sides have changed."""
     previous = step.previous
     if previous is None or not step.is_update or step.reused.fragments or step.fragments_by_key or patch_for(step):
         return
     changed = [step.logic.sources[position] for position in step.reused.changed_sources(previous)]
     yield from (source for source in changed if source not in step.inputs and not step.has_unchanged_files(source))
+    # A side that is compared needs no keyed region. If that way has failed today, it will serve again tomorrow.
+    compared = {point.key for point in plan_cut.points if point.is_compared and step.logic.driving_choices}
     for node, positions in step.logic.changed_inputs(changed).items():
-        if isinstance(node, n.Join) and not any(map(positions.issubset, node.on_change.additive_inputs)):
+        others = {position for position in positions if plan_cut.read_points.get(node.inputs[position]) not in compared}
+        if isinstance(node, n.Join) and not any(map(others.issubset, node.on_change.additive_inputs)):
             yield node
 
 

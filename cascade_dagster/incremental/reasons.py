@@ -71,6 +71,8 @@ def _changed_logic(
     of_indexes = [name for name in changed if any(str(index.origin) in name for index in indexes)]
     if changed and changed == of_indexes and previous.facts.keys().isdisjoint(changed):
         return ", and ".join([*_all_changed_files(result, previous), "it is updated by key from now on"])
+    if changed and all(name.startswith("the columns of key index") and name not in result.facts for name in changed):
+        return ", and ".join([*_all_changed_files(result, previous), "it is no longer updated by key"])
     # A function's digest also covers the parameters and key sets, which are the more telling cause.
     causes = [name for name in changed if not name.startswith("the code")] or changed
     return f"{' and '.join(causes[:_MAX_CAUSES]) or 'the flow'} changed"

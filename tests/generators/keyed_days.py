@@ -13,7 +13,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from inspect import signature
 from pathlib import Path
 from unittest import mock
@@ -208,6 +208,10 @@ PIPELINES += [totals_of_latest, with_users_twice, with_users("left", "medians"),
 PIPELINES += [with_users(how, stage) for how in ("inner", "left", "anti") for stage in ("sums", "rows")]
 
 
+def no_table_is_small():
+    return mock.patch("cascade_dagster.incremental.cache_points.SMALL_SIDE_BYTES", 0)
+
+
 class Days:
     """Ids rise with the days, and so do most users. Keys are numbers or text, and some are null."""
 
@@ -335,9 +339,8 @@ class Days:
         return result, planned
 
     def most_rows_for_a_day(self):
-        """A pipeline reads the events up to twice, and a key may span two days. Only a file tells that it is unchanged."""
-        users = 2 * len(self.users) if self.has_users and self.users_are != "a file" else 0
-        return 2 * ROWS_A_DAY + users
+        """A pipeline reads the events and the users up to twice each."""
+        return 2 * ROWS_A_DAY + (2 * len(self.users) if self.has_users else 0)
 
     def live(self):
         draw, seen = self.draw, Counter()
@@ -349,7 +352,13 @@ class Days:
         skips_index = mock.patch("cascade_dagster.incremental.steps.SMALL_SIDE_BYTES", 0)
         is_scaled, has_no_index = draw.random() < 0.4, draw.random() < 0.3
         is_bounded = not (is_scaled or has_no_index or self.is_exported or options["ops"] == "groupings")
-        with scale if is_scaled else nullcontext(), skips_index if has_no_index else nullcontext():
+        with ExitStack() as patches:
+            if is_scaled:
+                patches.enter_context(scale)
+            if has_no_index:
+                patches.enter_context(skips_index)
+            if not is_bounded and draw.random() < 0.5:
+                patches.enter_context(no_table_is_small())
             self.run(**options)
             for _ in range(DAYS):
                 changes = [self.add] * 5 + [self.correct, self.mend_a_row, self.remove, self.rest, self.damage]

@@ -1,12 +1,11 @@
 """A table that is replaced, a query and a corrected file pass on only the rows that differ."""
 
 import asyncio
-from unittest import mock
 
 import polars as pl
 import pytest
 from generators import keyed_days
-from generators.keyed_days import ROWS_A_DAY, Days, with_users
+from generators.keyed_days import ROWS_A_DAY, Days, no_table_is_small, with_users
 from oracles.rows import bag, sql
 
 import cascade_dagster as cd
@@ -105,12 +104,38 @@ def test_the_best_rows_of_each_key_need_no_old_file(pipeline, tmp_path):
 
 def test_two_large_tables_that_both_grow_are_joined_by_their_new_files(tmp_path):
     days = Days(7, tmp_path, keyed_days.summed_join)
-    with mock.patch("cascade_dagster.incremental.cache_points.SMALL_SIDE_BYTES", 0):
+    with no_table_is_small():
         run(days)
         days.add()
         assert [note.origin.kind for note in run(days).metrics.reuse if note.is_partial] == ["aggregate"]
         days.correct()
         run(days)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pipeline", [keyed_days.summed_join, keyed_days.self_joined("inner")])
+def test_what_a_growing_join_adds_each_day_is_folded(pipeline, tmp_path, monkeypatch):
+    for limit in ("MAX_FRAGMENTS_OF_STATES", "MAX_SMALL_FRAGMENTS"):
+        monkeypatch.setattr(f"cascade_dagster.incremental.updates.by_patch.{limit}", 3)
+    days = Days(7, tmp_path, pipeline)
+    with no_table_is_small():
+        for _ in range(8):
+            days.add()
+            run(days)
+    assert len(files_in(days.folder / "storage/out")) < 7
+    assert len(list((days.folder / "storage/_cascade/kept").rglob("*.arrows"))) < 7
+
+
+def test_a_large_table_is_copied_once_it_has_been_replaced(tmp_path):
+    days = Days(7, tmp_path, with_users("left", "rows"), users_are="a file")
+    while days.day < 12:
+        days.add(has_strays=False)
+    with no_table_is_small():
+        for country in (7, 8, 9):
+            days.users[0] = (0, country)
+            days.export_users()
+            result = run(days)
+    assert result.metrics.source_rows <= len(days.users) + 2 * ROWS_A_DAY
 
 
 def test_null_keys_that_a_join_drops_fetch_no_old_file(run, tmp_path):
