@@ -117,7 +117,8 @@ class Summary:
             made = f"{_changes_in_words(changes)}{'' if rows is None else f', leaving {rows:,}'}. Ran"
         ops = f" and {len(self.reports)} ops" if len(self.reports) > 1 else ""
         reuse = f"{metrics.reused_share:.0%} of the work was reused" if metrics.reused_share else "Nothing was reused"
-        return f"{made} in {in_seconds(metrics.seconds)}{ops}, reading {counted(metrics.source_rows, 'source row')}. {reuse}."
+        read = counted(metrics.source_rows, "source row")
+        return f"{made} in {in_seconds(metrics.seconds)}{ops}, reading {read}. {reuse}."
 
     def _slowest_stage(self) -> str | None:
         seconds = {stage: stage.seconds for stage in self.stages if stage.seconds}
