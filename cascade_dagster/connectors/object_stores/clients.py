@@ -79,7 +79,8 @@ def _environment() -> object:
 def _client(bucket: str, environment: object, region: str | None) -> Any:
     extra = "s3" if bucket.startswith(S3) else "gcs" if bucket.startswith(GOOGLE) else "azure"
     with needing(extra, f"a {bucket.partition('/')[0]}// path"):
-        from obstore.store import from_url
+        import obstore.exceptions
+        import obstore.store
 
         if bucket.startswith(S3):
             arguments = _s3_arguments(bucket, environment, region)
@@ -91,7 +92,10 @@ def _client(bucket: str, environment: object, region: str | None) -> Any:
                 "client_options": _TIMEOUTS | ({"allow_http": True} if allows_http else {}),
             }
     retries: Any = {"max_retries": ATTEMPTS - 1, "retry_timeout": timedelta(minutes=3)}
-    return from_url(bucket, retry_config=retries, **arguments)
+    try:
+        return obstore.store.from_url(bucket, retry_config=retries, **arguments)
+    except (obstore.exceptions.BaseError, ValueError) as error:
+        raise CascadeError(f"cannot use {bucket}: {str(error).splitlines()[0]}") from None
 
 
 @cache
