@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import polars as pl
 
 from cascade_dagster.common.errors import Origin
+from cascade_dagster.common.hidden import shown
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.descriptions import counted, the
 from cascade_dagster.logical.graph import inputs_first
@@ -58,6 +59,22 @@ def _filters_moved(before: Nodes, after: Nodes) -> Iterator[Effect]:
         yield node, f"{subject} moved before {the(passed)}"
 
 
+def _filters_implied(before: Nodes, after: Nodes) -> Iterator[Effect]:
+    filters_before = Counter(node.origin for node in before if isinstance(node, n.Filter))
+    filters_after = Counter(node.origin for node in after if isinstance(node, n.Filter))
+    for node in after:
+        if isinstance(node, n.Filter) and filters_after[node.origin] > filters_before[node.origin]:
+            yield node, f"{the(node.origin)} implies filters that can apply before it"
+
+
+def _keys_added(before: Nodes, after: Nodes) -> Iterator[Effect]:
+    key_counts = {node.serial: len(node.keys[0]) for node in before if isinstance(node, n.Join)}
+    for node in after:
+        if isinstance(node, n.Join) and len(node.keys[0]) > key_counts[node.serial]:
+            added = shown(", ".join(node.keys[0][key_counts[node.serial] :]))
+            yield node, f"{the(node.origin)} matches on {added}, which a filter after it compared"
+
+
 def _columns_pruned(before: Nodes, after: Nodes) -> Iterator[Effect]:
     widths = {node.origin: len(node.schema) for node in before if not node.inputs}
     for node in after:
@@ -104,6 +121,8 @@ _EFFECTS: dict[str, Callable[[Nodes, Nodes], Iterator[Effect]]] = {
     "read_twice": _read_again,
     "anti_join": _anti_joins,
     "top_n": _top_rows,
+    "implied_filters": _filters_implied,
+    "join_keys": _keys_added,
     "filter_early": _filters_moved,
     "prune_columns": _columns_pruned,
     "categories_as_text": _categories_as_text,

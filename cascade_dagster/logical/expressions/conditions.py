@@ -32,11 +32,20 @@ class Comparison(NamedTuple):
 
 def conjuncts(tree: Tree) -> list[Tree]:
     """Returns the terms of a chain such as `a & b & c`, in order."""
+    return _chained_terms(tree, _AND)
+
+
+def disjuncts(tree: Tree) -> list[Tree]:
+    """Returns the terms of a chain such as `a | b | c`, in order."""
+    return _chained_terms(tree, _OR)
+
+
+def _chained_terms(tree: Tree, operators: set[str]) -> list[Tree]:
     terms, pending = [], [tree]
     while pending:
         term = pending.pop()
         match unaliased(term):
-            case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _AND:
+            case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in operators:
                 pending += (right, left)
             case _:
                 terms.append(term)
@@ -51,7 +60,8 @@ def cannot_raise(tree: Tree, schema: Schema) -> bool:
         case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _AND | _OR:
             return cannot_raise(left, schema) and cannot_raise(right, schema)
         case {"BinaryExpr": {"op": op, "left": {"Column": left}, "right": {"Column": right}}}:
-            return op in _COMPARISONS and schema[left] == schema[right]
+            are_integers = schema[left].is_signed_integer() and schema[right].is_signed_integer()
+            return op in _COMPARISONS and (schema[left] == schema[right] or are_integers)
         case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _COMPARISONS:
             sides = ((left, right), (right, left))
             return any(cannot_raise(value, schema) and _is_plain_constant(other) for value, other in sides)

@@ -11,7 +11,9 @@ _ORDER = (
     "read_twice",  # gives each reader its own scan, for the next rules to narrow
     "anti_join",  # before its filter is moved
     "top_n",
+    "implied_filters",
     "filter_early",
+    "join_keys",  # once each equality is right above its join
     "prune_columns",  # late, since moved filters free columns
     "categories_as_text",
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,9 +27,9 @@ class _Predicate(NamedTuple):
 def filter_early(roots: Roots) -> Roots:
     """Moves each conjunct as far as the nodes' `filter_routes` lead. One that reaches a scan is also its hint.
 
-    Nothing passes a node that observes its rows, or that has other users. A condition that may raise stays where it
-    was written, since earlier it would meet rows that it never saw. A lenient copy moves instead, and is applied only
-    if it has passed something costly.
+    Nothing passes a node that observes its rows. A condition that may raise stays where it was written, since earlier
+    it would meet rows that it never saw. A lenient copy moves instead, and is applied only if it has passed something
+    costly. A node with several users is passed only by a lenient union of the filters of them all.
     """
     nodes = inputs_first(roots.values())
     filters = {node for node in nodes if isinstance(node, n.Filter) and not node.observes_rows}
@@ -41,14 +42,22 @@ def filter_early(roots: Roots) -> Roots:
     stopped: dict[tuple[n.Node, int], list[_Predicate]] = defaultdict(list)
     staying: dict[n.Node, list[_Predicate]] = {}
     hints: dict[n.Node, list[Formula]] = defaultdict(list)
+    # For a node with several users, the predicates that have come from each.
+    waiting: dict[n.Node, dict[tuple[n.Node, int], list[_Predicate]]] = defaultdict(lambda: defaultdict(list))
 
     for node in reversed(nodes):
+        if len(waiting.get(node, ())) == uses[node] and not node.observes_rows:
+            for union in _unions(list(waiting[node].values())):
+                routes = node.filter_routes(union.condition.reads)
+                passing[node] += [(route.side, _moved(union, node, route)) for route in routes]
         if isinstance(node, n.Filter) and node in filters:
             staying[node], leaving = _split(node)
             passing[node] += [(0, predicate) for predicate in leaving]
         for side, predicate in passing.pop(node, []):
             child = node.inputs[side]
-            if uses[child] == 1 and not child.observes_rows:
+            if uses[child] > 1:
+                waiting[child][node, side].append(predicate)
+            elif not child.observes_rows:
                 if routes := child.filter_routes(predicate.condition.reads):
                     passing[child] += [(route.side, _moved(predicate, child, route)) for route in routes]
                     continue
@@ -83,6 +92,25 @@ def columns_below(node: n.Node, column: str) -> list[tuple[int, str]]:
     return targets
 
 
+def any_branch(branches: Sequence[Sequence[Formula]]) -> Formula:
+    """Returns the condition that all the terms of some branch hold."""
+    distinct = {tuple(term.serialized for term in branch): branch for branch in branches}
+    first, *rest = (terms[0].expr.and_(*(term.expr for term in terms[1:])) for terms in distinct.values())
+    return Formula(first.or_(*rest))
+
+
+def _unions(by_user: list[list[_Predicate]]) -> Iterator[_Predicate]:
+    """Yields a predicate for each column that every user filters by. Apart, each can move as far as its column."""
+    for column in sorted({name for predicate in by_user[0] for name in predicate.condition.reads}):
+        branches = [
+            [predicate for predicate in predicates if predicate.condition.reads == {column}] for predicates in by_user
+        ]
+        if all(branches):
+            union = any_branch([[predicate.condition for predicate in branch] for branch in branches])
+            if union.is_movable and not union.is_volatile:
+                yield _Predicate(union, branches[0][0].written_in, lenient=True)
+
+
 def _split(node: n.Filter) -> tuple[list[_Predicate], list[_Predicate]]:
     """Returns the conjuncts that stay, and those that leave. One that may raise does both."""
     staying, leaving = [], []
@@ -90,7 +118,7 @@ def _split(node: n.Filter) -> tuple[list[_Predicate], list[_Predicate]]:
         is_safe = condition.is_movable and condition.cannot_raise(node.schema)
         if condition.is_movable:
             leaving.append(_Predicate(condition, node, lenient=not is_safe))
-        if not is_safe:
+        if not (is_safe or node.lenient):
             staying.append(_Predicate(condition, node))
     return staying, leaving
 
