@@ -28,6 +28,7 @@ from cascade_dagster.operators.budget import Budget
 
 TECHNIQUES = (
     *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns", "categories_as_text"),
+    *("implied_filters", "join_keys"),
     *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query"),
     *("pass_keys", "stored_order", "reuse"),
 )
@@ -114,7 +115,7 @@ class Drawn:
         self.key_kind = self.random.choice(["int", "int", "text", *KINDS])
         current = self.source()
         stages = [getattr(self, name) for name in dir(self) if name.startswith("stage_")]
-        stages += [self.stage_join] * 4 + [self.stage_aggregate, self.stage_filter] * 2
+        stages += [self.stage_join] * 4 + [self.stage_aggregate, self.stage_filter, self.stage_from_where] * 2
         for _ in range(self.random.randint(1, 7)):
             made = self.random.choice(stages)(current if self.chance(0.85) else self.random.choice(self.tables))
             if made:
@@ -142,10 +143,10 @@ class Drawn:
         weights[self.random.choice([0, 1, -1])] = 12 if self.skewed else 1
         return self.random.choices(pool, weights, k=rows)
 
-    def source(self, kinds=None):
+    def source(self, kinds=None, row_counts=(0, 1, 5, 12, 30, 30, 80, 80, 200)):
         drawn = [self.key_kind, "int", *self.random.choices(list(KINDS), k=self.random.randint(0, 3))]
         kinds = kinds or {self.fresh(): kind for kind in drawn}
-        rows = self.random.choice([0, 1, 5, 12, 30, 30, 80, 80, 200])
+        rows = self.random.choice(row_counts)
         frame = pl.DataFrame(
             [
                 pl.Series(name, self.values(kind, rows), self.random.choice(KINDS[kind][1]))
@@ -513,6 +514,47 @@ class Drawn:
                 pipe.filter(pl.col(name).is_null()), f"from {joined.name} where {name} is null", joined.kinds, keys
             )
         return joined
+
+    def stage_from_where(self, table):
+        """Joins several tables at once, as SQL's FROM and WHERE do: some by a join's keys, and the rest by a filter."""
+        if not self.column(table, "int"):
+            return None
+        sides, pipe, conditions, terms = [table], table.pipe, [], []
+        for _ in range(self.random.randint(1, 3)):
+            other = self.source({self.fresh(): "int", self.fresh(): "int"}, row_counts=(0, 3, 5, 5, 8, 8, 12))
+            pairs = [(self.column(self.random.choice(sides), "int"), name) for name in other.kinds]
+            pairs = pairs[: self.random.choice([0, 1, 1, 1, 1, 2])]
+            if pairs and self.chance(0.3):
+                left_key, right_key = pairs.pop()
+                pipe = pipe.join(other.pipe, left_on=left_key, right_on=right_key)
+                terms.append(f"{left_key} = {right_key}")
+            else:
+                pipe = pipe.join(other.pipe, how="cross")
+            for left_key, right_key in pairs:
+                if self.chance(0.2):
+                    conditions.append(pl.col(left_key).cast(pl.Int64) + 1 == pl.col(right_key))
+                    terms.append(f"{left_key} + 1 = {right_key}")
+                else:
+                    conditions.append(pl.col(right_key) == pl.col(left_key))
+                    terms.append(f"{right_key} = {left_key}")
+            sides.append(other)
+        if self.chance(0.5):
+            (first, first_sql), (second, second_sql) = (self.condition(table) for _ in range(2))
+            (third, third_sql), (fourth, fourth_sql) = (self.condition(sides[-1]) for _ in range(2))
+            conditions.append((first & third) | (second & fourth))
+            terms.append(f"(({first_sql}) and ({third_sql}) or ({second_sql}) and ({fourth_sql}))")
+        for condition in self.random.sample(conditions, len(conditions)):
+            pipe = pipe.filter(condition)
+        query = f"from {listed(side.name for side in sides)} where {' and '.join(terms) or 'true'}"
+        return self.made(pipe, query, {name: kind for side in sides for name, kind in side.kinds.items()}, table.keys)
+
+    def stage_filtered_branches(self, table):
+        """Both users of one node filter it by the same column."""
+        name = self.random.choice(table.keys or list(table.kinds))
+        one_column = replace(table, kinds={name: table.kinds[name]}, keys=())
+        (first, first_sql), (second, second_sql) = self.condition(one_column), self.condition(one_column)
+        query = f"from {table.name} where {first_sql} union all from {table.name} where {second_sql}"
+        return self.made(cd.merge(table.pipe.filter(first), table.pipe.filter(second)), query, table.kinds, table.keys)
 
     def joined_on(self, table, other, pipe, how, on):
         if how in ("semi", "anti"):
