@@ -83,6 +83,9 @@ class ReadContext(Protocol):
     def path(self, template: str) -> str:
         """Returns the filled template as an absolute path."""
 
+    def list_files(self, path: str) -> object:
+        """Returns the `Listing` of a path or glob as the run sees it now. A branch sees its own copies there."""
+
     def once(self, key: str, find: Callable[[], T]) -> T:
         """Returns what `find` gave when any op of the run first asked for this key. It must be picklable."""
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
 
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors.files.sinks import FileSink
 from cascade_dagster.connectors.sinks import FOLDER, Destination, Sink
+from cascade_dagster.driver.branches import redirects
+from cascade_dagster.driver.branches.redirects import BranchDestination
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.driver.storage import Storage
 from cascade_dagster.logical.ops import Output
@@ -39,7 +42,8 @@ class Destinations:
             folder = fixed_folder(template)
             root = path if folder is None else snapshots.path(folder)
         is_shared_by_partitions = snapshots.partition_key is not None and set(PARTITION_PARAMS).isdisjoint(placeholders)
-        return Destination(
+        kind = partial(BranchDestination, branch=snapshots.branch) if snapshots.branch else Destination
+        return kind(
             path=path,
             root=root,
             sink=self.sink_name(key),
@@ -86,7 +90,11 @@ def check_distinct(flow: Flow, destinations: Mapping[str, Destination], *, asks_
         places = {}
         for output in outputs:
             with output.origin.blame():
-                places[output.name] = output.target.place(destinations[output.name].path)
+                destination = destinations[output.name]
+                if isinstance(destination, BranchDestination):
+                    places[output.name] = redirects.place(output.target, destination)
+                else:
+                    places[output.name] = output.target.place(destination.path)
         for inner, outer in permutations(places, 2):
             if f"{places[inner]}/".startswith(f"{places[outer]}/"):
                 raise CascadeError(

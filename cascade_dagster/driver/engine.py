@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from cascade_dagster.connectors.files import commits, retention
 from cascade_dagster.connectors.files.history import History
 from cascade_dagster.connectors.files.retention import StoredVersion
 from cascade_dagster.connectors.manifests import Writer
+from cascade_dagster.driver.branches import versions
 from cascade_dagster.driver.flow_runs import FlowRun
 from cascade_dagster.driver.results import Result
 from cascade_dagster.driver.run_options import RunOptions
@@ -31,6 +31,8 @@ class Engine:
     """Runs flows.
 
     - `storage`: a folder or an object store's URI, for outputs without a path of their own and for scratch files.
+    - `branch_of`: another storage. This one then reads what it has not made from there, and writes nothing outside
+      itself: a sink with a path or a table gets a copy of its own.
     - `memory`: for all workers together, such as "2GB". By default, half of what the process may use.
     - `workers`: tasks at once; by default one for each core. 0 runs everything in the caller's process.
     - `partitions`: shuffle every grouping and CoGroup into this many, instead of choosing from the sizes.
@@ -47,6 +49,7 @@ class Engine:
         self,
         storage: str | os.PathLike[str] | None = None,
         *,
+        branch_of: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
         workers: int | None = None,
         partitions: int | None = None,
@@ -61,6 +64,7 @@ class Engine:
         with Origin.here("Engine").blame():
             self.settings = Settings.of(
                 storage=storage,
+                branch_of=branch_of,
                 memory=memory,
                 workers=workers,
                 partitions=partitions,
@@ -72,7 +76,7 @@ class Engine:
                 retention_hours=retention_hours,
                 reuse_limit=reuse_limit,
             )
-        self.storage = Storage(self.settings.storage)
+        self.storage = Storage(self.settings.storage, is_branch=self.settings.branch is not None)
 
     def run(
         self,
@@ -121,16 +125,19 @@ class Engine:
     def history(self, output: str | os.PathLike[str], *, partition_key: str | None = None) -> list[StoredVersion]:
         """The retained versions of an output, given by its name or its path, newest first."""
         with Origin.here("history").blame():
+            if self.settings.branch:
+                return versions.history(self.settings.branch, output, partition_key)
             return retention.versions(self._history_of(output, partition_key))
 
     def restore(self, output: str | os.PathLike[str], id: int, *, partition_key: str | None = None) -> StoredVersion:
         """Make a version that `history` lists the current one, as a new commit."""
         with Origin.here("restore").blame():
+            if self.settings.branch:
+                return versions.restore(self.settings.branch, output, id, partition_key)
             return retention.restore(self._history_of(output, partition_key), id)
 
     def _history_of(self, output: str | os.PathLike[str], partition_key: str | None) -> History:
-        is_name = type(output) is str and re.fullmatch(r"[\w-]+(?:/[\w-]+)*", output)
-        by_name = self.storage.history_of(str(output), partition_key) if is_name else None
+        by_name = self.storage.history_of(output, partition_key)
         if by_name:
             return by_name
         history = History.of(filesystem.absolute(output))

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from cascade_dagster.common.concurrency import overlapping_chores
 from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.connectors import filesystem, leases
-from cascade_dagster.connectors.files import retention
 from cascade_dagster.connectors.files.datasets import note_output_read
 from cascade_dagster.connectors.manifests import Version, Writer
 from cascade_dagster.connectors.sinks import Destination, Stored
@@ -84,7 +83,7 @@ class FlowRun:
         """Returns each op with its outputs staged. They are discarded if `transactions` closes before a commit."""
         flow, options, runner = self._flow, self._options, executor.runner
         with flow.origin.blame():
-            snapshots = options.snapshots(flow, writer)
+            snapshots = options.snapshots(flow, writer, self._settings.branch)
             factory = Destinations(self._storage, snapshots, self._owner, record_folder)
             destinations = FlowDestinations(
                 factory,
@@ -94,7 +93,7 @@ class FlowRun:
             )
             stand_ins = options.tables(flow)
             check_distinct(flow, destinations.outputs, asks_servers=runner is not None)
-            if runner:
+            if runner and not self._settings.branch:
                 options.spare_real_outputs(flow, destinations.outputs)
             if len(flow.ops) > 1 and runner and not runner.runs_in_caller:
                 # Otherwise a function that cannot be pickled would fail only after the earlier ops have run.
@@ -124,7 +123,7 @@ class FlowRun:
         return Plan(self._flow, {op: op_run.plan for op, op_run in self._op_runs.items()})
 
     def _new_record(self, writer: Writer) -> RunRecord:
-        snapshots = self._options.snapshots(self._flow, writer)
+        snapshots = self._options.snapshots(self._flow, writer, self._settings.branch)
         destinations = self._output_destinations(Destinations(self._storage, snapshots, self._owner))
         return RunRecord(
             parent=f"{self._storage.store.root}/unfinished",
@@ -192,15 +191,16 @@ class FlowRun:
         unpartitioned_path = self._storage.output_path(source.key, None)
 
         def current_version() -> Version | None:
-            version = retention.current(path, snapshots.writer)
+            version = snapshots.output_at(path)
             if version is None and path != unpartitioned_path:
-                return retention.current(unpartitioned_path, snapshots.writer)
+                return snapshots.output_at(unpartitioned_path)
             return version
 
         version = snapshots.once(f"asset {source.key}", current_version)
         if version is not None:
             return [version]
-        if path == unpartitioned_path and any(filesystem.files_below(path)):
+        folders = [path, snapshots.branch.original_of(path)] if snapshots.branch else [path]
+        if path == unpartitioned_path and any(any(filesystem.files_below(folder)) for folder in folders):
             raise CascadeError(
                 f"{path} has files, and is no one output; for a partitioned asset, pass partition_key=, "
                 "or read its folder with cd.read_parquet"

@@ -11,6 +11,7 @@ from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors.manifests import Writer
 from cascade_dagster.connectors.partition_values import Dimensions, PartitionKey
 from cascade_dagster.connectors.sinks import Destination
+from cascade_dagster.driver.branches.layout import Branch
 from cascade_dagster.driver.ops.source_binding import source_names
 from cascade_dagster.driver.snapshots import Snapshots
 from cascade_dagster.pipes.arguments import flatten
@@ -65,7 +66,7 @@ class RunOptions:
             sinks=_without(self.sinks, set(outputs) - {output.name for output in part.outputs}),
         )
 
-    def snapshots(self, flow: Flow, writer: Writer) -> Snapshots:
+    def snapshots(self, flow: Flow, writer: Writer, branch: Branch | None) -> Snapshots:
         # Hooks can read any parameter, so only a flow without functions can tell that one is a mistake.
         unknown = [name for name in self.params or {} if name not in flow.params and name not in PARTITION_PARAMS]
         if unknown and not code.functions_of(flow.nodes):
@@ -73,7 +74,7 @@ class RunOptions:
         params = {**partition_params(self.partition_key), **(self.params or {})}
         typed = flow.param_values(params)
         parsed = {name: typed[name] for name in PARTITION_PARAMS[1:] if isinstance(params.get(name), str)}
-        return Snapshots(typed, writer, PartitionKey.of(params | parsed, self.series))
+        return Snapshots(typed, writer, PartitionKey.of(params | parsed, self.series), branch=branch)
 
     def tables(self, flow: Flow) -> dict[str, Any]:
         """Returns the tables that stand in for sources, each under one of its source's names."""

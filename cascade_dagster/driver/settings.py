@@ -11,6 +11,7 @@ from typing import Any
 from cascade_dagster.common.errors import CascadeError, check_count
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.driver import machine
+from cascade_dagster.driver.branches.layout import Branch
 from cascade_dagster.user_code.objects.tokens import TokenRegistry
 
 MIN_MEMORY = 128_000_000
@@ -20,6 +21,7 @@ _DEFAULT_MEMORY_SHARE = 0.5
 @dataclass(frozen=True)
 class Settings:
     storage: str
+    branch: Branch | None
     memory: int | None
     workers: int | None
     partitions: int | None
@@ -37,6 +39,7 @@ class Settings:
         cls,
         *,
         storage: str | os.PathLike[str] | None,
+        branch_of: str | os.PathLike[str] | None,
         memory: int | str | None,
         workers: int | None,
         partitions: int | None,
@@ -52,8 +55,11 @@ class Settings:
         spill_rows, spill_bytes = _parse_spill_threshold(spill_threshold)
         # An iterator would be empty in the second run.
         sets = {name: list(keys) if isinstance(keys, Iterator) else keys for name, keys in dict(key_sets or {}).items()}
+        root = filesystem.absolute(storage or "cascade_storage")
+        branch = None if branch_of is None else Branch.of(root, branch_of)
         return cls(
-            storage=filesystem.absolute(storage or "cascade_storage"),
+            storage=root,
+            branch=branch,
             memory=None if memory is None else parse_memory(memory),
             workers=workers,
             partitions=partitions,

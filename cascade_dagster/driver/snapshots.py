@@ -11,10 +11,14 @@ import polars as pl
 
 from cascade_dagster.columns.frames import require_columns
 from cascade_dagster.connectors import filesystem, leases
+from cascade_dagster.connectors.files import archive_members, retention
 from cascade_dagster.connectors.files.datasets import read_whole
-from cascade_dagster.connectors.manifests import Writer
+from cascade_dagster.connectors.files.source_files import Listing
+from cascade_dagster.connectors.manifests import Version, Writer
 from cascade_dagster.connectors.partition_values import PartitionKey
-from cascade_dagster.connectors.sources import MetadataCache, Source, Workspace
+from cascade_dagster.connectors.sources import MetadataCache, Snapshot, Source, Workspace
+from cascade_dagster.driver.branches import files as branch_files, redirects
+from cascade_dagster.driver.branches.layout import Branch
 from cascade_dagster.pipes.params import fill
 
 T = TypeVar("T")
@@ -33,6 +37,20 @@ class Snapshots:
     """The keys that this process has asked for."""
     memo: MetadataCache | None = None
     workspace: Workspace | None = None
+    branch: Branch | None = None
+
+    def list_files(self, path: str) -> Listing:
+        if self.branch:
+            return branch_files.find(self.branch, path, self.writer)
+        return archive_members.find(path, self.writer)
+
+    def output_at(self, path: str) -> Version | None:
+        if self.branch:
+            return branch_files.current(self.branch, path, self.writer)
+        return retention.current(path, self.writer)
+
+    def snapshot_of(self, source: Source) -> Snapshot:
+        return (redirects.source_in(self.branch, source, self) if self.branch else source).snapshot(self)
 
     @property
     def partition_key(self) -> str | None:

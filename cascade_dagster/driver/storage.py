@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import dataclass
 
 from cascade_dagster.common.errors import CascadeError
@@ -16,6 +18,9 @@ from cascade_dagster.user_code.digests import digest
 @dataclass(frozen=True)
 class Storage:
     root: str
+    is_branch: bool = False
+    """Whether it must leave alone any output elsewhere that it wrote before it became a branch."""
+    is_read_only: bool = False
 
     @property
     def store(self) -> Store:
@@ -48,10 +53,14 @@ class Storage:
 
         filesystem.tidy(record, register)  # If this fails, the output's next write registers it.
 
-    def history_of(self, name: str, partition_key: str | None) -> History | None:
+    def history_of(self, output: str | os.PathLike[str], partition_key: str | None) -> History | None:
         """Finds the output under this name or asset key, or the one that a sink of this name wrote elsewhere."""
+        name = os.fspath(output)
+        if type(output) is not str or not re.fullmatch(r"[\w-]+(?:/[\w-]+)*", name):
+            return None
         in_storage = History.of(self.output_path(tuple(name.split("/")), partition_key))
-        if commits.read_state(in_storage).is_known:
+        state = commits.peek_state(in_storage) if self.is_read_only else commits.read_state(in_storage)
+        if state.is_known:
             return in_storage
         matches = [history for history in self._histories() if _was_written_by(history, name, partition_key)]
         if len(matches) > 1:
@@ -71,7 +80,9 @@ class Storage:
     def _registered_history(self, record: filesystem.FileInfo) -> History | None:
         """Returns None for a record that is still being written, and so is empty."""
         paths = [self._absolute(path) for path in filesystem.read_bytes(record.path).decode().split("\0") if path]
-        return History.of(*paths) if paths else None
+        if not paths or (self.is_branch and not paths[0].startswith(f"{self.root}/")):
+            return None
+        return History.of(*paths)
 
     def _absolute(self, path: str) -> str:
         return path if path.startswith("/") or filesystem.is_remote(path) else f"{self.root}/{path}"

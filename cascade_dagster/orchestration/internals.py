@@ -87,6 +87,11 @@ def settings_of_run(context: dg.InputContext | dg.OutputContext, name: str) -> M
     return step.resolved_run_config.resources[keys[0]].config if is_set else {}
 
 
+def instance_of(context: dg.OutputContext) -> dg.DagsterInstance | None:
+    """A context that a test has built has none."""
+    return context._step_context.instance if context._step_context else None
+
+
 def _resource_config(run: dg.DagsterRun) -> Any:
     return run.run_config.get("resources", {})
 

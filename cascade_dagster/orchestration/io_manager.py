@@ -12,8 +12,9 @@ from cascade_dagster.columns.frames import has_objects, require_columns
 from cascade_dagster.columns.tables import as_pandas
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.files import retention
+from cascade_dagster.connectors.files import commits
 from cascade_dagster.connectors.files.datasets import open_versions, read_whole
+from cascade_dagster.connectors.files.history import History
 from cascade_dagster.connectors.manifests import Version, Writer
 from cascade_dagster.driver.engine import Engine
 from cascade_dagster.driver.ops.requests import TablePart, sources_of
@@ -22,7 +23,9 @@ from cascade_dagster.driver.snapshots import read_source
 from cascade_dagster.orchestration import internals
 from cascade_dagster.orchestration.locations import Asset
 from cascade_dagster.orchestration.pages import metadata
+from cascade_dagster.orchestration.pages.branches import difference_from_parent
 from cascade_dagster.orchestration.resources import CascadeResource
+from cascade_dagster.orchestration.storages import STORAGE, StorageEvents
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import from_table
 
@@ -46,8 +49,20 @@ class CascadeIOManager(dg.ConfigurableIOManager):
             raise CascadeError("CascadeIOManager stores the table of one asset, for one partition at a time")
         flow = Flow("output", {"output": from_table(obj)})
         options = RunOptions(partition_key=keys[0], asset_key=tuple(context.asset_key.path))
-        result = self._engine(context).run_as(Writer(uuid.uuid4().hex), "", flow, options, context.log)
-        context.add_output_metadata(metadata.output_metadata(result.outputs["output"], partition_key=keys[0]))
+        engine, key = self._engine(context), keys[0]
+        instance = internals.instance_of(context)
+        if instance:
+            StorageEvents(instance, engine.storage.root).note_run(context.run_id)
+        stored = engine.run_as(Writer(uuid.uuid4().hex), "", flow, options, context.log).outputs["output"]
+        asset = instance and Asset(engine, instance, context.asset_key, {}, None)
+        difference = difference_from_parent(asset, stored.path, key, stored) if asset else {}
+        context.add_output_metadata(
+            {
+                **difference,
+                **metadata.output_metadata(stored, partition_key=key),
+                STORAGE: engine.storage.root,
+            }
+        )
 
     def load_input(self, context: dg.InputContext) -> Any:
         engine = self._engine(context)
@@ -109,7 +124,7 @@ def _as_path(part: Version | TablePart, wanted: Any) -> Any:
     if wanted is Path and filesystem.is_remote(part.path):
         raise CascadeError("a Path cannot hold a URI such as s3://; annotate the input as str")
     if isinstance(part, Version):
-        whole = retention.current(part.path)
+        whole = commits.peek_state(History.of(part.path)).version
         if whole and _partition_keys(whole) - _partition_keys(part):
             raise CascadeError(
                 f"{part.path} holds other partitions' rows too; annotate the input as a frame or a LazyFrame, or put "

@@ -4,28 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import dagster as dg
 
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.files import retention
 from cascade_dagster.connectors.files.sinks import FileSink
 from cascade_dagster.connectors.manifests import Version
 from cascade_dagster.connectors.partition_values import Dimensions, PartitionKey
 from cascade_dagster.connectors.sinks import Sink
+from cascade_dagster.connectors.sources import Source
+from cascade_dagster.driver.branches import files as branch_files, redirects
 from cascade_dagster.driver.engine import Engine
 from cascade_dagster.driver.ops.requests import TablePart
 from cascade_dagster.orchestration.specs import PATH_TEMPLATE, TABLE, TABLES, UNDER_ITS_KEY
+from cascade_dagster.orchestration.storages import STORAGE, StorageEvents
 from cascade_dagster.pipes.params import fill, params_in_path, partition_params
 
 OUTPUT_PATH = "cascade/output"
 """Materialization metadata: the output's own path."""
 OUTPUT_VERSION = "cascade/version"
 """Materialization metadata: the version that `engine.history` lists, and after "of", the output's own id."""
+ORIGINAL_PATH = "cascade/original"
+"""Materialization metadata, in a branch: the path or table that production would have written."""
 
 
 def params_of_partition(partitions: dg.PartitionsDefinition[Any] | None, key: str | None) -> dict[str, Any]:
@@ -61,6 +67,11 @@ def partition_of(partitions: dg.PartitionsDefinition[Any] | None, key: str | Non
     return None if key is None else PartitionKey.of(params_of_partition(partitions, key), series_of(partitions, key))
 
 
+def _partition_in(version: Version | None, partition_key: str | None) -> Version | None:
+    version = version and version.for_keys(None if partition_key is None else [partition_key])
+    return version if version and version.manifest.writes else None
+
+
 @dataclass(frozen=True)
 class Asset:
     """An asset that the engine may store. `definition` is its metadata."""
@@ -70,7 +81,11 @@ class Asset:
     key: dg.AssetKey
     definition: Mapping[str, Any]
     partitions: dg.PartitionsDefinition[Any] | None
-    _current_version: Callable[[str], Version | None] = field(default_factory=lambda: cache(retention.current))
+
+    @cached_property
+    def _current_version(self) -> Callable[[str], Version | None]:
+        branch = self.engine.settings.branch
+        return cache(partial(branch_files.current, branch) if branch else retention.current)
 
     @property
     def _template(self) -> str | None:
@@ -105,10 +120,16 @@ class Asset:
             return (self._table or FileSink()).located(fill(self._template, params))
         return self.engine.storage.output_path(tuple(self.key.path), partition_key)
 
+    @cached_property
+    def _events(self) -> StorageEvents:
+        return StorageEvents(self.instance, self.engine.storage.root)
+
     def _last_metadata(self, partition_key: str | None) -> Mapping[str, Any] | None:
-        wanted = dg.AssetRecordsFilter(self.key, asset_partitions=None if partition_key is None else [partition_key])
-        records = self.instance.fetch_materializations(wanted, limit=1).records
-        last = records[0].asset_materialization if records else None
+        """Returns that of this storage's last materialization or, for a branch that has none, of its parent's."""
+        record, branch = self._events.last(self.key, partition_key), self.engine.settings.branch
+        if record is None and branch:
+            record = StorageEvents(self.instance, branch.parent).last(self.key, partition_key)
+        last = record and record.asset_materialization
         return last and {name: entry.value for name, entry in last.metadata.items()}
 
     def is_stored_by_engine(self, partition_key: str | None) -> bool:
@@ -128,9 +149,7 @@ class Asset:
                 filesystem.in_parallel(self._current_version, set(map(self.usual_path, keys)))
 
     def version_at(self, path: str, partition_key: str | None) -> Version | None:
-        version = self._current_version(path)
-        version = version and version.for_keys(None if partition_key is None else [partition_key])
-        return version if version and version.manifest.writes else None
+        return _partition_in(self._current_version(path), partition_key)
 
     def _within_table(self, partition_key: str | None) -> PartitionKey | None:
         partition = partition_of(self.partitions, partition_key)
@@ -138,17 +157,35 @@ class Asset:
 
     def exists_at(self, path: str, partition_key: str | None) -> bool:
         if self._table:
-            return self._table.exists(path, self._within_table(partition_key))
+            return self._table_part(path, partition_key, is_on_record=False) is not None
         return self.version_at(path, partition_key) is not None
 
+    def _table_part(self, path: str, partition_key: str | None, *, is_on_record: bool) -> Version | TablePart | None:
+        sink, branch, partition = self._table, self.engine.settings.branch, self._within_table(partition_key)
+        assert sink is not None
+        table = redirects.table_in(branch, sink, path, partition_key) if branch else (sink, path)
+        if isinstance(table, Version):
+            return table
+        sink, path = table
+        return TablePart(sink, path, partition) if is_on_record or sink.exists(path, partition) else None
+
+    def in_parent(self, path: str, partition_key: str | None) -> Source | None:
+        """For a branch, returns the rows that production has where it would write this partition."""
+        branch, partition = self.engine.settings.branch, self._within_table(partition_key)
+        assert branch is not None
+        if self._table:
+            return redirects.original_rows(branch, self._table, path, partition)
+        version = _partition_in(branch_files.original_version(branch, path), partition_key)
+        return redirects.VersionSource(version) if version else None
+
     def stored(self, partition_key: str | None) -> Version | TablePart | None:
-        """Looks where the last materialization put the rows, since that run may have had other settings."""
+        """Looks where the last materialization put the rows, since that run may have had other parameters."""
         last, usual = self._last_metadata(partition_key) or {}, self.usual_path(partition_key)
         if self._table:
-            partition = self._within_table(partition_key)
-            is_there = OUTPUT_PATH in last or self.exists_at(usual, partition_key)
-            return TablePart(self._table, last.get(OUTPUT_PATH, usual), partition) if is_there else None
-        if OUTPUT_PATH not in last:
+            path = last.get(ORIGINAL_PATH) or last.get(OUTPUT_PATH, usual)
+            return self._table_part(path, partition_key, is_on_record=OUTPUT_PATH in last)
+        # An output without a path of its own is at the usual one. An old event may name that of another storage.
+        if OUTPUT_PATH not in last or (STORAGE not in last and not self._template):
             return self.version_at(usual, partition_key)
         version = self.version_at(last[OUTPUT_PATH], partition_key)
         if version:

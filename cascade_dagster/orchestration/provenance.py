@@ -18,6 +18,7 @@ from cascade_dagster.orchestration import internals
 from cascade_dagster.orchestration.locations import params_of_partition
 from cascade_dagster.orchestration.sensors.records import UNPARTITIONED, AssetHistory, recorded
 from cascade_dagster.orchestration.specs import AssetRead, FlowSpecs
+from cascade_dagster.orchestration.storages import StorageEvents
 from cascade_dagster.user_code.digests import digest
 
 INPUTS = "cascade/inputs"
@@ -100,11 +101,17 @@ class VersionsRead:
     """The data versions that one run reads under one partition key. They pass from op to op with its snapshots."""
 
     def __init__(
-        self, context: dg.OpExecutionContext, specs: FlowSpecs, snapshots: Snapshots, partition: str | None
+        self,
+        context: dg.OpExecutionContext,
+        specs: FlowSpecs,
+        snapshots: Snapshots,
+        partition: str | None,
+        storage: str,
     ) -> None:
         self._instance, self._specs, self._snapshots = context.instance, specs, snapshots
         self._partition = partition or UNPARTITIONED
         self._context = context
+        self._storage = storage
         self._inputs = InputPartitions(specs, lambda key: internals.asset_node(context, key).partitions_def)
 
     def pin(self, read: AssetRead) -> None:
@@ -139,20 +146,24 @@ class VersionsRead:
             return []
         with dg.partition_loading_context(dynamic_partitions_store=self._instance):
             readers = {name for read in reads for name in self._inputs.readers(read, self._partition)}
-            later = AssetHistory(
-                self._instance, key, True, only=sorted(readers.difference(self._context.partition_keys))
-            )
+            later = self._history(key, sorted(readers.difference(self._context.partition_keys)))
             stale = []
             for name, record in later.materializations(later.event_ids) if later.only else ():
                 inputs = self._inputs.by_asset(reads, name)[key]
-                versions = AssetHistory(self._instance, key, True, only=sorted(inputs)).data_versions
+                versions = self._history(key, sorted(inputs)).data_versions
                 present = fingerprint(inputs, {**versions, self._partition: version.value})
                 if recorded(record, INPUTS).get(key.to_user_string()) != present:
                     stale.append(name)
         return sorted(stale)
 
+    def _history(self, key: dg.AssetKey, partitions: Sequence[str]) -> AssetHistory:
+        is_partitioned = self._inputs.partitions_of(key) is not None
+        return AssetHistory(
+            self._instance, key, is_partitioned, partitions, StorageEvents(self._instance, self._storage)
+        )
+
     def _versions(self, key: dg.AssetKey, partitions: Sequence[str]) -> dict[str, str]:
-        history = AssetHistory(self._instance, key, self._inputs.partitions_of(key) is not None, only=partitions)
+        history = self._history(key, partitions)
 
         def version_of(partition: str) -> str:
             return self._snapshots.once(_snapshot_key(key, partition), lambda: history.data_versions.get(partition, ""))

@@ -30,6 +30,7 @@ _UNSET: Any = None
 _FROM_ENVIRONMENT = (dg.EnvVar, type(dg.EnvVar.int("_")))
 _SETTINGS = (
     "storage",
+    "branch_of",
     "memory",
     "workers",
     "partitions",
@@ -89,6 +90,7 @@ class CascadeResource(KeepsSettings):
     """The engine that runs flows. It has the settings of `Engine`, and they can be changed in the Launchpad."""
 
     storage: str | None = Field(None, description="A folder or s3:// URI. By default, in the instance's storage.")
+    branch_of: str | None = Field(None, description="A storage to read from, and never to write to, as its branch.")
     memory: str | None = Field(None, description="For all workers together, such as '2GB'.")
     workers: int | None = Field(None, description="Tasks at once. 0 runs everything in the op's process.")
     partitions: int | None = Field(None, description="Shuffle every grouping into this many partitions.")
@@ -105,7 +107,7 @@ class CascadeResource(KeepsSettings):
     _default_storage: str | None = PrivateAttr(None)
 
     def __init__(self, **settings: Any) -> None:
-        for name in ("storage", *self.takes_numbers):  # Dagster's configuration has no unions
+        for name in ("storage", "branch_of", *self.takes_numbers):  # Dagster's configuration has no unions
             if isinstance(settings.get(name), os.PathLike | int):
                 settings[name] = str(settings[name])
         super().__init__(**settings)
@@ -114,6 +116,8 @@ class CascadeResource(KeepsSettings):
         for name in _SETTINGS:
             if isinstance(values[name], _FROM_ENVIRONMENT):  # It has no value until then.
                 values[name] = type(self).model_fields[name].default
+        if values["storage"] is None and values["branch_of"]:  # The two can be compared only in a run.
+            values["branch_of"] = None
         try:
             Settings.of(**values, key_sets=None, tokens=None)
         except CascadeError as error:

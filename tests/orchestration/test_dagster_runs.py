@@ -190,7 +190,7 @@ def test_a_run_keeps_the_settings_that_it_does_not_name(materialize, tmp_path, m
     assert run(storage=str(tmp_path / "trial"), partitions=None) == (["trial"] * 2, 0)
 
 
-def test_an_input_is_read_where_its_last_materialization_put_it(materialize, tmp_path):
+def test_an_input_is_never_read_from_another_storage(materialize, tmp_path):
     def upstream(value, storage):
         assets = cd.flow_assets(cd.Flow("u", {"up": table(x=[value])}))
         materialize(assets, more=resources(tmp_path / storage))
@@ -202,10 +202,12 @@ def test_an_input_is_read_where_its_last_materialization_put_it(materialize, tmp
 
     upstream(1, "usual")
     assets = upstream(2, "trial")
-    assert copy("usual") == [(2,)]
+    assert copy("usual") == [(1,)]
     shutil.move(tmp_path / "trial", tmp_path / "moved")
     assert copy("moved") == [(2,)]
-    with pytest.raises(cd.CascadeError, match=r"materialized at .*trial"):
+    assert copy("usual") == [(1,)]
+    shutil.rmtree(tmp_path / "usual/up")
+    with pytest.raises(cd.CascadeError, match=r"materialized at .*usual"):
         copy("usual")
 
 

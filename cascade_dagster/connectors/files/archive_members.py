@@ -26,15 +26,15 @@ class ArchiveListing(Listing):
     member_pattern: str = ""
 
 
-def find(path: str, writer: Writer | None) -> Listing:
+def find(path: str, writer: Writer | None, *, is_read_only: bool = False) -> Listing:
     """Lists the files at the path or, if there are none, the archives that it leads into."""
     try:
-        return source_files.find(path, writer)
+        return source_files.find(path, writer, is_read_only=is_read_only)
     except MissingError:
         archive_path, member_pattern = archives.split_at_archive(path)
         if not member_pattern:
             raise
-    listing = source_files.find(archive_path, writer)
+    listing = source_files.find(archive_path, writer, is_read_only=is_read_only)
     files = tuple(file for file in listing.files if archives.is_archive(file.entry.path))
     return ArchiveListing(files, listing.plain, member_pattern=member_pattern)
 

@@ -61,6 +61,14 @@ def read_state(history: History) -> State:
     return state
 
 
+def peek_state(history: History) -> State:
+    """Returns the state of an output that this process may only read: it takes no lock, and recovers from no crash."""
+    while True:
+        state = history.state()
+        if history.is_remote or history.read_head()[0] == state.head:  # Otherwise a commit overtook the listing.
+            return state
+
+
 def recover(history: History) -> State:
     """Finishes or undoes a pending commit, and returns the state after that. On a disk, the caller holds the lock."""
     if not history.is_remote:

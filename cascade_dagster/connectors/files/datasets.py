@@ -116,7 +116,7 @@ def files_at(
 def list_once(reader: ReadContext, path: str, *, may_be_missing: bool = False) -> Listing:
     def find() -> Listing:
         try:
-            return archive_members.find(path, reader.writer)
+            return cast(Listing, reader.list_files(path))
         except MissingError:
             if not may_be_missing:
                 raise

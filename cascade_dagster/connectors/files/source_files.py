@@ -102,15 +102,18 @@ def check_none_lost(files: Iterable[SourceFile]) -> None:
             )
 
 
-def find(path: str, writer: Writer | None = None) -> Listing:
-    """`writer` is the run that asks: a retry does not see what its earlier attempts committed."""
+def find(path: str, writer: Writer | None = None, *, is_read_only: bool = False) -> Listing:
+    """`writer` is the run that asks: a retry does not see what its earlier attempts committed.
+
+    With `is_read_only`, a commit that a crash left unfinished stays so.
+    """
     tree = Tree()
     plain = plain_listing(path, tree)
     top, patterns = fixed_part(path, tree)
     is_one_file = not patterns and [entry.path for entry, _ in plain] == [top]
     if not is_one_file:
         refuse_tables({entry.path.rpartition("/")[0] for entry, _ in plain}, tree)
-    outputs = _outputs(top, tree, writer, is_folder_of_files=bool(plain) and not is_one_file)
+    outputs = _outputs(top, tree, writer, is_folder_of_files=bool(plain) and not is_one_file, is_read_only=is_read_only)
     if not outputs:
         return _listing(path, [SourceFile(entry, entry.path, name) for entry, name in plain], plain)
 
@@ -172,7 +175,9 @@ def _change_time_ns(file: SourceFile) -> int:
     return int(file.entry.stamp.partition(":")[2] or 0)
 
 
-def _outputs(top: str, tree: Tree, writer: Writer | None, *, is_folder_of_files: bool) -> Mapping[str, Version | None]:
+def _outputs(
+    top: str, tree: Tree, writer: Writer | None, *, is_folder_of_files: bool, is_read_only: bool
+) -> Mapping[str, Version | None]:
     """Returns the outputs that the listing met. None is one that did not exist before this run's first attempt."""
     # A folder looks empty to a listing that a commit overtakes.
     folders = [folder for folder, paths in tree.listed.items() if not paths or has_engine_file(paths)]
@@ -186,7 +191,7 @@ def _outputs(top: str, tree: Tree, writer: Writer | None, *, is_folder_of_files:
         if (history := History.find(path)) is None:
             version = unrecorded_version(path)
             return {path: version} if version else {}
-        state = commits.read_state(history)
+        state = commits.peek_state(history) if is_read_only else commits.read_state(history)
         version = retention.visible_to(writer, history, state)
         # With none of the manifest's files, it is a backup that the user has put there: an ordinary folder.
         return {path: version} if state.version and (state.version.entries or not state.version.lost) else {}

@@ -19,6 +19,7 @@ from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.files.sinks import FileSink, OutputFiles
 from cascade_dagster.connectors.files.staging import staged_version
 from cascade_dagster.connectors.sinks import Destination, Sink, Transaction
+from cascade_dagster.driver.branches import redirects
 from cascade_dagster.driver.ops.binding import BoundOp, bind
 from cascade_dagster.driver.ops.cache import Manifest
 from cascade_dagster.driver.ops.damage import damaged_files
@@ -161,9 +162,12 @@ class _Execution:
 
     def _begin(self, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:
         with origin.blame():
-            if type(sink) is FileSink:
-                self.session.storage.remember(destination.path, destination.root)
-            transaction = sink.begin(schema, destination, self.request.transactions)
+            if isinstance(destination, redirects.BranchDestination):
+                transaction = redirects.begin(sink, schema, destination, self.request.transactions)
+            else:
+                if type(sink) is FileSink:
+                    self.session.storage.remember(destination.path, destination.root)
+                transaction = sink.begin(schema, destination, self.request.transactions)
         if self.driver.checkpoints:
             self.driver.checkpoints.transactions.append(transaction)
         return transaction

@@ -14,12 +14,24 @@ from cascade_dagster.store.entries import Entry, EntryKind, Store
 
 
 class RememberedCalls:
-    """Of one op in one run. Its entries stay pinned for the `holder` until `pins` is closed."""
+    """Of one op in one run. Its entries stay pinned for the `holder` until `pins` is closed.
+
+    A branch also reads the calls of its `parent`, without a pin. A file that goes meanwhile only costs its calls.
+    """
 
     def __init__(
-        self, store: Store, op: str, holder: str, pins: ExitStack, *, refresh: bool, only_counts: bool
+        self,
+        store: Store,
+        op: str,
+        holder: str,
+        pins: ExitStack,
+        *,
+        refresh: bool,
+        only_counts: bool,
+        parent: Store | None,
     ) -> None:
         self._store = store
+        self._parent = parent
         self._op = op
         self._holder = holder
         self._pins = pins
@@ -42,6 +54,8 @@ class RememberedCalls:
         # This run's results must count as the newest, even if another machine's clock is ahead.
         after_newest = calls.started_ns(files[0]) + 1 if files else 0
         started_ns = self._started_ns.setdefault(entry, max(time.time_ns(), after_newest))
+        if self._parent:  # These come last, so that the results of the branch count before them.
+            files += calls.files_of_calls(self._parent.entry(EntryKind.CALLS, identity.key).listing())
         readable = [file for file in files if not self._refresh or calls.started_ns(file) == started_ns]
         return entry, CallTable(
             folder=entry.folder,

@@ -127,8 +127,15 @@ class OpSession:
         left_out = sorted({output.name for output in request.op.outputs}.difference(request.selected))
         op = digest(request.flow.name, str(request.partition_key), request.op.name, *left_out)
         only_counts = self.context.only_explains
+        branch = self.context.settings.branch
         return RememberedCalls(
-            self.storage.store, op, self._holder, self._reading, refresh=request.refresh, only_counts=only_counts
+            self.storage.store,
+            op,
+            self._holder,
+            self._reading,
+            refresh=request.refresh,
+            only_counts=only_counts,
+            parent=branch.parent_store if branch else None,
         )
 
     def publish(self, source: KeySource) -> PublishedKeySet:

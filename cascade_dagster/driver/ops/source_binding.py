@@ -137,7 +137,7 @@ class SourceBinder:
 
     def _snapshot(self, source: Source) -> Snapshot:
         if source not in self._snapshots:
-            self._snapshots[source] = source.snapshot(self._request.snapshots)
+            self._snapshots[source] = self._request.snapshots.snapshot_of(source)
         return self._snapshots[source]
 
     def _bind_asset(self, node: n.AssetSource) -> n.Node:

@@ -10,6 +10,7 @@ from cascade_dagster.connectors.files.sinks import FileSink
 from cascade_dagster.connectors.manifests import Version
 from cascade_dagster.connectors.sinks import Destination
 from cascade_dagster.connectors.sources import Source
+from cascade_dagster.driver.branches import redirects
 from cascade_dagster.driver.ops.requests import AssetPart, Request, TablePart, sources_of
 from cascade_dagster.driver.ops.source_binding import source_names
 from cascade_dagster.logical import nodes as n
@@ -70,9 +71,11 @@ def _note_tables_read(request: Request, sources: Sequence[tuple[n.Node, Source]]
         # The first note of a table counts, so the sources that other outputs depend on go first.
         for node, source in sorted(sources, key=lambda pair: pair[0] not in shared):
             with node.origin.blame():
-                output.target.note_version_read(
-                    source, request.destination(output), request.snapshots, feeds_other_outputs=node in shared
-                )
+                sink, destination, reader = output.target, request.destination(output), request.snapshots
+                if isinstance(destination, redirects.BranchDestination):
+                    redirects.note_version_read(sink, source, destination, reader, feeds_other_outputs=node in shared)
+                else:
+                    sink.note_version_read(source, destination, reader, feeds_other_outputs=node in shared)
 
 
 def _nodes_behind_others(flow: Flow, output: Output) -> set[n.Node]:

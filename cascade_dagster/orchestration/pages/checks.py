@@ -22,6 +22,7 @@ from cascade_dagster.operators.write.traps import WARNING_SHARE
 from cascade_dagster.orchestration.pages.markdown import code, prose
 from cascade_dagster.orchestration.pages.metadata import Entries
 from cascade_dagster.orchestration.specs import FlowSpecs
+from cascade_dagster.orchestration.storages import StorageEvents
 from cascade_dagster.reporting.loads import MIN_ROWS_FOR_SKEW
 from cascade_dagster.reporting.metrics import Metrics
 
@@ -183,11 +184,10 @@ def _first_asset_after(specs: FlowSpecs, op: Op, node: n.Node) -> dg.AssetKey:
     return specs.outputs[first.name].key
 
 
-def recorded_verdict(instance: dg.DagsterInstance, check: Check, partition_key: str | None) -> Verdict | None:
+def recorded_verdict(events: StorageEvents, check: Check, partition_key: str | None) -> Verdict | None:
     """Judges the page of the asset's last materialization."""
-    wanted = dg.AssetRecordsFilter(check.spec.asset_key, None if partition_key is None else [partition_key])
-    records = instance.fetch_materializations(wanted, limit=1).records
-    materialization = records[0].asset_materialization if records else None
+    record = events.last(check.spec.asset_key, partition_key)
+    materialization = record and record.asset_materialization
     if materialization is None:
         return None
     entries = {name: entry.value for name, entry in materialization.metadata.items()}

@@ -10,12 +10,14 @@ import dagster as dg
 
 from cascade_dagster.connectors.listing import Tree
 from cascade_dagster.connectors.sources import Source
+from cascade_dagster.driver.settings import Settings
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.orchestration import provenance, watched
 from cascade_dagster.orchestration.locations import dimensions, params_of_partition
 from cascade_dagster.orchestration.provenance import InputPartitions
 from cascade_dagster.orchestration.sensors.records import UNPARTITIONED, AssetHistory
 from cascade_dagster.orchestration.specs import PATH_TEMPLATE, AssetRead, FlowSpecs
+from cascade_dagster.orchestration.storages import StorageEvents
 from cascade_dagster.orchestration.watched import PresentFiles
 from cascade_dagster.pipes.params import PARTITION_PARAMS, fill, params_in_path
 from cascade_dagster.user_code.digests import digest
@@ -36,7 +38,10 @@ class FlowState:
         upstream: Mapping[dg.AssetKey, Any],
         params: Mapping[str, Any],
         key_sets: Mapping[str, Any],
+        settings: Settings | None,
     ) -> None:
+        events = StorageEvents(instance, settings.storage) if settings else None
+        self._is_branch = bool(settings and settings.branch)
         self.specs, self._upstream = specs, upstream
         definitions = dict.fromkeys(specs.keys, specs.partitions)
         definitions |= {key: node.partitions_def for key, node in upstream.items()}
@@ -53,7 +58,9 @@ class FlowState:
         if specs.reads_own_past:
             self.partitions.sort(key=self._mapping.position)
 
-        self.histories = {key: AssetHistory(instance, key, parts is not None) for key, parts in definitions.items()}
+        self.histories = {
+            key: AssetHistory(instance, key, parts is not None, events=events) for key, parts in definitions.items()
+        }
         self.outputs = {name: self.histories[specs.outputs[name].key] for name in outputs}
         # The order matters while runs are at work. A run that ends now is seen as running or by its events, and files
         # that are listed last are never older than those that a materialization read.
@@ -163,8 +170,8 @@ class FlowState:
         return "a partition upstream" if has_nothing else None
 
     def _must_be_on_record(self, read: AssetRead) -> bool:
-        """Another IO manager may well load an asset that this instance has never seen materialized."""
-        return read.is_required and PATH_TEMPLATE in self._upstream[read.key].metadata
+        """Another IO manager may well load an asset that this instance has never seen materialized, as may a branch."""
+        return not self._is_branch and read.is_required and PATH_TEMPLATE in self._upstream[read.key].metadata
 
 
 def _describe(key: dg.AssetKey, partition: str) -> str:

@@ -10,6 +10,7 @@ import dagster as dg
 
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.orchestration import internals
+from cascade_dagster.orchestration.storages import STORAGE, StorageEvents
 
 UNPARTITIONED = ""
 """Stands for the partition key of an asset without partitions."""
@@ -20,12 +21,29 @@ _PAGE_SIZE = 200
 
 @dataclass(frozen=True)
 class AssetHistory:
-    """Each answer is fetched once, by queries that read no metadata. `only` narrows them to some partitions."""
+    """Each answer is fetched once, by queries that read no metadata. `only` narrows them to some partitions.
+
+    With `events`, other storages' materializations and runs are left out. Where there are any, metadata must be read.
+    """
 
     instance: dg.DagsterInstance
     key: dg.AssetKey
     is_partitioned: bool
     only: Sequence[str] | None = None
+    events: StorageEvents | None = None
+
+    @cached_property
+    def _own_records(self) -> Mapping[str, dg.EventLogRecord] | None:
+        """The storage's last materialization of each partition, or None if all in the instance are its own."""
+        if self.events is None or not self.events.is_shared:
+            return None
+        records = {}
+        for partition, last in self._records(self._last_event_ids):
+            name = partition if self.is_partitioned else None
+            record = last if self.events.is_own(last) else self.events.last(self.key, name, last.storage_id)
+            if record:
+                records[partition] = record
+        return records
 
     @cached_property
     def _entry(self) -> Any:
@@ -43,6 +61,13 @@ class AssetHistory:
     @cached_property
     def event_ids(self) -> Mapping[str, int]:
         """The id of each partition's last materialization."""
+        last_ids = self._last_event_ids  # These come first, since a run's tag is there before any of its events.
+        if self._own_records is None:
+            return last_ids
+        return {partition: record.storage_id for partition, record in self._own_records.items()}
+
+    @cached_property
+    def _last_event_ids(self) -> Mapping[str, int]:
         if self.is_partitioned:
             return internals.last_materialization_ids(self.instance, self.key, self.only)
         return {UNPARTITIONED: self._last_record.storage_id} if self._last_record else {}
@@ -50,6 +75,10 @@ class AssetHistory:
     @cached_property
     def data_versions(self) -> Mapping[str, str]:
         """The data version of each partition's last materialization. One that has none counts as a change."""
+        if self.event_ids and self._own_records is not None:
+            return {partition: _data_version(record) for partition, record in self._own_records.items()}
+        if not self.event_ids:
+            return {}
         if not self.is_partitioned:
             return {UNPARTITIONED: _data_version(self._last_record)} if self._last_record else {}
         versions = {partition: f"event {event_id}" for partition, event_id in self.event_ids.items()}
@@ -69,12 +98,16 @@ class AssetHistory:
             run.run_id: run
             for page in _pages(set(run_ids.values()))
             for run in self.instance.get_runs(dg.RunsFilter(run_ids=page))
+            if not (self.events and self.events.is_foreign(run.tags.get(STORAGE)))
         }
         return {partition: runs[run_id] for partition, run_id in run_ids.items() if run_id in runs}
 
     def materializations(self, partitions: Collection[str]) -> Iterator[tuple[str, dg.EventLogRecord]]:
         """The last materialization of each of these partitions. Their metadata is large, so this is slow."""
-        partition_of_event = {self.event_ids[partition]: partition for partition in partitions}
+        return self._records({partition: self.event_ids[partition] for partition in partitions})
+
+    def _records(self, event_ids: Mapping[str, int]) -> Iterator[tuple[str, dg.EventLogRecord]]:
+        partition_of_event = {event_id: partition for partition, event_id in event_ids.items()}
         for page in _pages(partition_of_event):
             wanted = dg.AssetRecordsFilter(self.key, storage_ids=page)
             for record in self.instance.fetch_materializations(wanted, limit=len(page)).records:
@@ -84,6 +117,9 @@ class AssetHistory:
         """Whether the partition has another data version than it had at that event."""
         if self.event_ids.get(partition, 0) < event_id:
             return False
+        if self.events:
+            before = self.events.last(self.key, partition if self.is_partitioned else None, event_id)
+            return before is None or _data_version(before) != self.data_versions[partition]
         partitions = [partition] if self.is_partitioned else None
         earlier = dg.AssetRecordsFilter(self.key, asset_partitions=partitions, before_storage_id=event_id)
         records = self.instance.fetch_materializations(earlier, limit=1).records

@@ -1,11 +1,13 @@
 """A sensor that runs a flow when its sources are not those that its assets were made from."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
 
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.driver.settings import Settings
 from cascade_dagster.orchestration import watched
 from cascade_dagster.orchestration.assets import DEFINITIONS
 from cascade_dagster.orchestration.locations import dimensions
@@ -51,14 +53,37 @@ def flow_sensor(
         made_by_job = _assets_of(job, context.repository_def)
         outputs = [output for output, spec in specs.outputs.items() if spec.key in made_by_job] or list(specs.outputs)
         upstream = _upstream_nodes(specs, context.repository_def, made_by_job)
+        settings = _settings_of_runs(context, resource_key, job)
         with dg.partition_loading_context(dynamic_partitions_store=context.instance):
-            state = FlowState(context.instance, specs, outputs, upstream, params, key_sets)
+            state = FlowState(context.instance, specs, outputs, upstream, params, key_sets, settings)
             tick = Tick(context.instance, state, context.cursor, settle_seconds)
             tick.decide()
             requests = [_request(specs, key, run_key, job) for key, run_key in tick.run_keys.items()]
         return dg.SensorResult(requests, None if requests else tick.skip_reason(), tick.cursor.encode())
 
     return sensor
+
+
+def _settings_of_runs(context: dg.SensorEvaluationContext, resource_key: str, job: Any) -> Settings | None:
+    """Returns the settings of the sensor's runs, or None if only a run can tell, as from its environment."""
+    repository = context.repository_def
+    if repository is None:
+        return None
+    definitions, config = repository.get_top_level_resources(), {}
+    if job is not None and repository.has_job(job.name):
+        job_def = repository.get_job(job.name)
+        definitions = {**definitions, **job_def.resource_defs}
+        config = (job_def.run_config or {}).get("resources", {})
+    if resource_key not in definitions:
+        return None
+    chosen = {key: value for key, value in config.items() if key == resource_key}
+    with (
+        suppress(dg.DagsterError, CascadeError),
+        dg.build_resources({resource_key: definitions[resource_key]}, context.instance, chosen) as resources,
+    ):
+        settings: Settings = getattr(resources, resource_key).engine.settings
+        return settings
+    return None
 
 
 def _assets_of(job: Any, repository: dg.RepositoryDefinition | None) -> Collection[dg.AssetKey]:

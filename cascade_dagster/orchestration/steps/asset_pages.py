@@ -15,6 +15,7 @@ from cascade_dagster.orchestration import watched
 from cascade_dagster.orchestration.pages import metadata, parameters
 from cascade_dagster.orchestration.pages.metadata import Entries
 from cascade_dagster.orchestration.steps.partition_runs import PartitionRun
+from cascade_dagster.orchestration.storages import STORAGE
 from cascade_dagster.reporting.reports import OpReport, leading_to
 from cascade_dagster.reporting.summary import Summary
 
@@ -34,8 +35,11 @@ class AssetPages:
 
     def of_commit(self, commit: Commit, stored: Stored) -> Entries:
         if commit.output:
-            return self._of_output(commit.output, stored, commit.staged.row_changes)
-        return self._of_trap(commit.name, stored)
+            entries = self._of_output(commit.output, stored, commit.staged.row_changes)
+        else:
+            entries = self._of_trap(commit.name, stored)
+        difference = self._partition.difference_from_parent(commit, stored)
+        return {**difference, **entries, STORAGE: self._partition.engine.storage.root}
 
     def of_hand_off(self, output: Output) -> Entries:
         """A hand-off is no asset, so these go on its output event in the run's log."""

@@ -13,7 +13,7 @@ import polars as pl
 
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import leases
-from cascade_dagster.connectors.files.sinks import HandOff
+from cascade_dagster.connectors.files.sinks import FileSink, HandOff
 from cascade_dagster.connectors.manifests import Version
 from cascade_dagster.connectors.sinks import Stored
 from cascade_dagster.driver.destinations import Destinations, FlowDestinations, check_distinct
@@ -28,9 +28,10 @@ from cascade_dagster.logical.aggregations.counts import count
 from cascade_dagster.logical.ops import Op, Output
 from cascade_dagster.operators.cache import node_folder
 from cascade_dagster.operators.rowwise import ExpectationError
-from cascade_dagster.orchestration.locations import Asset, dimensions, params_of_partition, partition_of
-from cascade_dagster.orchestration.pages import metadata
+from cascade_dagster.orchestration.locations import ORIGINAL_PATH, Asset, dimensions, params_of_partition, partition_of
+from cascade_dagster.orchestration.pages import branches, metadata
 from cascade_dagster.orchestration.pages.checks import Check, Verdict
+from cascade_dagster.orchestration.pages.metadata import Entries
 from cascade_dagster.orchestration.provenance import VersionsRead
 from cascade_dagster.orchestration.specs import AssetRead, FlowSpecs
 from cascade_dagster.orchestration.steps import attempts, pins
@@ -71,13 +72,14 @@ class PartitionRun:
         first_asset = next(iter(specs.outputs.values())).key
         writer = attempts.writer_for(context, digest(str(first_asset), self.key or ""))
 
-        self.snapshots = Snapshots(params, writer, partition_of(partitions, self.key))
+        self.snapshots = Snapshots(params, writer, partition_of(partitions, self.key), branch=engine.settings.branch)
         self.upstream = Upstream(context, engine, specs, self.snapshots, self.key, selection.outputs)
-        self.versions_read = VersionsRead(context, specs, self.snapshots, self.key)
+        self.versions_read = VersionsRead(context, specs, self.snapshots, self.key, engine.storage.root)
         entry = pins.entry_of(engine.storage.store, context.run)
         self._hand_offs = HandOffs(context, entry, writer.step, self.flow, op.name, params)
         self._notes_of_others = Notes()
         self._notes = Notes()
+        self._compared: set[str] = set()
 
     @property
     def earlier_reports(self) -> list[OpReport]:
@@ -142,6 +144,21 @@ class PartitionRun:
                 if error.origin != expect.origin:
                     raise
                 return Verdict.of_error(error, self.key)
+
+    def difference_from_parent(self, commit: Commit, stored: Stored) -> Entries:
+        """In a branch, returns the entries that compare a committed asset with production's."""
+        if self.engine.settings.branch is None or commit.name in self._compared:
+            return {}
+        self._compared.add(commit.name)  # A commit is reported again after an interruption, which must not wait.
+        spec = (self.specs.outputs if commit.output else self.specs.traps)[commit.name]
+        sink = commit.output.target if commit.output else FileSink()
+        path = Destinations(self.engine.storage, self.snapshots, self.flow.name).of(spec.key.path, sink).path
+        asset = Asset(self.engine, self.context.instance, spec.key, spec.metadata, spec.partitions_def)
+        with self._turn():
+            entries = branches.difference_from_parent(
+                asset, path, self.key, stored, sink.merging.on if sink.merging else ()
+            )
+        return {**entries, ORIGINAL_PATH: path} if sink.path else entries
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -26,6 +26,7 @@ from cascade_dagster.orchestration.steps import pins
 from cascade_dagster.orchestration.steps.asset_pages import AssetPages
 from cascade_dagster.orchestration.steps.partition_runs import PartitionRun
 from cascade_dagster.orchestration.steps.selection import Selection
+from cascade_dagster.orchestration.storages import StorageEvents
 
 Event = dg.Output[None] | dg.MaterializeResult[Any] | dg.AssetMaterialization | dg.AssetCheckResult
 
@@ -47,6 +48,7 @@ class Step:
 
     def _events(self, context: dg.OpExecutionContext) -> Generator[Event, None, None]:
         engine: Engine = getattr(context.resources, self.resource_key).engine
+        StorageEvents(context.instance, engine.storage.root).note_run(context.run_id)
         with pins.pinned(context, engine.storage.store, self.specs.flow, self.op):
             yield from _StepRun(self, context, engine).events()
 
@@ -152,7 +154,7 @@ class _StepRun:
         context, flow = self._context, self._flow
         key = context.partition_key if self._specs.partitions and context.has_partition_key else None
         if not check.expectation:
-            return recorded_verdict(context.instance, check, key)
+            return recorded_verdict(StorageEvents(context.instance, self._engine.storage.root), check, key)
         if self._specs.partitions and key is None:
             key = last_checked_partition(context.instance, check)
             if key is None:

@@ -21,7 +21,9 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.ops import Output
 from cascade_dagster.orchestration import internals
 from cascade_dagster.orchestration.locations import Asset, params_of_partition, series_of
+from cascade_dagster.orchestration.sensors.records import AssetHistory
 from cascade_dagster.orchestration.specs import TABLE, FlowSpecs
+from cascade_dagster.orchestration.storages import StorageEvents
 
 
 @dataclass(frozen=True)
@@ -125,15 +127,17 @@ class Upstream:
         with dg.partition_loading_context(dynamic_partitions_store=self.context.instance):
             keys = map(str, partitions.get_partition_keys())
         earlier = [key for key in keys if series_of(partitions, key) == series and start(key) < end][::-1]
-        recorded = self.context.instance.get_materialized_partitions(asset.key)
+        events = StorageEvents(self.context.instance, self.engine.storage.root)
+        recorded = AssetHistory(events.instance, asset.key, True, events=events).event_ids
         for key in earlier:
             if key in recorded:
                 return key
         # Without a record, the storage is asked: by one listing, since there may be thousands of earlier keys.
         paths = {key: asset.usual_path(key) for key in earlier}
-        tree = Tree()
+        tree, branch = Tree(), self.engine.settings.branch
         tree.load_around(list(paths.values()))
         for key, path in paths.items():
-            if (TABLE in asset.definition or tree.stat(path)) and asset.exists_at(path, key):
+            places = (branch.copy_of(path), branch.original_of(path)) if branch else (path,)
+            if (TABLE in asset.definition or any(map(tree.stat, places))) and asset.exists_at(path, key):
                 return key
         return None
