@@ -101,6 +101,8 @@ def test_a_partition_replaces_only_its_own_rows(production, branch, world, kind,
 def test_a_table_that_production_lacks_is_made_only_in_the_branch(branch, world, kind):
     target = kind(world)
     with untouched(world):
+        with pytest.raises(cd.CascadeError):
+            rows(branch, target.read())
         write(branch, appending(target))
         write(branch, appending_what_is_lacking(target))
         assert rows(branch, target.read()) == [(2, 21), (3, 30)]
@@ -227,6 +229,41 @@ def test_sqlite_queries_join_the_branchs_tables_with_productions_present_ones(br
     with untouched(world):
         named = rows(branch, cd.read_database("named", target.uri), "name", "v", "note")
     assert named == [("A", 11, "old"), ("B", 20, "new")]
+
+
+def test_what_an_sqlite_trigger_wrote_in_the_branch_stays(branch, world):
+    target = table_kit.Sqlite(world)
+    target.run(
+        "create table t (k integer, v integer); create table audit (k integer); create table other (k integer);"
+        "create trigger noted after insert on t begin insert into audit values (new.k); end"
+    )
+    write(branch, appending(target))
+    target.run("insert into other values (7)")
+    both = cd.read_database("select k from audit union all select k from other", target.uri)
+    assert rows(branch, both, "k") == [(2,), (3,), (7,)]
+
+
+@pytest.mark.slow
+def test_a_branch_runs_day_after_day_on_workers(production, world, tmp_path):
+    def flow(factor):
+        orders = cd.read_parquet(world / "in").with_columns(v=pl.col("v") * factor)
+        medians = orders.group_by("k").aggregate(v=cd.median("v"))
+        return cd.Flow("f", {"orders": orders.write_parquet(world / "t"), "medians": medians})
+
+    (world / "in").mkdir()
+    branch = cd.Engine(tmp_path / "branch", branch_of=world / "production", workers=2)
+    for day in range(4):
+        pl.select(k=pl.int_range(3000) // 3 + 900 * day, v=pl.int_range(3000)).write_parquet(
+            world / f"in/{day}.parquet"
+        )
+        production.run(flow(1))
+        with untouched(world):
+            branch.plan(flow(2))
+            result = branch.run(flow(2))
+        expected = pl.read_parquet(world / "in").with_columns(v=pl.col("v") * 2)
+        assert rows(branch, cd.read_parquet(world / "t")) == sorted(expected.rows())
+        assert rows(branch, cd.from_asset("medians")) == sorted(expected.group_by("k").median().rows())
+    assert result.metrics.reused_share > 0
 
 
 def test_a_parent_that_is_no_other_plain_storage_is_refused(branch, tmp_path):

@@ -1,7 +1,9 @@
 """A branch keeps a PostgreSQL table as Parquet, with the rows that the same writes then give the real table."""
 
+import dagster as dg
 import polars as pl
 import pytest
+from kits.dagster_kit import QUIET, made, resources, rows
 from oracles.rows import table
 from test_postgres import target  # noqa: F401
 
@@ -51,3 +53,19 @@ def test_what_only_the_server_could_work_out_is_refused(tmp_path, target):  # no
     for query in ("w", "select k from t"):
         with pytest.raises(cd.CascadeError, match="keeps as Parquet"):
             cd.read_database(query, target.uri).collect(engine=branch)
+
+
+def test_an_asset_reads_each_partition_from_the_storage_that_made_it(tmp_path, target):  # noqa: F811
+    def run(given, key, value, **options):
+        up = cd.Flow("u", {"up": target.sink(table(part=[key], k=[value]), partition_by="part")})
+        flows, partitions = (up, cd.Flow("d", {"down": cd.from_asset("up")})), dg.StaticPartitionsDefinition(["a", "b"])
+        assets = [cd.flow_assets(flow, partitions_def=partitions) for flow in flows]
+        return made(dg.materialize(assets, QUIET, resources=given, partition_key=key, **options))["down"]
+
+    for key in "ab":
+        run(resources(tmp_path / "production", workers=0), key, 1)
+    branch = resources(tmp_path / "branch", branch_of=tmp_path / "production", workers=0)
+    page = run(branch, "a", 2)
+    assert rows(page) == [("a", 2)]
+    assert pl.read_parquet(next(tmp_path.glob("branch/_copies/database/[!.]*"))).height == 2
+    assert rows(run(branch, "b", 3, selection=["down"])) == [("b", 1)]

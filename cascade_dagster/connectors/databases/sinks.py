@@ -86,7 +86,7 @@ class DatabaseSink(Sink):
         if not isinstance(source, DatabaseQuery) or destination.version_read(destination.sink):
             return
         if (
-            isinstance(source, _TableRows)
+            isinstance(source, TableRows)
             and source.partitions is not None
             and not destination.is_among(source.partitions)
         ):
@@ -111,7 +111,7 @@ class DatabaseSink(Sink):
 
     def source(self, path: str, partitions: Sequence[PartitionKey] | None) -> Source:
         keys = None if self.merging or partitions is None else tuple(partitions)
-        return _TableRows(path, self.uri, None, keys, self.partition_by)
+        return TableRows(path, self.uri, None, keys, self.partition_by)
 
     def check(self, schema: Schema) -> None:
         require_columns(schema, filter(None, [self.partition_by]))
@@ -124,7 +124,7 @@ class DatabaseSink(Sink):
 
 
 @dataclass(frozen=True)
-class _TableRows(DatabaseQuery):
+class TableRows(DatabaseQuery):
     """The rows of some partitions, or all."""
 
     partitions: tuple[PartitionKey, ...] | None = None

@@ -53,7 +53,9 @@ def compare(engine: Engine, old: Source, new: Source, key: Keys) -> Comparison:
     if key and set(key) <= set(compared):
         with suppress(CascadeError):  # A key that is stored twice identifies no row.
             return _by_key(engine, sides, replace(unchanged, key=key), plain)
-    counts = diff(sides[0], sides[1]).group_by("change").aggregate(rows=pl.col("change_count").sum()).collect(engine=engine)
+    counts = (
+        diff(sides[0], sides[1]).group_by("change").aggregate(rows=pl.col("change_count").sum()).collect(engine=engine)
+    )
     by_change = dict(counts.iter_rows())
     return replace(unchanged, added=by_change.get("added", 0), removed=by_change.get("removed", 0))
 

@@ -55,6 +55,8 @@ def current(branch: Branch, path: str, writer: Writer | None = None) -> Version 
 
 def find(branch: Branch, path: str, writer: Writer | None) -> Listing:
     """Lists a path or a glob as production would if it had made the branch's writes."""
+    if branch.is_copy_of_table(path):
+        return archive_members.find(path, writer)
     if branch.holds(path):
         with suppress(MissingError):  # The user may keep files of their own in the branch's folder.
             listing = archive_members.find(path, writer)

@@ -103,11 +103,14 @@ class Original:
         within = self._properties["name"] if is_in_database else self._properties.get("warehouse", "")
         return f"{uri.rpartition('@')[2]} {within} {self.name}"
 
-    def version(self) -> int | None:
+    @property
+    def has_catalog(self) -> bool:
+        """False for a catalog in an SQLite file that does not exist, since to open it would make the file."""
         uri = str(self._properties.get("uri", ""))
-        if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
-            return None  # To open the catalog would make its file.
-        return self.lake.open(self.name).version
+        return not uri.startswith("sqlite:///") or os.path.exists(uri.removeprefix("sqlite:///"))
+
+    def version(self) -> int | None:
+        return self.lake.open(self.name).version if self.has_catalog else None
 
     def _properties_in(self, folder: str) -> dict[str, Any]:
         """Keeps the properties that give access to files."""

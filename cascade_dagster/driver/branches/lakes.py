@@ -75,6 +75,9 @@ class LakeCopy(ABC):
         record = read_record(self._record_path, _CopyRecord)
         if record is not None and self._is_valid(record):
             return self._in(f"{self._folder}/{record.folder}")
+        return self._without_copy()
+
+    def _without_copy(self) -> Located:
         return self.lake, self.name
 
     def for_writing(self, cleanup: ExitStack) -> Located:
@@ -147,6 +150,10 @@ class _IcebergCopy(LakeCopy):
 
     def _copy_to(self, folder: str, version: int) -> None:
         self._original.copy_to(folder)
+
+    def _without_copy(self) -> Located:
+        """An empty folder stands in for a catalog that opening would make."""
+        return (self.lake, self.name) if self._original.has_catalog else self._in(f"{self._folder}/absent")
 
 
 def copy_of(branch: Branch, lake: Lake, name: str) -> LakeCopy:

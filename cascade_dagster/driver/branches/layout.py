@@ -76,6 +76,11 @@ class Branch:
     def holds(self, path: str) -> bool:
         return is_within(real_path(path), self._real_root)
 
+    def is_copy_of_table(self, path: str) -> bool:
+        """Whether the path is within the copy of a lake's table or of a database, which has no original path."""
+        original = self.original_of(path)
+        return not (original.startswith("/") or filesystem.is_remote(original))
+
     def copy_of(self, path: str) -> str:
         """Returns the place in the branch that stands for the path. For one in the branch, that is itself."""
         path = real_path(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from cascade_dagster.columns.frames import Schema
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.connectors.databases.sinks import DatabaseSink
+from cascade_dagster.connectors.databases.sinks import DatabaseSink, TableRows
 from cascade_dagster.connectors.databases.sources import DatabaseQuery
 from cascade_dagster.connectors.files.datasets import note_output_read, open_versions
 from cascade_dagster.connectors.files.sinks import FileSink
@@ -109,6 +109,8 @@ def source_in(branch: Branch, source: Source, reader: ReadContext) -> Source:
         return source
     copy = SqliteCopy.of(branch, source.uri)
     if copy is None:
+        if isinstance(source, TableRows):  # `table_in` has found that the branch did not write these.
+            return source
         version = servers.copy_read_by(branch, source, reader.writer)
         return VersionSource(version, source.declared) if version else source
     if not copy.exists:

@@ -9,7 +9,7 @@ import os
 import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -68,7 +68,8 @@ class SqliteCopy:
         """Stops a table from following the original. Returns an id for `withdraw`, should the write not happen."""
         claim_id = uuid.uuid4().hex
         with self._connected() as copy:
-            copy.execute(f"INSERT INTO {_WRITTEN} VALUES (?, ?)", (folded(table), claim_id))
+            claims = [(folded(name), claim_id) for name in _changed_with(copy, table)]
+            copy.executemany(f"INSERT INTO {_WRITTEN} VALUES (?, ?)", claims)
         return claim_id
 
     def withdraw(self, claim_id: str) -> None:
@@ -91,6 +92,28 @@ class SqliteCopy:
             _follow_original(copy)
             copy.execute(f"INSERT INTO {_FOLLOWED} VALUES (?)", (state,))
             copy.execute("COMMIT")
+
+
+def _changed_with(copy: sqlite3.Connection, table: str) -> set[str]:
+    """Returns the table, and those that a write to it may change by triggers or foreign keys, or that hold its rows."""
+    changed = {table}
+
+    def note(action: int, name: str | None, *_: object) -> int:
+        if name and action in (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE):
+            changed.add(name)
+        return sqlite3.SQLITE_OK
+
+    columns = [quoted(name) for (name,) in copy.execute("SELECT name FROM pragma_table_info(?)", (table,)).fetchall()]
+    unchanged = ", ".join(f"{column} = {column}" for column in columns)
+    copy.execute("PRAGMA foreign_keys = ON")
+    copy.set_authorizer(note)  # SQLite asks it about each table as it compiles a statement, with all its triggers.
+    name = quoted(table)
+    for statement in (f"INSERT INTO {name} DEFAULT VALUES", f"UPDATE {name} SET {unchanged}", f"DELETE FROM {name}"):
+        with suppress(sqlite3.OperationalError):  # The table is yet to be made, or is a view that refuses this.
+            copy.execute(f"EXPLAIN {statement}").fetchall()
+    copy.set_authorizer(None)
+    shadows = copy.execute("SELECT name FROM pragma_table_list WHERE type = 'shadow'").fetchall()
+    return changed | {shadow for (shadow,) in shadows if shadow.rpartition("_")[0] in changed}
 
 
 def _follow_original(copy: sqlite3.Connection) -> None:
