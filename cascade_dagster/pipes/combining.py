@@ -10,7 +10,8 @@ from cascade_dagster.logical.nodes import CoGroup, Merge
 from cascade_dagster.logical.nodes.composite import Concat
 from cascade_dagster.logical.nodes.diffs import Diff
 from cascade_dagster.pipes.arguments import Columns, SortBy, as_keys, as_order, flatten, keys_per_input, stage
-from cascade_dagster.pipes.pipe import MultiGroupBy, Pipe, nodes_of, unordered
+from cascade_dagster.pipes.methods.joining import nodes_of, unordered
+from cascade_dagster.pipes.pipe import MultiGroupBy, Pipe
 
 
 def merge(*pipes: Pipe, missing: Literal["error", "null"] = "error") -> Pipe:

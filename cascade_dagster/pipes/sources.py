@@ -32,10 +32,10 @@ from cascade_dagster.connectors.lakes.sources import LakeSource
 from cascade_dagster.connectors.sources import Source
 from cascade_dagster.logical.nodes import AssetSource, ExternalSource, TableSource, Trap
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
+from cascade_dagster.pipes.methods.writable import Path
 from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.pipe import Pipe
 from cascade_dagster.pipes.sinks import check_character, check_format, table_name
-from cascade_dagster.pipes.writable import Path
 
 Paths = Path | Sequence[Path]
 Missing = Literal["error", "empty"]

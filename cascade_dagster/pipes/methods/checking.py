@@ -14,7 +14,7 @@ from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.nodes import Expect, Node, Trap
 from cascade_dagster.logical.nodes.checks import ExpectAcrossRows, ExpectReferences, has_null_in, is_only_row_of
 from cascade_dagster.pipes.arguments import Columns, as_expr, as_keys, as_trap, non_empty, stage, without_order
-from cascade_dagster.pipes.writable import Writable
+from cascade_dagster.pipes.methods.writable import Writable
 
 Level = Literal["valid", "strict"]
 

@@ -14,7 +14,7 @@ from cascade_dagster.common.errors import CascadeError, Origin, check_choice
 from cascade_dagster.logical.nodes import Filter
 from cascade_dagster.logical.nodes.composite import Unnest
 from cascade_dagster.pipes.arguments import as_formulas, as_selector, flatten, projection, stage
-from cascade_dagster.pipes.writable import Writable
+from cascade_dagster.pipes.methods.writable import Writable
 
 _INTEGERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.Int128, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64, pl.UInt128)
 

@@ -1,0 +1,1 @@
+"""The methods of a pipe, by topic. `Pipe` inherits them all."""
