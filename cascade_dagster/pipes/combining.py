@@ -11,6 +11,7 @@ from cascade_dagster.logical.nodes.composite import Concat
 from cascade_dagster.logical.nodes.diffs import Diff
 from cascade_dagster.pipes.arguments import Columns, SortBy, as_keys, as_order, flatten, keys_per_input, stage
 from cascade_dagster.pipes.methods.joining import nodes_of, unordered
+from cascade_dagster.pipes.methods.polars_hints import explains_unknown_options
 from cascade_dagster.pipes.pipe import MultiGroupBy, Pipe
 
 
@@ -21,6 +22,7 @@ def merge(*pipes: Pipe, missing: Literal["error", "null"] = "error") -> Pipe:
         return Pipe(Merge(origin=origin, inputs=nodes_of(flatten(pipes)), fills_missing=missing == "null"))
 
 
+@explains_unknown_options
 def concat(
     items: Iterable[Pipe],
     *,
@@ -47,7 +49,7 @@ def diff(old: Pipe, new: Pipe, on: Columns | None = None, *, name: str = "change
         keys = as_keys(on)
         if on is not None and not keys:
             raise CascadeError("give at least a key, or leave on out to compare whole rows")
-        return Pipe(Diff(origin=origin, inputs=unordered([old, new]), keys=keys, change_column=as_keys(name)[0]))
+        return Pipe(Diff(origin=origin, inputs=nodes_of([old, new]), keys=keys, change_column=as_keys(name)[0]))
 
 
 def co_group(

@@ -44,7 +44,12 @@ from cascade_dagster.pipes.methods.calling import Calling
 from cascade_dagster.pipes.methods.checking import Checking
 from cascade_dagster.pipes.methods.cleaning import Cleaning
 from cascade_dagster.pipes.methods.joining import Joining
-from cascade_dagster.pipes.methods.polars_hints import UnsupportedOperatorError, missing_from_groups, missing_from_pipe
+from cascade_dagster.pipes.methods.polars_hints import (
+    UnsupportedUseError,
+    explains_unknown_options,
+    missing_from_groups,
+    missing_from_pipe,
+)
 from cascade_dagster.pipes.methods.reshaping import Reshaping
 
 P = ParamSpec("P")
@@ -66,13 +71,13 @@ class Pipe(Checking, Cleaning, Joining, Calling, Reshaping):
             raise missing_from_pipe(name)
 
         def __len__(self):
-            raise UnsupportedOperatorError("a Pipe has no length yet; write aggregate(pl.len()).collect().item()")
+            raise UnsupportedUseError("a Pipe has no length yet; write aggregate(pl.len()).collect().item()")
 
         def __bool__(self):
             return True
 
         def __getitem__(self, item):
-            raise UnsupportedOperatorError("a Pipe has no items; write select(name), pl.col(name) or filter(condition)")
+            raise UnsupportedUseError("a Pipe has no items; write select(name), pl.col(name) or filter(condition)")
 
     def head(self, n: int = 10, *, engine: Any = None, params: Mapping[str, Any] | None = None) -> pl.DataFrame:
         """Some rows, now: the first after a `sort`. It stops once it has them, and stores nothing."""
@@ -95,6 +100,7 @@ class Pipe(Checking, Cleaning, Joining, Calling, Reshaping):
         """The columns and their types, or None until the files behind the pipe are opened."""
         return None if self.node.known_schema is None else dict(self.node.known_schema)
 
+    @explains_unknown_options
     def sample(self, fraction: float, seed: int = 0) -> Pipe:
         """About this share of the rows, chosen by a hash of the seed and the row. Equal rows stay or go together."""
         with stage("sample") as origin:
@@ -153,6 +159,7 @@ class Pipe(Checking, Cleaning, Joining, Calling, Reshaping):
                 unique = n.Unique(origin=origin, inputs=(rows,), keys=keys, order=order, keep=end)
             return Pipe(computed.dropped_from(unique, origin))
 
+    @explains_unknown_options
     def sort(
         self,
         by: SortBy,
@@ -171,6 +178,8 @@ class Pipe(Checking, Cleaning, Joining, Calling, Reshaping):
     def group_by(self, *keys: Keyed, sort_by: SortBy = None, **named: Any) -> GroupBy:
         """Group rows by equal columns or expressions, each group ordered by `sort_by`. No keys make one group."""
         with stage("group_by") as origin:
+            if named.get("maintain_order") is False:  # This is Polars' default, and what every grouping here does.
+                del named["maintain_order"]
             refuse_group_options(named, are_keys=True)
             computed = ComputedColumns()
             given = [*flatten(keys), *(as_expr(key).alias(name) for name, key in named.items())]
@@ -330,7 +339,7 @@ class GroupBy:
         formulas = {column: self.computed.formulas[column] for column in columns if column in self.computed.formulas}
         for formula in formulas.values():
             if formula.output_name is None:
-                raise CascadeError(f"the key {formula} needs a name; give it one, with alias()")
+                raise CascadeError(f"the key {formula} needs a name; list a selector's columns, or use alias()")
         return {column: str(formula.output_name) for column, formula in formulas.items()}
 
     def _with_named_keys(self, node: n.Node, origin: Origin) -> Pipe:
@@ -358,6 +367,10 @@ class Rollup:
     def agg(self, *exprs: Aggregation | pl.Expr, **aggregators: Aggregation | pl.Expr) -> Pipe:
         """Polars' name for `aggregate`."""
         return self.aggregate(*exprs, **aggregators)
+
+    def len(self, name: str | None = None) -> Pipe:
+        """The number of rows in each group, subtotal and total, as `len` or under `name`."""
+        return self.aggregate(pl.len().alias("len" if name is None else name))
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,7 @@ from cascade_dagster.connectors.lakes.sources import LakeSource
 from cascade_dagster.connectors.sources import Source
 from cascade_dagster.logical.nodes import AssetSource, ExternalSource, TableSource, Trap
 from cascade_dagster.pipes.arguments import as_trap, flatten, stage
+from cascade_dagster.pipes.methods.polars_hints import explains_unknown_options
 from cascade_dagster.pipes.methods.writable import Path
 from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.pipe import Pipe
@@ -91,6 +92,7 @@ def read(
         return _files(origin, path, format, deps, trap, file_column, missing=missing)
 
 
+@explains_unknown_options
 def read_parquet(
     path: Paths,
     schema: Mapping[str, Any] | None = None,
@@ -110,6 +112,7 @@ def read_parquet(
         return _files(origin, path, Parquet(), deps, None, file_column, as_schema(schema or {}), missing)
 
 
+@explains_unknown_options
 def read_csv(
     path: Paths,
     schema: Mapping[str, Any] | None = None,
@@ -148,6 +151,7 @@ def read_csv(
         return _files(origin, path, format, deps, trap, file_column, missing=missing)
 
 
+@explains_unknown_options
 def read_ndjson(
     path: Paths,
     schema: Mapping[str, Any] | None = None,
@@ -175,6 +179,7 @@ def read_ndjson(
         return _files(origin, path, format, deps, trap, file_column, missing=missing)
 
 
+@explains_unknown_options
 def read_json(
     path: Paths,
     schema: Mapping[str, Any] | None = None,
@@ -226,6 +231,7 @@ def _ndjson(
     return Ndjson(tuple(types.items()), encoding, spelling, tuple(map(str, flatten(null_values))), allow_empty)
 
 
+@explains_unknown_options
 def read_excel(
     path: Paths,
     schema: Mapping[str, Any] | None = None,

@@ -82,3 +82,19 @@ def test_tables_of_only_keys(engine):
 def test_a_repeated_key_is_refused(engine, repeated):
     with pytest.raises(cd.CascadeError, match="one row for each id among the new rows"):
         changes(engine, {"id": [5]}, {"id": [repeated, repeated, 5]})
+
+
+def test_a_sorted_output_can_be_compared_and_referred_to():
+    model = cd.from_table({"k": [2, 1], "v": [5, 6]}).sort("k")
+    other = cd.from_table({"k": [1, 3], "v": [6, 7]})
+    outputs = {
+        "model": model,
+        "by_key": cd.diff(model, other, on="k").sort("k"),
+        "by_row": cd.diff(model, other).sort("k"),
+        "checked": other.expect_references("k", among=model, warn=True, name="known"),
+    }
+    result = cd.Engine(workers=0).run(cd.Flow("sorted", outputs))
+    assert result.table("model")["k"].to_pylist() == [1, 2]
+    for name in ("by_key", "by_row"):
+        assert pl.DataFrame(result.table(name)).select("k", "change").rows() == [(2, "removed"), (3, "added")]
+    assert result.checks == {"known": 1}

@@ -178,6 +178,30 @@ def test_every_other_method_says_how_to_write_it():
             operation(pipe)
 
 
+@pytest.mark.parametrize(
+    ("habit", "remedy"),
+    [
+        (lambda rows: rows.join(rows, on="k", how="full", coalesce=True), "on= gives one set"),
+        (lambda rows: rows.join_asof(rows, on="n", strategy="forward"), "direction="),
+        (lambda rows: rows.filter(k="a"), r"pl.col\('k'\) =="),
+        (lambda rows: rows.select(pl.len()), r"aggregate\("),
+        (lambda rows: rows.write_parquet("out", compression="zstd"), "it takes path, mode"),
+        (lambda rows: cd.read_excel("book.xlsx", sheet_name="April"), "sheet="),
+    ],
+)
+def test_an_option_that_only_polars_has_says_what_to_write(habit, remedy):
+    with pytest.raises(cd.CascadeError, match=remedy):
+        habit(cd.from_table(ROWS))
+
+
+def test_rows_are_counted_as_in_polars(collect):
+    rows = cd.from_table(ROWS)
+    assert_frame_equal(
+        collect(rows.group_by("k", maintain_order=False).len()), ROWS.group_by("k").len(), check_row_order=False
+    )
+    assert sorted(collect(rows.rollup("k").len("rows"))["rows"]) == [1, 2, 2, 5]
+
+
 def test_a_pipe_is_still_an_ordinary_object(collect):
     pipe = cd.from_table(ROWS).filter(pl.col("n") > 1)
     assert pipe

@@ -14,8 +14,9 @@ _INFERS_FORMAT = "would infer a format from each batch anew; give the format, as
 _READS_CODES = "reads category codes, which differ between workers; use pl.Enum or the text"
 _NEEDS_COLUMN = (
     "is not row-wise: it needs the whole column or changes the number of rows, so each batch would get its own answer. "
-    "For a window, add .over(keys, order_by=...), or write group_by(keys, sort_by=...).with_columns(...), where a "
-    "total needs no keys; to change the rows, use filter() or explode()"
+    "For one row of totals, write aggregate(...). For a window, add .over(keys, order_by=...), or write "
+    "group_by(keys, sort_by=...).with_columns(...), where a total needs no keys; to change the rows, use filter() or "
+    "explode()"
 )
 
 

@@ -22,6 +22,7 @@ from cascade_dagster.pipes.arguments import (
     without_order,
 )
 from cascade_dagster.pipes.functions import Declares, declared_schema, function_fields
+from cascade_dagster.pipes.methods.polars_hints import explains_unknown_options
 from cascade_dagster.pipes.methods.writable import Writable
 
 Output = Literal["all", "results", "replace", "swap"]
@@ -29,6 +30,7 @@ _OUTPUTS = get_args(Output)
 
 
 class Calling(Writable):
+    @explains_unknown_options
     def filter(
         self,
         condition: Any,
@@ -48,9 +50,8 @@ class Calling(Writable):
         with stage("filter") as origin:
             if callable(condition) and not isinstance(condition, pl.Expr) and not more:
                 fields = function_fields(condition, trap, reuse, retries, concurrency, workers, gpus)
-                return replace(
-                    self, node=n.Each(origin=origin, inputs=(self.node,), args=_as_args(args), declares=None, **fields)
-                )
+                calls = n.Each(origin=origin, inputs=(self.node,), args=_as_args(args), declares=None, **fields)
+                return replace(self, node=calls)
             if args is not None or trap is not None or reuse or retries or concurrency or workers is not None or gpus:
                 raise CascadeError(
                     "args, trap, reuse, retries, workers and gpus go with a function; "
@@ -59,12 +60,8 @@ class Calling(Writable):
             first, *rest = map(as_expr, flatten([condition, more]))
             formula = Formula(first.and_(*rest))
             if "Over" in formula.tags:
-                return replace(
-                    self,
-                    node=n.Windowed(
-                        origin=origin, inputs=without_order([self.node]), values=(formula,), is_filter=True
-                    ),
-                )
+                inputs = without_order([self.node])
+                return replace(self, node=n.Windowed(origin=origin, inputs=inputs, values=(formula,), is_filter=True))
             return replace(self, node=n.Filter(origin=origin, inputs=(self.node,), condition=formula))
 
     def each(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import polars as pl
 
-from cascade_dagster.common.errors import CascadeError, Origin, check_choice
+from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.logical.descriptions import listed, source_name
 from cascade_dagster.logical.expressions.formulas import Formula
 from cascade_dagster.logical.graph import inputs_first
@@ -83,7 +83,7 @@ class Checking(Writable):
                 raise CascadeError("among must be a pipe; for a few values, write expect(pl.col(key).is_in(values))")
             columns = non_empty(as_keys(key), "a key")
             check = ExpectReferences(
-                inputs=without_order([self.node, among.node]),
+                inputs=(*without_order([self.node]), among.node),
                 keys=columns,
                 condition=Formula(has_null_in(columns)),
                 wording=f"{listed(columns)} to be null or among the keys of {_source_of(among.node)}",
@@ -93,7 +93,10 @@ class Checking(Writable):
 
 
 def _settings(origin: Origin, level: str, warn: bool, trap: Trap | str | None) -> dict[str, Any]:
-    check_choice("level", level, ("valid", "strict"))
+    if level not in get_args(Level):
+        raise CascadeError(
+            f"level must be one of 'valid', 'strict', not {level!r}; give several keys as a list, and a name as name="
+        )
     if origin.name is not None and not (isinstance(origin.name, str) and origin.name):
         raise CascadeError(f"a check's name is some text, not {origin.name!r}")
     if warn and trap is not None:

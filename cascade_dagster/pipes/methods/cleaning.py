@@ -14,6 +14,7 @@ from cascade_dagster.common.errors import CascadeError, Origin, check_choice
 from cascade_dagster.logical.nodes import Filter
 from cascade_dagster.logical.nodes.composite import Unnest
 from cascade_dagster.pipes.arguments import as_formulas, as_selector, flatten, projection, stage
+from cascade_dagster.pipes.methods.polars_hints import explains_unknown_options
 from cascade_dagster.pipes.methods.writable import Writable
 
 _INTEGERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.Int128, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64, pl.UInt128)
@@ -27,6 +28,7 @@ class Cleaning(Writable):
             (condition,) = as_formulas([pl.all_horizontal(pl.lit(True), columns.as_expr().is_not_null())], {})
             return replace(self, node=Filter(origin=origin, inputs=(self.node,), condition=condition))
 
+    @explains_unknown_options
     def fill_null(
         self,
         value: Any = None,

@@ -24,11 +24,13 @@ from cascade_dagster.pipes.arguments import (
     without_order,
 )
 from cascade_dagster.pipes.computed_columns import ComputedJoinKeys
+from cascade_dagster.pipes.methods.polars_hints import explains_unknown_options
 from cascade_dagster.pipes.methods.writable import Writable
 from cascade_dagster.pipes.running import KeySet
 
 
 class Joining(Writable):
+    @explains_unknown_options
     def join(
         self,
         other: Joining,
@@ -86,6 +88,7 @@ class Joining(Writable):
             )
             return replace(self, node=computed.dropped_from(joined, origin, has_right=not joined.only_filters))
 
+    @explains_unknown_options
     def join_asof(
         self,
         other: Joining,

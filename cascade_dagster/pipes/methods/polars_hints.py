@@ -1,11 +1,19 @@
-"""Tells those who call a method of Polars' frames or groups that pipes lack how to write it here."""
+"""Tells those who use a method or an option that only Polars has how to write it here."""
 
 from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import polars as pl
 from polars.dataframe.group_by import GroupBy
 
 from cascade_dagster.common.errors import CascadeError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _ON_A_FRAME = "collect().{name}, which brings all the rows into memory"
 _TOTALS = "sum mean median min max std var product null_count n_unique count"
@@ -76,13 +84,60 @@ _FOR_GROUPS = {
     "map_groups": "buffer(function, declares=...)",
 }
 
+_FOR_OPTIONS = {
+    "maintain_order": "rows have no order to maintain, so leave it out, and sort() afterwards",
+    "coalesce": "on= gives one set of key columns, and left_on= with right_on= keeps both",
+    "join_nulls": "write nulls_equal=",
+    "strategy": "write direction=",
+    "by_left by_right": "write by=[[left_key], [right_key]]",
+    "suffix": "rename the other pipe's columns first",
+    "strict": "to pass over absent columns, use a selector such as pl.selectors.by_name(names, require_all=False)",
+    "limit": "write with_columns(pl.col(name).forward_fill(limit).over(keys, order_by=...))",
+    "n": "give a fraction, or write limit(n)",
+    "has_header include_header": "write header=",
+    "schema_overrides dtypes": "write schema=, which may name only some of the columns",
+    "sheet_name sheet_id": "write sheet=, with a name or a position from 0",
+    "columns": "write select(...), and only those columns are read",
+    "n_rows": "write limit(n)",
+    "quote_char": "write quote=",
+    "decimal_comma": "write decimal=','",
+    "try_parse_dates infer_schema infer_schema_length": "give the types in schema=",
+    "ignore_errors": "write trap=, which stores the bad lines",
+    "include_file_paths": "write file_column=",
+}
+
 
 class MissingMethodError(CascadeError, AttributeError):
     """It is an `AttributeError`, so that `hasattr`, `copy` and `pickle` see what they expect."""
 
 
-class UnsupportedOperatorError(CascadeError, TypeError):
-    """It is a `TypeError`, as it is for any object without a length or items."""
+class UnsupportedUseError(CascadeError, TypeError):
+    """It is a `TypeError`, as it is for an unknown keyword, or for any object without a length or items."""
+
+
+def explains_unknown_options(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function that Polars also has. A keyword that it lacks gets an error that says what to write instead."""
+
+    @wraps(function)
+    def checked(*args: P.args, **options: P.kwargs) -> T:
+        known = inspect.signature(function).parameters if options else {}
+        for name in options:
+            if name not in known:
+                raise UnsupportedUseError(f"{function.__name__} has no option {name!r}; {_for_option(function, name)}")
+        return function(*args, **options)
+
+    return checked
+
+
+def _for_option(function: Callable[..., object], name: str) -> str:
+    if function.__name__ == "filter":  # Polars takes any keyword there for a column that must equal the value.
+        return f"write pl.col({name!r}) == value"
+    known = [option for option in inspect.signature(function).parameters if option != "self"]
+    return _remedy(name, _FOR_OPTIONS) or f"it takes {', '.join(known)}"
+
+
+def _remedy(name: str, remedies: dict[str, str]) -> str | None:
+    return next((remedy for names, remedy in remedies.items() if name in names.split()), None)
 
 
 def missing_from_pipe(name: str) -> AttributeError:
@@ -96,7 +151,7 @@ def missing_from_groups(name: str) -> AttributeError:
 
 
 def _missing(kind: str, name: str, remedies: dict[str, str], otherwise: str | None) -> AttributeError:
-    remedy = next((remedy for names, remedy in remedies.items() if name in names.split()), otherwise)
+    remedy = _remedy(name, remedies) or otherwise
     if remedy is None:
         return AttributeError(f"{kind!r} object has no attribute {name!r}")
     return MissingMethodError(f"a {kind} has no {name!r}; write {remedy.format(name=name)}")

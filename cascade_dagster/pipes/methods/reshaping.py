@@ -20,6 +20,7 @@ from cascade_dagster.pipes.arguments import (
     projection,
     stage,
 )
+from cascade_dagster.pipes.methods.polars_hints import explains_unknown_options
 from cascade_dagster.pipes.methods.writable import Writable
 
 
@@ -34,6 +35,7 @@ class Reshaping(Writable):
         with stage("select") as origin:
             return replace(self, node=projection(self.node, origin, as_formulas(exprs, named), keeps_rest=False))
 
+    @explains_unknown_options
     def drop(self, *columns: Any) -> Self:
         """Remove columns, given by name or by a Polars selector."""
         with stage("drop") as origin:
@@ -45,6 +47,7 @@ class Reshaping(Writable):
                 )
             return replace(self, node=n.Rename(origin=origin, inputs=(self.node,), names=dict.fromkeys(as_keys(given))))
 
+    @explains_unknown_options
     def rename(self, mapping: Mapping[str, str]) -> Self:
         """Give columns new names. They keep their places."""
         with stage("rename") as origin:

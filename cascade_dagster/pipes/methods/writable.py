@@ -17,6 +17,7 @@ from cascade_dagster.connectors.formats.parquet.format import Parquet
 from cascade_dagster.logical.nodes import Node
 from cascade_dagster.pipes import sinks
 from cascade_dagster.pipes.arguments import Columns, stage
+from cascade_dagster.pipes.methods.polars_hints import explains_unknown_options
 from cascade_dagster.pipes.params import written_path
 from cascade_dagster.pipes.sinks import Sink, SinkNames
 
@@ -46,6 +47,7 @@ class Writable:
             self.node, format, path, sinks.Options(mode, partition_by, evolve, formerly=formerly, beside=beside)
         )
 
+    @explains_unknown_options
     def write_parquet(
         self,
         path: Path | None = None,
@@ -135,6 +137,7 @@ class Writable:
         options = sinks.Options(mode, partition_by, evolve, on, delete, formerly, beside)
         return sinks.database_sink(self.node, table, uri, options)
 
+    @explains_unknown_options
     def write_csv(
         self,
         path: Path | None = None,
