@@ -1,9 +1,11 @@
 """Workbooks as openpyxl and XlsxWriter save them."""
 
+import struct
 import zipfile
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 
+import fastexcel
 import openpyxl
 import polars as pl
 import pytest
@@ -180,3 +182,55 @@ def test_a_stray_cell_far_away_is_refused_before_the_sheet_is_loaded(save, run):
     path = save(SALES, lambda book: book.active.cell(1_000_000, 16_000, "x"))
     with pytest.raises(cd.CascadeError, match=r"read whole.*Raise memory="):
         run(cd.read_excel(path))
+
+
+def save_ods(path, rows):
+    content = f'<office:spreadsheet><table:table table:name="Sales">{rows}</table:table></office:spreadsheet>'
+    with zipfile.ZipFile(path, "w") as package:
+        package.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        package.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        package.writestr("content.xml", f"<office:document-content>{content}</office:document-content>")
+    return path
+
+
+def test_empty_cells_of_an_ods_file_count_only_before_a_value(tmp_path, run):
+    value = '<table:table-cell office:value-type="float" office:value="7"><text:p>7</text:p></table:table-cell>'
+    gap = '<table:table-cell table:number-columns-repeated="100"></table:table-cell>'
+    rows = f"<table:table-row>{value}{gap}</table:table-row>"
+    rows += f'<table:table-row table:number-rows-repeated="100000">{gap}</table:table-row>'
+    padded = cd.read_excel(save_ods(tmp_path / "padded.ods", rows), header=False)
+    assert run(padded, memory="256MB").table("out").to_pylist() == [{"column_1": "7"}]
+    stray = save_ods(tmp_path / "stray.ods", f"{rows}<table:table-row>{gap}{value}</table:table-row>")
+    with pytest.raises(cd.CascadeError, match=r"read whole.*stray rows"):
+        run(cd.read_excel(stray), memory="256MB")
+
+
+def test_a_binary_workbook_is_refused_by_the_extent_that_it_records(tmp_path, run):
+    """The files have only that record, so they would be called damaged if they were loaded."""
+    (tmp_path / "a.xls").write_bytes(b"\xd0\xcf\x11\xe0" + struct.pack("<HHIIHHH", 0x200, 14, 0, 65536, 0, 256, 0))
+    with zipfile.ZipFile(tmp_path / "a.xlsb", "w") as package:
+        package.writestr("xl/worksheets/sheet1.bin", b"\x81\1\0\x94\1\x10" + struct.pack("<4I", 0, 999_999, 0, 300))
+    for name in ("a.xls", "a.xlsb"):
+        with pytest.raises(cd.CascadeError, match=r"read whole.*stray rows"):
+            run(cd.read_excel(tmp_path / name), memory="256MB")
+
+
+@pytest.mark.parametrize(
+    ("row", "loads"), [(["Oslo", "x"], 1), (["Oslo", date(2025, 4, 3)], 2), ([1.5, date(2025, 4, 3)], 3)]
+)
+def test_a_new_sheet_is_parsed_only_as_often_as_its_kinds_of_cell_need(save, run, monkeypatch, row, loads):
+    calls, load_sheet = [], fastexcel.ExcelReader.load_sheet
+
+    def counted(*args, **options):
+        calls.append(options)
+        return load_sheet(*args, **options)
+
+    monkeypatch.setattr(fastexcel.ExcelReader, "load_sheet", counted)
+    rows = run(cd.read_excel(save([["a", "b"], row]))).table("out").to_pylist()
+    assert rows == [{"a": str(row[0]), "b": row[1]}]
+    assert len(calls) == loads
+
+
+def test_a_table_that_starts_further_right_keeps_its_kinds(save):
+    rows = [[None, None, "day", "code", "amount"], [None, None, date(2025, 4, 3), "007", 1 / 3]]
+    assert cd.read_excel(save(rows), {"amount": float}).collect().rows() == [(date(2025, 4, 3), "007", 1 / 3)]

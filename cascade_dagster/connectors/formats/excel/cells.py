@@ -1,11 +1,14 @@
 """Reads a sheet's cells with their kinds, and converts a column of them to a type.
 
-fastexcel gives a column in one type, and coerces or drops the cells of any other. So the sheet is loaded once for each
-type, and a cell's kind shows in which of those have it.
+fastexcel gives a column in one type, and coerces or drops the cells of any other. So a column is loaded once for each
+type that its cells may have, and a cell's kind shows in which of those have it. Every load parses the whole sheet, so
+each serves all the columns, in the type that each needs next.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -17,6 +20,7 @@ from cascade_dagster.connectors.formats.spellings import Spelling, convert
 
 KIND = pl.Enum(["text", "number", "boolean", "date", "datetime", "time", "duration", "error"])
 
+_EVERY_ROW = {"header_row": None, "skip_rows": 0}
 _SIGNIFICANT_DIGITS = 15  # Excel shows and compares no more. Further ones are the noise of binary fractions.
 _MAX_EXACT_INTEGER = 2**53
 _MIN_ROUNDED = 1e-7  # Below it, rounding would take a power of ten that no float holds exactly.
@@ -38,22 +42,19 @@ def read_cells(workbook: Any, sheet: str, uncomputed: pl.DataFrame) -> dict[int,
     no value to read. `uncomputed` has the `letters` and `row` of each formula without a result.
     """
 
-    def load(dtype: str, positions: list[int] | None = None) -> Any:
-        columns = None if positions is None else lambda column: column.absolute_index in positions
-        return workbook.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=dtype, use_columns=columns)
-
-    texts, unreadable = _values_and_errors(load("string"))
+    texts, unreadable = _values_and_errors(workbook.load_sheet(sheet, **_EVERY_ROW, dtypes="string"))
     height = max([0, *map(len, texts.values()), *uncomputed["row"].top_k(1)])
-    numbers, truths = _values(load("float")), _values(load("boolean"))
-    has_timestamps = any(column.str.contains(_TIMESTAMP).any() for column in texts.values())
-    serials = _values(load("duration")) if has_timestamps else {}
+    by_type = _load_types(workbook, sheet, {position: _possible_types(text) for position, text in texts.items()})
+    serials = by_type["duration"]
     # Only what fastexcel says of a cell that is no number tells 30 hours from a time in January 1900.
-    early = [position for position, serial in serials.items() if _may_have_durations(serial)]
-    descriptions = _values_and_errors(load("float", early))[1] if early else {}
+    early = {position: "float" for position, serial in serials.items() if _may_have_durations(serial)}
+    descriptions = _values_and_errors(_load_columns(workbook, sheet, early))[1] if early else {}
 
     columns = {}
     for position, text in texts.items():
-        cells = pl.DataFrame({"text": text, "number": numbers[position], "truth": truths[position]}).with_columns(
+        cells = text.to_frame("text").with_columns(
+            number=pl.lit(by_type["float"].get(position), pl.Float64),
+            truth=pl.lit(by_type["boolean"].get(position), pl.Boolean),
             serial=pl.lit(serials.get(position), pl.Duration("ms")),
             description=pl.lit(descriptions.get(position), pl.String),
             error=pl.lit(unreadable.get(position), pl.String),
@@ -66,6 +67,32 @@ def read_cells(workbook: Any, sheet: str, uncomputed: pl.DataFrame) -> dict[int,
         if cells["text"].count():
             columns[position] = cells
     return columns
+
+
+def _possible_types(texts: pl.Series) -> list[str]:
+    """Returns the types in which a column must be loaded, judging by its cells as text."""
+    types = []
+    if texts.cast(pl.Float64, strict=False).count() or texts.is_in(["true", "false"]).any():
+        types += ["float", "boolean"]  # Text such as "007" also loads as a float, but never as a boolean.
+    if texts.str.contains(_TIMESTAMP).any():
+        types.append("duration")
+    return types
+
+
+def _load_types(workbook: Any, sheet: str, types: Mapping[int, list[str]]) -> dict[str, dict[int, pl.Series]]:
+    """Returns the columns by their types and positions. It takes as many loads as the column with the most types."""
+    by_type: dict[str, dict[int, pl.Series]] = defaultdict(dict)
+    for turn in range(max(map(len, types.values()), default=0)):
+        wanted = {position: dtypes[turn] for position, dtypes in types.items() if turn < len(dtypes)}
+        for position, values in _values(_load_columns(workbook, sheet, wanted)).items():
+            by_type[wanted[position]][position] = values
+    return by_type
+
+
+def _load_columns(workbook: Any, sheet: str, dtypes: Mapping[int, str]) -> Any:
+    return workbook.load_sheet(
+        sheet, **_EVERY_ROW, dtypes=dtypes, use_columns=lambda column: column.absolute_index in dtypes
+    )
 
 
 def _values(loaded: Any, batch: Any = None) -> dict[int, pl.Series]:

@@ -23,15 +23,18 @@ from cascade_dagster.connectors.formats.csv.parsing import (
     noting_totals,
 )
 from cascade_dagster.connectors.formats.excel.cells import common_type, convert_cells, temporal_type
+from cascade_dagster.connectors.formats.excel.loaded_sheets import LoadedSheet
 from cascade_dagster.connectors.formats.excel.workbooks import Sheet, check_sheet_fits, load_sheet
 from cascade_dagster.connectors.formats.spellings import Evidence, Spelling, evidence_in
 from cascade_dagster.connectors.formats.text_tables import with_one_spelling
 from cascade_dagster.connectors.formats.whole_files import INSPECTION_LOCK, WholeFileFormat
 from cascade_dagster.connectors.manifests import Manifest
+from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 
 _ROWS_OF_EVIDENCE = 5000
 _VIEW_BYTES = 16  # Polars takes this for each text, beside its characters.
 _SUM_TOLERANCE = 1e-9
+_MAX_SHARE_HELD = 1 / 8  # This share of the memory for inspection may go to sheets that wait to be read.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +54,11 @@ class Excel(WholeFileFormat):
         with INSPECTION_LOCK:
             sheet = load_sheet(file, self.sheet, self.memory_limit)
             try:
-                return self._table_in(sheet, file)
+                table = self._table_in(sheet, file)
             except CascadeError as error:
                 raise CascadeError(f"{file.path}, sheet {sheet.name!r}, {error}") from None
+            table.loaded.hold(sheet, self.memory_limit * _MAX_SHARE_HELD)
+        return table
 
     def _table_in(self, sheet: Sheet, file: FileInfo) -> SheetTable:
         table = SheetTable(file=file, sheet=sheet.name, null_values=self.null_values, needed_bytes=sheet.needed_bytes)
@@ -140,6 +145,7 @@ class SheetTable:
     columns: tuple[str, ...] = ()
     """Those that the split reads."""
     first_row: int | None = None
+    loaded: LoadedSheet = field(default_factory=LoadedSheet, compare=False, repr=False, metadata=DECIDES_NO_ROWS)
 
     @property
     def tokens(self) -> dict[int, str]:
@@ -172,7 +178,7 @@ class SheetTable:
         yield from rows.iter_slices(max(1, int(self.rows * batch_bytes / max(self.size.bytes, 1))))
 
     def _rows_and_bad_rows(self) -> tuple[pl.DataFrame, pl.DataFrame]:
-        sheet = load_sheet(self.file, self.sheet)
+        sheet = self.loaded.take() or load_sheet(self.file, self.sheet)
         body, as_written = self.body(sheet), self.body(sheet, keeps_null_values=True)
         positions = {name: position for position, name in self.names.items()}
         converted = [

@@ -17,17 +17,18 @@ import polars as pl
 from cascade_dagster.common.errors import CascadeError, needing
 from cascade_dagster.connectors import archives
 from cascade_dagster.connectors.filesystem import FileInfo
-from cascade_dagster.connectors.formats.excel import xlsx
+from cascade_dagster.connectors.formats.excel import extents, xlsx
 from cascade_dagster.connectors.formats.excel.cells import read_cells
 from cascade_dagster.connectors.formats.file_kinds import SIGNATURE_BYTES, binary_kind, json_kind, markup_kind
 from cascade_dagster.connectors.formats.whole_files import check_fits_whole
 
 _ZIP_SIGNATURE, _OLE_SIGNATURE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _ENCRYPTED_STREAM = "EncryptedPackage".encode("utf-16-le")
+_ODS_CONTENT = "content.xml"
 _MEMORY_PER_XML_BYTE = 4
 _MEMORY_PER_CELL = 240
 _MEMORY_PER_BINARY_BYTE = 40  # A cell of an .xls or .xlsb file takes as little as 6 bytes.
-_REMEDY = "save the sheet as CSV"
+_REMEDY = "save the sheet as CSV. If the table is small, delete the stray rows and columns beyond it"
 
 SizeCheck = Callable[[int], None]
 
@@ -67,7 +68,7 @@ def load_sheet(file: FileInfo, wanted: str | int | None, memory_limit: float = m
             name, formulas = _examine_xlsx(file.path, package, wanted, reserve)
             workbook = fastexcel.read_excel(data)
         else:
-            _examine_other_format(file, package, reserve)
+            _examine_other_format(file.path, data, package, reserve)
             workbook, formulas = fastexcel.read_excel(data), pl.DataFrame(schema=xlsx.FORMULAS)
             is_visible = {name: workbook.load_sheet(name).visible == "visible" for name in workbook.sheet_names}
             name = _chosen_sheet(file.path, is_visible, wanted)
@@ -105,20 +106,25 @@ def _examine_xlsx(
     parts = xlsx.sheet_parts(package)
     name = _chosen_sheet(path, {name: part.is_visible for name, part in parts.items()}, wanted)
     reserve(_MEMORY_PER_XML_BYTE * package.getinfo(parts[name].path).file_size)
-    xml = xlsx.sheet_xml(package, parts[name])
+    xml = xlsx.read_xml(package, parts[name].path)
     reserve(_MEMORY_PER_CELL * xlsx.spanned_cells(xml))
     return name, xlsx.formulas(package, xml)
 
 
-def _examine_other_format(file: FileInfo, package: zipfile.ZipFile | None, reserve: SizeCheck) -> None:
+def _examine_other_format(path: str, data: bytes, package: zipfile.ZipFile | None, reserve: SizeCheck) -> None:
     """Checks an .xls, .xlsb or .ods file, all of whose sheets count."""
     if package is None:
-        reserve(_MEMORY_PER_BINARY_BYTE * file.size)
+        reserve(max(_MEMORY_PER_BINARY_BYTE * len(data), _MEMORY_PER_CELL * extents.in_xls(data)))
         return
-    for info in package.filelist:
-        reserve(info.file_size * (_MEMORY_PER_BINARY_BYTE if info.filename.endswith(".bin") else _MEMORY_PER_XML_BYTE))
-    if "content.xml" in package.namelist() and b'value-type="error"' in package.read("content.xml"):
-        raise CascadeError(f"{file.path} has error cells, which in an .ods file would read as empty; save it as .xlsx")
+    binary_bytes = sum(info.file_size for info in package.filelist if info.filename.endswith(".bin"))
+    other_bytes = sum(info.file_size for info in package.filelist) - binary_bytes
+    reserve(_MEMORY_PER_XML_BYTE * other_bytes)
+    reserve(max(_MEMORY_PER_BINARY_BYTE * binary_bytes, _MEMORY_PER_CELL * extents.in_xlsb(package)))
+    if _ODS_CONTENT in package.namelist():
+        content = xlsx.read_xml(package, _ODS_CONTENT)
+        if content.str.contains('value-type="error"', literal=True).item():
+            raise CascadeError(f"{path} has error cells, which in an .ods file would read as empty; save it as .xlsx")
+        reserve(_MEMORY_PER_CELL * extents.in_ods(content))
 
 
 def _chosen_sheet(path: str, is_visible: Mapping[str, bool], wanted: str | int | None) -> str:

@@ -52,8 +52,9 @@ def sheet_parts(package: zipfile.ZipFile) -> dict[str, SheetPart]:
     return parts
 
 
-def sheet_xml(package: zipfile.ZipFile, part: SheetPart) -> pl.Series:
-    return pl.Series("xml", as_array(package.read(part.path), pa.large_binary())).cast(pl.String)
+def read_xml(package: zipfile.ZipFile, path: str) -> pl.Series:
+    """Returns a part of the package as a series of one text, which Polars can search."""
+    return pl.Series("xml", as_array(package.read(path), pa.large_binary())).cast(pl.String)
 
 
 def spanned_cells(xml: pl.Series) -> int:
