@@ -40,9 +40,11 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name an
 _ZIP_ENCRYPTED_FLAG = 1
 _MAX_SKIPPED_BYTES = 4 * MIB
 _CACHED_ARCHIVES = (os.cpu_count() or 1) + 1  # Each task may be at another archive.
+_MAX_IDLE_SECONDS = 1
 
 _cache_lock = threading.RLock()
 """Keeps threads that read members of one archive from each indexing and unpacking it."""
+_pending_releases: list[threading.Timer] = []
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ def open_input(path: str) -> pa.NativeFile:
     if (archive := filesystem.stat(archive_path)) is None:
         raise FileNotFoundError(f"{archive_path} does not exist")
     with _cache_lock:
+        while _pending_releases:
+            _pending_releases.pop().cancel()
         member = _index(archive).members.get(name)
     if member is None:
         raise FileNotFoundError(f"{path} does not exist")
@@ -124,6 +128,19 @@ def open_listed(file: FileInfo) -> pa.NativeFile:
 def release_unpacked() -> None:
     """Lets go of this process's temporary files. Each vanishes once its last reader has closed it."""
     _unpacked.cache_clear()
+
+
+def release_unpacked_soon() -> None:
+    """Lets go of the temporary files shortly, unless a member is opened first.
+
+    A worker is not told when the run ends, and its next task often reads the same archive.
+    """
+    with _cache_lock:
+        if _unpacked.cache_info().currsize and not _pending_releases:
+            timer = threading.Timer(_MAX_IDLE_SECONDS, release_unpacked)
+            timer.daemon = True
+            timer.start()
+            _pending_releases.append(timer)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from cascade_dagster.columns.frames import Batches, Schema, Size, slices
 from cascade_dagster.columns.keys import hash_keys
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.lazy import cached_property
+from cascade_dagster.connectors import archives
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.logical.nodes.base import Decorated
 from cascade_dagster.operators import cache
@@ -416,6 +417,8 @@ def run_task(work: tuple[Assignment, Operator | bytes]) -> TaskReport:
     operator = task.unpickle(plan) if isinstance(plan, bytes) else plan
     with task.state.running_task(assignment.stage, spare_bytes=run.batch_bytes), operator.tag.origin.blame(), task:
         run.check_hashing()
+        if process_name() != run.driver:
+            task.cleanup.callback(archives.release_unpacked_soon)
         try:
             with running(task), task.heartbeat.beating(assignment.heartbeat_path):
                 for _ in task.pull(operator):

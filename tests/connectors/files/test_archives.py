@@ -2,9 +2,12 @@
 
 import gzip
 import io
+import os
 import tarfile
+import time
 import warnings
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import polars as pl
@@ -139,3 +142,19 @@ def test_a_key_set_in_an_archive(tmp_path, run):
     kept = cd.from_table(pl.DataFrame({"id": [1, 3]})).keep("id", among=cd.KeySet("known"))
     key_sets = {"known": pack(tmp_path / "keys.zip", [("keys.txt", b"1\n2\n")])}
     assert run(kept, key_sets=key_sets).table("out").to_pylist() == [{"id": 1}]
+
+
+@pytest.mark.slow
+def test_a_worker_lets_go_of_what_it_unpacked(tmp_path, run):
+    def unpacked_files(process):
+        targets = (os.path.realpath(link) for link in Path(f"/proc/{process}/fd").iterdir())
+        return sum(target.endswith("(deleted)") and "/#" in target for target in targets)
+
+    path = pack(tmp_path / "a.tgz", [("a.csv", b"id\n1\n")])
+    seen = cd.read_csv(path).each(lambda _: (os.getpid(), unpacked_files("self")), ["id"], {"pid": int, "files": int})
+    (row,) = run(seen, workers=1).table("out").to_pylist()
+    assert row["pid"] != os.getpid()
+    deadline = time.monotonic() + 60
+    while unpacked_files(row["pid"]) >= row["files"] and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert unpacked_files(row["pid"]) == row["files"] - 1
