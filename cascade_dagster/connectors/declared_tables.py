@@ -21,13 +21,6 @@ from cascade_dagster.connectors.lakes.sources import LakeSource
 from cascade_dagster.connectors.listing import Tree, find_files
 from cascade_dagster.connectors.sources import MayMatch, ReadContext, Snapshot
 
-# PostgreSQL looks for a table only in the schemas that the role may use, and so a forbidden one seems not to exist.
-_IN_FORBIDDEN_SCHEMA = """
-    SELECT 1 FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relname = $1 AND NOT has_schema_privilege(n.oid, 'USAGE')
-    AND nspname = ANY (regexp_split_to_array(replace(current_setting('search_path'), '$user', current_user), '[", ]+'))
-"""
-
 
 @dataclass(frozen=True)
 class DeclaredLakeSource(LakeSource):
@@ -80,10 +73,7 @@ class DeclaredDatabaseQuery(DatabaseQuery):
                 check_absent(path)
                 return True
         database = self.connection(reader.workspace)
-        table = database.resolve(self.sql)
-        if database.columns_of(table) is not None:
-            return False
-        return uri.kind == "sqlite" or not database.rows(_IN_FORBIDDEN_SCHEMA, table[-1])
+        return database.columns_of(database.resolve(self.sql)) is None
 
 
 def _with_declared_types(snapshot: Snapshot, declared: Schema) -> Snapshot:

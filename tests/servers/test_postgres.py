@@ -55,9 +55,11 @@ def test_a_forbidden_table_is_not_a_missing_one(target):
         assert cd.read_database(name, target.uri, **empty).collect().is_empty()
     target.run("create table t (k int); insert into t values (1); create role outsider")
     assert cd.read_database("t", target.uri, **empty).collect().schema == empty["schema"]
-    for name in ("t", "public.t"):
-        with pytest.raises(cd.CascadeError, match=r"permission denied|has no table"):
-            cd.read_database(name, f"{target.uri}?options={quote('-c role=outsider')}", **empty).collect()
+    as_outsider = f"{target.uri}?options={quote('-c role=outsider')}"
+    for name, cause in {"t": "may not use", "T": "may not use", "public.t": "permission denied"}.items():
+        for options in ({}, empty):
+            with pytest.raises(cd.CascadeError, match=cause):
+                cd.read_database(name, as_outsider, **options).collect()
 
 
 def test_our_types_survive(run, target):

@@ -54,6 +54,12 @@ _TABLES_IN_ANY_CASE = """
     SELECT relname::text FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
     WHERE nspname = $1 AND lower(relname::text COLLATE "C") = $2 AND relkind IN ('r', 'p', 'v', 'f')
 """
+# PostgreSQL looks for a table only in the schemas that the role may use, and so a forbidden one seems not to exist.
+_FORBIDDEN_SCHEMAS_WITH_TABLE = """
+    SELECT nspname::text FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relname = $1 AND NOT has_schema_privilege(n.oid, 'USAGE')
+    AND nspname = ANY (regexp_split_to_array(replace(current_setting('search_path'), '$user', current_user), '[", ]+'))
+"""
 _WITH_BENEATH = """
     WITH RECURSIVE beneath(id) AS (
         SELECT to_regclass($1)::oid
@@ -182,6 +188,8 @@ class Postgres(Database):
             if existing := self.rows(_TABLE_BY_NAME, in_sql(spelling)):
                 return existing[0]
         *schema_name, table = parts
+        if not schema_name:
+            self._refuse_forbidden(table)
         schema = self._schema_named(schema_name[0]) if schema_name else self._default_schema()
         if not table.is_quoted and (alike := self.rows(_TABLES_IN_ANY_CASE, schema, folded(table.text))):
             raise CascadeError(
@@ -189,6 +197,14 @@ class Postgres(Database):
                 f"{quoted(table.text)!r} for a table of its own"
             )
         return schema, table.text
+
+    def _refuse_forbidden(self, table: Identifier) -> None:
+        for spelling in table.meanings:
+            if forbidden := self.rows(_FORBIDDEN_SCHEMAS_WITH_TABLE, spelling):
+                raise CascadeError(
+                    f"{self.name} has the table {spelling!r} in the schema {forbidden[0][0]!r}, which your role "
+                    "may not use; grant it USAGE on that schema, or write schema.table for a table elsewhere"
+                )
 
     def _schema_named(self, name: Identifier) -> str:
         exists = "SELECT true FROM pg_namespace WHERE nspname = $1"
