@@ -44,6 +44,13 @@ class Server:
         with dg.DagsterInstance.from_config(str(self.home)) as instance:
             return instance.get_runs(dg.RunsFilter(tags={f"dagster/{tag}": value}))
 
+    def evaluated(self, asset, check):
+        """The record of the check's last execution that has ended."""
+        key = dg.AssetCheckKey(dg.AssetKey(asset), check)
+        with dg.DagsterInstance.from_config(str(self.home)) as instance:
+            history = instance.event_log_storage.get_asset_check_execution_history(key, limit=5)
+        return next(record for record in history if record.status.name != "PLANNED")
+
     def materialized(self, *key):
         with dg.DagsterInstance.from_config(str(self.home)) as instance:
             return eventually(lambda: instance.get_latest_materialization_event(dg.AssetKey(key)))
@@ -90,6 +97,12 @@ def browsing():
 def entry(page, name):
     """The row of an asset's metadata."""
     return page.get_by_role("row").filter(has=page.get_by_role("cell", name=name, exact=True)).first
+
+
+def is_cut_off(page, name):
+    """Whether the entry's row reaches past the window's edge."""
+    box = entry(page, name).bounding_box()
+    return box["x"] + box["width"] > page.viewport_size["width"]
 
 
 def opened_image(page, name, title):

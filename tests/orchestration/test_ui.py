@@ -7,7 +7,8 @@ from pathlib import Path
 import dagster as dg
 import polars as pl
 import pytest
-from kits.ui_kit import browsing, entry, eventually, opened_image, serving
+from kits.ui_kit import browsing, entry, eventually, is_cut_off, opened_image, serving
+from oracles.drawings import boxes
 from oracles.rows import has_ended
 
 pytestmark = pytest.mark.ui
@@ -70,7 +71,9 @@ def test_social_is_materialized_from_the_ui_and_its_pages_explain_the_run(server
             page.goto(f"{server.url}/assets/profiles?view=events")
             assert "the hot key 4242 of id had 30%" in entry(page, "summary").inner_text()
             assert entry(page, "summary").bounding_box()["y"] < 450
-            assert "share one shuffle, on id" in entry(page, "planner").inner_text()
+            decisions = entry(page, "planner").get_by_role("listitem").all_inner_texts()
+            assert len(decisions) > 2 and sum("share one shuffle, on id" in words for words in decisions) == 1
+            assert "oldest_from = 89" in entry(page, "parameters").inner_text() and not is_cut_off(page, "summary")
             assert "__cascade" not in page.inner_text("body")
             assert 300 < opened_image(page, "plan_drawing", "The plan") < 900
             page.get_by_role("dialog").evaluate(
@@ -93,6 +96,32 @@ def test_a_run_shows_an_op_for_each_grouping_and_a_traps_page_its_errors(server)
         page.goto(f"{server.url}/assets/tfidf/not_documents?view=events")
         assert "1 row failed in 1 stage" in entry(page, "summary").inner_text()
         assert "expect" in entry(page, "errors").inner_text() and "skew_ratio" not in page.inner_text("body")
+        assert not is_cut_off(page, "errors")
+
+
+def test_a_page_and_its_check_name_the_skew_of_an_earlier_op_and_the_check_can_be_executed(server):
+    with browsing() as page:
+        server.materialized("visits")  # by the test before this
+        page.goto(f"{server.url}/assets/visits?view=events")
+        cause = entry(page, "skew").get_by_role("cell").nth(1).inner_text()
+        assert "at clickstream.py:" in cause and "(op window_over_user), on user" in cause
+        assert cause in entry(page, "summary").inner_text() and not is_cut_off(page, "summary")
+        assert "[Show Markdown]" in entry(page, "plan_dot").inner_text() and "Unsynced" not in page.inner_text("body")
+        entry(page, "plan_drawing").get_by_text("[Show Markdown]").click()
+        drawing = page.get_by_alt_text("The plan").get_attribute("src")
+        drawn = [box.kind for box in boxes(f"![]({drawing})")]
+        assert (drawn[0], drawn.count("hand-off"), drawn[-1]) == ("events", 2, "visits")
+
+        page.goto(f"{server.url}/assets/visits?view=checks")
+        page.get_by_text(cause).wait_for()
+        made_in = server.materialized("visits").run_id
+        page.get_by_role("button", name="Execute").nth(1).click()
+        eventually(lambda: server.evaluated("visits", "skew").run_id != made_in)
+        assert server.evaluated("visits", "skew").evaluation.description == cause
+        assert server.materialized("visits").run_id == made_in
+
+        page.goto(f"{server.url}/assets")
+        assert "`" not in page.get_by_text("A sink of the flow").first.inner_text()
 
 
 def test_a_dropped_file_launches_one_run_and_terminating_another_stops_its_worker(server):

@@ -130,7 +130,8 @@ class _StepRun:
         if name not in self._context.selected_output_names:  # A trap is replaced whenever one of its stages runs.
             return dg.AssetMaterialization(asset_key, metadata=entries, partition=partition_key)
         data_version = metadata.data_version(stored)
-        result = dg.MaterializeResult[Any](asset_key=asset_key, metadata=entries, data_version=data_version)
+        tags = internals.tags_for_staleness(self._context, asset_key)
+        result = dg.MaterializeResult[Any](asset_key=asset_key, metadata=entries, data_version=data_version, tags=tags)
         if partition_key is None or not is_one_of_many:
             return result
         self._final_outputs[name] = dg.MaterializeResult(asset_key=asset_key, metadata=internals.ALREADY_REPORTED)
