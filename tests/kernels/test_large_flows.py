@@ -1,4 +1,4 @@
-"""Flows that take the compiled path, as large ones do, against what plain Polars gives for the same expressions."""
+"""Flows that take the compiled path, as large ones do, against DuckDB and plain Python."""
 
 import datetime as dt
 import math
@@ -6,10 +6,9 @@ import random
 from decimal import Decimal
 
 import polars as pl
-import polars.testing
 import pytest
 from generators.random_flows import scaled_down
-from oracles.rows import bag, in_order
+from oracles.rows import bag, in_order, sql
 
 import cascade_dagster as cd
 from cascade_dagster.kernels import key_table
@@ -64,30 +63,34 @@ def by(columns, descending):
     return [cd.desc(column) if descending else column for column in columns]
 
 
-def assert_same(actual, expected):
-    assert actual.schema == expected.schema
-    assert bag(actual.to_arrow()) == bag(expected.to_arrow())
+def ordered_by(columns, descending, nulls_last=False):
+    direction = f"{'desc' if descending else 'asc'} nulls {'last' if nulls_last else 'first'}"
+    return "order by " + ", ".join(f"{column} {direction}" for column in columns)
+
+
+def assert_same(actual, query, rows=ROWS, **others):
+    """The query calls the `rows` t."""
+    tables = {name: frame.to_arrow() for name, frame in {"t": rows, **others}.items()}
+    assert bag(actual.to_arrow()) == bag(sql(query, **tables))
 
 
 def test_totals_of_every_type(compiled):
-    ours, theirs = {"rows": cd.count()}, {"rows": pl.len().cast(pl.Int64)}
+    totals = {"count(*)": cd.count()}
     for name, (dtype, _) in VALUES.items():
         column = pl.col(name)
-        ours[f"count {name}"], theirs[f"count {name}"] = cd.count(name), column.count().cast(pl.Int64)
+        totals[f"count({name})"] = cd.count(name)
         if name not in ("text", "wide"):
-            ours[f"min {name}"], theirs[f"min {name}"] = cd.min(name), column.min()
-            ours[f"max {name}"], theirs[f"max {name}"] = cd.max(name), column.nan_max()
-            ours[f"plain max {name}"] = theirs[f"plain max {name}"] = column.max()
+            totals[f"min({name})"], totals[f"max({name})"] = cd.min(name), cd.max(name)
+            totals[f"coalesce(max({name}) filter ({name}::text != 'nan'), max({name}))"] = column.max()
         if dtype.is_numeric() and name != "extreme":
-            ours[f"sum {name}"], theirs[f"sum {name}"] = cd.sum(name), pl.when(column.count() > 0).then(column.sum())
-            ours[f"some {name}"] = theirs[f"some {name}"] = column.filter(pl.col("flag")).sum()
+            totals[f"sum({name})"] = cd.sum(name)
+            totals[f"coalesce(sum({name}) filter (flag), 0)"] = column.filter(pl.col("flag")).sum()
     for name in ("small", "float"):
-        ours[f"mean {name}"], theirs[f"mean {name}"] = cd.mean(name), pl.mean(name)
-        ours[f"std {name}"], theirs[f"std {name}"] = cd.std(name), pl.std(name)
-    ours["covariance"] = theirs["covariance"] = pl.cov("float", pl.col("small").cast(pl.Float64))
-    actual = compiled(cd.from_table(ROWS).group_by("k").aggregate(**ours), room=8)
-    expected = ROWS.group_by("k").agg(**theirs)
-    pl.testing.assert_frame_equal(actual.sort("k"), expected.sort("k"), abs_tol=1e-9)
+        totals[f"avg({name})"], totals[f"stddev({name})"] = cd.mean(name), cd.std(name)
+    totals["covar_samp(float, small)"] = pl.cov("float", pl.col("small").cast(pl.Float64))
+    actual = compiled(cd.from_table(ROWS).group_by("k").aggregate(**totals), room=8)
+    assert_same(actual, f"select k, {', '.join(totals)} from t group by k")
+    assert all(actual.schema[f"max({name})"] == VALUES[name][0] for name in ("small", "unsigned", "money", "day"))
 
 
 @pytest.mark.parametrize(("large", "dtype"), [(2**63 - 1, pl.Int64), (Decimal("9" * 36 + ".99"), pl.Decimal(38, 2))])
@@ -107,25 +110,30 @@ def test_a_sum_overflows_only_if_its_total_does(compiled, large, dtype):
 def test_only_the_rows_that_cannot_win_are_dropped(compiled, column):
     rows = cd.from_table(ROWS)
     for descending, keep in ((False, "first"), (True, "first"), (False, "last")):
-        ordered = ROWS.sort(column, "id", descending=descending)
         kept = rows.unique(["k", "text"], keep=keep, sort_by=by([column, "id"], descending))
-        assert_same(compiled(kept, room=6), ordered.unique(["k", "text"], keep=keep))
+        is_last = keep == "last"
+        order = ordered_by([column, "id"], descending != is_last, nulls_last=is_last)
+        assert_same(compiled(kept, room=6), f"from t qualify row_number() over (partition by k, text {order}) = 1")
     last = rows.group_by("k", sort_by=[column, "id"]).aggregate(last=cd.last("text"))
-    assert_same(compiled(last, room=4), ROWS.sort(column, "id").group_by("k").agg(last=pl.last("text")))
-    best = pl.col(column).drop_nulls().sort(descending=True).head(3)
-    expected = ROWS.group_by("k").agg(best=best).with_columns(pl.when(pl.col("best").list.len() > 0).then("best"))
-    assert_same(compiled(rows.group_by("k").aggregate(best=cd.top_k(column, 3)), room=2), expected)
+    assert_same(compiled(last, room=4), f"select k, last(text {ordered_by([column, 'id'], False)}) from t group by k")
+    best = compiled(rows.group_by("k").aggregate(best=cd.top_k(column, 3)), room=2)
+    assert_same(best, f"select k, max({column}, 3) from t group by k")
 
 
 def test_distinct_rows_and_counts(compiled):
     rows = cd.from_table(ROWS)
-    assert_same(compiled(rows.select("k", "text", "odd").unique()), ROWS.select("k", "text", "odd").unique())
+    for columns in (["k", "text", "odd"], ["k", "text", "money"]):
+        assert_same(compiled(rows.select(*columns).unique()), f"select distinct {', '.join(columns)} from t")
     any_row = compiled(rows.unique(["k", "wide"]), room=6)
-    assert_same(any_row.select("k", "wide"), ROWS.select("k", "wide").unique())
-    assert_same(any_row, ROWS.join(any_row.select("id"), on="id"))
+    assert_same(any_row.select("k", "wide"), "select distinct k, wide from t")
+    assert_same(any_row, "from t semi join kept using (id)", kept=any_row)
     counted = rows.group_by("text").aggregate(keys=cd.n_unique("k"), rows=cd.count())
-    expected = ROWS.group_by("text").agg(keys=pl.col("k").drop_nulls().n_unique(), rows=pl.len())
-    assert_same(compiled(counted), expected.cast({"keys": pl.Int64, "rows": pl.Int64}))
+    assert_same(compiled(counted), "select text, count(distinct k), count(*) from t group by text")
+
+
+def test_a_distinct_row_keeps_the_sign_of_its_zero(compiled):
+    distinct = compiled(cd.from_table(pl.DataFrame({"x": [-0.0, -0.0]})).unique())
+    assert [math.copysign(1, value) for value in distinct["x"]] == [-1]
 
 
 @pytest.mark.parametrize("how", ["inner", "left", "right", "full", "semi", "anti"])
@@ -136,33 +144,50 @@ def test_joins(compiled, how):
         options = {"on": ["k", "text"], "how": how, "nulls_equal": nulls_equal}
         for first, second in ((left, right), (right, left)):
             actual = compiled(cd.from_table(first).join(cd.from_table(second), **options))
-            expected = first.join(second, coalesce=None if how in ("semi", "anti") else True, **options)
-            assert_same(actual, expected.select(actual.columns))
+            equals = "is not distinct from" if nulls_equal else "="
+            keys = "coalesce(t.k, u.k) k, coalesce(t.text, u.text) as text, * exclude (k, text)"
+            joined = f"t {how} join u on t.k {equals} u.k and t.text {equals} u.text"
+            assert_same(actual, f"select {'*' if how in ('semi', 'anti') else keys} from {joined}", first, u=second)
 
 
 def test_windows_and_whole_groups(compiled):
     value = pl.col("int")
     windows = {
-        "gap": value.diff(),
-        "next": pl.col("text").shift(-2),
-        "days": pl.col("day").diff(-1),
-        "running": value.cum_sum(),
-        "flags": (value.diff() > 0).cum_sum(),
-        "seen": pl.col("odd").cum_count(),
-        "from the end": pl.len() - pl.int_range(pl.len()),
-        "number": pl.int_range(1, pl.len() + 1),
-        "above least": value - value.min(),
-        "filled": value.forward_fill(),
-        "first": pl.col("text").first(),
+        "int - lag(int) over so_far": value.diff(),
+        "lead(text, 2) over so_far": pl.col("text").shift(-2),
+        "day - lead(day) over so_far": pl.col("day").diff(-1).dt.total_days(),
+        "if(int is null, null, sum(int) over so_far)": value.cum_sum(),
+        "if(rises is null, null, sum(rises::int) over so_far)": (value.diff() > 0).cum_sum(),
+        "count(odd) over so_far": pl.col("odd").cum_count(),
+        "count(*) over whole - row_number() over so_far + 1": pl.len() - pl.int_range(pl.len()),
+        "row_number() over so_far": pl.int_range(1, pl.len() + 1),
+        "int - min(int) over whole": value - value.min(),
+        "last_value(int ignore nulls) over so_far": value.forward_fill(),
+        "first_value(text) over so_far": pl.col("text").first(),
     }
     rows = ROWS.with_columns(pl.col("id").mod(97).alias("k"))
     for order, descending in ((["extreme", "odd", "id"], False), (["day", "id"], True)):
         grouped = cd.from_table(rows).group_by("k", sort_by=by(order, descending))
-        ordered = rows.sort(order, descending=descending)
-        expected = ordered.with_columns(**{name: window.over("k") for name, window in windows.items()})
-        assert_same(compiled(grouped.with_columns(**windows)), expected)
+        in_sql = ordered_by(order, descending)
+        frames = f"window whole as (partition by k), so_far as (partition by k {in_sql})"
+        with_rises = f"select *, int > lag(int) over so_far as rises from t {frames}"
+        query = f"select * exclude rises, {', '.join(windows)} from ({with_rises}) {frames}"
+        assert_same(compiled(grouped.with_columns(**windows)), query, rows)
         actual = compiled(grouped.aggregate(middle=cd.median("float"), all=cd.collect("text")))
-        assert_same(actual, ordered.group_by("k").agg(middle=pl.median("float"), all=pl.col("text").drop_nulls()))
+        query = f"select k, median(float), list(text {in_sql}) filter (text is not null) from t group by k"
+        assert_same(actual, query, rows)
+
+
+def test_a_total_is_one_value_to_the_window_function_around_it(compiled):
+    value = pl.col("x")
+    grouped = cd.from_table(pl.DataFrame({"k": [1, 1, 2], "x": [1, 2, 4]})).group_by("k", sort_by="x")
+    windows = grouped.with_columns(a=value.sum().shift(), b=pl.len().cum_sum(), c=value.max().cum_count())
+    assert sorted(compiled(windows).rows()) == [(1, 1, None, 2, 1), (1, 2, None, 2, 1), (2, 4, None, 1, 1)]
+
+
+def test_a_window_over_rows_that_take_no_bytes(compiled):
+    grouped = cd.from_table(pl.DataFrame({"k": [None, None]})).group_by("k")
+    assert compiled(grouped.with_columns(rows=pl.len())).rows() == [(None, 2), (None, 2)]
 
 
 @pytest.mark.parametrize("order", [["extreme", "odd", "id"], ["flag", "money", "unsigned", "float", "id"], ["id"]])
@@ -171,5 +196,5 @@ def test_sorts(kernels, run, monkeypatch, order):
     rows = drawn(2, 6000).with_columns(id=pl.col("id") ** 4)
     for descending, nulls_last in ((False, False), (True, False), (False, True)):
         result = run(cd.from_table(rows).sort(order, descending=descending, nulls_last=nulls_last))
-        expected = rows.sort(order, descending=descending, nulls_last=nulls_last)
-        assert in_order(result.table("out").select(["id"])) == in_order(expected.select("id").to_arrow())
+        expected = sql(f"select id from t {ordered_by(order, descending, nulls_last)}", t=rows.to_arrow())
+        assert in_order(result.table("out").select(["id"])) == in_order(expected)

@@ -160,7 +160,8 @@ class KeepOne(Reducer):
         return sort(self._contenders(rows.lazy()).collect(), self.order).unique(self.keys, keep=self.keep)
 
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
-        if list(self.keys) == list(schema):
+        # The table's own keys have lost the sign of a zero, so rows with floats are kept as they came.
+        if list(self.keys) == list(schema) and not any(dtype.is_float() for dtype in schema.values()):
             return TotalsLayout.of({key: key for key in self.keys}, (), schema)
         contest = None
         if self.order:

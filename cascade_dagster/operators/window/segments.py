@@ -74,6 +74,12 @@ class _Rewriter:
     def _type_of(self, expr: pl.Expr) -> pl.DataType:
         return pl.LazyFrame(schema=self._schema).select(expr).collect_schema().dtypes()[0]
 
+    def _for_each_row(self, operand: Tree) -> pl.Expr:
+        """A total is one value, which Polars shifts or adds up before it repeats the result for the group's rows."""
+        if trees.expression(operand).meta.is_scalar(schema=self._schema):
+            raise CascadeError("it has one value for the group")
+        return self.rewritten(operand)
+
     def _values(self, tree: Tree) -> pl.Expr | None:
         """Returns what a function gives for each row, or None if it is not one of those that are known."""
         kind, settings, operands = trees.operation(tree)
@@ -84,14 +90,14 @@ class _Rewriter:
             case "IntRange", {"step": 1} if (start := _first_number(*operands)) is not None:
                 return position + start
             case "Shift", _:
-                return _shifted(self.rewritten(operands[0]), _constant(operands[1]))
+                return _shifted(self._for_each_row(operands[0]), _constant(operands[1]))
             case "Diff", "Ignore" if self._type_of(trees.expression(operands[0])) in _SUBTRACTABLE:
-                values = self.rewritten(operands[0])
+                values = self._for_each_row(operands[0])
                 return values - _shifted(values, _constant(operands[1]))
             case "CumCount", {"reverse": False}:
-                return _running_total(self.rewritten(operands[0]).is_not_null().cast(pl.Int64))
+                return _running_total(self._for_each_row(operands[0]).is_not_null().cast(pl.Int64))
             case "CumSum", {"reverse": False} if _is_exact_in_128_bits(operands[0], self._schema):
-                values = self.rewritten(operands[0])
+                values = self._for_each_row(operands[0])
                 return pl.when(values.is_not_null()).then(_running_total(values.cast(pl.Int128).fill_null(0)))
         return trees.expression(tree).over(GROUP) if trees.is_total(tree) else None
 

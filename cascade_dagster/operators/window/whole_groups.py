@@ -42,6 +42,11 @@ class Holding(Operator):
         return Reservation(factor=4, expected=self.expected)
 
 
+def _rows_per_batch(rows: pl.DataFrame, task: Task) -> int:
+    """Columns of the type Null take no bytes."""
+    return 1 + int(task.batch_bytes / max(Size.of(rows).width, 1))
+
+
 @node
 class Sort(Holding):
     order: Order
@@ -62,7 +67,7 @@ class Sort(Holding):
         frame = load(task, rows, self.schema).rechunk()
         del rows
         row_numbers = pl.Series(Clusters.of(frame, (), self.order).rows)
-        step = 1 + int(task.batch_bytes / max(Size.of(frame).width, 1))
+        step = _rows_per_batch(frame, task)
         for start in range(0, frame.height, step):
             yield frame[row_numbers.slice(start, step)]
 
@@ -176,7 +181,7 @@ class Window(WholeGroups):
         if self.uses_kernels and groups.height:
             wanted = {name for expr in self.segmented for name in expr.meta.root_names()}
             clusters, groups = Clusters.of(groups, self.keys, self.order), groups.rechunk()
-            for batch in clusters.in_runs(int(task.batch_bytes / Size.of(groups).width)):
+            for batch in clusters.in_runs(_rows_per_batch(groups, task)):
                 yield segments.with_helper_columns(groups[batch.rows], batch, wanted).with_columns(self.segmented)
             return
         # The streaming engine is the faster, but for a sort by several columns.
@@ -247,7 +252,7 @@ class AggregateWhole(WholeGroups):
         keys = groups[list(self.keys)][clusters.rows[clusters.starts[:-1]]].rechunk()
         read = {name for state in self.reducer.partials for name in state.meta.root_names()}
         columns = [groups.get_column(name).rechunk() for name in sorted(read)]
-        for run in clusters.in_runs(int(task.batch_bytes / Size.of(groups).width)):
+        for run in clusters.in_runs(_rows_per_batch(groups, task)):
             rows = [run.group_numbers.alias(segments.GROUP), *(column.gather(run.rows) for column in columns)]
             states = by_number.partial(pl.DataFrame(rows), task)
             yield keys[states.get_column(segments.GROUP)].hstack(states.drop(segments.GROUP))
