@@ -39,10 +39,13 @@ _loading = threading.Lock()
 # The package's own `__init__` is skipped, since it imports libraries that the compiler has no use for.
 _RUN_COMPILER = """
 import sys, types
+package_folder, module, code_descriptor, *search_path = sys.argv[1:]
+sys.path += search_path
 sys.modules["cascade_dagster"] = package = types.ModuleType("cascade_dagster")
-package.__path__ = [sys.argv[1]]
+package.__path__ = [package_folder]
 from cascade_dagster.kernels.compiler import object_code
-sys.stdout.buffer.write(object_code(sys.argv[2]))
+with open(int(code_descriptor), "wb") as output:
+    output.write(object_code(module))
 """
 
 
@@ -141,8 +144,22 @@ def _cache_folder() -> Path | None:
 
 
 def _compiled(module: str) -> bytes:
-    command = [sys.executable, "-P", "-c", _RUN_COMPILER, str(_FOLDER.parent), module]
-    compiler = subprocess.run(command, capture_output=True, check=False)
-    if compiler.returncode:
-        raise RuntimeError(f"Numba could not compile {module}: {compiler.stderr.decode(errors='replace')[-2000:]}")
-    return compiler.stdout
+    """The code comes back in a file, since a library or a start-up script may print to the compiler's output.
+
+    The user's settings for Numba, in variables or in a file of the working folder, are not meant for the kernels.
+    """
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    with tempfile.TemporaryFile() as code:
+        arguments = [str(_FOLDER.parent), module, str(code.fileno()), *map(os.path.abspath, sys.path)]
+        compiler = subprocess.run(
+            [sys.executable, "-P", "-c", _RUN_COMPILER, *arguments],
+            capture_output=True,
+            check=False,
+            cwd=_FOLDER,
+            env=environment,
+            pass_fds=[code.fileno()],
+        )
+        if compiler.returncode:
+            raise RuntimeError(f"Numba could not compile {module}: {compiler.stderr.decode(errors='replace')[-2000:]}")
+        code.seek(0)
+        return code.read()
