@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from cascade_dagster.user_code.modules import is_users_module
+from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.user_code.modules import is_users_class, is_users_function, is_users_module
 
 
 def is_jitted(value: Any) -> bool:
@@ -61,7 +62,9 @@ class Copier:
             return self._copies[id(function)]
         source = function.py_func
         cells = tuple(CellType() for _ in source.__code__.co_freevars)
-        plain = FunctionType(source.__code__, dict(source.__globals__), None, source.__defaults__, cells)
+        names = set(_names_in(source.__code__))
+        defaults = self._replaced(source.__defaults__, names, ())
+        plain = FunctionType(source.__code__, dict(source.__globals__), None, defaults, cells)
         plain.__qualname__, plain.__kwdefaults__ = source.__qualname__, source.__kwdefaults__
         options = dict(function.targetoptions)
         options["boundscheck"] = options.get("boundscheck") is not False
@@ -69,7 +72,6 @@ class Copier:
         options["no_cpython_wrapper"] = True  # Only compiled code calls it, and the wrapper is slow to compile.
         copy = self._copies[id(function)] = numba.jit(locals=function.locals, **options)(plain)
 
-        names = set(_names_in(source.__code__))
         self._replace_within(plain.__globals__, names, ())
         for cell, original in zip(cells, source.__closure__ or (), strict=True):
             cell.cell_contents = self._replaced(original.cell_contents, names, ())
@@ -87,6 +89,8 @@ class Copier:
         """Of a module, only the `names` can be used. The `outer` modules lead to the value, which may lead back."""
         if is_jitted(value):
             return self.copy(value)
+        if _is_users_helper(value):
+            return _Refused(value)
         if type(value) is tuple:
             return tuple(self._replaced(item, names, outer) for item in value)
         if type(value) is ModuleType and value not in outer and is_users_module(value):
@@ -95,6 +99,36 @@ class Copier:
             self._replace_within(vars(module), names, (*outer, value))
             return module
         return value
+
+
+def _is_users_helper(value: Any) -> bool:
+    """Returns whether it is the user's code, in one of the forms other than `njit` that Numba may be able to call."""
+    kind = type(value)
+    if kind is FunctionType:  # `register_jitable` and `overload` leave a function as it is.
+        return is_users_function(value)
+    if not str(kind.__module__).startswith("numba."):
+        return False
+    if kind.__name__ == "JitClassType":
+        return is_users_class(value.__base__)
+    return _is_users_helper(getattr(value, "__wrapped__", None))
+
+
+class _Refused:
+    """Stands for a helper that cannot be compiled anew. It raises only if compiled code uses it."""
+
+    def __init__(self, helper: Any) -> None:
+        self._helper = helper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Python may still call it, from a block of `numba.objmode`."""
+        return self._helper(*args, **kwargs)
+
+    @property
+    def _numba_type_(self) -> Any:
+        raise CascadeError(
+            f"a compiled function cannot use {self._helper.__name__}; make it a numba.njit function, since with "
+            "vectorize, register_jitable, jitclass and the like, Numba keeps old values of its globals"
+        )
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

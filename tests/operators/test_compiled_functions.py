@@ -103,6 +103,44 @@ def test_reuse_follows_the_globals_of_a_helper_that_was_compiled_before(tmp_path
     assert run() == [(1, 11), (2, 21), (2, 21)]
 
 
+@slow
+def test_a_helper_that_is_a_default_argument_follows_its_globals(run, monkeypatch):
+    helper = numba.njit(lambda value: FACTOR * value)
+    assert helper(1) == 2
+    monkeypatch.setitem(globals(), "FACTOR", 10)
+    function = numba.njit(lambda value, scale=helper: scale(value))
+    assert rows_of(run(table(x=[1]).each(function, ["x"], {"y": int}), workers=0)) == [(1, 10)]
+
+
+@slow
+def test_helpers_that_would_keep_old_globals_are_refused(run):
+    class Scaler:
+        def __init__(self):
+            pass
+
+        def scale(self, value):
+            return FACTOR * value
+
+    def scale(value):
+        return FACTOR * value
+
+    def calling(helper):
+        return numba.njit(lambda value: helper(value))
+
+    compiled_class = numba.experimental.jitclass([])(Scaler)
+    decorators = numba.vectorize, numba.extending.register_jitable, numba.cfunc("int64(int64)")
+    functions = [calling(decorator(scale)) for decorator in decorators]
+    for function in (*functions, numba.njit(lambda value: compiled_class().scale(value))):
+        with pytest.raises(cd.CascadeError, match=r"cannot use (scale|Scaler); make it a numba.njit function"):
+            run(table(x=[1]).each(function, ["x"], {"y": int}), workers=0)
+
+
+@slow
+def test_a_column_may_have_the_name_of_a_plain_function(run):
+    total = numba.njit(lambda key, group: group.rows_of.sum())
+    assert rows_of(run(table(k=[1, 1], rows_of=[2, 3]).group_by("k").buffer(total, {"t": int}))) == [(1, 5)]
+
+
 @pytest.mark.parametrize(
     ("values", "message"), [([1, None], "nulls in the column 'x'"), (["a"], "column 'x', since Numba has no String")]
 )
