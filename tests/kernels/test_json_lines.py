@@ -80,3 +80,17 @@ def test_a_scanned_file_gives_the_same_rows_and_traps_as_a_parsed_one(run, tmp_p
     parsed = read()
     monkeypatch.setattr(scanning, "MIN_SCANNED_BYTES", 0)
     assert read() == parsed and len(parsed[0]) >= 300
+
+
+@pytest.mark.parametrize("schema", [None, {"id": pl.Int64}])
+def test_a_large_folder_of_small_files_is_scanned(run, tmp_path, monkeypatch, schema):
+    (tmp_path / "in").mkdir()
+    for part in range(4):
+        lines = (json.dumps({"id": number}) for number in range(500 * part, 500 * part + 500))
+        (tmp_path / "in" / f"{part}.jsonl").write_text("\n".join(lines))
+    blocks, cut_out = [], scanning.cut_out
+    monkeypatch.setattr(scanning, "MIN_SCANNED_BYTES", 20_000)
+    monkeypatch.setattr(scanning, "cut_out", lambda block, *args: blocks.append(block) or cut_out(block, *args))
+    result = run(cd.read_ndjson(tmp_path / "in", schema=schema), workers=0)
+    assert sorted(result.table("out")["id"].to_pylist()) == list(range(2000))
+    assert len(blocks) >= 4

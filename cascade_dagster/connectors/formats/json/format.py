@@ -16,6 +16,7 @@ from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import Inspected, WritableFormat
 from cascade_dagster.connectors.formats.column_names import IGNORED_IN_NAMES, plain_name
 from cascade_dagster.connectors.formats.file_kinds import markup_kind
+from cascade_dagster.connectors.formats.json import scanning
 from cascade_dagster.connectors.formats.json.inference import survey, with_inferred_schema
 from cascade_dagster.connectors.formats.json.parsers import template_of
 from cascade_dagster.connectors.formats.json.shapes import MAX_FIELDS, Shape
@@ -79,9 +80,10 @@ class Ndjson(WritableFormat):
         )
 
     def settled(self, inspected: Sequence[Inspected]) -> Sequence[Inspected]:
-        if self.types:
-            return with_one_spelling(inspected, self.spelling)
-        return with_inferred_schema(cast(Sequence[JsonTable], inspected))
+        tables = cast(Sequence[JsonTable], inspected)
+        if sum(table.text.file.size for table in tables) >= scanning.MIN_SCANNED_BYTES:
+            tables = [replace(table, is_in_large_source=True) for table in tables]
+        return with_one_spelling(tables, self.spelling) if self.types else with_inferred_schema(tables)
 
     def spelling_of(self, inspected: Inspected) -> Spelling:
         return cast(JsonTable, inspected).spelling

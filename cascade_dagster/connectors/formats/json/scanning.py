@@ -1,4 +1,4 @@
-"""Validates the lines of a large file in a kernel, and cuts out the wanted fields, so that no parser sees the rest."""
+"""Validates the lines of a large source in a kernel, and cuts out the wanted fields, so that no parser sees the rest."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cascade_dagster.kernels.json_lines import BOOLEAN, FRACTION, INTEGER, INVAL
 from cascade_dagster.kernels.native import Bytes, RowNumbers
 
 MIN_SCANNED_BYTES = 16 * MIB
-"""A smaller file is parsed in less time than the kernel would save."""
+"""A smaller source is parsed in less time than the kernel would save."""
 
 _SCALARS = NULL | BOOLEAN | INTEGER | FRACTION | STRING
 _MAX_FIELDS = 500  # A name out of its usual order is looked for among them all.

@@ -29,10 +29,11 @@ class JsonTable(TextTable):
     """The declared fields that no line has."""
     is_inferred: bool = False
     null_values: tuple[str, ...] = ()
+    is_in_large_source: bool = False
 
     @property
     def is_scanned(self) -> bool:
-        return self.text.file.size >= scanning.MIN_SCANNED_BYTES
+        return self.is_in_large_source or self.text.file.size >= scanning.MIN_SCANNED_BYTES
 
     def _json_texts(self, block: bytes, names: list[str]) -> pl.DataFrame | None:
         """Returns the text of these flat fields, if that can be had without a parser."""
