@@ -49,6 +49,8 @@ from cascade_dagster.pipes.subassembly import SubAssembly as SubAssembly
 from cascade_dagster.reporting.advice import Advice as Advice
 from cascade_dagster.reporting.explain import Plan as Plan
 from cascade_dagster.reporting.metrics import Metrics as Metrics
+from cascade_dagster.sql.models import sql_models as sql_models
+from cascade_dagster.sql.stage import sql as sql
 from cascade_dagster.user_code.objects.tokens import Codec as Codec, TokenRegistry as TokenRegistry
 
 __version__ = "0.6.0"

@@ -18,9 +18,11 @@ from cascade_dagster.logical.descriptions import counted, in_a_series, pipe_stag
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.identity import code_versions
 from cascade_dagster.logical.ops import Output
-from cascade_dagster.orchestration.pages.markdown import code, prose
+from cascade_dagster.orchestration.pages.markdown import block, code, prose
 from cascade_dagster.pipes.flow import Flow
 from cascade_dagster.pipes.sources import asset_path
+from cascade_dagster.sql.models import leading_comment
+from cascade_dagster.sql.stage import Sql
 from cascade_dagster.user_code.digests import digest
 
 PATH_TEMPLATE = "cascade/path"
@@ -230,7 +232,11 @@ class FlowSpecs:
         what = "Rows that failed in" if kind == "trap" else f"A {kind} of"
         opening = (kind == "sink" and self.flow.description) or prose(f"{what} the flow {self.flow.name}.")
         steps = f" Its stages: {'; '.join(stages)}." if stages else ""
-        return f"{opening}\n\n{prose(f'It reads {in_a_series(list(sources))}.{steps}')}"
+        reads = prose(f"It reads {in_a_series(list(sources))}.{steps}")
+        if kind == "sink" and isinstance(roots[0], Sql):
+            query = roots[0].text
+            return f"{prose(leading_comment(query)) or opening}\n\n{reads}\n\n{block(query.strip())}"
+        return f"{opening}\n\n{reads}"
 
     def _partition_mappings(self) -> dict[dg.AssetKey, dg.PartitionMapping | None]:
         """Dagster takes one mapping for each upstream asset, so that of several sources must cover them all."""

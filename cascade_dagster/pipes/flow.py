@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from cascade_dagster.connectors.files.sinks import FileSink
 from cascade_dagster.logical.expressions.formulas import Formula
 from cascade_dagster.logical.graph import inputs_first, rebuild, with_inputs, with_sources
 from cascade_dagster.logical.nodes import AssetSource, ExternalSource, Label, Node
+from cascade_dagster.logical.nodes.composite import Composite
 from cascade_dagster.logical.op_cuts import cut_into_ops, stored_outputs
 from cascade_dagster.logical.ops import Output
 from cascade_dagster.logical.rules import TECHNIQUES
@@ -63,6 +65,22 @@ class Flow:
             self._set_nodes(inputs_first(output.node for output in self.outputs))
             self._cut_by = ops if optimize else "stages"
             self.ops = cut_into_ops(self.outputs, self._cut_by)
+
+    @classmethod
+    def from_sql(
+        cls,
+        name: str,
+        folder: str | os.PathLike[str],
+        sources: Mapping[str, Pipe | pl.Expr] | None = None,
+        **options: Any,
+    ) -> Flow:
+        """A flow with an output for each `.sql` file in the folder, named as the file.
+
+        A file may select from the `sources` and from the other files. The `options` are those of `Flow`.
+        """
+        from cascade_dagster.sql.models import sql_models
+
+        return cls(name, sql_models(folder, sources), **options)
 
     def __repr__(self) -> str:
         return f"<Flow {self.name}: {', '.join(output.name for output in self.outputs)}>"
@@ -193,7 +211,7 @@ def _traps(nodes: list[Node]) -> list[str]:
 
 
 def _params(nodes: list[Node], outputs: list[Output]) -> dict[str, Param]:
-    """Returns the parameters of the flow's expressions and paths."""
+    """Returns the parameters of the flow's expressions, paths and queries."""
     params: dict[str, Param] = {}
     for node in nodes:
         with node.origin.blame():
@@ -206,7 +224,8 @@ def _params(nodes: list[Node], outputs: list[Output]) -> dict[str, Param]:
     paths = [path for node in nodes if isinstance(node, ExternalSource) for path in node.source.paths]
     for path in (*paths, *(output.target.path or "" for output in outputs)):
         params = {name: Param(name) for name in params_in_path(path)} | params
-    return params
+    untyped = (name for node in nodes if isinstance(node, Composite) for name in node.untyped_params)
+    return {name: Param(name) for name in untyped} | params
 
 
 def _params_in(formula: Formula) -> Iterator[Param]:

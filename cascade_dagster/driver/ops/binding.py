@@ -20,6 +20,7 @@ from cascade_dagster.driver.settings import Settings
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import Roots, inputs_first, narrowed, rebuild, with_inputs
 from cascade_dagster.logical.lowering import lower
+from cascade_dagster.logical.nodes.composite import Composite
 from cascade_dagster.logical.nodes.groups import MAX_PIVOT_VALUES
 from cascade_dagster.logical.ops import Op, Output
 from cascade_dagster.logical.rules import Rewrite, optimize
@@ -147,6 +148,8 @@ class _Binder:
         return bound
 
     def _bind_stage(self, node: n.Node, inputs: list[n.Node]) -> n.Node:
+        if isinstance(node, Composite):
+            node = node.with_params(self._request.params)
         if isinstance(node, n.Pivot) and node.values is None:
             node = self._with_pivot_values(node, inputs[0])
         if isinstance(node, n.Limit) and not node.rows and self._request.stops_early:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -26,6 +26,15 @@ class Composite(Opaque):
     @abstractmethod
     def expanded(self, *inputs: Node) -> Node:
         """Returns nodes that give its rows from these inputs, whose schemas are known. They need not be lowered."""
+
+    @property
+    def untyped_params(self) -> Keys:
+        """The parameters that it uses outside its formulas. Their values, and so their types, come with each run."""
+        return ()
+
+    def with_params(self, values: Mapping[str, Any]) -> Composite:
+        """Returns the node as it expands in a run with these parameters."""
+        return self
 
     def derive_schema(self, *inputs: Schema) -> Schema:
         stand_ins = (StoredSource(origin=self.origin, role="", columns=schema, blocks={}) for schema in inputs)

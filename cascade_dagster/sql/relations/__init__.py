@@ -1,0 +1,1 @@
+"""Turns the clauses of a query into logical nodes."""

@@ -1,0 +1,143 @@
+"""Parses a query with sqlglot, and ties errors to their place in its text."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any, ClassVar
+
+from sqlglot import errors, exp
+from sqlglot.dialects.duckdb import DuckDB
+from sqlglot.parsers.duckdb import DuckDBParser
+
+from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError, explain
+
+Syntax = Any
+"""A node of sqlglot's tree. Its arguments are untyped."""
+
+_FUNCTIONS_WITH_KEYWORDS = ("CAST", "TRY_CAST", "EXTRACT", "SUBSTRING", "TRIM", "POSITION")
+
+
+class _Parser(DuckDBParser):
+    """Leaves each call as it was written. sqlglot would merge functions that only nearly mean the same."""
+
+    FUNCTIONS: ClassVar = {}
+    FUNCTION_PARSERS: ClassVar = {name: DuckDBParser.FUNCTION_PARSERS[name] for name in _FUNCTIONS_WITH_KEYWORDS}
+
+
+class SqlError(CascadeError):
+    """A mistake at an offset in the query's text."""
+
+    def __init__(self, message: str, offset: int = 0) -> None:
+        super().__init__(message)
+        self.offset = offset
+
+
+def parse(text: str) -> Syntax:
+    dialect = DuckDB()
+    try:
+        statements = _Parser(dialect=dialect).parse(dialect.tokenize(text), text)
+    except errors.TokenError as error:
+        raise SqlError("a quote or a comment is not closed", len(text.rstrip())) from error
+    except errors.ParseError as error:
+        details = error.errors[0]
+        earlier_lines = text.splitlines(keepends=True)[: details["line"] - 1]
+        offset = sum(map(len, earlier_lines)) + details["col"] - len(details["highlight"])
+        raise SqlError(f"syntax error at {details['highlight']!r}", max(offset, 0)) from None
+    queries = [statement for statement in statements if statement and not isinstance(statement, exp.Semicolon)]
+    if len(queries) != 1 or not isinstance(queries[0], exp.Query | exp.Values):
+        raise SqlError("expected exactly one SELECT")
+    return queries[0]
+
+
+def error_at(node: Syntax, message: str) -> SqlError:
+    """Only names and literals know their place, so a node is where the first of those in it or around it is."""
+    while node is not None:
+        offsets = [part.meta["start"] for part in node.walk() if "start" in part.meta]
+        if offsets:
+            return SqlError(message, min(offsets))
+        node = node.parent
+    return SqlError(message)
+
+
+@contextmanager
+def located(node: Syntax) -> Iterator[None]:
+    """Gives the node's place to an error in the block that has none yet."""
+    try:
+        yield
+    except SqlError:
+        raise
+    except (CascadeError, *LIBRARY_ERRORS) as error:
+        raise error_at(node, explain(error)) from None
+
+
+def unsupported(node: Syntax) -> SqlError:
+    return error_at(node, f"{node.key.upper()} is not supported here")
+
+
+def allow(node: Syntax, *arguments: str) -> None:
+    """Refuses a node that has any other argument, so that no part of a query is ever ignored."""
+    for name, value in node.args.items():
+        if name not in arguments and (isinstance(value, exp.Expr) or value):
+            part = value[0] if isinstance(value, list) else value
+            message = f"{name.strip('_').upper()} is not supported in {node.key.upper()}"
+            raise error_at(part if isinstance(part, exp.Expr) else node, message)
+
+
+def unknown(node: Syntax, problem: str, name: str, known: Iterable[str]) -> SqlError:
+    """Returns an error that suggests the nearest of the known names."""
+    spellings = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
+    return error_at(node, f"{problem}; did you mean {spellings[nearest[0]]!r}?" if nearest else problem)
+
+
+def bare(node: Syntax) -> Syntax:
+    """Returns the expression inside any parentheses."""
+    while isinstance(node, exp.Paren):
+        node = node.this
+    return node
+
+
+def call_name(node: Syntax) -> str | None:
+    return node.name.lower() if isinstance(node, exp.Anonymous) else None
+
+
+def own_parts(node: Syntax) -> Iterator[Syntax]:
+    """Yields the parts of an expression, without what is inside its subqueries."""
+    yield from node.walk(bfs=False, prune=lambda part: isinstance(part, exp.Query))
+
+
+def has_subquery(node: Syntax) -> bool:
+    return node.find(exp.Query) is not None
+
+
+def terms(node: Syntax, connective: type[Syntax]) -> list[Syntax]:
+    """Returns the operands of a chain of ANDs, or of ORs."""
+    operands, pending = [], [node]
+    while pending:
+        term = bare(pending.pop())
+        if isinstance(term, connective):
+            pending += (term.expression, term.this)
+        else:
+            operands.append(term)
+    return operands
+
+
+def conjuncts(node: Syntax) -> list[Syntax]:
+    """Returns conditions that all hold when this one does. What all branches of an OR share is one by itself."""
+    conditions = []
+    for term in terms(node, exp.And):
+        branches = [terms(branch, exp.And) for branch in terms(term, exp.Or)]
+        shared = [part for part in branches[0] if all(part in branch for branch in branches[1:])]
+        rests = [[part for part in branch if part not in shared] for branch in branches]
+        conditions += shared or [term]
+        if shared and all(rests):
+            conditions.append(_chain(exp.Or, [_chain(exp.And, rest) for rest in rests]))
+    return conditions
+
+
+def _chain(connective: type[Syntax], operands: list[Syntax]) -> Syntax:
+    copies = (operand.copy() for operand in operands)
+    return reduce(lambda left, right: connective(this=left, expression=right), copies)
