@@ -1,4 +1,4 @@
-"""Validates the lines of a large source in a kernel, and cuts out the wanted fields, so that no parser sees the rest."""
+"""Validates a large source's lines in a kernel, and cuts out the wanted fields, so that no parser sees the rest."""
 
 from __future__ import annotations
 
