@@ -18,8 +18,9 @@ from cascade_dagster.logical.nodes.base import node
 from cascade_dagster.logical.nodes.composite import Composite
 from cascade_dagster.logical.nodes.properties import BLOCKING, RECOMPUTE_ALL, UP_TO_TIES
 from cascade_dagster.pipes.arguments import stage
+from cascade_dagster.pipes.methods.joining import nodes_of
 from cascade_dagster.pipes.params import PARTITION_PARAMS, Param
-from cascade_dagster.pipes.pipe import Pipe, nodes_of
+from cascade_dagster.pipes.pipe import Pipe
 from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 
 if TYPE_CHECKING:
