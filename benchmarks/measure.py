@@ -138,10 +138,10 @@ def measure(jobs: Sequence[Job], repeats: int) -> list[Measured]:
                 runs.append(_run(placed))
                 if repeat == 0:
                     check(placed)
-    return list(map(_summarized, runs_by_job))
+    return list(map(summarized, runs_by_job))
 
 
-def _summarized(runs: Sequence[tuple[dict[str, Any], int]]) -> Measured:
+def summarized(runs: Sequence[tuple[dict[str, Any], int]]) -> Measured:
     all_figures, peaks = zip(*runs, strict=True)
     return Measured(
         seconds=statistics.median(figures["seconds"] for figures in all_figures),

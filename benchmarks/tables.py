@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-import statistics
 import sys
 import tempfile
 import time
@@ -19,7 +18,7 @@ import pyarrow.parquet as pq
 
 import cascade_dagster as cd
 from benchmarks import data, postgres_server
-from benchmarks.measure import Measured, in_own_process
+from benchmarks.measure import in_own_process, summarized
 
 _KINDS = ("parquet", "delta", "iceberg")
 _CHANGES = 5000
@@ -119,10 +118,7 @@ def measure_tables(rows: int, repeats: int, seed: int, only: Sequence[str]) -> I
                     timed(step, "", folder, data.table("pairs", rows // 3, seed), uri)
                 if pl.scan_parquet(f"{folder}/storage/out").select(pl.len()).collect().item() != rows // 3:
                     raise SystemExit("wrong rows from PostgreSQL")
-    found = {
-        key: Measured(statistics.median(each["seconds"] for each, _ in own), max(peak for _, peak in own) / 1e6, {})
-        for key, own in runs.items()
-    }
+    found = {key: summarized(repeats) for key, repeats in runs.items()}
     pairs = [((step, kind), (step, "parquet")) for step in ("write", "read") for kind in _KINDS[1:]]
     pairs += [(("merge", kind), ("write", kind)) for kind in _KINDS]
     pairs += [(("merge scattered", "delta"), ("deltalake, scattered", "delta"))]
