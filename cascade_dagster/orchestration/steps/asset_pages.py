@@ -8,7 +8,7 @@ from cascade_dagster.connectors.sinks import RowChanges, Stored
 from cascade_dagster.driver.ops.commits import Commit
 from cascade_dagster.driver.ops.runs import OpRun
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.descriptions import counted, source_name
+from cascade_dagster.logical.descriptions import source_name
 from cascade_dagster.logical.ops import Output
 from cascade_dagster.operators.write.traps import trapped_shares
 from cascade_dagster.orchestration import watched
@@ -97,5 +97,6 @@ class AssetPages:
 def _stale_in_words(partitions: list[str]) -> list[str]:
     if not partitions:
         return []
-    others = f", as is what else reads it: {counted(len(partitions) - 1, 'more partition')}" if partitions[1:] else ""
-    return [f"{partitions[0]} is now stale, since it was made without these rows{others}. Run it again."]
+    if len(partitions) == 1:
+        return [f"{partitions[0]} is now stale, since it was made without these rows. Run it again."]
+    return [f"{len(partitions):,} partitions from {partitions[0]} on are now stale, since they lack these rows."]
