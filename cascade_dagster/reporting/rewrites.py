@@ -75,6 +75,32 @@ def _keys_added(before: Nodes, after: Nodes) -> Iterator[Effect]:
             yield node, f"{the(node.origin)} matches on {added}, which a filter after it compared"
 
 
+def _joins_reordered(before: Nodes, after: Nodes) -> Iterator[Effect]:
+    def sides(nodes: Nodes) -> dict[int, set[frozenset[int]]]:
+        """Returns for each join the sources below each of its inputs, all by their serial numbers."""
+        sources: dict[n.Node, frozenset[int]] = {}
+        for node in nodes:
+            sources[node] = frozenset().union(*(sources[child] for child in node.inputs)) or frozenset([node.serial])
+        return {node.serial: {sources[child] for child in node.inputs} for node in nodes if isinstance(node, n.Join)}
+
+    written, reordered = sides(before), sides(after)
+    key_counts = {node.serial: len(node.keys[0]) for node in before if isinstance(node, n.Join)}
+    for node in after:
+        if not isinstance(node, n.Join):
+            continue
+        if reordered[node.serial] != written[node.serial] or len(node.keys[0]) != key_counts[node.serial]:
+            keys = " and ".join(f"{left} = {right}" for left, right in zip(*node.keys, strict=True))
+            match = f"now matches {shown(keys)}" if keys else "pairs all rows"
+            yield node, f"{the(node.origin)} was reordered to make fewer rows, and {match}"
+
+
+def _aggregated_early(before: Nodes, after: Nodes) -> Iterator[Effect]:
+    written = {node.serial for node in before}
+    for node in after:
+        if isinstance(node, n.Aggregate) and node.serial not in written:
+            yield node, f"{the(node.origin)} starts before its join, {shown(node.detail)}"
+
+
 def _columns_pruned(before: Nodes, after: Nodes) -> Iterator[Effect]:
     widths = {node.origin: len(node.schema) for node in before if not node.inputs}
     for node in after:
@@ -123,6 +149,8 @@ _EFFECTS: dict[str, Callable[[Nodes, Nodes], Iterator[Effect]]] = {
     "top_n": _top_rows,
     "implied_filters": _filters_implied,
     "join_keys": _keys_added,
+    "join_order": _joins_reordered,
+    "aggregate_early": _aggregated_early,
     "filter_early": _filters_moved,
     "prune_columns": _columns_pruned,
     "categories_as_text": _categories_as_text,

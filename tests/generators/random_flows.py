@@ -28,7 +28,7 @@ from cascade_dagster.operators.budget import Budget
 
 TECHNIQUES = (
     *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns", "categories_as_text"),
-    *("implied_filters", "join_keys"),
+    *("implied_filters", "join_keys", "join_order", "aggregate_early"),
     *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query"),
     *("pass_keys", "stored_order", "reuse"),
 )
@@ -50,6 +50,11 @@ KINDS = {
 FLAT = ("int", "float", "text", "bool", "date", "time", "bytes", "decimal")
 MOST_ROWS = 2000
 LEAST_SIZES = [
+    ("logical.estimates.rows", "MIN_ROWS_TO_SAMPLE"),
+    ("logical.rules.join_order", "_MIN_ROWS_TO_REORDER"),
+    ("logical.rules.join_order", "_MIN_GAIN"),
+    ("logical.rules.aggregate_early", "_MIN_ROWS_OF_EACH_SIDE"),
+    ("logical.rules.aggregate_early", "_MIN_ROWS_PER_GROUP"),
     ("physical.builder", "SMALL"),
     ("physical.builder", "_MIN_BYTES_FOR_SEVERAL_TASKS"),
     ("physical.strategies.aggregates", "SMALL"),
@@ -547,6 +552,24 @@ class Drawn:
             pipe = pipe.filter(condition)
         query = f"from {listed(side.name for side in sides)} where {' and '.join(terms) or 'true'}"
         return self.made(pipe, query, {name: kind for side in sides for name, kind in side.kinds.items()}, table.keys)
+
+    def stage_totals_of_a_side(self, table):
+        """Aggregates columns of one side of a join, by columns of either."""
+        key, value = self.column(table, "int"), self.column(table, "int")
+        if not key:
+            return None
+        other = self.source({self.fresh(): "int", self.fresh(): "int"}, row_counts=(0, 5, 12, 30))
+        other_key, how = self.column(other), self.random.choice(["inner", "inner", "left", "right"])
+        keys = self.random.sample([self.column(table), *other.kinds], self.random.randint(0, 2))
+        rows, total, most = self.fresh(), self.fresh(), self.fresh()
+        totals = {rows: cd.count(), total: cd.sum(value), most: cd.max(value)}
+        pipe = table.pipe.join(other.pipe, left_on=key, right_on=other_key, how=how).group_by(keys).aggregate(**totals)
+        columns = [*keys, f"count(*) as {rows}", f"sum({value})::bigint as {total}", f"max({value}) as {most}"]
+        query = (
+            f"select {listed(columns)} from {table.name} {how} join {other.name} on {key} = {other_key} group by all"
+        )
+        kinds = {name: (table.kinds | other.kinds)[name] for name in keys} | dict.fromkeys(totals, "int")
+        return self.made(pipe, query, kinds, keys)
 
     def stage_filtered_branches(self, table):
         """Both users of one node filter it by the same column."""

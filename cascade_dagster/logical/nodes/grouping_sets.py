@@ -8,7 +8,7 @@ import polars as pl
 
 from cascade_dagster.columns.frames import Schema, joined_schema
 from cascade_dagster.columns.keys import Keys, Order, columns_of
-from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.logical.aggregations.base import Aggregation
 from cascade_dagster.logical.aggregations.counts import Count
@@ -19,6 +19,21 @@ from cascade_dagster.logical.nodes.groups import Aggregate
 from cascade_dagster.logical.nodes.rows import Merge
 
 _MAX_KEYS = 63  # Each has a bit of an Int64.
+
+
+def grouped_states(
+    origin: Origin, rows: Node, keys: Keys, order: Order, aggregations: Mapping[str, Aggregation]
+) -> tuple[Node, Mapping[str, Aggregation]]:
+    """Returns the keys and the states of each group, and the aggregations that merge and finish those states."""
+    states = {name: States(inner, number) for number, (name, inner) in enumerate(aggregations.items())}
+    structs = {hidden(f"states {state.number}"): state for state in states.values()}
+    groups = Aggregate(origin=origin, inputs=(rows,), keys=keys, order=order, aggregations=structs)
+    values, finishing = list(map(pl.col, keys)), {}
+    for (name, state), struct in zip(states.items(), structs, strict=True):
+        row_schema = {column: rows.schema[column] for column in sorted({*state.reads, *columns_of(order)})}
+        finishing[name] = FromStates(state, row_schema, order)
+        values += (pl.col(struct).struct.field(field) for field in sorted(finishing[name].reads))
+    return selected(origin, groups, values), finishing
 
 
 @node
@@ -42,7 +57,7 @@ class GroupingSets(Opaque, Aggregate):
         """Returns a merge of an aggregate for each set. The node's formulas must be bound."""
         rows, order, aggregations = self.inputs[0], self.order, self.aggregations
         if len(self.sets) > 1 and self._can_merge_finest_groups:
-            rows, aggregations = self._finest_groups()
+            rows, aggregations = grouped_states(self.origin, rows, self.keys, order, aggregations)
             order = ()
         parts = tuple(self._groups_of(keys, rows, order, aggregations) for keys in self.sets)
         return Merge(origin=self.origin, inputs=parts)
@@ -52,21 +67,6 @@ class GroupingSets(Opaque, Aggregate):
         """A median or a distinct count has no state that could be merged, so each set then reads the rows."""
         has_states = all(steps.merge and not steps.distinct for steps in self.steps.values())
         return has_states and not self.why_it_always_runs
-
-    def _finest_groups(self) -> tuple[Node, Mapping[str, Aggregation]]:
-        """Returns the states of the groups of all the keys, and the aggregations that finish from them."""
-        schema = self.inputs[0].schema
-        states = {name: States(inner, number) for number, (name, inner) in enumerate(self.aggregations.items())}
-        structs = {hidden(f"states {state.number}"): state for state in states.values()}
-        finest = Aggregate(
-            origin=self.origin, inputs=self.inputs, keys=self.keys, order=self.order, aggregations=structs
-        )
-        values, finishing = list(map(pl.col, self.keys)), {}
-        for (name, state), struct in zip(states.items(), structs, strict=True):
-            row_schema = {column: schema[column] for column in sorted({*state.reads, *columns_of(self.order)})}
-            finishing[name] = FromStates(state, row_schema, self.order)
-            values += (pl.col(struct).struct.field(field) for field in sorted(finishing[name].reads))
-        return selected(self.origin, finest, values), finishing
 
     def _groups_of(self, keys: Keys, rows: Node, order: Order, aggregations: Mapping[str, Aggregation]) -> Node:
         if not keys and not aggregations:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import NamedTuple
 
+from cascade_dagster.connectors.sources import MetadataCache
+from cascade_dagster.logical.estimates.choices import Choices
 from cascade_dagster.logical.graph import Roots
 
 _ORDER = (
@@ -14,13 +16,14 @@ _ORDER = (
     "implied_filters",
     "filter_early",
     "join_keys",  # once each equality is right above its join
+    "join_order",
+    "aggregate_early",  # below the join that has become the last
     "prune_columns",  # late, since moved filters free columns
     "categories_as_text",
 )
-RULES: dict[str, Callable[[Roots], Roots]] = {
-    name: getattr(import_module(f"{__name__}.{name}"), name) for name in _ORDER
-}
-"""Each rule is the function of its name, in the module of its name."""
+_USE_ESTIMATES = ("join_order", "aggregate_early")
+RULES: dict[str, Callable[..., Roots]] = {name: getattr(import_module(f"{__name__}.{name}"), name) for name in _ORDER}
+"""Each rule is the function of its name, in the module of its name. Those that use estimates also take `Choices`."""
 
 PLANNER_CHOICES = (
     "collapse",
@@ -47,11 +50,16 @@ class Rewrite(NamedTuple):
     after: Roots
 
 
-def optimize(roots: Roots, disabled: Collection[str]) -> tuple[Roots, list[Rewrite]]:
-    """Returns the rewritten plan, and the plans before and after each rule that changed it."""
-    rewrites = []
+def optimize(roots: Roots, disabled: Collection[str], memo: MetadataCache | None = None) -> tuple[Roots, list[Rewrite]]:
+    """Returns the rewritten plan, and the plans before and after each rule that changed it.
+
+    What is chosen by estimates is kept in the `memo`, for the op's next run.
+    """
+    rewrites, choices = [], Choices(memo)
     for name, rule in RULES.items():
-        rewritten = roots if name in disabled else rule(roots)
+        if name in disabled:
+            continue
+        rewritten = rule(roots, choices) if name in _USE_ESTIMATES else rule(roots)
         if rewritten != roots:
             rewrites.append(Rewrite(name, roots, rewritten))
             roots = rewritten

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import polars as pl
 
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.expressions.equalities import equated_keys
 from cascade_dagster.logical.expressions.formulas import Formula
 from cascade_dagster.logical.graph import Roots, inputs_first, rebuild, use_counts, with_inputs
 from cascade_dagster.logical.nodes.properties import FilterRoute
@@ -63,7 +64,7 @@ def filter_early(roots: Roots) -> Roots:
                     continue
                 if isinstance(child, n.Scan):
                     hints[child].append(predicate.condition)
-            if predicate.has_passed_costly_node or not predicate.lenient:
+            if predicate.has_passed_costly_node or not predicate.lenient or _may_become_key(predicate, node, child):
                 stopped[node, side].append(predicate)
 
     def build(node: n.Node, inputs: list[n.Node]) -> n.Node:
@@ -127,6 +128,12 @@ def _moved(predicate: _Predicate, node: n.Node, route: FilterRoute) -> _Predicat
     condition = predicate.condition if route.columns is None else predicate.condition.substituted(route.columns)
     has_passed_costly_node = predicate.has_passed_costly_node or node.is_costly
     return _Predicate(condition, predicate.written_in, predicate.lenient, has_passed_costly_node)
+
+
+def _may_become_key(predicate: _Predicate, node: n.Node, child: n.Node) -> bool:
+    """Whether it is an equality that `join_keys` could not see from where it was written."""
+    is_above_join = isinstance(node, n.Projection) and isinstance(child, n.Join) and child.how == "inner"
+    return is_above_join and equated_keys(predicate.condition, child.schema) is not None
 
 
 def _is_unchanged(node: n.Filter, applied_here: list[_Predicate]) -> bool:
