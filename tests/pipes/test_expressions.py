@@ -108,7 +108,7 @@ def test_text_that_is_cast_to_categories_is_stored_as_them(run, tmp_path, path):
     expected = pl.DataFrame(
         {"v": ["a", "b"], "all": [["a"], ["b", "b"]]}, {"v": pl.Categorical, "all": pl.List(pl.Categorical)}
     )
-    assert "categories_as_text" in str(result.plan)
+    assert "becomes Categorical" in str(result.plan)
     for found in (pl.read_parquet(result.path("out")), pl.DataFrame(result.table("out"))):
         assert found.schema == expected.schema and found.equals(expected)
-    assert "categories_as_text" not in str(run(names.each_batch(lambda batch: batch)).plan)
+    assert "becomes Categorical" not in str(run(names.each_batch(lambda batch: batch)).plan)
