@@ -137,8 +137,8 @@ def _top_rows(before: Nodes, after: Nodes) -> Iterator[Effect]:
 
 
 def _categories_as_text(before: Nodes, after: Nodes) -> Iterator[Effect]:
-    for node in after:
-        if pl.Categorical in node.schema.values():
+    for node in before:
+        if isinstance(node, n.Compute) and pl.Categorical in node.schema.values():
             yield node, "text becomes Categorical only as it is written"
 
 
