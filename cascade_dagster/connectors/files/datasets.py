@@ -180,6 +180,8 @@ class Member:
     format: Format
     inspected: Inspected
     constants: pl.DataFrame
+    ignored_columns: Collection[str] = ()
+    """Columns that the file holds, but that take its folders' values."""
     identity: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -189,11 +191,20 @@ class Member:
         )
 
     @property
+    def stored_schema(self) -> Schema:
+        """The columns that are read from the file."""
+        return _without(self.inspected.schema, self.ignored_columns)
+
+    @property
     def schema(self) -> Schema:
-        stored = self.inspected.schema
+        stored = self.stored_schema
         if not self.constants.width:
             return stored
         return stored | {name: dtype for name, dtype in self.constants.schema.items() if name not in stored}
+
+
+def _without(schema: Schema, columns: Collection[str]) -> Schema:
+    return {name: dtype for name, dtype in schema.items() if name not in columns} if columns else schema
 
 
 @dataclass(frozen=True, slots=True)
@@ -262,8 +273,9 @@ class FileSplit:
             for frame in self.split.read(batch_bytes, reject and rejected):
                 if self.constants.width:
                     values = ((column.name, pl.lit(column).first()) for column in self.constants)
+                    fills_blanks = not isinstance(self.split, RowGroupSplit)
                     frame = frame.with_columns(
-                        pl.coalesce(name, value) if name in frame else value for name, value in values
+                        pl.coalesce(name, value) if fills_blanks and name in frame else value for name, value in values
                     )
                 yield in_schema(frame, self.schema)
         if not (isinstance(self.split, RowGroupSplit) and self.is_remote):  # There each request names the version.
@@ -339,7 +351,7 @@ class Dataset(Snapshot):
     ) -> list[FileSplit]:
         """The members have the same constants and the same columns."""
         member = members[0]
-        stored = member.inspected.schema
+        stored = member.stored_schema
         constants = [column for column in member.constants if column.name not in stored]
         if may_match and constants and not may_match(pl.DataFrame(constants), "folder").item():
             return []
@@ -376,7 +388,7 @@ class Dataset(Snapshot):
         bounds: list[Bounds | None] = []
         for name, splits_of_file in groupby(splits, lambda split: split.name):
             member, parts = members[name], [split.split for split in splits_of_file]
-            is_as_stored = member.inspected.schema.get(column) == self.schema[column] and member.format.keeps_types
+            is_as_stored = member.stored_schema.get(column) == self.schema[column] and member.format.keeps_types
             with naming_errors(member.file):
                 recorded = member.format.bounds(member.inspected, column, parts) if is_as_stored else None
             bounds.extend(recorded or repeat(None, len(parts)))
@@ -446,7 +458,8 @@ def open_dataset(
         schema = {name: schema[name] for name in (*stored, *schema)}
     for member in reversed(members):
         for name, cause in format.unreadable(member.inspected).items():
-            unreadable[name] = _naming(member.file, cause)
+            if name not in member.ignored_columns:
+                unreadable[name] = _naming(member.file, cause)
     with_rows = [(path, columns) for path, columns, has_rows in distinct_tables if has_rows]
     for name, dtype in schema.items():
         if with_rows and not any(name in columns for _, columns, _ in distinct_tables):
@@ -473,8 +486,7 @@ def open_dataset(
 def _as_in_file(member: Member) -> tuple[str, Schema, bool]:
     """Returns the file's path, the columns that it really has, and whether it has rows."""
     absent = member.format.absent(member.inspected)
-    columns = {name: dtype for name, dtype in member.schema.items() if name not in absent} if absent else member.schema
-    return member.file.display_path, columns, bool(member.inspected.rows)
+    return member.file.display_path, _without(member.schema, absent), bool(member.inspected.rows)
 
 
 def _members(
@@ -490,7 +502,10 @@ def _members(
     # Files that have the same folder and the same columns share one row of constants.
     runs = [list(run) for _, run in groupby(range(len(files)), lambda at: (folder_texts[at], inspections[at].schema))]
     run_texts, run_schemas = [folder_texts[run[0]] for run in runs], [inspections[run[0]].schema for run in runs]
-    if format.keeps_types:  # A column that the file holds needs nothing of its folder.
+    run_ignored: list[Collection[str]] = [()] * len(runs)
+    if format.keeps_types:  # A column that is read from the file needs nothing of its folder.
+        run_ignored = _ignored_columns(run_texts, run_schemas)
+        run_schemas = list(map(_without, run_schemas, run_ignored))
         run_texts = [
             {name: text for name, text in texts.items() if name not in schema}
             for texts, schema in zip(run_texts, run_schemas, strict=True)
@@ -503,15 +518,33 @@ def _members(
     folder_values = _folder_values([files[run[0]] for run in runs], run_texts, types, format)
 
     members = []
-    for run, schema, values in zip(runs, run_schemas, folder_values, strict=True):
+    for run, schema, values, ignored in zip(runs, run_schemas, folder_values, run_ignored, strict=True):
         if file_column in (*schema, *(column.name for column in values)):
             raise CascadeError(f"the files have a column {file_column!r} of their own; choose another file_column")
         constants = pl.DataFrame(values) if values else _NO_CONSTANTS
         for position in run:
             if file_column:
                 constants = pl.DataFrame([*values, pl.Series(file_column, [files[position].display_path])])
-            members.append(Member(files[position], format, inspections[position], constants))
+            members.append(Member(files[position], format, inspections[position], constants, ignored))
     return members
+
+
+def _ignored_columns(folder_texts: Sequence[Collection[str]], schemas: Sequence[Schema]) -> list[Collection[str]]:
+    """Returns, for each file, its columns for which the folders' values count instead.
+
+    Files have their own say on a folder's column only if the first or the last of them holds it. So those two tell
+    whether a filter can judge the others by their folders, and it makes no difference whether these are opened.
+    """
+    is_in_first: dict[str, bool] = {}
+    is_in_last: dict[str, bool] = {}
+    for texts, schema in zip(folder_texts, schemas, strict=True):
+        for name in texts:
+            is_in_first.setdefault(name, name in schema)
+            is_in_last[name] = name in schema
+    return [
+        [name for name in texts if name in schema and not (is_in_first[name] or is_in_last[name])]
+        for texts, schema in zip(folder_texts, schemas, strict=True)
+    ]
 
 
 def _inspect(

@@ -62,16 +62,7 @@ class Evaluator(Protocol):
 
 
 def bind(request: Request, settings: Settings, evaluator: Evaluator) -> BoundOp:
-    binder = _Binder(request, settings, evaluator)
-    try:
-        return binder.bind()
-    except CascadeError:
-        if not binder.sources.has_pruned:
-            raise
-    # The flow may name a column that only the files of unopened folders have.
-    binder = _Binder(request, settings, evaluator)
-    binder.sources.may_prune = False
-    return binder.bind()
+    return _Binder(request, settings, evaluator).bind()
 
 
 class _Binder:

@@ -18,12 +18,13 @@ from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.files.datasets import Files, list_once, open_versions
-from cascade_dagster.connectors.files.folder_pruning import open_pruned
+from cascade_dagster.connectors.files.folder_pruning import SourceUse, open_pruned
 from cascade_dagster.connectors.manifests import Version
-from cascade_dagster.connectors.sources import MayMatch, Snapshot, Source
+from cascade_dagster.connectors.sources import Snapshot, Source
 from cascade_dagster.driver.ops.requests import Foreseen, Request, TablePart, sources_of
 from cascade_dagster.driver.stages.statistics import may_meet_hints
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.aggregations.expressions import Expression
 from cascade_dagster.logical.graph import inputs_first, with_inputs
 from cascade_dagster.logical.lowering import lower
 from cascade_dagster.logical.ops import Output
@@ -67,9 +68,6 @@ class SourceBinder:
     def __init__(
         self, request: Request, bind_output: Callable[[Output], n.Node], literals: Mapping[str, pl.Expr]
     ) -> None:
-        self.may_prune = True
-        """Whether folders that a filter rules out may be left unopened."""
-        self.has_pruned = False
         self._literals = literals
         self._request = request
         self._bind_output = bind_output
@@ -96,31 +94,34 @@ class SourceBinder:
 
     def _without_filtered_folders(self, node: n.ExternalSource) -> Snapshot | None:
         """Returns the source less the folders that its filters rule out, if that spares opening many files."""
-        if not (self.may_prune and isinstance(node.source, Files)):
+        if not isinstance(node.source, Files):
             return None
         stages = self._stages_with_all_rows_of(node)
         filtered = {name for stage in stages if isinstance(stage, n.Filter) for name in stage.formulas[0].reads}
 
-        def predicate_for(sample: Snapshot) -> MayMatch:
+        def use_of(sample: Snapshot) -> SourceUse:
             rows: n.Node = _scan(node.origin, sample, node.trap)
             for stage in stages:
                 rows = lower(with_inputs(stage, [rows]), self._literals)
             roots, _ = optimize({"": rows}, self._request.flow.disabled)
-            hints = [hint for scan in inputs_first(roots.values()) if isinstance(scan, n.Scan) for hint in scan.hints]
-            return partial(may_meet_hints, hints)
+            scans = [scan for scan in inputs_first(roots.values()) if isinstance(scan, n.Scan)]
+            hints = [hint for scan in scans for hint in scan.hints]
+            columns = [name for scan in scans for name in scan.columns]
+            return SourceUse(partial(may_meet_hints, hints), columns if _name_their_columns(stages) else None)
 
         with suppress(CascadeError):  # Once all the files are opened, the fault is gone or is raised by its own stage.
-            if filtered and (snapshot := open_pruned(node.source, self._request.snapshots, filtered, predicate_for)):
-                self.has_pruned = True
-                return snapshot
+            if filtered:
+                return open_pruned(node.source, self._request.snapshots, filtered, use_of)
         return None
 
     def _stages_with_all_rows_of(self, node: n.Node) -> list[n.Node]:
-        """Returns the filters and choices of columns that the node's rows pass before anything else sees them."""
+        """Returns the filters and choices of columns that alone see the node's rows, and an aggregate after them."""
         stages = []
         while len(self._consumers[node]) == 1 and isinstance(self._consumers[node][0], n.Filter | n.Pick | n.Compute):
             node = self._consumers[node][0]
             stages.append(node)
+        if len(self._consumers[node]) == 1 and isinstance(self._consumers[node][0], n.Aggregate):
+            stages.append(self._consumers[node][0])
         return stages
 
     @cached_property
@@ -178,6 +179,20 @@ class SourceBinder:
         if len(inputs) == 1:
             return inputs[0]
         return lower(n.Merge(origin=origin, inputs=tuple(inputs), fills_missing=True), {})
+
+
+def _name_their_columns(stages: Sequence[n.Node]) -> bool:
+    """Whether the stages give the same rows whatever further columns their input has."""
+    for stage in stages:
+        if isinstance(stage, n.Aggregate):
+            formulas = [value.formula for value in stage.aggregations.values() if isinstance(value, Expression)]
+        else:
+            formulas = list(stage.formulas)
+        if not all(formula.names_its_columns for formula in formulas):
+            return False
+        if isinstance(stage, n.Pick | n.Aggregate) or (isinstance(stage, n.Compute) and not stage.keeps_rest):
+            return True
+    return False
 
 
 def _declared_schema(node: n.Node) -> Schema:

@@ -100,6 +100,12 @@ class Formula:
                 names += trees.named_by({tag: body}) or ()
         return frozenset(filter(None, names))
 
+    @property
+    def names_its_columns(self) -> bool:
+        """Whether it reads the same columns whatever others there are, as `pl.all()` and `pl.nth(0)` do not."""
+        selectors = (body for tag, body in self._nodes if tag == "Selector")
+        return all(trees.named_by({"Selector": body}) and body["ByName"]["strict"] for body in selectors)
+
     @cached_property
     def column(self) -> str | None:
         """The input column, if the formula only passes it on or renames it."""

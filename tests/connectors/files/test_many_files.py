@@ -15,6 +15,7 @@ from oracles.rows import bag, sql
 import cascade_dagster as cd
 from cascade_dagster.connectors.formats.parquet import splits
 from cascade_dagster.connectors.formats.parquet.footer import Footer
+from cascade_dagster.connectors.formats.parquet.format import Parquet
 
 FILES = 300
 
@@ -156,16 +157,43 @@ def test_folders_that_a_filter_rules_out_are_not_opened(tmp_path, run):
     day_two = cd.read_parquet(folder).filter((pl.col("day") == 2) & (pl.col("v") > 9))
     expected = sql(f"select k, v, t, 2 from '{folder}/day=2/*.parquet' where v > 9")
     (folder / "day=1/25.parquet").write_bytes(b"never opened")
-    result = run(day_two)
+    result = run(day_two.select("k", "v", "t", "day"))
     assert bag(result) == bag(expected) and result.metrics.skipped_rows
-    assert not bag(run(cd.read_parquet(folder).filter(pl.col("day") == 9)))
+    assert not bag(run(cd.read_parquet(folder).filter(pl.col("day") == 9).group_by("k").aggregate(n=cd.count())))
     with pytest.raises(cd.CascadeError, match=r"25\.parquet"):  # Another branch needs every file.
         run(cd.merge(rows := cd.read_parquet(folder), rows.filter(pl.col("day") == 2)))
 
-    pq.write_table(small_rows(25).append_column("once", [[1] * 26]), folder / "day=1/25.parquet")
-    assert set(bag(run(day_two.select("once")))) == set(bag([(None,)]))
-    pq.write_table(small_rows(99).append_column("new", [[1] * 100]), folder / "day=4/99.parquet")
-    assert {"once", "new"} < set(run(day_two).table("out").column_names)
+
+@pytest.mark.parametrize(
+    ("unusual", "finish"),
+    [
+        ({"once": [1]}, lambda rows: rows),
+        ({"once": [1]}, lambda rows: rows.select("once")),
+        ({"once": [1]}, lambda rows: rows.select(pl.col("^.*e$"))),
+        ({"once": [1]}, lambda rows: rows.group_by("day").aggregate(pl.all().max())),
+        ({"once": [1]}, lambda rows: rows.select(pl.selectors.by_name("value", "once", require_all=False))),
+        ({"narrow": [1]}, lambda rows: rows.select("narrow")),
+        ({"day": [20]}, lambda rows: rows.select("day", "value")),
+        ({"day": ["text"]}, lambda rows: rows.select("day")),
+    ],
+)
+def test_unopened_folders_change_no_row_or_column(tmp_path, run, unusual, finish):
+    for day in range(22):
+        columns = {"value": [day], "narrow": pl.Series([day], dtype=pl.Int32)} | (unusual if day == 5 else {})
+        pl.DataFrame(columns).write_parquet(tmp_path / f"in/day={day}/0.parquet", mkdir=True)
+    for day in (20, 5):
+        pipe = finish(cd.read_parquet(tmp_path / "in").filter(pl.col("day") == day))
+        unpruned = finish(cd.read_parquet(tmp_path / "in").limit(99).filter(pl.col("day") == day))
+        table = run(pipe, workers=0).table("out")
+        assert table.num_rows == 1 and table.equals(run(unpruned, workers=0).table("out"))
+
+
+def test_an_outputs_other_folders_are_not_opened_whatever_columns_are_used(tmp_path, run, monkeypatch):
+    run(cd.from_table({"day": range(22), "value": range(22)}).write_parquet(tmp_path / "in", partition_by="day"))
+    opened, inspect = [], Parquet.inspect
+    monkeypatch.setattr(Parquet, "inspect", lambda *arguments: opened.append(1) or inspect(*arguments))
+    result = run(cd.read_parquet(tmp_path / "in").filter(pl.col("day") == 5), workers=0)
+    assert 0 < len(opened) <= 4 and bag(result) == bag([(5, 5)])
 
 
 def test_a_new_file_leaves_the_stored_footers_as_they_are(tmp_path, run):
