@@ -46,7 +46,10 @@ def one_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 
 @contextmanager
 def overlapping_chores() -> Iterator[None]:
-    """Within the block, each `chore` of this thread runs in the background. The block ends when they all have."""
+    """Within the block, each `chore` of this thread runs in the background. The outermost block waits for them."""
+    if _chores.get():
+        yield
+        return
     started: list[Future[object]] = []
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         token = _chores.set(lambda call: started.append(pool.submit(call)))

@@ -34,6 +34,15 @@ def test_a_repeated_append_counts_only_what_differs(engine, target):
     assert append([2, 3, 4]) == (2, None, 1)
 
 
+@pytest.mark.parametrize("retention_hours", [0, 24])
+def test_rows_in_a_bucket_are_counted_however_soon_old_files_go(s3, run, tmp_path, retention_hours):
+    for keys in ([1, 2], [2, 3, 4]):
+        pl.DataFrame({"k": keys}).write_parquet(tmp_path / "in/rows.parquet", mkdir=True)
+        sink = cd.read_parquet(tmp_path / "in").write_parquet("s3://data/out")
+        result = run(sink, workers=0, retention_hours=retention_hours)
+    assert counts(result) == (2, None, 1)
+
+
 @pytest.mark.slow
 def test_small_files_are_folded_as_they_gather(run, tmp_path):
     (tmp_path / "in").mkdir()

@@ -167,6 +167,16 @@ def logged(delta, kind):
     return next(action[kind] for action in map(json.loads, lines) if kind in action)
 
 
+def delete_by_vector(delta, add, gone):
+    bitmap = struct.pack("<IQI", 1681511377, 1, 0) + BitMap(gone).serialize()
+    Path(f"{delta.path}/v.bin").write_bytes(
+        struct.pack(">BI", 1, len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
+    )
+    vector = {"storageType": "p", "pathOrInlineDv": f"file://{delta.path}/v.bin", "offset": 1}
+    add = add | {"deletionVector": vector | {"sizeInBytes": len(bitmap), "cardinality": len(gone)}}
+    commit(delta, {"remove": {"path": add["path"], "dataChange": True}}, {"add": add})
+
+
 def test_delta_deletion_vectors(run, delta):
     rows, gone = pa.table({"k": range(100)}), [0, 13, 14, 99]
     options = {"configuration": {"delta.enableDeletionVectors": "true"}}
@@ -174,19 +184,27 @@ def test_delta_deletion_vectors(run, delta):
         delta.path, rows, writer_properties=deltalake.WriterProperties(max_row_group_size=11), **options
     )
     assert len(bag(run(delta.read().filter(pl.col("k") > 11)))) == 88
-    bitmap = struct.pack("<IQI", 1681511377, 1, 0) + BitMap(gone).serialize()
-    Path(f"{delta.path}/v.bin").write_bytes(
-        struct.pack(">BI", 1, len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
-    )
-    vector = {"storageType": "p", "pathOrInlineDv": f"file://{delta.path}/v.bin", "offset": 1}
-    add = logged(delta, "add") | {"deletionVector": vector | {"sizeInBytes": len(bitmap), "cardinality": len(gone)}}
-    commit(delta, {"remove": {"path": add["path"], "dataChange": True}}, {"add": add})
+    delete_by_vector(delta, logged(delta, "add"), gone)
     assert bag(run(delta.read().filter(pl.col("k") > 11))) == bag([(k,) for k in range(12, 100) if k not in gone])
     assert bag(run(delta.read())) == bag(delta.rows()) and bag(run(cd.read_delta(delta.path, version=0))) == bag(rows)
     with pytest.raises(cd.CascadeError, match="deletionVectors"):
         run(delta.sink(table(k=[5]), "merge", on="k", delete=True))
     run(delta.sink(table(k=[5])))
     assert bag(delta.rows()) == bag([(5,)])
+
+
+def test_a_replacement_undoes_another_writers_deletion_vector(run, delta, tmp_path):
+    options = {"configuration": {"delta.enableDeletionVectors": "true"}}
+    deltalake.write_deltalake(delta.path, pa.table({"k": [-1]}), **options)
+    for day in range(4):
+        pl.DataFrame({"k": range(day * 10, day * 10 + 10)}).write_parquet(tmp_path / f"in/{day}.parquet", mkdir=True)
+        if day == 2:
+            lines = Path(f"{delta.path}/_delta_log/{2:020}.json").read_text().splitlines()
+            delete_by_vector(delta, next(action["add"] for action in map(json.loads, lines) if "add" in action), [3])
+            assert delta.rows().num_rows == 19
+        result = run(delta.sink(cd.read_parquet(tmp_path / "in")), workers=0)
+        assert bag(delta.rows()) == bag([(k,) for k in range(day * 10 + 10)])
+    assert result.metrics.source_rows == 10
 
 
 def test_delta_column_mapping_and_sparks_times(run, delta):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from cascade_dagster.common.concurrency import chore
+from cascade_dagster.common.concurrency import chore, overlapping_chores
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.sinks import Stored
@@ -20,6 +20,8 @@ from cascade_dagster.driver.ops.runs import OpRun, Staged
 from cascade_dagster.logical.ops import Output
 
 Report = TypeVar("Report")
+
+_MAX_COUNTING_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,9 @@ class CommitSequence:
                     yield report(commit, stored)
                 raise
             yield reported
-        self._tidy(retention_seconds, log)
+        with overlapping_chores():
+            self._count_changed_rows(retention_seconds)
+            self._tidy(retention_seconds, log)
 
     def _make(self, commit: Commit) -> Stored:
         self.may_have_committed = True
@@ -90,6 +94,15 @@ class CommitSequence:
             self.may_have_committed = stored is not None or commit is not self.commits[0]
             return stored
         return None
+
+    def _count_changed_rows(self, retention_seconds: float) -> None:
+        """Counting reads the replaced files, so it overlaps the tidying only if that will leave them."""
+        for commit in self.commits:
+            count = partial(getattr, commit.staged, "row_changes")
+            if _is_in_object_store(commit.staged) and retention_seconds >= _MAX_COUNTING_SECONDS:
+                chore(count)
+            else:
+                count()
 
     def _tidy(self, retention_seconds: float, log: logging.Logger) -> None:
         all_staged = [staged for run in self._runs for staged in run.staged]

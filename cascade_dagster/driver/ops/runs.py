@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from cascade_dagster.common.errors import Origin
+from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors.manifests import Version
 from cascade_dagster.connectors.sinks import RowChanges, Stored, Transaction
 from cascade_dagster.driver.ops.binding import BoundOp
@@ -33,9 +34,12 @@ class Staged:
         assert self.rows is not None
         return self.rows
 
-    @property
+    @cached_property
     def row_changes(self) -> RowChanges | None:
         """After the commit: the rows that it added, updated and removed, or None if they were not compared."""
+        if self.change_counter and self.transaction.changed_files:
+            with self.origin.blame():
+                return self.change_counter.count(self.transaction.changed_files)
         return self.transaction.row_changes
 
     def check(self) -> None:
@@ -45,10 +49,7 @@ class Staged:
     def commit(self) -> Stored:
         """Returns the new version. Under a partition key, that has only the key's rows."""
         with self.origin.blame():
-            stored = self.transaction.commit()
-            if self.change_counter and self.transaction.changed_files:
-                self.transaction.row_changes = self.change_counter.count(self.transaction.changed_files)
-            return self._for_partition(stored)
+            return self._for_partition(self.transaction.commit())
 
     def outcome(self) -> Stored | None:
         """Returns the new version if an interrupted commit took effect all the same."""
