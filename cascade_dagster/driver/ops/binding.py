@@ -242,7 +242,7 @@ class _Binder:
         disabled = self._request.flow.disabled.union(disabled)
         if any(scan.snapshot.unreadable for scan in _scans(roots.values())):
             disabled -= {"prune_columns"}  # A column that cannot be read is an error only if the flow uses it.
-        optimized, rewrites = optimize(roots, disabled)
+        optimized, rewrites = optimize(roots, disabled, self._request.snapshots.memo)
         nodes = inputs_first(optimized.values())
         for scan in (node for node in nodes if isinstance(node, n.Scan)):
             for name in scan.columns:
