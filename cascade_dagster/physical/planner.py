@@ -25,6 +25,7 @@ from cascade_dagster.physical.query import Query
 from cascade_dagster.physical.stages import PhysicalPlan, StageKind
 from cascade_dagster.physical.statistics import Statistics
 from cascade_dagster.physical.strategies import aggregates, filter_sites, joins, runtime_filters, sorts, whole_groups
+from cascade_dagster.physical.strategies.broadcast_room import wanted_by_later_joins
 from cascade_dagster.physical.strategies.filter_sites import FilterSites
 from cascade_dagster.physical.strategies.join_sides import JoinSides
 from cascade_dagster.physical.strategies.reads_and_writes import plan_source, plan_write
@@ -43,6 +44,7 @@ def plan(query: Query, statistics: Statistics, options: Options, query_number: i
     all_sites = filter_sites.find(roots, statistics, options)
     nodes = _planning_order(roots.values(), all_sites, leaves=whole_queries)
     cached_roots = {root for name, root in roots.items() if name in targets and targets[name].to_blocks}
+    later_build_bytes = wanted_by_later_joins(roots, statistics, options.budget)
     before_shuffles = _nodes_before_shuffles(roots.values())
 
     builder = Builder(statistics, options, query_number, nodes[0])
@@ -62,7 +64,9 @@ def plan(query: Query, statistics: Statistics, options: Options, query_number: i
                 rows = _as_one_query(builder, node, whole_queries[node], all_sites)
             else:
                 inputs = runtime_filters.pushed_down(builder, node, sites, planned, joins_with_filters)
-                rows = _plan_node(builder, node, _with_checked_keys(builder, node, inputs))
+                rows = _plan_node(
+                    builder, node, _with_checked_keys(builder, node, inputs), later_build_bytes.get(node, 0)
+                )
             made_by[node] = rows.operator
             if _size_is_guessed(node, rows):
                 guessed[node] = rows.operator.tag
@@ -95,14 +99,14 @@ def plan(query: Query, statistics: Statistics, options: Options, query_number: i
     return PhysicalPlan(builder.graph.stages, builder.choices, writes, sizes, guessed, made_by)
 
 
-def _plan_node(builder: Builder, node: n.Node, inputs: Sequence[SubPlan]) -> SubPlan:
+def _plan_node(builder: Builder, node: n.Node, inputs: Sequence[SubPlan], later_build_bytes: float = 0) -> SubPlan:
     match node:
         case n.BoundSource():
             return plan_source(builder, node)
         case n.Merge():
             return builder.union(node.origin, inputs)
         case n.Join():
-            return joins.plan_join(builder, node, *inputs)
+            return joins.plan_join(builder, node, inputs[0], inputs[1], later_build_bytes)
         case n.Aggregate():
             return aggregates.plan_aggregate(builder, node, inputs[0])
         case n.Unique():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from cascade_dagster.columns.frames import Schema
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.expressions.equalities import equated_keys
 from cascade_dagster.logical.expressions.formulas import Formula
@@ -30,7 +31,7 @@ def filter_early(roots: Roots) -> Roots:
 
     Nothing passes a node that observes its rows. A condition that may raise stays where it was written, since earlier
     it would meet rows that it never saw. A lenient copy moves instead, and is applied only if it has passed something
-    costly. A node with several users is passed only by a lenient union of the filters of them all.
+    costly. A node with several users is passed only by the union of the filters of them all.
     """
     nodes = inputs_first(roots.values())
     filters = {node for node in nodes if isinstance(node, n.Filter) and not node.observes_rows}
@@ -48,7 +49,7 @@ def filter_early(roots: Roots) -> Roots:
 
     for node in reversed(nodes):
         if len(waiting.get(node, ())) == uses[node] and not node.observes_rows:
-            for union in _unions(list(waiting[node].values())):
+            for union in _unions(list(waiting[node].values()), node.schema):
                 routes = node.filter_routes(union.condition.reads)
                 passing[node] += [(route.side, _moved(union, node, route)) for route in routes]
         if isinstance(node, n.Filter) and node in filters:
@@ -100,7 +101,7 @@ def any_branch(branches: Sequence[Sequence[Formula]]) -> Formula:
     return Formula(first.or_(*rest))
 
 
-def _unions(by_user: list[list[_Predicate]]) -> Iterator[_Predicate]:
+def _unions(by_user: list[list[_Predicate]], schema: Schema) -> Iterator[_Predicate]:
     """Yields a predicate for each column that every user filters by. Apart, each can move as far as its column."""
     for column in sorted({name for predicate in by_user[0] for name in predicate.condition.reads}):
         branches = [
@@ -109,7 +110,7 @@ def _unions(by_user: list[list[_Predicate]]) -> Iterator[_Predicate]:
         if all(branches):
             union = any_branch([[predicate.condition for predicate in branch] for branch in branches])
             if union.is_movable and not union.is_volatile:
-                yield _Predicate(union, branches[0][0].written_in, lenient=True)
+                yield _Predicate(union, branches[0][0].written_in, lenient=not union.cannot_raise(schema))
 
 
 def _split(node: n.Filter) -> tuple[list[_Predicate], list[_Predicate]]:

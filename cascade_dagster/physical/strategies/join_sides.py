@@ -16,6 +16,7 @@ from cascade_dagster.operators.join.searches import NearestRow, Overlaps, Search
 from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.physical.builder import Builder, SubPlan, total_size, with_blocking_operator
+from cascade_dagster.physical.strategies.broadcast_room import is_tiny, room_for_tiny_sides
 
 SIDE_NAMES = ("left", "right")
 
@@ -106,7 +107,10 @@ class JoinSides:
         pays = not self.is_auto or build.working <= SMALL * slack or not self.node.keys[0]
         # A search among sorted rows misses the caches several times, unless they are one partition's.
         pays |= (is_much_smaller or beats_a_shuffle) and not self.node.nearest
-        return pays and broadcast_bytes(build) <= self.room_for_side_input(1 - side) * slack
+        room = self.room_for_side_input(1 - side)
+        if is_tiny(build, self.builder.budget):
+            room += room_for_tiny_sides(self.builder.budget)
+        return pays and broadcast_bytes(build) <= room * slack
 
     @property
     def _may_choose_build_side(self) -> bool:

@@ -16,14 +16,18 @@ from cascade_dagster.operators.rowwise import Compute, Filter
 from cascade_dagster.physical.builder import Builder, SubPlan
 from cascade_dagster.physical.distribution import Partitioning
 from cascade_dagster.physical.strategies import runtime_filters
+from cascade_dagster.physical.strategies.broadcast_room import is_tiny
 from cascade_dagster.physical.strategies.join_sides import GUESS_SLACK, SIDE_NAMES, JoinSides
 
 _ESTIMATE_SLACK = 1.25  # A sampled side may turn out a little smaller, once it is stored.
+_MIN_ROWS_PER_TESTED_ROW = 4
+_MIN_SHARE_OF_KEYS_MATCHED = 0.8
 _MIN_NULL_KEY_SHARE = 0.05
 _MIN_NULL_KEY_ROWS = 1000
 
 
-def plan_join(builder: Builder, node: Join, left: SubPlan, right: SubPlan) -> SubPlan:
+def plan_join(builder: Builder, node: Join, left: SubPlan, right: SubPlan, later_bytes: float = 0) -> SubPlan:
+    """`later_bytes` is the room for broadcast sides that the next joins of these rows could use."""
     join = JoinSides(builder, node, [left, right])
     if join.spec.search and (node.nearest or not node.keys[0]):
         kind = "as-of join" if node.nearest else "range join"
@@ -40,7 +44,7 @@ def plan_join(builder: Builder, node: Join, left: SubPlan, right: SubPlan) -> Su
     may_broadcast = ("key_sets" if node.only_filters else "hash_join") not in builder.disabled
     if node.strategy == "hash" or (join.is_auto and may_broadcast):
         build_side = _side_to_broadcast(join)
-        if build_side is not None:
+        if build_side is not None and not _leaves_room_to_later_joins(join, build_side, later_bytes):
             return _broadcast_join(join, build_side)
 
     if node.strategy == "bloom" or (join.is_auto and "bloom" not in builder.disabled):
@@ -73,7 +77,9 @@ def _side_to_broadcast(join: JoinSides) -> int | None:
         join.sample_sizes()
     if "side_choice" not in join.builder.disabled:
         candidates.sort(key=lambda side: join.sides[side].size.working)
-    if candidates and _fits_once_stored(join, candidates[0]):
+    if join.is_auto and candidates and _has_few_rows_to_test(join):
+        return None
+    if candidates and (_fits_once_stored(join, candidates[0]) or _fits_in_new_stage(join, candidates[0])):
         return candidates[0]
     if not join.is_auto:
         if candidates:
@@ -94,6 +100,38 @@ def _fits_once_stored(join: JoinSides, side: int) -> bool:
         return False
     join.store(side)
     return join.is_worth_broadcasting(side)
+
+
+def _fits_in_new_stage(join: JoinSides, side: int) -> bool:
+    """Where earlier joins leave no room even for a tiny side, stores the other, which costs less than a shuffle."""
+    build = join.sides[side].size
+    lacks_room = broadcast_bytes(build) > join.room_for_side_input(1 - side)
+    if not (lacks_room and is_tiny(build, join.builder.budget)):
+        return False
+    join.store(1 - side)
+    return _fits_once_stored(join, side)
+
+
+def _has_few_rows_to_test(join: JoinSides) -> bool:
+    """Whether a semi or anti join with a condition should build on its left side, which a broadcast cannot do."""
+    left, right = (side.size for side in join.sides)
+    is_right_large = right.working > SMALL and right.rows >= _MIN_ROWS_PER_TESTED_ROW * left.rows
+    has_choice = bool(join.node.keys[0]) and "side_choice" not in join.builder.disabled
+    return join.node.only_filters and join.node.where is not None and is_right_large and has_choice
+
+
+def _leaves_room_to_later_joins(join: JoinSides, build_side: int, later_bytes: float) -> bool:
+    """Where one of two joins must shuffle, it should be the first, unless that drops rows or adds little to them."""
+    build, probe, node = join.sides[build_side].size, join.sides[1 - build_side], join.node
+    takes_their_room = broadcast_bytes(build) + later_bytes > join.room_for_side_input(1 - build_side)
+    if not (later_bytes and takes_their_room and join.is_auto and node.keys[0]) or is_tiny(build, join.builder.budget):
+        return False
+    if node.only_filters or build.width < probe.size.width:
+        return False
+    if join.spec.keeps_unmatched[1 - build_side]:
+        return True
+    sample = join.builder.sample(join.origin, probe, node.keys[1 - build_side])
+    return sample is not None and build.rows >= _MIN_SHARE_OF_KEYS_MATCHED * sample.distinct_among(sample.size.rows)
 
 
 def _broadcast_join(join: JoinSides, build_side: int) -> SubPlan:
