@@ -369,7 +369,7 @@ class _Chooser:
             rows = entry.node.inputs[entry.position]
             if not self._profiles[rows].is_repeatable:  # A region reads its inputs again for each changed key.
                 self._cache_rows(rows)
-            if entry.columns and self._profiles[rows].may_change:
+            if entry.columns and (self._profiles[rows].may_change or not entry.may_stay_whole):
                 self.cache_small_sides(rows)
                 self.entries.setdefault(entry.node, []).append(entry)
 

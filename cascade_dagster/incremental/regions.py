@@ -34,6 +34,15 @@ class Entry(NamedTuple):
     position: int
     columns: Keys
 
+    @property
+    def may_stay_whole(self) -> bool:
+        """Whether the other inputs alone decide which keys come out.
+
+        That is not so for an input of a merge, or a side whose unmatched rows a join keeps. If it stayed whole while
+        the region ran for a few keys, its rows with all the other keys would come out a second time.
+        """
+        return any(self.position not in positions for positions in self.node.on_change.additive_inputs)
+
 
 def input_columns(node: n.Node, columns: Sequence[str]) -> dict[int, Keys]:
     """Returns the inputs, by position, to which a filter on all these columns can move, with their own columns."""

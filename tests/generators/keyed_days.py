@@ -201,11 +201,27 @@ def with_users_twice(events, users):
     return totals.aggregate(total=cd.sum("cents")), f"select country, s, sum(cents)::bigint from {joined} group by all"
 
 
+def medians_beside_users(how):
+    """The users' rows come out whether or not they have events. With "merge", they come out beside the medians."""
+
+    def pipeline(events, users):
+        middles = events.group_by("user").aggregate(middle=cd.median("cents"))
+        query = "select user, median(cents) from events group by user"
+        if how == "merge":
+            countries = users.select("user", middle=c("country").cast(pl.Float64))
+            return cd.merge(middles, countries), f"{query} union all from users"
+        return users.join(middles, on="user", how=how), f"from users {how} join ({query}) using (user)"
+
+    pipeline.__name__ = f"medians_beside_users_by_{how}"
+    return pipeline
+
+
 PIPELINES = [latest, sessions, medians, medians_by_computed_key, largest, any_of_ties, joined_back, checked, ordered]
 PIPELINES += [pivoted, summed_join, as_of, *map(self_joined, ["inner", "left", "right", "full", "semi", "anti"])]
 PIPELINES += [ranked_with_ties, earliest, distinct_counts, found_pivot, window_with_totals, buffered, chained]
 PIPELINES += [totals_of_latest, with_users_twice, with_users("left", "medians"), with_users("inner", "extremes")]
 PIPELINES += [with_users(how, stage) for how in ("inner", "left", "anti") for stage in ("sums", "rows")]
+PIPELINES += map(medians_beside_users, ["left", "full", "anti", "merge"])
 
 
 def no_table_is_small():
