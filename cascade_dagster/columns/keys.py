@@ -77,6 +77,24 @@ def hash_keys(frame: pl.DataFrame, keys: Keys, seed: int) -> pl.Series:
     return frame.select(columns).hash_rows(seed)
 
 
+def telling_values(schema: Schema) -> list[pl.Expr]:
+    """Returns values that are all equal for two rows only if no stage could tell those rows apart.
+
+    Rows are compared by these, or by their hashes. They are named by their positions.
+    """
+
+    def told_apart(name: str, dtype: pl.DataType) -> pl.Expr:
+        def as_text(leaf: pl.DataType) -> pl.DataType:
+            return pl.String() if leaf == pl.Categorical or (leaf.is_float() and dtype.is_nested()) else leaf
+
+        return pl.col(name).cast(map_leaves(dtype, as_text))
+
+    # A hash takes -0.0 for 0.0. Their texts differ, and so do their reciprocals.
+    values = [told_apart(name, dtype) for name, dtype in schema.items()]
+    values += (1 / pl.col(name) < 0 for name, dtype in schema.items() if dtype.is_float())
+    return [value.alias(str(position)) for position, value in enumerate(values)]
+
+
 def with_keys(frame: pl.DataFrame, keys: Keys, among: pl.DataFrame, *, present: bool = True) -> pl.DataFrame:
     """Returns the rows whose key is a row of `among`, or without `present`, is not. Nulls match each other."""
     how: Any = "semi" if present else "anti"

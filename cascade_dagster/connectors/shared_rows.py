@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from cascade_dagster.columns.frames import MIB, Batches, Schema, map_leaves
-from cascade_dagster.columns.keys import hash_keys
+from cascade_dagster.columns.frames import MIB, Batches, Schema
+from cascade_dagster.columns.keys import telling_values
 from cascade_dagster.columns.widening import in_schema
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.connectors.sources import Snapshot
@@ -141,22 +141,11 @@ def _gathered(frames: Batches) -> Batches:
 
 
 def _hashed(rows: pl.DataFrame) -> pl.DataFrame:
-    """Polars hashes -0.0 as 0.0, and a null as one particular integer, so further columns tell those apart."""
-    columns = []
-    for column in rows.drop(ROW_ID, strict=False):
-        if column.dtype.is_nested():
-            as_text = map_leaves(column.dtype, lambda leaf: pl.String() if leaf.is_float() else leaf)
-            columns.append(column.cast(as_text))
-        elif column.dtype == pl.Categorical:
-            columns.append(column.cast(pl.String))
-        else:
-            columns.append(column)
-        if column.dtype.is_float():
-            columns.append(1 / column < 0)
-        else:
-            columns.append(column.is_null())
-    values = pl.DataFrame({str(position): column for position, column in enumerate(columns)})
-    hashes = pl.DataFrame({name: hash_keys(values, tuple(values.columns), seed) for seed, name in enumerate(_HASH)})
+    """`hash_rows` takes a null for one particular integer, so further columns tell those apart."""
+    compared = rows.drop(ROW_ID, strict=False)
+    nulls = (pl.nth(position).is_null().alias(f"null {position}") for position in range(compared.width))
+    values = compared.select(*telling_values(compared.schema), *nulls)
+    hashes = pl.DataFrame({name: values.hash_rows(seed) for seed, name in enumerate(_HASH)})
     return hashes.with_columns(rows[ROW_ID]) if ROW_ID in rows else hashes
 
 

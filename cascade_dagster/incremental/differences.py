@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
-from cascade_dagster.columns.frames import MIB, Schema, Size, compacted, concat, is_flat, map_leaves
-from cascade_dagster.columns.keys import Keys, Order
+from cascade_dagster.columns.frames import MIB, Schema, Size, compacted, concat, is_flat
+from cascade_dagster.columns.keys import Keys, Order, telling_values
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.incremental.regions import filtering_join
 from cascade_dagster.logical import nodes as n
@@ -34,24 +34,9 @@ class Total(Aggregation):
         return Steps([self.value.sum().alias(state("total"))], [total.sum()], total)
 
 
-def _telling_values(schema: Schema) -> list[pl.Expr]:
-    """Returns values that are all equal for two rows only if no stage could tell those rows apart."""
-
-    def told_apart(name: str, dtype: pl.DataType) -> pl.Expr:
-        def as_text(leaf: pl.DataType) -> pl.DataType:
-            return pl.String() if leaf == pl.Categorical or (leaf.is_float() and dtype.is_nested()) else leaf
-
-        return pl.col(name).cast(map_leaves(dtype, as_text))
-
-    # A hash takes -0.0 for 0.0. Their texts differ, and so do their reciprocals.
-    values = [told_apart(name, dtype) for name, dtype in schema.items()]
-    values += (1 / pl.col(name) < 0 for name, dtype in schema.items() if dtype.is_float())
-    return [value.alias(str(position)) for position, value in enumerate(values)]
-
-
 def row_hash(schema: Schema, seed: int = 0) -> pl.Expr:
     """The second round mixes the bits well enough for sums of hashes to be compared."""
-    return pl.struct(_telling_values(schema)).hash(seed).hash(seed)
+    return pl.struct(telling_values(schema)).hash(seed).hash(seed)
 
 
 def computed(rows: n.Node, values: Mapping[str, pl.Expr], *, keeps_rest: bool = True) -> n.Node:
@@ -107,7 +92,7 @@ def unaligned_rows(old: Blocks, new: Blocks, schema: Schema) -> tuple[pl.DataFra
     """
     if not is_flat(schema) or new.size.bytes > _MAX_ALIGNED_BYTES:
         return None
-    values = _telling_values(schema)
+    values = telling_values(schema)
     old_parts, new_parts, total_bytes = [], [], 0.0
     for old_rows, new_rows in _side_by_side(old, new, schema):
         if old_rows.height == new_rows.height:
