@@ -1,3 +1,4 @@
+import io
 import os
 import signal
 import subprocess
@@ -313,6 +314,46 @@ def test_a_run_reuses_and_resumes(nodes, bucket, on_ray):
     failed = time.time()
     (row,) = engine.run(stamped(lambda v: v), resume=True).table("stamps").to_pylist()
     assert row["at"] < failed and row["w"] == 12
+
+
+def test_changes_go_by_key_and_by_subtraction(nodes, bucket):
+    tables = {}
+
+    def put(name, **columns):
+        tables[name] = pl.DataFrame(columns)
+        tables[name].write_parquet(stream := io.BytesIO())
+        bucket.put(f"{name}.parquet", stream.getvalue())
+
+    def put_day(day, cents):
+        put(f"visits/{day}", user=[*range(10 * day, 10 * day + 20), None], day=day, cents=cents)
+
+    def run():
+        visits, users = (cd.read_parquet(f"{bucket}/{name}") for name in ("visits", "users.parquet"))
+        running = visits.filter(pl.col("user") >= 0).group_by("user", sort_by="day")
+        by_town = cd.read_parquet(f"{bucket}/visits").join(users, on="user").group_by("town")
+        outputs = {
+            "running": running.with_columns(total=pl.col("cents").cum_sum()),
+            "towns": by_town.aggregate(total=cd.sum("cents")),
+        }
+        result = cd.Engine(f"{bucket}/storage", ray_address=nodes.address).run(cd.Flow("days", outputs))
+        days = pl.concat(rows for name, rows in tables.items() if name != "users")
+        queries = {
+            "running": "select *, sum(cents) over (partition by user order by day)::bigint from visits where user >= 0",
+            "towns": "select town, sum(cents)::bigint from visits join users using (user) group by town",
+        }
+        for name, query in queries.items():
+            assert bag(result.table(name)) == bag(sql(query, visits=days.to_arrow(), users=tables["users"].to_arrow()))
+        return result
+
+    put("users", user=range(200), town=[user % 3 for user in range(200)])
+    for day in range(12):
+        put_day(day, cents=1)
+    whole = run().metrics.source_rows
+    for change in (lambda: put_day(12, cents=1), lambda: put_day(5, cents=2)):
+        change()
+        assert run().metrics.source_rows < whole / 4
+    put("users", user=range(200), town=[9 if user == 7 else user % 3 for user in range(200)])
+    assert [note.origin.kind for note in run().metrics.reuse if note.why and note.is_partial] == ["aggregate"]
 
 
 def test_terminating_the_dagster_run_cancels_its_tasks(nodes, bucket, tmp_path):

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 from generators import keyed_days
 from generators.keyed_days import ROWS_A_DAY, Days
-from oracles.rows import bag
+from oracles.rows import bag, sql
 
 import cascade_dagster as cd
 
@@ -35,6 +35,15 @@ def test_a_day_reads_only_the_files_with_its_keys(pipeline, tmp_path):
         assert result.metrics.source_rows < 0.7 * whole
         assert "will be partly reused" in str(planned) and "partly reused" in str(result.plan)
     assert days.run()[0].metrics.source_rows == 0
+
+
+@pytest.mark.parametrize(("how", "users_are"), [("left", "a file"), ("anti", "a table"), ("merge", "a file")])
+def test_rows_of_an_unchanged_table_do_not_come_out_again(how, users_are, tmp_path):
+    days = Days(7, tmp_path, keyed_days.medians_beside_users(how), users_are=users_are)
+    days.run(workers=0, plans=False)
+    days.add(has_strays=False)
+    result, _ = days.run(workers=0, plans=False)
+    assert result.metrics.source_rows <= ROWS_A_DAY + len(days.users)
 
 
 def write_day(folder, day, users):
@@ -102,3 +111,39 @@ def test_an_index_follows_its_region_when_states_are_declined_in_mid_run(run, tm
         if day >= 4:
             rows = pl.DataFrame(run(out, workers=0).table("out"))
             assert rows.height == 40_000 * (day + 1) and rows["last"].equals(rows["day"]) and set(rows["n"]) == {1}
+
+
+HOT_KEY_PIPELINES = {
+    "median": (
+        lambda events: events.group_by("user").aggregate(at_=cd.median("at_")).with_columns(pl.col("at_") * 2),
+        "select user, median(at_) * 2 as at_ from events group by user",
+    ),
+    "window": (
+        lambda events: events.group_by("user", sort_by="at_").with_columns(at_=pl.col("at_").cum_sum()),
+        "select user, sum(at_) over (partition by user order by at_) as at_ from events",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HOT_KEY_PIPELINES)
+def test_a_hot_key_among_the_changed_ones_keeps_to_the_budget(name, run, tmp_path):
+    def write(day, rows, hot_rows):
+        at = pl.int_range(day * 10**7, day * 10**7 + rows)
+        user = pl.when(at % 10**7 < hot_rows).then(-1).otherwise(at // 2)
+        pl.select(user=user, at_=at).write_parquet(tmp_path / f"in/{day}.parquet")
+
+    (tmp_path / "in").mkdir()
+    for day in range(6):
+        write(day, 1_500_000, hot_rows=500_000)
+    pipeline, query = HOT_KEY_PIPELINES[name]
+    pipe = pipeline(cd.read_parquet(tmp_path / "in"))
+    run(pipe, memory="256MB")
+    write(6, 1_000, hot_rows=10)
+    result = run(pipe, memory="256MB")
+
+    assert "partly reused" in str(result.plan)
+    assert result.metrics.peak_memory_bytes < 256e6
+    checksum = "select count(*), sum(hash(user, at_::bigint))::text from ({})"
+    expected = checksum.format(query.replace("events", f"'{tmp_path}/in/*.parquet'"))
+    assert sql(checksum.format(f"from '{result.path('out')}/*.parquet'")) == sql(expected)
