@@ -126,7 +126,7 @@ class Hints:
 def cut(roots: Roots, targets: Mapping[str, Target], hints: Hints) -> Cut:
     """`targets` has the outputs whose files a later run may keep."""
     nodes = inputs_first(roots.values())
-    if not any(isinstance(node, n.Scan) or (isinstance(node, n.PythonStage) and node.reuse) for node in nodes):
+    if not any(_has_work_to_reuse(node, nodes) for node in nodes):
         return Cut([], roots, {}, {})
     chooser = _Chooser(roots, hints)
     for node in nodes:
@@ -178,6 +178,32 @@ def cut(roots: Roots, targets: Mapping[str, Target], hints: Hints) -> Cut:
     return Cut(points, uncached, read_points, chooser.always_run, frozenset(chooser.joins_by_key))
 
 
+def _has_work_to_reuse(node: n.Node, nodes: Sequence[n.Node]) -> bool:
+    if isinstance(node, n.TableSource):  # For a small table, the bookkeeping would cost more than running whole.
+        return Size.of(node.frame).bytes > SMALL_SIDE_BYTES and _comparing_may_pay(node, nodes)
+    return isinstance(node, n.Scan) or (isinstance(node, n.PythonStage) and bool(node.reuse))
+
+
+def _comparing_may_pay(table: n.Node, nodes: Sequence[n.Node]) -> bool:
+    """The table is read in any case. Comparing pays if its rows meet files, or a stage that holds groups."""
+    for node in _users_of(table, nodes):
+        if isinstance(node, n.Join):
+            if any(isinstance(below, n.Scan) and below.files for below in inputs_first([node])):
+                return True
+        elif node.on_change.recomputes_keys and not states.has_states(node):
+            return True
+    return False
+
+
+def _users_of(node: n.Node, nodes: Sequence[n.Node]) -> list[n.Node]:
+    """Returns those of the `nodes`, which come after their inputs, whose rows depend on the node's."""
+    reached = {node: None}
+    for later in nodes:
+        if not reached.keys().isdisjoint(later.inputs):
+            reached[later] = None
+    return list(reached)[1:]
+
+
 @dataclass(frozen=True)
 class _Profile:
     """What lies below a node, down to the sources and the cached results."""
@@ -190,6 +216,7 @@ class _Profile:
     is_replaced: bool = False
     """Whether it has a source that has been seen to be replaced as a whole."""
     reads_files: bool = False
+    """A large table in memory counts as a file, if it is worth comparing."""
     is_repeatable: bool = True
     may_shuffle: bool = False
 
@@ -244,7 +271,7 @@ class _Chooser:
         """The nodes of the regions that have not ended yet, each with the columns that could be its key."""
 
     def visit(self, node: n.Node) -> None:
-        if isinstance(node, n.Scan) and node.files is None and not node.trap and self._comparing_may_pay(node):
+        if isinstance(node, n.Scan) and node.files is None and not node.trap and _comparing_may_pay(node, self._nodes):
             self.rows.add(node)
             self.compared.add(node)
             self._profiles[node] = _CACHED
@@ -312,7 +339,7 @@ class _Chooser:
             self._profiles[side].is_small for side in join.inputs
         ):
             return True
-        groupings = (node for node in self._users_of(join) if node.on_change.recomputes_keys)
+        groupings = (node for node in _users_of(join, self._nodes) if node.on_change.recomputes_keys)
         return any(
             not (isinstance(node, n.Aggregate) and states.has_states(node))
             or set(join.keys[0]).issubset(node.keys_by_input[0])
@@ -324,24 +351,6 @@ class _Chooser:
         """Two tables that each gain a file a day have about equally many, unlike facts and a table in several parts."""
         fewer, more = sorted(self._profiles[side].most_files for side in (first, second))
         return fewer >= _MIN_FILES_OF_A_DAILY_TABLE and more <= _MAX_FILE_RATIO_OF_DAILY_TABLES * fewer
-
-    def _users_of(self, node: n.Node) -> list[n.Node]:
-        """Returns all the nodes whose rows depend on the node's."""
-        reached = {node: None}
-        for later in self._nodes:
-            if not reached.keys().isdisjoint(later.inputs):
-                reached[later] = None
-        return list(reached)[1:]
-
-    def _comparing_may_pay(self, query: n.Scan) -> bool:
-        """A query is read in any case. Comparing pays if its rows meet files, or a stage that holds groups."""
-        for node in self._users_of(query):
-            if isinstance(node, n.Join):
-                if any(isinstance(below, n.Scan) and below.files for below in inputs_first([node])):
-                    return True
-            elif node.on_change.recomputes_keys and not states.has_states(node):
-                return True
-        return False
 
     def _extend_region(self, node: n.Node) -> bool:
         required: dict[int, Collection[str] | None] = {}
@@ -384,9 +393,8 @@ class _Chooser:
             may_grow = node.snapshot.may_grow
             below = _Profile(len(sizes), len(sizes) if may_grow else 0, sum(sizes), may_grow, reads_files=True)
         elif not node.inputs:
-            below = _Profile(
-                file_count=1, file_bytes=Size.of(node.frame).bytes if isinstance(node, n.TableSource) else 0
-            )
+            size = Size.of(node.frame).bytes if isinstance(node, n.TableSource) else 0
+            below = _Profile(file_count=1, file_bytes=size, reads_files=_has_work_to_reuse(node, self._nodes))
         else:
             below = _Profile.total([self._profiles[child] for child in node.inputs])
         if not node.inputs and self._hints.history.has_changed(node):

@@ -109,6 +109,12 @@ def keys_of(rows: n.Node, columns: Keys) -> n.Node:
     return for_internal_use(prune_columns({"": keys})[""])
 
 
+def by_null_keys(rows: n.Node, columns: Keys, *, are_null: bool) -> n.Node:
+    """Returns the rows that have a null in one of the columns, or without `are_null` the others."""
+    has_null = pl.any_horizontal(pl.col(name).is_null() for name in columns)
+    return n.Filter(origin=rows.origin, inputs=(rows,), condition=Formula(has_null if are_null else ~has_null))
+
+
 def for_internal_use(rows: n.Node) -> n.Node:
     """Returns the same plan, but such that what it reads does not count among the run's source rows."""
     sources = (node for node in inputs_first([rows]) if isinstance(node, n.Scan | n.TableSource))

@@ -151,6 +151,43 @@ def test_null_keys_that_a_join_drops_fetch_no_old_file(run, tmp_path):
     assert result.metrics.source_rows == 4 and bag(result) == bag([(day, day, day) for day in range(5)])
 
 
+@pytest.mark.parametrize("how", ["left", "full"])
+def test_null_keys_that_a_join_keeps_are_added_without_the_old_ones(how, run, tmp_path):
+    def write(day, orders):
+        for table in ("orders", "items"):
+            (tmp_path / table).mkdir(exist_ok=True)
+            rows = pl.DataFrame({"id": pl.Series(orders, dtype=pl.Int64), table: day})
+            rows.write_parquet(tmp_path / f"{table}/{day}.parquet")
+
+    def rows_read():
+        orders, items = (cd.read_parquet(tmp_path / table) for table in ("orders", "items"))
+        result = run(orders.join(items, on="id", how=how), workers=0)
+        query = f"from '{tmp_path}/orders/*.parquet' a {how} join '{tmp_path}/items/*.parquet' b using (id)"
+        assert bag(result) == bag(sql(query))
+        return result.metrics.source_rows
+
+    for day in range(8):
+        write(day, [*range(10 * day, 10 * day + 9), None])
+    rows_read()
+    for day, orders in [(8, [80, None]), (9, [None, None])]:
+        write(day, orders)
+        assert rows_read() <= 8
+    write(3, [30, None, None])
+    rows_read()
+
+
+@pytest.mark.parametrize("users_are", ["a table", "a database"])
+def test_a_flow_without_files_keeps_the_rows_of_unchanged_keys(users_are, run, tmp_path):
+    days = Days(7, tmp_path, users_are=users_are)
+    with no_table_is_small():
+        for country in (7, 8, 9):
+            days.users[0] = (0, country)
+            days.export_users()
+            result = run(days.read_users().group_by("user").aggregate(middle=cd.median("country")), workers=0)
+    assert "partly reused" in str(result.plan)
+    assert bag(result) == bag(sql("select user, median(country) from t group by user", t=days.user_table.to_arrow()))
+
+
 async def slow_size(user, group):
     size = len(group)
     await asyncio.sleep(0.001 * (user % 3))

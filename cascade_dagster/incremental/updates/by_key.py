@@ -26,7 +26,7 @@ from cascade_dagster.incremental.updates.base import (
     stored_fragments,
     stored_rows,
 )
-from cascade_dagster.incremental.updates.keyed import KeyedUpdate, within_ranges
+from cascade_dagster.incremental.updates.keyed import Input, KeyedUpdate, within_ranges
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import narrowed
 from cascade_dagster.physical.query import Query, QueryResult, Written
@@ -39,6 +39,7 @@ _MIN_SAMPLED_SHARE = 0.25
 _MIN_KEYS_PER_OUTDATED_ROW = 4
 _MAX_REWRITTEN_ROWS_PER_KEY = 4
 _KEYS, _OUTDATED, _HASHES, _UNCHANGED, _SURVIVORS = "keys", "outdated", "hashes", "unchanged", "survivors"
+_NULL_KEYS = "null keys"
 
 
 class _Outdated(NamedTuple):
@@ -54,9 +55,9 @@ class UpdateByKey(KeyedUpdate):
         if not old:
             return (yield from self._whole())
 
-        changed_keys = (yield Query.to_blocks({_KEYS: self.changed_keys()})).written[_KEYS]
+        changed_keys, null_rows = yield from self._find_changes()
         key_count = changed_keys.blocks.size.rows
-        if not key_count:
+        if not (key_count or null_rows):
             return self._outcome([], [], Blocks(), Blocks(), changed_share=0)
         keys = stored_rows(self.keys_origin, changed_keys.schema, changed_keys.blocks)
 
@@ -72,13 +73,18 @@ class UpdateByKey(KeyedUpdate):
         outdated = self._by_fragments(candidates, searched.written[_OUTDATED])
         outdated_rows = _rows_in(outdated)
         changed_share = outdated_rows.size.rows / max(self._row_count(old), 1)
+
+        def present_rows(entry: Input) -> n.Node:
+            rows = entry.fetch(keys, searched)
+            return n.Merge(origin=point.origin, inputs=(rows, null_rows[entry])) if entry in null_rows else rows
+
         if added_rows:
             earlier_best = narrowed(self._stored(outdated_rows), list(added_rows.schema))
             new_rows = self.region(lambda entry: n.Merge(origin=point.origin, inputs=(earlier_best, added_rows)))
         elif changed_share > _MAX_CHANGED_SHARE:
             return (yield from self._whole_because_of(changed_share))
         else:
-            new_rows = self.region(lambda entry: entry.fetch(keys, searched))
+            new_rows = self.region(present_rows)
 
         # Where most keys are new, and the others in few rows, rewriting those costs less than comparing.
         are_mostly_new = outdated_rows.size.rows * _MIN_KEYS_PER_OUTDATED_ROW < key_count
@@ -90,6 +96,24 @@ class UpdateByKey(KeyedUpdate):
     def foreseen_query(self) -> Query:
         added_rows = self._only_added_rows() if self.step.fragments_by_key else None
         return self._query_for(self.region(lambda entry: added_rows)) if added_rows else super().foreseen_query()
+
+    def _find_changes(self) -> Generator[Query, QueryResult, tuple[Written, dict[Input, n.Node]]]:
+        """Returns the keys to compute again, and for some inputs the new rows with null keys, which are just added.
+
+        An outer join matches those rows with nothing, so the earlier ones, which most files have, need not be fetched.
+        """
+        keys = self.changed_keys()
+        keeping = (entry for entry in self.inputs.values() if not entry.are_null_keys_dropped)
+        added = {entry: entry.added_rows_with_null_keys() for entry in keeping}
+        null_rows = {entry: rows for entry, rows in added.items() if rows}
+        if not added or len(null_rows) < len(added):
+            return (yield Query.to_blocks({_KEYS: keys})).written[_KEYS], {}
+        roots = {
+            _KEYS: regions.by_null_keys(keys, tuple(keys.schema), are_null=False),
+            _NULL_KEYS: regions.by_null_keys(keys, tuple(keys.schema), are_null=True),
+        }
+        written = (yield Query.to_blocks(roots)).written
+        return written[_KEYS], null_rows if written[_NULL_KEYS].blocks.size.rows else {}
 
     def _only_added_rows(self) -> n.Node | None:
         """Returns the input's new rows, if those and the earlier result are all that the region needs."""

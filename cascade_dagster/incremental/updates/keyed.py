@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-import polars as pl
-
 from cascade_dagster.columns.frames import Size
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.incremental import indexes, regions
-from cascade_dagster.incremental.additivity import driving_groups
+from cascade_dagster.incremental.additivity import additive_groups, driving_groups
 from cascade_dagster.incremental.cached import Fragment
 from cascade_dagster.incremental.steps import Step
 from cascade_dagster.incremental.updates.base import ROWS, Update, groups_with_rows, stored_fragments, stored_rows
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.expressions.formulas import Formula
 from cascade_dagster.logical.graph import inputs_first, narrowed, rebuild, with_inputs, with_sources
 from cascade_dagster.logical.lowering import lower
 from cascade_dagster.physical.query import Query, QueryResult
@@ -96,19 +93,30 @@ class Input:
 
     def changed_keys(self) -> n.Node:
         keys = self._keys_of_changed_rows()
-        if not self._are_null_keys_dropped:
-            return keys
-        has_key = pl.all_horizontal(pl.col(name).is_not_null() for name in self._key_names)
-        return n.Filter(origin=keys.origin, inputs=(keys,), condition=Formula(has_key))
+        return regions.by_null_keys(keys, self._key_names, are_null=False) if self.are_null_keys_dropped else keys
 
-    @property
-    def _are_null_keys_dropped(self) -> bool:
-        """Most files have some null keys, so fetching those would read them all."""
+    @cached_property
+    def _join_that_matches_no_null(self) -> n.Join | None:
+        """The join that takes its rows, if a row with a null in the key finds no match there."""
         user = next(node for node in self._step.logic.nodes if self._node in node.inputs)
         if not isinstance(user, n.Join) or user.nulls_equal:
-            return False
-        side = user.inputs.index(self._node)
-        return not user.keeps_unmatched[side] and set(self._node.keys).issubset(user.keys[side])
+            return None
+        return user if set(self._node.keys).issubset(user.keys[user.inputs.index(self._node)]) else None
+
+    @property
+    def are_null_keys_dropped(self) -> bool:
+        """Most files have some null keys, so fetching those would read them all."""
+        join = self._join_that_matches_no_null
+        return join is not None and not join.keeps_unmatched[join.inputs.index(self._node)]
+
+    def added_rows_with_null_keys(self) -> n.Node | None:
+        """Returns those that it has gained, if it has lost no row and each of them passes the region by itself."""
+        join, root = self._join_that_matches_no_null, self._step.point.root
+        if join is None:
+            return None
+        groups = additive_groups(root, is_source=lambda node: node is join or not node.inputs)[root]
+        added = self.only_added_rows() if (join,) in groups else None
+        return added and regions.by_null_keys(added, self._node.keys, are_null=True)
 
     def _keys_of_changed_rows(self) -> n.Node:
         witness = self._node.witness
