@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping, 
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache as cache_result
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 import polars as pl
 import pyarrow as pa
@@ -22,7 +22,7 @@ from cascade_dagster.columns.frames import Batches, Schema, Size, slices
 from cascade_dagster.columns.keys import hash_keys
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.lazy import cached_property
-from cascade_dagster.connectors import archives
+from cascade_dagster.connectors import archives, filesystem
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.logical.nodes.base import Decorated
 from cascade_dagster.operators import cache
@@ -210,6 +210,14 @@ class RunContext:
     def code_path(self) -> str:
         return f"{self.scratch}/code"
 
+    @property
+    def is_only_scratch_local(self) -> bool:
+        """Whether the run is on one machine, and has its storage in a bucket."""
+        return filesystem.is_remote(self.results) and not filesystem.is_remote(self.scratch)
+
+    def local_copy_path(self, result: str) -> str:
+        return f"{self.scratch}/copy-{os.path.basename(result)}"
+
     def heartbeat_path(self, stage: int, task: int) -> str:
         return f"{self.scratch}/{stage}-{task}.heartbeat"
 
@@ -322,9 +330,16 @@ class Task:
         return self.pull(operator.inputs[index], operator)
 
     def read(self, part: Part) -> Batches:
-        for frame in part.read(self.batch_bytes):
+        for frame in self.with_local_copies(part).read(self.batch_bytes):
             self._check_in(time.perf_counter())
             yield frame
+
+    def with_local_copies(self, part: Part) -> Part:
+        """Returns the part, reading from the copies that this run has left of its small results in the bucket."""
+        if not (self.run.is_only_scratch_local and isinstance(part, Blocks)):
+            return part
+        copies = {path: self.run.local_copy_path(path) for path in part.paths}
+        return replace(part, paths=tuple(copies[path] if os.path.exists(copies[path]) else path for path in part.paths))
 
     def _check_in(self, now: float) -> None:
         """Ends the task if the run has stopped, and now and then gives freed pages back to the system."""
@@ -359,7 +374,7 @@ class Task:
         """Returns a side input's blocks in files on this machine, which fetches them once for all its tasks."""
         if self.run.is_scratch_local:
             return blocks
-        blocks, copied = self.state.fetch(blocks)
+        blocks, copied = self.state.fetch(cast(Blocks, self.with_local_copies(blocks)))
         self.report.cache_fetches += copied
         return blocks
 

@@ -96,7 +96,7 @@ class Read(Operator):
         task.reading.append((0, "the stage's input", self.first_row))
         self.count(task, 0)
         for part in self.parts if self.only_heads else _fetched_together(self.parts):
-            for batch in self._batches_of(task, part.read):
+            for batch in self._batches_of(task, task.with_local_copies(part).read):
                 self.count(task, batch.height)
                 yield batch
 

@@ -21,7 +21,7 @@ from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.spill import chunks
 from cascade_dagster.operators.tasks import Operator, Task
-from cascade_dagster.shuffle.blocks import Blocks, ranges_of, united_ranges
+from cascade_dagster.shuffle.blocks import Blocks, BlockWriter, ranges_of, united_ranges
 from cascade_dagster.shuffle.routing import Router
 from cascade_dagster.user_code.objects.tokens import census
 
@@ -59,13 +59,21 @@ class WriteBlocks(Writing):
     block_rows: int | None = None
 
     def batches(self, task: Task) -> Batches:
-        writer = task.block_writer()
-        ranges = []
-        for chunk, _ in chunks(task, task.input(self), task.batch_bytes):
+        path = task.new_path("arrows")
+        writer, ranges = None, []
+        for chunk, is_last in chunks(task, task.input(self), task.batch_bytes):
+            if writer is None:
+                # A small result goes to the bucket by way of the disk, where the next stage finds it without a request.
+                first_path = task.run.local_copy_path(path) if is_last and task.run.is_only_scratch_local else path
+                writer = task.cleanup.enter_context(BlockWriter(first_path, task.batch_bytes))
             ranges.append(ranges_of(chunk))
             for block in chunk.iter_slices(self.block_rows or chunk.height):
                 writer.write(block)
-        task.report.blocks = replace(writer.finish(), ranges=united_ranges(ranges))
+        blocks = writer.finish() if writer else Blocks()
+        if blocks.paths and blocks.paths != (path,):
+            filesystem.write_bytes(path, filesystem.read_bytes(blocks.paths[0]))
+            blocks = replace(blocks, paths=(path,))
+        task.report.blocks = replace(blocks, ranges=united_ranges(ranges))
         task.meter(self).rows_out += int(task.report.blocks.size.rows)
         yield from ()
 
@@ -84,8 +92,7 @@ class WriteShuffle(Writing):
     def _folder(self, task: Task) -> str:
         """On one machine a shuffle stays off the bucket, unless Python made its rows: a resumed run must find those."""
         is_cheap_to_repeat = not any(operator.calls_python for operator in self.tree())
-        is_only_scratch_local = filesystem.is_remote(task.run.results) and not filesystem.is_remote(task.run.scratch)
-        return task.run.scratch if is_only_scratch_local and is_cheap_to_repeat else task.run.results
+        return task.run.scratch if task.run.is_only_scratch_local and is_cheap_to_repeat else task.run.results
 
     def batches(self, task: Task) -> Batches:
         writer, regroups, folder = None, False, self._folder(task)

@@ -236,6 +236,19 @@ def test_a_shuffle_on_one_machine_stays_off_the_bucket(s3):
     assert bag(result) == bag([(key, 346.5 + key) for key in range(7)])
 
 
+def test_a_run_does_not_fetch_the_small_results_that_it_has_stored(s3, tmp_path):
+    engine = cd.Engine("s3://data/storage", workers=0)
+    flow = cd.Flow("f", {"out": cd.read_parquet(tmp_path).group_by("k").aggregate(n=cd.count())})
+    for number in range(2):
+        pq.write_table(large_rows(number, 700), tmp_path / f"{number}.parquet")
+        mock_s3.requests.clear()
+        result = engine.run(flow)
+        stored, fetched = ({path for verb, path, _ in mock_s3.requests if verb == wanted} for wanted in ("PUT", "GET"))
+        results = {path for path in stored if path.endswith(".arrows")}
+        assert results and results.isdisjoint(fetched) and result.metrics.source_rows == 700
+    assert bag(result) == bag([(key, 200) for key in range(7)])
+
+
 def test_reading_an_output_writes_nothing(s3, run):
     run(cd.from_table({"x": [1]}).write_parquet("s3://data/out"))
     mock_s3.requests.clear()
