@@ -5,6 +5,7 @@ The price is that a file which changes or goes takes the whole fragment with it,
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from cascade_dagster.columns.frames import MIB
@@ -33,12 +34,17 @@ def plan_folds(
     if len(result.fragments) < limit:
         return []
     file_sizes = [source.files or {} for source in sources]
+    records = (record for fragment in result.fragments for record in fragment.records)
+    files_by_partition = Counter(map(stored_files.partition, records) if stored_files else ())
 
     def is_worth_folding(fragment: Fragment) -> bool:
         stored_bytes = fragment.blocks.size.bytes
         if stored_files:
             stored_bytes = sum(stored_files.size(record).bytes for record in fragment.records)
-            if not 0 < stored_bytes < SMALL_FRAGMENT_BYTES:
+            partitions = set(map(stored_files.partition, fragment.records))
+            # Where each day has folders of its own, a fold would leave as many files as it found.
+            crowded = sum(files_by_partition[partition] >= _FRAGMENTS_PER_FOLD for partition in partitions)
+            if not 0 < stored_bytes < SMALL_FRAGMENT_BYTES * len(partitions) or 2 * crowded <= len(partitions):
                 return False
         file_bytes = sum(file_sizes[file.source].get(file.identity, 0) for file in fragment.files)
         return file_bytes < _MIN_FILE_BYTES_PER_STATE_BYTE * (stored_bytes + _FRAGMENT_OVERHEAD_BYTES)

@@ -231,7 +231,7 @@ def plan_step(logic: Logic, inputs: Mapping[n.Node, Available], previous: Cached
         step = replace(step, reused=valid.without(failed), retried=retried)
         if not step.runs:
             return replace(step, reused=replace(step.reused, has_row_hashes=previous.has_row_hashes))
-        stored_files = logic.point.target.stored_files
+        stored_files = logic.point.target.foldable_files
         if logic.point.key.content is Content.STATES or stored_files:
             return replace(step, folds=folding.plan_folds(step.reused, previous, logic.sources, stored_files))
     return replace(step, reused=_with_placeholder(result, logic)) if _skips_index(step) else step

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -30,6 +30,9 @@ class StoredFiles(Protocol):
 
     def size(self, record: Any) -> Size: ...
 
+    def partition(self, record: Any) -> Hashable:
+        """Returns a value that is equal for files whose rows one file could hold."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -48,6 +51,8 @@ class Target:
     """What the sink was told to partition by. It stands in for a writer's keys in a plan that is only explained."""
     stored_files: StoredFiles | None = None
     """Only for an output whose files give back exactly the rows that were written."""
+    foldable_files: StoredFiles | None = None
+    """The same, also for an output whose rows come back in the order of its folders and buckets."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,6 +44,28 @@ def test_rows_in_a_bucket_are_counted_however_soon_old_files_go(s3, run, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "most_files"),
+    [({"partition_by": "shop"}, 72), ({"bucket_by": ("n", 2)}, 24), ({"partition_by": "day"}, 27)],
+)
+def test_small_files_are_folded_within_their_partitions(run, tmp_path, options, most_files):
+    def run_and_check(days):
+        result = run(cd.read_parquet(tmp_path / "in").write_parquet(tmp_path / "out", **options), workers=0)
+        assert bag(result) == bag([(shop, day, 1) for day in days for shop in shops])
+        assert len(list((tmp_path / "out").rglob("*.parquet"))) <= most_files
+        return result
+
+    shops = ["007", "", None]
+    for day in range(27):
+        pl.DataFrame({"shop": shops, "day": day, "n": 1}).write_parquet(tmp_path / f"in/{day:02}.parquet", mkdir=True)
+        result = run_and_check(range(day + 1))
+        assert result.metrics.source_rows == 3 and (not day or counts(result) == (3, None, 0))
+    (tmp_path / "in/02.parquet").unlink()
+    result = run_and_check([day for day in range(27) if day != 2])
+    assert (result.metrics.source_rows == 0) == ("day" in options.values())
+
+
+@pytest.mark.slow
 def test_small_files_are_folded_as_they_gather(run, tmp_path):
     (tmp_path / "in").mkdir()
     output = table_kit.Parquet(tmp_path)

@@ -465,3 +465,6 @@ class OutputFiles:
 
     def size(self, record: StagedFile) -> Size:
         return Size(record.file.rows, record.file.size)
+
+    def partition(self, record: StagedFile) -> tuple[str, int | None]:
+        return record.file.folder, record.file.bucket

@@ -190,10 +190,14 @@ class _Execution:
         target = Target(output.origin, writer, self.request.hashes_rows, allows_pickles=output.is_hand_off)
         target = replace(target, partition_by=output.target.folder_columns)
         destination = self.request.destination(output)
-        if output.is_hand_off or not output.target.reads_back:
+        sink = output.target
+        if output.is_hand_off or not isinstance(sink, FileSink):
             return target
-        layout = FileSink().layout(self.bound.written[output.name].schema, destination)
-        return target if layout.is_single_file else replace(target, stored_files=OutputFiles(destination.path, layout))
+        layout = sink.layout(self.bound.written[output.name].schema, destination)
+        if layout.is_single_file or not replace(sink, partition_by=(), buckets=None).reads_back:
+            return target
+        files = OutputFiles(destination.path, layout)
+        return replace(target, stored_files=files if sink.reads_back else None, foldable_files=files)
 
     def _can_reuse_files(self, output: Output) -> bool:
         transaction = self.transactions.get(output.name)

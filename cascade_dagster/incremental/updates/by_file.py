@@ -135,7 +135,7 @@ def _fold_name(fold: Sequence[Fragment]) -> str:
 
 def folded(step: Step, fold: Sequence[Fragment]) -> n.Node:
     """Returns a plan for the rows of these fragments, as few as they can be."""
-    if files := step.point.target.stored_files:
+    if files := step.point.target.foldable_files:
         snapshot = files.snapshot([record for fragment in fold for record in fragment.records])
         origin = regions.internal_origin(step.point.origin, "earlier rows")
         return n.Scan(origin=origin, snapshot=snapshot, columns=tuple(step.point.root.schema), counts_as_source=False)
