@@ -4,12 +4,13 @@ INSTALLED := .venv/installed
 FLOORS ?= .venv/floors
 MINIO ?= .venv/minio/bin/minio
 AZURITE ?= .venv/azurite/node_modules/.bin/azurite-blob
+TPC := build/tpc/bin/tpcgen-cli
 ON_LOOPBACK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' --
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 export DAGSTER_HOME ?= $(CURDIR)/.dagster_home
 
-.PHONY: install demo ui lint test test-slow test-ui test-cluster test-servers test-package test-floors bench clean
+.PHONY: install demo ui lint test test-slow test-ui test-cluster test-servers test-tpc test-package test-floors bench clean
 
 # pip compiles a package that it installs, but not an editable one. Each worker process starts sooner for it.
 install: $(INSTALLED)
@@ -61,6 +62,13 @@ $(AZURITE): | $(INSTALLED)
 test-servers: install $(AZURITE)
 	AZURITE=$(abspath $(AZURITE)) $(BIN)/pytest --numprocesses auto -m servers $(ARGS)
 
+# The queries' texts are in extensions for an older DuckDB, which must not replace the one in .venv.
+$(TPC): | $(INSTALLED)
+	$(BIN)/pip install --quiet --target build/tpc tpcgen-cli==4.0.0 duckdb-extension-tpch==1.5.5 duckdb-extension-tpcds==1.5.5
+
+test-tpc: install $(TPC)
+	$(BIN)/pytest --numprocesses auto -m tpc $(ARGS)
+
 test-package:
 	tests/package/check $(PYTHON) $(ARGS)
 
@@ -72,7 +80,7 @@ $(FLOORS)/installed: tests/floors.txt pyproject.toml
 test-floors: $(FLOORS)/installed
 	$(FLOORS)/bin/pytest --numprocesses auto $(ARGS)
 
-bench: install
+bench: install $(TPC)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

@@ -11,6 +11,7 @@ from assets.flights import flight_files, flights_assets
 from assets.reviews import review_assets, review_files
 from assets.social import BLOCKED, TOKENS, celebrities, social_assets, social_graph
 from assets.tfidf import tfidf_assets
+from assets.warehouse import order_files, warehouse_assets
 
 cascade = cd.CascadeResource(
     storage=OUT,
@@ -43,6 +44,8 @@ defs = dg.Definitions(
         customer_assets,
         daily_files,
         daily_assets,
+        order_files,
+        warehouse_assets,
     ],
     jobs=[demo, spill_demo],
     sensors=[cd.flow_sensor(social_assets), cd.flow_sensor(daily_assets)],

@@ -25,9 +25,11 @@ from benchmarks.one_run import WORKLOADS, workload_named
 from benchmarks.parts import measure_parts
 from benchmarks.reruns import measure_reruns
 from benchmarks.shapes import MEMORY_MB, SHAPES
+from benchmarks.sql_workloads import TPCDS, TPCH_FROM_SQL
 from benchmarks.tables import measure_tables
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
+from benchmarks.tpcds_reruns import measure_tpcds_reruns
 from benchmarks.tpch import TPCH
 from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, SPARSE, STRESS
 from cascade_dagster.driver.settings import parse_memory
@@ -120,6 +122,28 @@ def analytics_limited(options: argparse.Namespace) -> Rows:
 def tpch_limited(options: argparse.Namespace) -> Rows:
     """At scale factor 5."""
     return _both_limited(list(TPCH), options, "1GB", 5 * options.rows)
+
+
+def tpch_sql(options: argparse.Namespace) -> Rows:
+    """At scale factor 5 in 1 GB."""
+    yield ["query", "from SQL", "as pipes", "time from SQL over the pipes'"]
+    ratios = []
+    for name in _chosen(list(TPCH_FROM_SQL), options):
+        forms = (name, TPCH_FROM_SQL[name])
+        jobs = [job("cascade", form, 5 * options.rows, options.seed, memory="1GB") for form in forms]
+        from_sql, as_pipes = measure(jobs, options.repeats)
+        ratios.append(from_sql.seconds / as_pipes.seconds)
+        yield [name, from_sql, as_pipes, f"{ratios[-1]:.2f}"]
+    yield ["geometric mean", "", "", f"{geometric_mean(ratios or [1]):.2f}"]
+
+
+def tpcds(options: argparse.Namespace) -> Rows:
+    """At scale factor 5."""
+    return _both_limited(TPCDS, options, "1GB", 5 * options.rows)
+
+
+def tpcds_reruns(options: argparse.Namespace) -> Rows:
+    return measure_tpcds_reruns(_chosen(TPCDS, options), 5 * options.rows / data.ROWS, "1GB")
 
 
 def reruns(options: argparse.Namespace) -> Rows:
@@ -251,6 +275,7 @@ SUITES = {
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
         *(analytics, analytics_limited, reruns, daily, daily_half, daily_history, random_changes, fixed_costs, driver),
+        *(tpch_sql, tpcds, tpcds_reruns),
         *(bucket, tpch_bucket, many_files),
         *(tables, text, python, budget, techniques, parts, random, ray, scale),
     )

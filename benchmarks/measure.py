@@ -22,6 +22,7 @@ import psutil
 from benchmarks import data
 from benchmarks.one_run import Job, connect_duckdb, workload_named
 from benchmarks.shapes import WRITERS
+from benchmarks.sql_workloads import TPCDS, TPCH_FROM_SQL, tpcds_folder
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
 from benchmarks.workloads import gap_plus_age
@@ -44,9 +45,11 @@ class Measured:
 
 
 def job(engine: str, workload: str, rows: int, seed: int, **options: Any) -> Job:
-    """For TPC-H, 30 million `rows` stand for scale factor 1."""
+    """For TPC-H and TPC-DS, 30 million `rows` stand for scale factor 1."""
     own = workload_named(workload)
-    if workload in TPCH:
+    if workload in TPCDS:
+        tables = {name: str(tpcds_folder(rows / data.ROWS) / name) for name in own.tables}
+    elif workload in TPCH or workload in TPCH_FROM_SQL:
         tables = {name: str(data.tpch(rows / data.ROWS) / f"{name}.parquet") for name in own.tables}
     elif workload in WRITERS:
         tables = {"rows": data.written(f"shapes/{workload}", WRITERS[workload])}
@@ -95,7 +98,9 @@ def timed(each: Job) -> float:
 def _summary(connection: Any, query: str) -> list[Any]:
     """The row count, a sum of hashes of each row's exact columns, and the total of each other column."""
     relation = connection.sql(query)
-    columns = {f'"{name}"': str(kind) for name, kind in zip(relation.columns, relation.types, strict=True)}
+    # Columns go by position, since names may repeat. Parquet stores a sum of integers as a DECIMAL(38,0).
+    kinds = (str(kind).replace("DECIMAL(38,0)", "HUGEINT") for kind in relation.types)
+    columns = {f"#{place}": kind for place, kind in enumerate(kinds, 1)}
     rounded = [name for name, kind in columns.items() if kind.startswith(("DOUBLE", "DECIMAL"))]
     exact = [f"{name}::bigint" if "INT" in kind else name for name, kind in columns.items() if name not in rounded]
     totals = ["count(*)", f"sum(hash({', '.join(exact) or 0}))", *(f"sum({name}::double)" for name in rounded)]

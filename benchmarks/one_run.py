@@ -18,6 +18,7 @@ from benchmarks.daily_pipelines import DAILY
 from benchmarks.everyday import EVERYDAY, JOINS
 from benchmarks.random_flows import drawn
 from benchmarks.shapes import SHAPES
+from benchmarks.sql_workloads import TPCDS, TPCH_FROM_SQL, sql_workload
 from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
@@ -44,6 +45,8 @@ WORKLOADS = {
 
 
 def workload_named(name: str) -> Workload:
+    if name in TPCDS or name in TPCH_FROM_SQL:
+        return sql_workload(name)
     return drawn(int(name.removeprefix("random_"))) if name.startswith("random_") else WORKLOADS[name]
 
 

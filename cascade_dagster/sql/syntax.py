@@ -70,7 +70,8 @@ def located(node: Syntax) -> Iterator[None]:
     except SqlError:
         raise
     except (CascadeError, *LIBRARY_ERRORS) as error:
-        raise error_at(node, explain(error)) from None
+        origin = getattr(error, "origin", None)  # A node's own check has named the stage already.
+        raise error_at(node, explain(error).removeprefix(str(origin.error("")) if origin else "")) from None
 
 
 def unsupported(node: Syntax) -> SqlError:

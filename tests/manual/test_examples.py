@@ -205,3 +205,16 @@ def test_clickstream(example, home, instance):
         asof left join (from events where channel is not null) b on a.who = b.who and a."at" >= b."at"
         left join '{clicks.FOLDER}/networks.csv' on a.address between "first" and "last" group by all"""
     assert bag(stored(home, "revenue")) == bag(sql(revenue))
+
+
+def test_the_warehouse_gives_duckdbs_rows_on_each_day(home, example, materialize, tmp_path):
+    warehouse = example("assets.warehouse")
+    models = {file.stem: file.read_text() for file in (ROOT / "assets/warehouse_models").rglob("*.sql")}
+    tables = f"""orders as (select *, regexp_matches(note, 'gift|present', 'i') as is_gift from '{warehouse.ORDERS}/*'),
+        shops(shop_id, city) as (values (0, 'Oslo'), (1, 'Oslo'), (2, 'Lisbon'), (3, 'Kyoto')),
+        paid_orders as ({models["paid_orders"]})"""
+    for _ in range(2):
+        assert materialize(warehouse.order_files, warehouse.warehouse_assets).success
+        for name in ("city_revenue", "best_customers"):
+            ours = pl.read_parquet(tmp_path / "storage" / name).to_arrow()
+            assert bag(ours) == bag(sql(f"with {tables} {models[name]}"))

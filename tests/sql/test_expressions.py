@@ -1,6 +1,7 @@
 """Each operator and function against DuckDB, on nulls and extreme values."""
 
 import datetime as dt
+import random
 import re
 from decimal import Decimal
 
@@ -29,6 +30,7 @@ COLUMNS = {
     "dt": (pl.Date, [dt.date(2020, 1, 31), dt.date(1969, 12, 31), dt.date(2021, 1, 3), dt.date(1600, 2, 29), None]),
     "ts": (pl.Datetime("us"), [dt.datetime(2020, 2, 29, 23, 59, 59, 500000), dt.datetime(1969, 12, 31, 0, 0, 1, 7), dt.datetime(2021, 1, 1), None]),
     "tz": (pl.Datetime("ms", "Europe/Oslo"), [dt.datetime(2020, 3, 28, 23, 30, tzinfo=dt.UTC), None]),
+    "ns": (pl.Datetime("ns"), [1999, -1, -1500, 86_399_999_999_999, 1_600_000_000_000_000_000, None]),
     "ok": (pl.Boolean, [True, False, None]),
     "l": (pl.List(pl.Int64), [[3, 1, 2], [], [None], [1, None, 1], None]),
     "st": (pl.Struct({"a": pl.Int64, "B": pl.String}), [{"a": 1, "B": "x"}, {"a": None, "B": None}, None]),
@@ -49,7 +51,7 @@ try_cast(iso as date); try_cast(iso as timestamp); ts::date; dt::timestamp; tz::
 s like 'a%'; s like '%b'; s like '%,%'; s like 'a_b'; s like '%'; s like ''; s not like '%l%o%'; s ilike 'hello%'; s like 'a!%b%' escape '!'; s like '_'; s like null; s like '%%a'; s like 'a.%_'; s like '%a.'
 s || p; s || n; concat(s, n, null); concat_ws('-', s, p); upper(s); lower(s); length(s); strlen(s); trim(s); ltrim(s, ' a'); rtrim(s); trim(leading 'a' from s); trim(s, '')
 substring(s, 2, 3); substr(s, 2); substring(s, n, 2); substring(s, 2, n); substring(s, n); substring(s from -3 for n); substring('hello', n, n); left(s, n); right(s, n); left('abc', n); reverse(s)
-strpos(s, p); position('b' in s); contains(s, p); starts_with(s, p); ends_with(s, p); replace(s, 'l', p); replace(s, '', 'x'); repeat(p, n); repeat('ab', 2); lpad(s, 4, 'xy'); rpad(s, 5, 'é')
+strpos(s, p); strpos('ab', p); replace('ab', 'a', p); contains('ab', p); starts_with('ab', p); repeat('ab', n); ends_with('ab', p); right('abc', n); pow(2, g); atan2(1, g); date '2020-01-31' + interval (n) month; list_concat([1], l); concat_ws('-', 'a', p); 1 in (n, i); [1] = l; list_contains([1], n); [1, 2][n:]; [1] || l; position('b' in s); contains(s, p); starts_with(s, p); ends_with(s, p); replace(s, 'l', p); replace(s, '', 'x'); repeat(p, n); repeat('ab', 2); lpad(s, 4, 'xy'); rpad(s, 5, 'é')
 split_part(s, ',', 2); split_part(s, ',', -1); split_part(s, ',', 0); string_split(s, ','); regexp_matches(s, '\d\d'); regexp_matches(s, 'hello', 'i'); regexp_full_match(s, 'a|a.b'); s ~ 'a.*'
 regexp_extract(s, '(\w+), (\w+)', 2); regexp_extract(s, '\d+'); regexp_replace(s, '(l+)', '<\1$>'); regexp_replace(s, 'l', '$', 'g'); regexp_replace(s, '[^\w]', '', 'g')
 abs(n); abs(f); abs(d); sign(f); sign(d); floor(f); floor(d); floor(n); ceil(d); ceil(f); trunc(f); trunc(d); round(f); round(f, 2); round(g, -1); round(d, 1); round(d); round(d, -1); round(n, -1); round(e, 6); mod(i, 3)
@@ -60,6 +62,7 @@ year(dt); isoyear(dt); quarter(ts); month(tz); week(dt); day(ts); dayofmonth(dt)
 epoch(ts); epoch(ts - dt); epoch_us(ts); extract(dow from dt); extract(year from ts); date_part('doy', ts); date_trunc('month', dt); date_trunc('week', ts); date_trunc('quarter', ts); date_trunc('hour', ts); date_trunc('day', tz); date_trunc('second', ts)
 date_diff('day', dt, ts); date_diff('month', ts, dt); date_diff('year', dt, ts); date_diff('week', dt, ts); date_diff('quarter', dt, ts); date_diff('hour', ts, tz); date_diff('second', dt, ts); last_day(ts); dayname(dt); monthname(ts); date(ts)
 make_date(2020, 2, abs(n) % 9 + 1); to_timestamp(g); strftime(ts, '%Y/%m/%d %H:%M:%S.%f %a %B %j %I%p %-d %y %V %G %u %w %g'); strftime(dt, '%Y-%m'); strptime(strftime(dt, '%d.%m.%Y'), '%d.%m.%Y')
+ns::date; ns::timestamp; ns::varchar; day(ns); hour(ns); epoch(ns); date_trunc('day', ns); (ns + interval 1 month)::varchar; ns < date '2020-01-01'; ns > ts; date_diff('day', dt, ns); strftime(ns, '%d %f'); dayname(ns)
 l[1]; l[n]; l[-1]; l[2:]; l[n:2]; l[:n]; [1, 2, 3][n]; len(l); [n, i, null]; list_value(s); list_contains(l, n); contains(l, 1); list_concat(l, [n]); l || l; list_sort(l); list_sort(list_distinct(l)); list_reverse(l); list_min(l); list_max(l)
 array_to_string(l, '-'); list_extract(l, 2); list_slice(l, 1, 2); st.a; st.b; t.st.a; st['a']; (st).B; struct_extract(st, 'a'); {'x': n, 'y': s}; struct_pack(x := n).x; l = [3, 1, 2]; l = l; st = st; l is null
 """
@@ -101,6 +104,15 @@ def test_what_fails_in_duckdb_fails(expression):
 def test_a_condition_guards_those_after_it():
     guarded = "select n from t where n <> 0 and 10 // n > 4 and (n = 1 or 10 // (n - 1) > 0) order by n"
     assert pair_for("n").ours(guarded)["n"].to_list() == [1, 2]
+
+
+@pytest.mark.parametrize("digits", [-1, 1, 2, 6, 12])
+def test_floats_round_as_duckdbs_do_to_the_last_bit(digits):
+    rng = random.Random(digits)
+    near_ties = [number / 1000 for number in range(-3000, 9000, 5)]
+    any_size = [rng.random() * 10 ** rng.randint(0, 19) for _ in range(3000)]
+    pair = Pair(t=pl.DataFrame({"f": near_ties + any_size}))
+    pair.check(f"select f, round(f, {digits})::varchar, round(0.15::double, {digits}), f::decimal(38, 2) from t")
 
 
 def test_every_function_is_compared_under_one_of_its_names():

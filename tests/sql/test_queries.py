@@ -36,6 +36,10 @@ select k, count(*), count(x), sum(x), min(s), max(f), avg(x), sum(d), avg(d), su
 select count(*), sum(x), max(s), list(x), string_agg(s), median(x), stddev(f), count_if(x > 1), bool_or(x > 1) from t where false
 select k % 2 as odd, sum(id) as total from t group by odd having total > 7
 select k + 1, sum(id) as id from t group by K + 1 having id > 3 and max(id) > 0
+select 1 as one, 'a' as tag, max(s) like 'a', round(avg(id), 1) from t group by 1, 2 limit 1
+select id as k, max(x) as x from t group by k, id having k > 2 and x > 5
+select row_number() over (order by id desc) as id from t qualify id = 1
+select id, y from t left join u on t.k = u.k and x <> y and 100 // (x - y) < 0
 select s, k, max(id) from t group by all
 select s, count(*) filter (where x > 7), sum(10 // (id + 1)) filter (id <> 1), sum(distinct x), avg(distinct id // 2) from t group by 1
 select k, list(x order by id desc), string_agg(s, '|' order by id), first(x order by id), last(x order by id), any_value(k), arg_max(s, id), min_by(x, id) from t group by k
@@ -122,6 +126,7 @@ ORDERED = """
 select id, x from t order by x desc, id
 select id as x from t order by x desc limit 3
 select id from t order by k nulls first, -id limit 4 offset 2
+select -id as id from t order by id + 1
 select s, k from t order by all offset 7
 select k from t group by k order by sum(id) desc, 1 fetch first 2 rows only
 select k from t union select y from u order by k desc limit 3
@@ -180,6 +185,7 @@ def test_a_subquery_that_gives_several_rows_is_no_value(pair):
         ("select s collate nocase from t", "COLLATE is not supported"),
         ("select first(x) from t", "ORDER BY"),
         ("select s + 1 from t", "add a cast"),
+        ("select 1 from t group by all", "needs a column"),
         ("select current_date", "not supported"),
         ("select (select sum(t.x) from u) from t", "outer query"),
     ],

@@ -48,15 +48,27 @@ def date_part(name: str, value: Value) -> Value:
         return Value(quotient(_microseconds(value).cast(v.DOUBLE), pl.lit(1e6)), v.DOUBLE)
     if part not in _PARTS:
         raise CascadeError(f"the part {name!r} is not supported; use one of epoch, {', '.join(_PARTS)}")
-    return Value(_PARTS[part](moment(value).expr).cast(v.BIGINT), v.BIGINT)
+    value = moment(value)
+    if part not in times.MICROSECONDS or part in ("day", "week"):
+        value = _day_of(value)
+    return Value(_PARTS[part](value.expr).cast(v.BIGINT), v.BIGINT)
 
 
 for _part in (*_PARTS, "epoch", "weekday", "dayofmonth", "weekofyear"):
     function(_part, anything)(partial(date_part, _part))
 
 
+def _day_of(value: Value) -> Value:
+    """DuckDB rounds nanoseconds to find the day, though it cuts them off for the time of day."""
+    return cast(moment(value), v.DATE)
+
+
+def _without_nanoseconds(value: Value) -> pl.Expr:
+    return value.expr.cast(v.TIMESTAMP) if value.dtype == pl.Datetime else cast(moment(value), v.TIMESTAMP).expr
+
+
 def _microseconds(value: Value) -> pl.Expr:
-    return (value if value.dtype == v.INTERVAL else cast(moment(value), v.TIMESTAMP)).expr.to_physical()
+    return (value.expr if value.dtype == v.INTERVAL else _without_nanoseconds(value)).to_physical()
 
 
 @function("date_trunc datetrunc", constant_text, moment)
@@ -71,7 +83,7 @@ def _date_trunc(name: str, value: Value) -> Value:
 @function("date_diff datediff", constant_text, moment, returns=v.BIGINT)
 def _date_diff(name: str, start: Value, end: Value) -> pl.Expr:
     """Counts the boundaries of the unit that lie between the two. Weeks are the exception, and count seven days."""
-    unit = times.unit_named(name)
+    unit, start, end = times.unit_named(name), cast(start, v.TIMESTAMP), cast(end, v.TIMESTAMP)
 
     def number_of(value: Value, unit: str) -> pl.Expr:
         if unit in times.MICROSECONDS:
@@ -84,9 +96,9 @@ def _date_diff(name: str, start: Value, end: Value) -> pl.Expr:
 
 
 function("date_add", lambda value: value)(lambda start, length: calculate("+", start, length))
-function("last_day", moment, returns=v.DATE)(lambda value: value.expr.cast(v.DATE).dt.month_end())
-function("dayname", moment, returns=v.TEXT)(lambda value: value.expr.dt.to_string("%A"))
-function("monthname", moment, returns=v.TEXT)(lambda value: value.expr.dt.to_string("%B"))
+function("last_day", _day_of, returns=v.DATE)(lambda value: value.expr.dt.month_end())
+function("dayname", _day_of, returns=v.TEXT)(lambda value: value.expr.dt.to_string("%A"))
+function("monthname", _day_of, returns=v.TEXT)(lambda value: value.expr.dt.to_string("%B"))
 function("epoch_us", moment, returns=v.BIGINT)(_microseconds)
 function("date", anything)(lambda value: cast(value, v.DATE))
 
@@ -113,7 +125,7 @@ def _format(written: str, codes: dict[str, str]) -> str:
 
 @function("strftime", moment, constant_text, returns=v.TEXT)
 def _strftime(value: Value, written: str) -> pl.Expr:
-    return with_plain_year(value.expr, cast(value, v.TIMESTAMP).expr.dt.to_string(_format(written, _WRITTEN_CODES)))
+    return with_plain_year(value.expr, _without_nanoseconds(value).dt.to_string(_format(written, _WRITTEN_CODES)))
 
 
 @function("strptime", text, constant_text, returns=v.TIMESTAMP)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+from typing import Any
 
 import polars as pl
 
 from cascade_dagster.common.errors import CascadeError
+from cascade_dagster.logical.expressions.exact.checks import computed_once
 from cascade_dagster.sql.functions.table import anything, constant_integer, double, function, number
 from cascade_dagster.sql.scalars import types, values as v
 from cascade_dagster.sql.scalars.arithmetic import calculate, quotient
@@ -79,19 +82,41 @@ def _trunc(value: Value) -> Value:
     return _whole(value, pl.when(value.expr < 0).then(value.expr.ceil()).otherwise(value.expr.floor()))
 
 
+def _halves(number: Any) -> tuple[Any, Any]:
+    """Splits a double into two whose products with other such halves are exact (Veltkamp's method)."""
+    spread = number * (2.0**27 + 1)
+    high = spread - (spread - number)
+    return high, number - high
+
+
+def _rounded_product(values: pl.Expr, factor: float) -> pl.Expr:
+    """0.15 is a little less than it reads, but ten times it rounds to exactly 1.5. The product's error tells that."""
+    size = values.abs()
+    product, (high, low), (factor_high, factor_low) = size * factor, _halves(size), _halves(factor)
+    error = high * factor_high - product + high * factor_low + low * factor_high + low * factor_low
+    is_below_half = (product - product.floor() == 0.5) & (error < 0)
+    rounded = product.round(mode="half_away_from_zero") - is_below_half.cast(v.DOUBLE)
+    return pl.when(values < 0).then(rounded * -1.0).otherwise(rounded)
+
+
+def _rounded_double(digits: int, values: pl.Expr) -> pl.Expr:
+    factor = pl.lit(10.0 ** abs(digits), v.DOUBLE)
+    if digits < 0:
+        rounded = quotient(values, factor).round(mode="half_away_from_zero") * factor
+    else:
+        rounded = quotient(_rounded_product(values, 10.0**digits), factor)
+    return pl.when(~rounded.is_finite()).then(0.0 if digits < 0 else values).otherwise(rounded)
+
+
 @function("round", number, constant_integer)
 def _round(value: Value, digits: int = 0) -> Value:
     dtype = value.dtype
     if abs(digits) > 18:
         raise CascadeError("round takes from -18 to 18 digits")
     if dtype.is_float():
-        wide, factor = value.expr.cast(v.DOUBLE), pl.lit(10.0 ** abs(digits), v.DOUBLE)
-        if digits < 0:
-            rounded = quotient(wide, factor).round(mode="half_away_from_zero") * factor
-        else:
-            rounded = quotient((wide * factor).round(mode="half_away_from_zero"), factor)
-        fallback = pl.lit(0.0) if digits < 0 else wide
-        return Value(pl.when(~rounded.is_finite()).then(fallback).otherwise(rounded).cast(dtype), dtype)
+        if digits == 0:
+            return Value(value.expr.round(mode="half_away_from_zero"), dtype)
+        return Value(computed_once([value.expr.cast(v.DOUBLE)], partial(_rounded_double, digits)).cast(dtype), dtype)
     if digits >= types.as_decimal(dtype).scale:
         return value
     result_type = pl.Decimal(dtype.precision, max(digits, 0)) if dtype.is_decimal() else dtype

@@ -92,14 +92,16 @@ def _right(value: pl.Expr, count: pl.Expr) -> pl.Expr:
 
 @function("strpos instr position", text, returns=v.BIGINT)
 def _strpos(value: pl.Expr, part: pl.Expr) -> pl.Expr:
-    before = value.str.splitn(part, 2).struct.field("field_0")
+    before = pl.when(part.is_not_null()).then(value).str.splitn(part, 2).struct.field("field_0")
     place = pl.when(part == "").then(1).otherwise(_length(before) + 1)
     return value.str.contains(part, literal=True).cast(v.BIGINT) * place
 
 
 @function("replace", text, constant_text, text, returns=v.TEXT)
 def _replace(value: pl.Expr, old: str, new: pl.Expr) -> pl.Expr:
-    return pl.when(new.is_not_null()).then(value.str.split(old).list.join(new) if old else value)
+    # This also makes a column of a constant, for which Polars would join with the first row's text only.
+    value = pl.when(new.is_not_null()).then(value)
+    return value.str.split(old).list.join(new) if old else value
 
 
 @function("string_split str_split split string_to_array", text, constant_text, returns=pl.List(v.TEXT))

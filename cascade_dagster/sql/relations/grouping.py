@@ -110,6 +110,8 @@ def group_rows(binder: Binder, sets: KeySets, expressions: Sequence[Syntax], lin
 
     schema = binder.rows.schema
     computed = {signature: column_value(name, schema[name]) for signature, name in keys.items()}
+    if len(sets) == 1:  # A constant that is also a key stays a constant, since some functions need one.
+        computed = {key: computed[key] for key, value in zip(keys, values, strict=True) if value.reads}
     for signature, name in columns.items():
         computed[signature] = aggregates[signature].finish(column_value(name, schema[name]))
     for part in (part for expression in expressions for part in own_parts(expression)):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 
 import polars as pl
 from sqlglot import exp
@@ -18,6 +17,7 @@ from cascade_dagster.sql.relations.scopes import Column, Context, Relation, find
 from cascade_dagster.sql.scalars import values as v
 from cascade_dagster.sql.scalars.casts import unified
 from cascade_dagster.sql.scalars.comparisons import comparable
+from cascade_dagster.sql.scalars.failures import only_where
 from cascade_dagster.sql.scalars.times import ticks
 from cascade_dagster.sql.scalars.values import Value
 from cascade_dagster.sql.syntax import Syntax, conjuncts, error_at, has_subquery, located, own_parts, unknown
@@ -137,17 +137,27 @@ class _JoinPlanner:
                 pairs.append(pair)
         null_safe = null_safe and bool(pairs)
         later = [condition for condition in others if how == "inner" and has_subquery(condition)]
-        tests = [self._bound(condition) for condition in others if not (how == "inner" and has_subquery(condition))]
-        for side, kinds in ((self.right, ("inner", "left", "semi", "anti")), (self.left, ("inner", "right", "semi"))):
-            if how in kinds:  # These keep no row of this side that has no match.
-                is_local = [set(test.meta.root_names()) <= side.rows.schema.keys() for test in tests]
-                side.rows = self.builder.filter(side.rows, compress(tests, is_local))
-                tests = [test for test, local in zip(tests, is_local, strict=True) if not local]
+        tests: list[pl.Expr] = []
+        for condition in (condition for condition in others if condition not in later):
+            test = self._bound(condition)
+            side = self._side_to_filter(how, test)
+            if side is not None:
+                side.rows = self.builder.filter(side.rows, [test])
+                continue
+            with only_where(pl.all_horizontal(tests) if tests else None):
+                tests.append(test if has_subquery(condition) else self._bound(condition))
         self.both.rows = self._joined(how, pairs, tests, null_safe)
         for condition in later:
             test = self.both.condition(condition)
             self.both.rows = self.builder.filter(self.both.rows, [test])
         return self.both.rows
+
+    def _side_to_filter(self, how: str, test: pl.Expr) -> Binder | None:
+        """Returns a side that has all the test's columns, and of which the join keeps no row without a match."""
+        for side, kinds in ((self.right, ("inner", "left", "semi", "anti")), (self.left, ("inner", "right", "semi"))):
+            if how in kinds and set(test.meta.root_names()) <= side.rows.schema.keys():
+                return side
+        return None
 
     def _joined(self, how: str, pairs: list[KeyPair], tests: list[pl.Expr], nulls_equal: bool) -> n.Node:
         builder, left, right = self.builder, self.left.rows, self.right.rows

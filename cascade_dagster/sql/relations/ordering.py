@@ -56,7 +56,7 @@ def limits_of(binder: Binder, query: Syntax) -> tuple[int | None, int]:
             allow(clause.args["limit_options"], "rows")
         written = clause.expression or clause.args.get("count") or exp.Literal.number(1)
         with located(clause):
-            count = cast(binder.bind(written), v.BIGINT).constant("LIMIT or OFFSET")
+            count = cast(Binder(binder.context, binder.rows, []).bind(written), v.BIGINT).constant("LIMIT or OFFSET")
         if count is not None and count < 0:
             raise error_at(clause, "LIMIT and OFFSET must not be negative")
         return count  # type: ignore[no-any-return]

@@ -33,6 +33,8 @@ def plan_select(context: Context, select: Syntax) -> Relation:
     expressions = [*selected, *later, *(clauses.get("windows") or ())]
     is_grouped = bool(clauses.get("group") or clauses.get("having") or aggregate_calls(expressions))
     sets = key_sets(clauses.get("group"), selected) if is_grouped else []
+    if sets == [[]] and clauses.get("group") and clauses["group"].args.get("all") and not aggregate_calls(expressions):
+        raise error_at(select, "GROUP BY ALL needs a column to group by, or an aggregate")
     windows = window_calls(expressions)
 
     correlation = context.outer
@@ -47,8 +49,9 @@ def plan_select(context: Context, select: Syntax) -> Relation:
         if links and len(sets) > 1 and [] in sets:
             raise error_at(clauses["group"], "a correlated subquery cannot have a grand total among its grouping sets")
         group_rows(binder, sets, expressions, links)
+        for clause in filter(None, map(clauses.get, ("having", "qualify"))):
+            _prefer_aliases(clause)
     if clauses.get("having"):
-        _prefer_aliases(clauses["having"])
         keep_rows(binder, conjuncts(clauses["having"].this))
     add_windows(binder, windows, clauses.get("windows") or (), links)
     if clauses.get("qualify"):
@@ -84,9 +87,9 @@ def _is_null_without_rows(node: Syntax) -> bool:
     return isinstance(node, exp.Anonymous) and read_call(node).name in ("sum", "avg", "min", "max")
 
 
-def _prefer_aliases(having: Syntax) -> None:
-    aggregated = {id(part) for call in aggregate_calls([having]) for part in call.walk()}
-    for part in own_parts(having):
+def _prefer_aliases(clause: Syntax) -> None:
+    aggregated = {id(part) for call in aggregate_calls([clause]) for part in call.walk()}
+    for part in own_parts(clause):
         if isinstance(part, exp.Column) and id(part) not in aggregated:
             part.meta[PREFERS_ALIAS] = True
 

@@ -46,6 +46,10 @@ def _converted(values: pl.Expr, source: Any, target: Any) -> pl.Expr | None:
         return cast(Value(values.cast(pl.Int8), pl.Int8()), target).expr
     if source.is_numeric() and target.is_numeric():
         return _as_number(values, source, target)
+    if types.has_nanoseconds(source) and not types.has_nanoseconds(target):
+        nanoseconds = values.to_physical().cast(v.HUGEINT)
+        rounded = (nanoseconds + nanoseconds.sign() * 500).truncdiv(1000).cast(v.BIGINT)
+        return cast(Value(rounded.cast(v.TIMESTAMP), v.TIMESTAMP), target).expr
     if types.is_moment(source) and types.is_moment(target):
         return checked_cast(values, target, "a date is out of range") if source == v.DATE else values.cast(target)
     if source == pl.Datetime and target == pl.Time:

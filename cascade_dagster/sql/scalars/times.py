@@ -98,10 +98,13 @@ def _sum_of_intervals(left: Value, right: Value) -> Value:
 
 
 def _shifted(moment: Value, length: Value) -> Value:
-    dtype = v.TIMESTAMPTZ if getattr(moment.dtype, "time_zone", None) else v.TIMESTAMP
+    dtype = v.TIMESTAMP if moment.dtype == v.DATE else moment.dtype
+    ticks_per_microsecond = 1000 if types.has_nanoseconds(dtype) else 1
     moment = cast(moment, dtype)
     if length.months is not None:
         months = Value(length.months.cast(v.TEXT) + "mo", v.TEXT).folded()
-        start = guarded(moment.expr) if moment.reads else moment.expr
-        moment = Value(start.dt.offset_by(months.expr), dtype)
-    return Value(_from_ticks(ticks(moment) + ticks(length), dtype), dtype)
+        # Polars would wrap around beyond the years that nanoseconds can hold, so the day moves in microseconds.
+        start = moment.expr.cast(v.TIMESTAMP)
+        end = (guarded(start) if moment.reads else start).dt.offset_by(months.expr)
+        length = Value(length.expr + (end - start), v.INTERVAL)
+    return Value(_from_ticks(ticks(moment) + ticks(length) * ticks_per_microsecond, dtype), dtype)

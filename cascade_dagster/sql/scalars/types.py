@@ -100,6 +100,10 @@ def is_moment(dtype: Any) -> bool:
     return dtype in (pl.Date, pl.Datetime)
 
 
+def has_nanoseconds(dtype: Any) -> bool:
+    return isinstance(dtype, pl.Datetime) and dtype.time_unit == "ns"
+
+
 def common_type(values: Sequence[Value]) -> Any:
     """Returns the type in which the values meet, as the branches of a CASE or the sides of a comparison do."""
     dtype = reduce(_wider, (value.dtype for value in values if not value.is_literal), v.NULL)
@@ -123,7 +127,7 @@ def _wider(left: Any, right: Any) -> Any:
     if is_moment(left) and is_moment(right):
         times = [dtype for dtype in (left, right) if dtype != v.DATE]
         zone = "UTC" if any(dtype.time_zone for dtype in times) else None
-        return pl.Datetime("ns" if any(dtype.time_unit == "ns" for dtype in times) else "us", zone)
+        return pl.Datetime("ns" if any(map(has_nanoseconds, times)) else "us", zone)
     if left == pl.List and right == pl.List:
         return pl.List(_wider(left.inner, right.inner))
     if left == pl.Struct and right == pl.Struct and list(left.to_schema()) == list(right.to_schema()):

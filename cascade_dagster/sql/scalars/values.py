@@ -59,7 +59,8 @@ def evaluated(expr: pl.Expr) -> pl.Expr | None:
         return None
     if result.dtype.is_nested():
         return expr
-    if result.dtype.is_temporal():  # Python's own dates and times have a smaller range.
+    is_plain_date = result.dtype == DATE and result.dt.year().is_between(1, 9999).all()
+    if result.dtype.is_temporal() and not is_plain_date:  # Python's own times have a smaller range and precision.
         ticks = result.to_physical()
         return pl.lit(ticks.item(), ticks.dtype).cast(result.dtype)
     return pl.lit(result.item(), result.dtype)
