@@ -210,7 +210,7 @@ def test_clickstream(example, home, instance):
 def test_the_warehouse_gives_duckdbs_rows_on_each_day(home, example, materialize, tmp_path):
     warehouse = example("assets.warehouse")
     models = {file.stem: file.read_text() for file in (ROOT / "assets/warehouse_models").rglob("*.sql")}
-    tables = f"""orders as (select *, regexp_matches(note, 'gift|present', 'i') as is_gift from '{warehouse.ORDERS}/*'),
+    tables = f"""orders as (select *, regexp_matches(note, 'gift|present', 'i') as is_gift from '{warehouse.ORDERS}/*.parquet'),
         shops(shop_id, city) as (values (0, 'Oslo'), (1, 'Oslo'), (2, 'Lisbon'), (3, 'Kyoto')),
         paid_orders as ({models["paid_orders"]})"""
     for _ in range(2):

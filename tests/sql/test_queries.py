@@ -156,9 +156,10 @@ def test_columns_have_duckdbs_names(pair):
     pair.check(f"select {selected} from t group by all", names=True)
 
 
-def test_a_subquery_that_gives_several_rows_is_no_value(pair):
+@pytest.mark.parametrize("condition", ["u.k = t.k", "true"])
+def test_a_subquery_that_gives_several_rows_is_no_value(pair, condition):
     with pytest.raises(cd.CascadeError, match="more than one row"):
-        pair.ours("select (select y from u where u.k = t.k) from t")
+        pair.ours(f"select (select y from u where {condition}) from t")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from cascade_dagster.sql.syntax import Syntax, allow, bare, error_at, located, u
 T = TypeVar("T")
 
 PREFERS_ALIAS = "prefers alias"
-"""Marks a name in HAVING or QUALIFY, outside any aggregate. There an alias comes before a column that is no group key."""
+"""Marks a name in HAVING or QUALIFY, outside aggregates. There an alias comes before a column that is no key."""
 _BOUND_COLUMN = "bound column"
 
 

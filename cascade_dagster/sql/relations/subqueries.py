@@ -70,11 +70,19 @@ def scalar(binder: Binder, query: Syntax) -> Value:
         return value
     only, count = builder.new_name("subquery"), builder.new_name("rows")
     totals = builder.aggregate(relation.node, relation.link_columns, {only: Min(value.column), count: Count(None)})
+    result = column_value(only, value.dtype)
+    if not (relation.is_single_row or relation.links):
+        # It is checked before the join, so that a comparison with it is of plain columns and can be the join's key.
+        with on_other_rows():
+            totals, (only,) = builder.with_columns(totals, [_of_one_row(result, count)], "subquery")
+        result = column_value(only, value.dtype)
     _attach(binder, totals, list(relation.links), nulls_equal)
-    if relation.is_single_row:
-        return column_value(only, value.dtype)
+    return _of_one_row(result, count) if relation.links else result
+
+
+def _of_one_row(value: Value, count: str) -> Value:
     reason = "a subquery that is used as a value gave more than one row"
-    return Value(fail_where(pl.col(count) > 1, pl.col(only), reason), value.dtype)
+    return Value(fail_where(pl.col(count) > 1, value.expr, reason), value.dtype)
 
 
 def exists(binder: Binder, query: Syntax) -> Value:
