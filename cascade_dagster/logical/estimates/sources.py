@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 import polars as pl
@@ -17,12 +16,10 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.expressions.formulas import Formula
 
 _SAMPLED_PLACES = 4
-_BATCH_BYTES = MIB // 8
+_ROWS_PER_PLACE = 25_000
+_MAX_BYTES_PER_PLACE = 4 * MIB
 _SPLIT_BYTES = 8 * MIB
-_MAX_ROWS_READ_WHOLE = 100_000  # A calendar is sorted, so no part of it tells what a filter on it leaves.
-_MAX_BATCHES_READ_WHOLE = 64
 _MAX_DECODED_BYTES = 32 * MIB
-_TABLE_ROWS_PER_PLACE = 25_000
 _GUESSED_ROWS = 100_000
 _MAX_GROWTH_OF_KNOWN_VALUES = 1.1
 
@@ -89,7 +86,7 @@ class SourceEstimates:
         if span is not None and (span == self.rows or span <= self.rows / 2):
             return Distinct(span, is_close=True)
         most = min(span or self.rows, self.rows)
-        hashes = [batch.to_series().hash() for batch in self._sample([column], may_read)]
+        hashes = [batch[column].hash() for batch in self._sample([column], may_read) if batch.height]
         if not hashes:
             return Distinct(most, is_close=False)
         sample = pl.concat(hashes)
@@ -116,15 +113,18 @@ class SourceEstimates:
         """Yields batches from a few evenly spaced places, which for a small source are all its rows."""
         source = self._source
         if isinstance(source, n.TableSource):
-            stride = max(_TABLE_ROWS_PER_PLACE, source.frame.height // _SAMPLED_PLACES + 1)
+            stride = max(_ROWS_PER_PLACE, source.frame.height // _SAMPLED_PLACES + 1)
             for start in range(0, source.frame.height, stride):
-                yield source.frame.select(columns).slice(start, _TABLE_ROWS_PER_PLACE)
+                yield source.frame.select(columns).slice(start, _ROWS_PER_PLACE)
         elif may_read and isinstance(source, n.Scan) and is_sized(source) and not source.observes_rows:
             splits = self._splits(columns)
             places = min(_SAMPLED_PLACES, len(splits))
             chosen = [splits[(2 * place + 1) * len(splits) // (2 * places)] for place in range(places)]
             source.snapshot.check_fits(chosen, _MAX_DECODED_BYTES)
-            batches = _MAX_BATCHES_READ_WHOLE if self.rows <= _MAX_ROWS_READ_WHOLE else _SAMPLED_PLACES
+            # A calendar is sorted, so no part of it tells what a filter on it leaves. It is small, and is read whole.
+            is_small = self.rows <= _SAMPLED_PLACES * _ROWS_PER_PLACE
             for split in chosen:
+                wanted_rows = self.rows if is_small else _SAMPLED_PLACES * _ROWS_PER_PLACE / places
+                rows = min(wanted_rows, _MAX_BYTES_PER_PLACE / max(split.size.width, 1))
                 if split.can_scan:  # Other formats may have to be parsed whole.
-                    yield from islice(split.read(_BATCH_BYTES), batches // places)
+                    yield split.scan([split]).head(int(rows)).collect()
