@@ -94,6 +94,13 @@ def _joins_reordered(before: Nodes, after: Nodes) -> Iterator[Effect]:
             yield node, f"{the(node.origin)} was reordered to make fewer rows, and {match}"
 
 
+def _semi_joins_moved(before: Nodes, after: Nodes) -> Iterator[Effect]:
+    written = {node.serial: node.schema for node in before}
+    for node in after:
+        if isinstance(node, n.Join) and node.only_filters and node.schema != written[node.serial]:
+            yield node, f"{the(node.origin)} tests {shown(', '.join(node.keys[0]))} before its table is joined"
+
+
 def _aggregated_early(before: Nodes, after: Nodes) -> Iterator[Effect]:
     written = {node.serial for node in before}
     for node in after:
@@ -149,6 +156,7 @@ _EFFECTS: dict[str, Callable[[Nodes, Nodes], Iterator[Effect]]] = {
     "top_n": _top_rows,
     "implied_filters": _filters_implied,
     "join_keys": _keys_added,
+    "semi_join_early": _semi_joins_moved,
     "join_order": _joins_reordered,
     "aggregate_early": _aggregated_early,
     "filter_early": _filters_moved,

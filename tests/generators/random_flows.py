@@ -28,7 +28,7 @@ from cascade_dagster.operators.budget import Budget
 
 TECHNIQUES = (
     *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns", "categories_as_text"),
-    *("implied_filters", "join_keys", "join_order", "aggregate_early"),
+    *("implied_filters", "join_keys", "semi_join_early", "join_order", "aggregate_early"),
     *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query"),
     *("pass_keys", "stored_order", "reuse"),
 )
@@ -53,6 +53,7 @@ LEAST_SIZES = [
     ("logical.estimates.rows", "MIN_ROWS_TO_SAMPLE"),
     ("logical.rules.join_order", "_MIN_ROWS_TO_REORDER"),
     ("logical.rules.join_order", "_MIN_GAIN"),
+    ("logical.rules.semi_join_early", "_MIN_ROWS_TO_MOVE"),
     ("logical.rules.aggregate_early", "_MIN_ROWS_OF_EACH_SIDE"),
     ("logical.rules.aggregate_early", "_MIN_ROWS_PER_GROUP"),
     ("physical.builder", "SMALL"),
@@ -551,7 +552,14 @@ class Drawn:
         for condition in self.random.sample(conditions, len(conditions)):
             pipe = pipe.filter(condition)
         query = f"from {listed(side.name for side in sides)} where {' and '.join(terms) or 'true'}"
-        return self.made(pipe, query, {name: kind for side in sides for name, kind in side.kinds.items()}, table.keys)
+        kinds = {name: kind for side in sides for name, kind in side.kinds.items()}
+        joined = self.made(pipe, query, kinds, table.keys)
+        if not joined or self.chance(0.6):
+            return joined
+        key, member, how = self.column(sides[-1]), self.fresh(), self.random.choice(["semi", "anti"])
+        members = self.source({member: "int"}, row_counts=(0, 3, 5))
+        tested = pipe.join(members.pipe, left_on=key, right_on=member, how=how)
+        return self.joined_on(joined, members, tested, how, f"{key} = {member}")
 
     def stage_totals_of_a_side(self, table):
         """Aggregates columns of one side of a join, by columns of either."""

@@ -16,12 +16,13 @@ _ORDER = (
     "implied_filters",
     "filter_early",
     "join_keys",  # once each equality is right above its join
+    "semi_join_early",  # so that the order counts on the rows that it drops
     "join_order",
     "aggregate_early",  # below the join that has become the last
     "prune_columns",  # late, since moved filters free columns
     "categories_as_text",
 )
-_USE_ESTIMATES = ("join_order", "aggregate_early")
+_USE_ESTIMATES = ("semi_join_early", "join_order", "aggregate_early")
 RULES: dict[str, Callable[..., Roots]] = {name: getattr(import_module(f"{__name__}.{name}"), name) for name in _ORDER}
 """Each rule is the function of its name, in the module of its name. Those that use estimates also take `Choices`."""
 
