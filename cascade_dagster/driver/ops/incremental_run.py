@@ -119,15 +119,16 @@ class IncrementalRun:
             return
         update = _update_for(step)
         queries = forecast.foreseen(update) if self._driver.only_samples else update.queries()
-        self._submit(next(queries), update, queries)
+        self._continue(update, queries, None)
 
     def _submit(self, query: Query, update: Update, queries: Queries) -> None:
         in_full = self._driver.only_samples and forecast.is_cheap_to_run(query)
         self._running[self._driver.submit(query, in_full=in_full)] = update, queries
 
-    def _continue(self, update: Update, queries: Queries, result: QueryResult) -> None:
+    def _continue(self, update: Update, queries: Queries, result: QueryResult | None) -> None:
+        """Submits the update's next query. An update may end without any, if its inputs' rows prove unchanged."""
         try:
-            self._submit(queries.send(result), update, queries)
+            self._submit(next(queries) if result is None else queries.send(result), update, queries)
         except StopIteration as ended:
             outcome: Outcome = ended.value
             step = update.step

@@ -36,6 +36,7 @@ from cascade_dagster.driver.storage import Storage
 from cascade_dagster.incremental.call_identities import call_identity
 from cascade_dagster.incremental.digests import Digests, is_remembered
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.nodes.composite import Composite
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.tasks import RunContext, process_name
@@ -333,6 +334,8 @@ def _params_of_stages(written: Iterable[n.Node]) -> dict[int, set[str]]:
         params.setdefault(node.origin.serial, set()).update(
             name for formula in node.formulas for name in formula.params
         )
+        if isinstance(node, Composite):
+            params[node.origin.serial].update(node.untyped_params)
     return params
 
 

@@ -28,12 +28,12 @@ def foreseen(update: Update) -> Queries:
     queries = update.queries()
     # Which keys have changed cannot be found out while some of the rows do not exist yet.
     has_pending_rows = any(source.pending is not None for source in update.whole_sources.values())
-    query = update.foreseen_query() if has_pending_rows else next(queries)
-    while not has_pending_rows and is_cheap_to_run(query):
-        try:
+    try:
+        query = update.foreseen_query() if has_pending_rows else next(queries)
+        while not has_pending_rows and is_cheap_to_run(query):
             query = queries.send((yield query))
-        except StopIteration as ended:
-            outcome: Outcome = ended.value
-            return outcome
+    except StopIteration as ended:
+        outcome: Outcome = ended.value
+        return outcome
     result = yield query if ROWS in query.roots else update.foreseen_query()
     return Outcome.of_reusing(update.step.reused, pending=result.written[ROWS].expected_size)
