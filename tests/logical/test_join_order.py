@@ -94,6 +94,22 @@ def test_a_day_that_makes_a_table_worth_sampling_does_not_reorder(engine, tmp_pa
     assert runner.run(shop.flow()).metrics.source_rows == ROWS_PER_DAY
 
 
+def test_a_growing_folder_is_not_aggregated_before_its_join_to_a_small_table(engine, tmp_path):
+    shop, runner = Shop(tmp_path, days=4), engine(workers=0)
+    number = pl.int_range(100_000)
+    pl.select(item_id=number, brand=number % 7).write_parquet(tmp_path / "items.parquet")
+
+    def plan_for(sales):
+        rows = cd.read_parquet(sales).join(
+            cd.read_parquet(tmp_path / "items.parquet"), left_on="item", right_on="item_id"
+        )
+        return str(runner.plan(cd.Flow("f", {"out": rows.group_by("brand").aggregate(total=cd.sum("cents"))})))
+
+    pl.read_parquet(shop.folder / "sales").write_parquet(tmp_path / "all.parquet")
+    assert "starts before its join" in plan_for(tmp_path / "all.parquet")
+    assert "starts before its join" not in plan_for(shop.folder / "sales")
+
+
 def test_it_can_be_disabled_and_small_files_are_not_sampled(engine, tmp_path, samples):
     shop = Shop(tmp_path, days=2, rows_per_day=10_000)
     assert not is_reordered(engine(workers=0).run(shop.flow(disable=["join_order"])))

@@ -7,19 +7,20 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from cascade_dagster.columns.frames import has_objects
+from cascade_dagster.columns.frames import MIB, has_objects
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.counts import Count
 from cascade_dagster.logical.aggregations.extremes import Max, Min
 from cascade_dagster.logical.aggregations.sums import Mean, Sum
 from cascade_dagster.logical.estimates.choices import Choices
-from cascade_dagster.logical.graph import Roots, rebuild, use_counts, with_inputs
+from cascade_dagster.logical.graph import Roots, inputs_first, rebuild, use_counts, with_inputs
 from cascade_dagster.logical.nodes.grouping_sets import grouped_states
 
 _STATES_THAT_CANNOT_FAIL = (Count, Sum, Mean, Min, Max)
 _MIN_ROWS_OF_EACH_SIDE = 100_000  # Looking rows up in a smaller side costs less than grouping them once more.
 _MIN_ROWS_PER_GROUP = 10
 _MIN_SHARE_JOINED = 0.5
+_MAX_CACHED_SIDE_BYTES = 16 * MIB
 
 
 class _Candidate(NamedTuple):
@@ -90,8 +91,8 @@ def _candidates(aggregate: n.Aggregate, uses: Counter[n.Node]) -> list[_Candidat
 def _pays(candidate: _Candidate, choices: Choices, earlier: bool | None) -> bool | None:
     join, estimates = candidate.join, choices.estimates
     side, other = join.inputs[candidate.side], join.inputs[1 - candidate.side]
-    if not choices.are_sized(join.inputs):
-        return None
+    if not choices.are_sized(join.inputs) or _goes_file_by_file(side, other):
+        return earlier
     if any(estimates.largest_source_rows(rows) < _MIN_ROWS_OF_EACH_SIDE for rows in (other, side)):
         return earlier
     rows = estimates.of(side).rows
@@ -100,6 +101,16 @@ def _pays(candidate: _Candidate, choices: Choices, earlier: bool | None) -> bool
         and estimates.groups(side, candidate.keys) * _MIN_ROWS_PER_GROUP <= rows
         and estimates.of(join).rows >= _MIN_SHARE_JOINED * rows
     )
+
+
+def _goes_file_by_file(side: n.Node, other: n.Node) -> bool:
+    """Whether the next run can join just the new files to a cached small side, which saves more than this rule."""
+
+    def scans(top: n.Node) -> list[n.Scan]:
+        return [node for node in inputs_first([top]) if isinstance(node, n.Scan)]
+
+    gains_files = any(scan.snapshot.may_grow and len(scan.files or ()) > 1 for scan in scans(side))
+    return gains_files and sum(sum((scan.files or {}).values()) for scan in scans(other)) <= _MAX_CACHED_SIDE_BYTES
 
 
 def _in_two_steps(aggregate: n.Aggregate, candidate: _Candidate, sides: list[n.Node]) -> n.Node:

@@ -41,7 +41,7 @@ def semi_join_early(roots: Roots, choices: Choices) -> Roots:
         move = _lowest_move(node, uses) if isinstance(node, n.Join) and _is_plain_filter(node) else None
         if move:
             places = (move.join.inputs[move.side], node.inputs[0])
-            if choices.choose(f"test {node.keys[0]} early", places, partial(_pays, *places, choices)):
+            if choices.choose(f"test {move.semi_join.keys[0]} early", places, partial(_pays, *places, choices)):
                 moves_to[move.join].append(move)
                 moved.add(node)
     if not moved:
