@@ -143,6 +143,9 @@ class Drawn:
         small = self.db.sql(f"select count(*) from {name}").fetchall()[0][0] <= MOST_ROWS
         return Table(pipe, name, kinds, tuple(key for key in keys if key in kinds)) if small else None
 
+    def row_count(self, table):
+        return self.db.sql(f"select count(*) from {table.name}").fetchall()[0][0]
+
     def values(self, kind, rows):
         pool = [*KINDS[kind][0], None]
         weights = [1] * len(pool)
@@ -526,8 +529,12 @@ class Drawn:
         if not self.column(table, "int"):
             return None
         sides, pipe, conditions, terms = [table], table.pipe, [], []
-        for _ in range(self.random.randint(1, 3)):
-            other = self.source({self.fresh(): "int", self.fresh(): "int"}, row_counts=(0, 3, 5, 5, 8, 8, 12))
+        combinations = self.row_count(table)
+        for _ in range(self.random.choice([1, 2, 2, 3])):
+            # With the rules disabled, every combination of rows is made.
+            row_counts = [rows for rows in (0, 1, 2, 3, 3, 5, 5, 8) if rows * combinations <= MOST_ROWS]
+            other = self.source({self.fresh(): "int", self.fresh(): "int"}, row_counts)
+            combinations *= self.row_count(other)
             pairs = [(self.column(self.random.choice(sides), "int"), name) for name in other.kinds]
             pairs = pairs[: self.random.choice([0, 1, 1, 1, 1, 2])]
             if pairs and self.chance(0.3):
