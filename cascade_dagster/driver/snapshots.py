@@ -39,6 +39,10 @@ class Snapshots:
     workspace: Workspace | None = None
     branch: Branch | None = None
 
+    def __post_init__(self) -> None:
+        if self.branch:
+            self.branch.check_parent()
+
     def list_files(self, path: str) -> Listing:
         if self.branch:
             return branch_files.find(self.branch, path, self.writer)

@@ -17,7 +17,7 @@ KINDS = [table_kit.Parquet, table_kit.Delta, table_kit.Sqlite, pytest.param(tabl
 @pytest.fixture
 def world(tmp_path):
     """The folder of all that is not the branch's."""
-    (tmp_path / "world").mkdir()
+    (tmp_path / "world/production").mkdir(parents=True)
     return tmp_path / "world"
 
 
@@ -272,6 +272,11 @@ def test_a_parent_that_is_no_other_plain_storage_is_refused(branch, tmp_path):
             cd.Engine(tmp_path / "a", branch_of=parent)
     with pytest.raises(cd.CascadeError, match="branch_of must be"):
         cd.Engine(tmp_path / "a", branch_of="")
+    mistyped = cd.Engine(tmp_path / "a", branch_of=tmp_path / "world/prodution")
+    with pytest.raises(cd.CascadeError, match=r"no storage at .*prodution"):
+        write(mistyped, table(k=[1]).write_parquet(mode="append"))
+    with pytest.raises(cd.CascadeError, match=r"no storage at .*prodution"):
+        cd.from_asset("out").collect(engine=mistyped)
     write(branch, table(k=[1]))
     with pytest.raises(cd.CascadeError, match="is a branch itself"):
         write(cd.Engine(tmp_path / "a", branch_of=tmp_path / "branch"), table(k=[1]))

@@ -43,6 +43,7 @@ def test_the_copy_has_the_rows_that_production_gets_from_the_same_writes(engine,
 
 def test_what_only_the_server_could_work_out_is_refused(tmp_path, target):  # noqa: F811
     target.run("create table t (k bigint, v bigint default 7); insert into t values (1); create view w as table t")
+    (tmp_path / "storage").mkdir()
     branch = cd.Engine(tmp_path / "branch", branch_of=tmp_path / "storage", workers=0)
     with pytest.raises(cd.CascadeError, match="only the database knows"):
         branch.run(cd.Flow("f", {"out": target.sink(table(k=[2]), "append")}))

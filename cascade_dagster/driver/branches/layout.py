@@ -58,6 +58,9 @@ class Branch:
 
     def check_parent(self) -> None:
         """Raises for a parent that would give wrong rows without any sign of it. This looks at the storage."""
+        with filesystem.unless_denied():
+            if not filesystem.is_folder(self.parent):
+                raise CascadeError(f"there is no storage at {self.parent}; give branch_of one in which a flow has run")
         if filesystem.is_visible_folder(f"{self.parent}/{_COPIES}"):
             raise CascadeError(f"{self.parent} is a branch itself; give its parent as branch_of")
 

@@ -46,7 +46,6 @@ class VersionSource(Source):
 
 def begin(sink: Sink, schema: Schema, destination: BranchDestination, cleanup: ExitStack) -> Transaction:
     branch = destination.branch
-    branch.check_parent()
     if isinstance(sink, FileSink):
         return _begin_files(branch, sink, schema, files.destination_of_copy(branch, sink, destination), cleanup)
     if isinstance(sink, LakeSink):
