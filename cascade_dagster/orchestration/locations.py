@@ -72,6 +72,11 @@ def _partition_in(version: Version | None, partition_key: str | None) -> Version
     return version if version and version.manifest.writes else None
 
 
+def _metadata_of(record: dg.EventLogRecord | None) -> Mapping[str, Any] | None:
+    materialization = record and record.asset_materialization
+    return materialization and {name: entry.value for name, entry in materialization.metadata.items()}
+
+
 @dataclass(frozen=True)
 class Asset:
     """An asset that the engine may store. `definition` is its metadata."""
@@ -126,11 +131,11 @@ class Asset:
 
     def _last_metadata(self, partition_key: str | None) -> Mapping[str, Any] | None:
         """Returns that of this storage's last materialization or, for a branch that has none, of its parent's."""
-        record, branch = self._events.last(self.key, partition_key), self.engine.settings.branch
-        if record is None and branch:
-            record = StorageEvents(self.instance, branch.parent).last(self.key, partition_key)
-        last = record and record.asset_materialization
-        return last and {name: entry.value for name, entry in last.metadata.items()}
+        last, branch = _metadata_of(self._events.last(self.key, partition_key)), self.engine.settings.branch
+        # An event that names no storage is the parent's too, and the parent may have a later one.
+        if branch and STORAGE not in (last or {}):
+            return _metadata_of(StorageEvents(self.instance, branch.parent).last(self.key, partition_key))
+        return last
 
     def is_stored_by_engine(self, partition_key: str | None) -> bool:
         if self._template is not None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import dagster as dg
 
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.files.history import real_path
 from cascade_dagster.driver.storage import Storage
 from cascade_dagster.user_code.digests import digest
 
@@ -46,7 +47,7 @@ class StorageEvents:
         if root is None or root == self.root:
             return False
         if root not in self._verdicts:
-            self._verdicts[root] = real_path(root) != real_path(self.root) and not self._was_moved_from(root)
+            self._verdicts[root] = not (_is_same_folder(root, self.root) or self._was_moved_from(root))
         return self._verdicts[root]
 
     def _was_moved_from(self, root: str) -> bool:
@@ -76,6 +77,13 @@ class StorageEvents:
             if len(records) < limit:
                 return
             limit, before = min(4 * limit, _MAX_PAGE_SIZE), records[-1].storage_id
+
+
+def _is_same_folder(first: str, second: str) -> bool:
+    """Whether two paths on a disk lead to one folder, by a link or by another mount."""
+    with suppress(OSError):  # One is gone, or is a URI.
+        return os.path.samefile(first, second)
+    return False
 
 
 def _marker(storage: str, location: str) -> str:

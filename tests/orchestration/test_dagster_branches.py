@@ -1,5 +1,7 @@
 """Branches in Dagster, with an instance of their own or a shared one."""
 
+import shutil
+
 import dagster as dg
 import polars as pl
 import pytest
@@ -9,11 +11,12 @@ from kits.dagster_kit import DAY, DAYS, QUIET, made, resources, rows
 from oracles.rows import table
 
 import cascade_dagster as cd
+from cascade_dagster.orchestration.storages import StorageEvents
 
 
 @pytest.fixture
 def world(tmp_path):
-    (tmp_path / "world").mkdir()
+    (tmp_path / "world/production").mkdir(parents=True)
     return tmp_path / "world"
 
 
@@ -114,3 +117,33 @@ def test_a_sensor_goes_by_its_own_storages_events(production, branch, world, ins
         pages([assets], production, instance, partition_key=key)
         pages([assets], branch, instance, partition_key=key)
         assert requests() == 0
+
+
+def test_a_branch_prefers_its_parents_last_event_to_an_earlier_one_without_a_storage(
+    production, branch, world, instance
+):
+    def upstream(folder, value):
+        return cd.Flow("u", {"up": table(k=[value]).write_parquet(world / folder)})
+
+    path = cd.Engine(world / "production", workers=0).run(upstream("old", 1)).path("up")
+    instance.report_runless_asset_event(dg.AssetMaterialization("up", metadata={"cascade/output": str(path)}))
+    flows = (upstream("new", 2), cd.Flow("d", {"down": cd.from_asset("up")}))
+    assets = [cd.flow_assets(flow) for flow in flows]
+    assert rows(pages(assets, branch, instance, selection=["down"])["down"]) == [(1,)]
+    pages(assets, production, instance, selection=["up"])
+    assert rows(pages(assets, branch, instance, selection=["down"])["down"]) == [(2,)]
+
+
+def test_a_storage_knows_its_events_by_any_path_and_a_copy_does_not(production, world, instance, monkeypatch):
+    def has_event(storage):
+        root = cd.Engine(storage).storage.root
+        return StorageEvents(instance, root).last(dg.AssetKey("out"), None) is not None
+
+    pages([cd.flow_assets(cd.Flow("f", {"out": table(k=[1])}))], production, instance)
+    monkeypatch.chdir(world)
+    (world / "link").symlink_to("production")
+    assert all(map(has_event, ["production", f"{world}/production/", "../world/production", "link"]))
+    assert not has_event(shutil.copytree("production", "copy"))
+    shutil.move("production", "moved")
+    cd.Engine("moved").vacuum()
+    assert has_event("moved") and not has_event("other")
