@@ -117,15 +117,17 @@ def test_a_database_source_is_named_by_its_table(materialize, tmp_path):
 def test_parameters_are_shown_but_for_secrets_and_a_setting_may_be_a_number(materialize, monkeypatch):
     for name in ("FIRST", "SECOND"):
         monkeypatch.setenv(name, "hunter2")
-    texts = {name: cd.param(name) for name in ("given", "default", "api_key", "uri")}
+    texts = {name: cd.param(name) for name in ("given", "default", "api_key", "uri", "url")}
     pipe = table(k=[1, 1, 1]).filter(k >= cd.param("least", int, default=0)).with_columns(**texts).unique()
     assets = cd.flow_assets(cd.Flow("f", {"out": pipe}), params={"default": dg.EnvVar("SECOND")})
     values = {"least": 1, "given": {"env": "FIRST"}, "api_key": "hunter2", "uri": "postgresql://me:hunter2@host"}
+    values["url"] = "a.csv?day=1&access_token=hunter2&sig=hunter2"
     config = {"ops": {"f": {"config": values}}, "resources": {"cascade": {"config": {"spill_threshold": 200}}}}
     page = made(materialize(assets, run_config=QUIET | config))["out"]
     assert set(page["parameters"].split(";\n")) == {
         *("least = 1", "given = $FIRST", "default = $SECOND"),
         *("api_key = (not shown)", "uri = postgresql://me:***@host"),
+        "url = a.csv?day=1&access_token=***&sig=***",
     }
     assert "hunter2" not in str(page)
 

@@ -13,7 +13,10 @@ from cascade_dagster.orchestration import internals
 from cascade_dagster.pipes.flow import Flow
 
 _MAX_VALUE_LENGTH = 200
-_SECRET_NAME = re.compile(r"passw|pwd|secret|token|credential|salt|(api|access|private)_?key", re.IGNORECASE)
+_SECRET_WORDS = r"passw|passphrase|pwd|secret|token|credential|salt|signature|(?:api|access|private|account)[_-]?key"
+_SECRET_NAME = re.compile(_SECRET_WORDS, re.IGNORECASE)
+_SECRET_OPTION = re.compile(rf"((?:(?:{_SECRET_WORDS})[\w-]*|[?&](?:key|sig))=)[^&;\s]+", re.IGNORECASE)
+"""An option of a signed URL or of a connection string. The group is all but its value."""
 
 
 def entry(context: dg.OpExecutionContext, flow: Flow, values: Mapping[str, Any]) -> dict[str, str]:
@@ -29,5 +32,5 @@ def entry(context: dg.OpExecutionContext, flow: Flow, values: Mapping[str, Any])
 
 def _as_text(value: Any) -> str:
     text = "null" if value is None else str(value)
-    text = scrubbed(text, passwords_in(text))
+    text = _SECRET_OPTION.sub(r"\1***", scrubbed(text, passwords_in(text)))
     return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}..."
