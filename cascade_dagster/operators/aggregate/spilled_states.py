@@ -8,7 +8,7 @@ import polars as pl
 
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.operators.pieces import Piece, pieces
-from cascade_dagster.operators.spill import chunks, spilled
+from cascade_dagster.operators.spill import chunks, spill_time, spilled
 from cascade_dagster.operators.tasks import Operator, Task
 from cascade_dagster.shuffle.blocks import BlockWriter
 from cascade_dagster.shuffle.routing import ByHash
@@ -32,7 +32,8 @@ class SpilledStates:
         task, router = self._task, ByHash(self._keys, _PARTITIONS, finds_heavy=False, seed=_SEED)
         self._writer = self._writer or task.block_writer(task.spill_folder)
         for chunk, _ in chunks(task, iter(batches), task.batch_bytes):
-            router.route(chunk).write(chunk, self._writer)
+            with spill_time(task.meter(self._operator)):
+                router.route(chunk).write(chunk, self._writer)
 
     def pieces(self, task: Task) -> Iterator[Piece]:
         assert self._writer is not None

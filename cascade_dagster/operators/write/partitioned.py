@@ -15,7 +15,7 @@ from cascade_dagster.columns.keys import Keys, hash_keys
 from cascade_dagster.connectors.partitioned import COMPUTED_KEY, PartitioningWriter
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.rowwise import RowWiseOperator
-from cascade_dagster.operators.spill import chunks, spilled
+from cascade_dagster.operators.spill import chunks, spill_time, spilled
 from cascade_dagster.operators.tasks import Task
 from cascade_dagster.operators.write.writing import WRITER, WriteOutput, WriterCall, weight_of
 from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
@@ -67,7 +67,8 @@ class WritePartitioned(WriteOutput):
                     yield self._as_call(task, parts.pop())
             else:
                 has_huge_rows |= weight_of(task, chunk) > 1
-                self._spill(chunk, numbers, writer)
+                with spill_time(meter):
+                    self._spill(chunk, numbers, writer)
                 del chunk
         if numbers:
             chunk_limit = limit / (_CHUNKS_HELD_PER_FILE * self.threads)
