@@ -179,9 +179,14 @@ def execute(instance, storage, *options, after=None):
     return dg.execute_job(job_for(storage, *options), instance, run_config=QUIET, reexecution_options=again)
 
 
+def is_record_of_the_storage(path):
+    """Its outputs, the places where it has lain, and the time of its last sweep outlast a vacuum."""
+    return any(f"/_cascade/{name}" in path for name in ("outputs/", "locations/", "swept"))
+
+
 def left_after_vacuum(storage):
     cd.Engine(storage).vacuum()
-    paths = (path for path in storage.glob("_cascade/**/*") if path.parent.name != "outputs")
+    paths = (path for path in storage.glob("_cascade/**/*") if not is_record_of_the_storage(str(path)))
     return [path for path in paths if path.is_file() and path.stat().st_size]
 
 
@@ -200,8 +205,7 @@ def test_a_vacuum_in_an_object_store_spares_an_op_that_is_retried(instance, s3, 
     monkeypatch.setenv("FAULT", "once")
     assert execute(instance, "s3://data/storage", "in_process", 1).success
     assert mock_s3.query(s3, "storage/out", "n")["n"].to_pylist() == [1, 2]
-    left = [key for key in mock_s3.keys(s3, "storage/_cascade") if "/outputs/" not in key]
-    assert left == ["storage/_cascade/swept"]
+    assert all(map(is_record_of_the_storage, mock_s3.keys(s3, "storage/_cascade")))
 
 
 @pytest.mark.slow
