@@ -16,16 +16,22 @@ FOLDER = DATA / "clickstream"
 CHANNELS, COUNTRIES = ["email", "search", "social"], ["Chile", "Ghana", "Japan", "Norway"]
 LONGEST_PAUSE, CREDIT_LASTS = dt.timedelta(minutes=30), dt.timedelta(hours=6)
 FIRST_DAYS, EVENTS_A_DAY, NEW_USERS_A_DAY = 6, 10_000, 500
+CRAWLER, DAYS_OF_CRAWLING = 0, 3
 
 
 def events_of(day: int) -> pl.DataFrame:
-    """Made-up events. Most of a day's users are new, and the rest came the day before."""
+    """Made-up events. Most of a day's users are new, and the rest came the day before.
+
+    In the first days a crawler makes half of the events. It is a hot key, which later days need not touch.
+    """
     random, user, dice = np.random.default_rng(day), pl.col("user"), pl.col("dice")
     drawn = {
         "user": NEW_USERS_A_DAY * day + random.integers(NEW_USERS_A_DAY + 50, size=EVENTS_A_DAY),
         "dice": random.integers(100, size=EVENTS_A_DAY),
         "second": np.sort(random.choice(86_400, EVENTS_A_DAY, replace=False)),
     }
+    if day < DAYS_OF_CRAWLING:
+        drawn["user"][::2] = CRAWLER
     return pl.DataFrame(drawn).select(
         id=EVENTS_A_DAY * day + pl.int_range(EVENTS_A_DAY),
         at=pl.lit(dt.datetime(2025, 1, 1)) + pl.duration(days=day, seconds="second"),

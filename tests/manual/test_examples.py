@@ -193,6 +193,7 @@ def test_clickstream(example, home, instance):
     assert len(list((clicks.FOLDER / "events").iterdir())) == clicks.FIRST_DAYS + 1
     (visits_event,) = (e for e in result.get_asset_materialization_events() if e.asset_key.path == ["visits"])
     assert "partly reused" in visits_event.materialization.metadata["reuse"].value
+    assert "the hot key 0 of user" in visits_event.materialization.metadata["skew"].value
     events = f"""with events as (select distinct id, "at", channel, visitor.id as who, visitor.address, "order".cents
         from '{clicks.FOLDER}/events/*.jsonl')"""
     starts = """select *, coalesce("at" - lag("at") over (partition by who order by "at") > interval 30 minute, true) as new"""
