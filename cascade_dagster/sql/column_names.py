@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from sqlglot import exp
+from sqlglot import ErrorLevel, exp
 
 from cascade_dagster.sql.syntax import Syntax, bare
 
@@ -52,12 +52,16 @@ def default_name(node: Syntax) -> str:
         case exp.Not():
             return f"(NOT {default_name(node.this)})"
         case exp.Is() | exp.Between() | exp.In():
-            return f"({node.sql('duckdb', comments=False)})"
+            return f"({_spelled(node)})"
         case exp.Boolean():
             return str(node.this).lower()
         case exp.Cast() if node.to.is_type("int"):
             return f"CAST({default_name(node.this)} AS INTEGER)"
-    return str(node.sql("duckdb", comments=False, normalize_functions="lower"))
+    return _spelled(node)
+
+
+def _spelled(node: Syntax) -> str:
+    return str(node.sql("duckdb", comments=False, normalize_functions="lower", unsupported_level=ErrorLevel.IGNORE))
 
 
 def _call(name: str, arguments: Iterable[Syntax]) -> str:

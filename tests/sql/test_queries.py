@@ -65,6 +65,7 @@ select id from t semi join u on t.k = u.k and x <> y
 select id from t anti join u using (k)
 select id, u.y, w.y from t, u right join u w on u.y = w.k where id = 1
 select id, u.y, w.y from t left join (u join u w on u.y = w.y) on t.k = u.k
+select id from t where (s = 'a' and id = 0) or (s = 'A' and id = 5)
 select id, y from t, u where t.k + 1 = u.k and id > 1
 select id, y from t, u where (t.k = u.k and y = 10) or (t.k = u.k and id = 3)
 select id, y from t left join u on t.k = u.k and y in (select x from t)
@@ -99,6 +100,9 @@ select id from t where x in (select y from u where u.k is not distinct from t.k 
 select id, x > all (select y from u where u.k = t.k), x <= any (select y from u), k <> any (select k from u where y > 9), k = all (select k from u where y > 9) from t
 select k, (select min(y) from u where u.k = t.k) from t group by k having count(*) > (select count(*) from u where u.k = t.k)
 select id, (select sum(z) from (select y + id as z from u) where z > 10) from t
+select id, (select count(*) from t w join u on w.k = u.k and u.y = t.x) from t
+select id, (select sum(e) from unnest(t.l) v(e)) from t
+select id from t where x in (select max(y) from u where u.k = t.k)
 select k from t union select k from u
 select k, s from t union all select y, 'z' from u
 select k from t intersect select k from u
@@ -187,6 +191,7 @@ def test_a_subquery_that_gives_several_rows_is_no_value(pair, condition):
         ("select first(x) from t", "ORDER BY"),
         ("select s + 1 from t", "add a cast"),
         ("select 1 from t group by all", "needs a column"),
+        ("select k, k as j from t group by rollup (k, j)", "two names"),
         ("select current_date", "not supported"),
         ("select (select sum(t.x) from u) from t", "outer query"),
     ],

@@ -104,7 +104,7 @@ class Binder:
         if not isinstance(node, exp.Expr):
             return node  # type: ignore[no-any-return]
         if isinstance(node, exp.Query):
-            return node.sql()
+            return repr(node)
         if isinstance(node, exp.Column):
             if self._means_alias(node):
                 return self._through_alias(node, self.signature)

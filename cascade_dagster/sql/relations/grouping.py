@@ -75,6 +75,10 @@ def group_rows(binder: Binder, sets: KeySets, expressions: Sequence[Syntax], lin
     """Replaces the binder's rows with their groups, which have the aggregates that the `expressions` call."""
     builder = binder.builder
     written_keys = {binder.signature(key): key for keys in sets for key in keys}
+    for key in (key for keys in sets for key in keys if len(sets) > 1):
+        first = written_keys[binder.signature(key)]
+        if bare(key).name.lower() != bare(first).name.lower():  # DuckDB takes an alias for a key of its own.
+            raise error_at(key, "grouping sets cannot have one expression under two names")
     values = [binder.bind(key) for key in written_keys.values()]
     binder.rows, names = builder.with_keys(binder.rows, values)
     if len(sets) > 1:  # A subtotal has null in a key, but must keep the outer column that the key may be.
