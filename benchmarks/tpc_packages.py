@@ -37,7 +37,15 @@ def query_texts(benchmark: str) -> dict[int, str]:
 
 def generate(benchmark: str, scale: float, folder: Path) -> None:
     """Writes each table as a folder with one Parquet file."""
-    command = [PACKAGES / "bin" / "tpcgen-cli", benchmark, "parquet", "-s", f"{scale:g}", "-o", folder]
+    command: list[str | Path] = [
+        PACKAGES / "bin" / "tpcgen-cli",
+        benchmark,
+        "parquet",
+        "-s",
+        f"{scale:g}",
+        "-o",
+        folder,
+    ]
     subprocess.run(command, check=True, capture_output=True)
     for file in list(folder.glob("*.parquet")):
         file.with_suffix("").mkdir()

@@ -123,3 +123,18 @@ def test_the_component_takes_a_folder(tmp_path):
 def test_sqlglot_is_imported_only_for_sql():
     script = "import sys, cascade_dagster; sys.exit('sqlglot' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("options", [{"ops": "groupings"}, {"optimize": False}])
+def test_models_run_however_the_flow_is_cut(orders, tmp_path, engine, options):
+    flow = cd.Flow.from_sql("shop", write_models(tmp_path / "models", MODELS), {"orders": orders}, **options)
+    assert "by_shop" in str(engine().plan(flow))
+    assert sorted(pl.DataFrame(engine().run(flow).table("by_shop")).rows()) == [(1, 100.0), (2, 250.0)]
+
+
+@pytest.mark.slow
+def test_assets_take_a_parameter(orders, materialize, tmp_path):
+    flow = cd.Flow("sales", {"large": cd.sql("from orders where cents > $least", orders=orders)})
+    assets = cd.flow_assets(flow, params={"least": 100})
+    assert materialize(assets).success
+    assert pl.read_parquet(tmp_path / "storage" / "large")["cents"].unique().to_list() == [250]
