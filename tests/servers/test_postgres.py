@@ -8,10 +8,9 @@ from urllib.parse import quote
 import dagster as dg
 import polars as pl
 import pytest
-from adbc_driver_postgresql import dbapi
 from connectors.test_tables import TYPED, test_appends_side_by_side_all_land  # noqa: F401
-from kits import table_kit
 from kits.dagster_kit import DAY, DAYS, QUIET
+from kits.postgres_kit import Postgres
 from oracles.rows import bag, table
 from oracles.table_laws import *  # noqa: F403
 
@@ -19,29 +18,6 @@ import cascade_dagster as cd
 from benchmarks.postgres_server import PASSWORD
 
 pytestmark = pytest.mark.servers
-
-
-class Postgres(table_kit.Sqlite):
-    def __init__(self, uri):
-        self.uri = uri
-        self.run("drop schema public cascade; create schema public")
-
-    def run(self, script):
-        for statement in script.split(";"):
-            self.query(statement)
-
-    def query(self, sql):
-        with dbapi.connect(self.uri, autocommit=True) as connection, connection.cursor() as cursor:
-            cursor.execute(sql)
-            return cursor.fetchall() if cursor.description else []
-
-    def columns(self):
-        return [
-            name
-            for (name,) in self.query(
-                "select attname::text from pg_attribute where attrelid = 't'::regclass and attnum > 0"
-            )
-        ]
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from decimal import Decimal
 
 import pytest
 from generators.sink_days import SinkDays
+from kits.postgres_kit import Postgres
 from oracles.difference_laws import *  # noqa: F403
 from oracles.rows import bag, table
-from servers.test_postgres import Postgres
 
 import cascade_dagster as cd
 
