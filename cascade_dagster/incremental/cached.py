@@ -137,6 +137,8 @@ class CachedResult:
     """The outputs that were selected in the run that left it."""
     has_row_hashes: bool = False
     """Whether all of an output's files record a hash of their rows, of which Dagster's data versions are made."""
+    is_hand_off: bool = False
+    """Whether the output only passes rows to a later op, so that its files lie in the cache."""
 
     def files_of(self, sources: Iterable[int]) -> list[InputFile]:
         return [InputFile(source, identity) for source in sources for identity in self.sources[source]]

@@ -12,8 +12,6 @@ from cascade_dagster.logical.nodes.sources import PENDING_FILE
 
 _MAX_CAUSES = 3
 _MAX_NAMED_FILES = 3
-_READS_HAND_OFF = "it reads a hand-off, which is written anew in each run"
-GONE = "what was kept of it is gone"
 
 
 def why_it_runs(
@@ -42,7 +40,7 @@ def why_it_runs(
         elif source not in indexes and _changed_rows(source) not in counts:
             counts.append(_changed_rows(source))
     if not counts:
-        return GONE
+        return "what was kept of it is gone"
     named = "; ".join(f"{kind}: {paths}" if len(names) > 1 else paths for kind, paths in names)
     return f"{', '.join(counts)} ({named})" if named else ", ".join(counts)
 
@@ -62,12 +60,6 @@ def _changed_logic(
     changed = [
         name for name in changed if not name.startswith("the parameter") or name in previous.facts.keys() & result.facts
     ]
-    if (
-        changed
-        and any(map(_is_hand_off, sources))
-        and all(name.startswith(("the columns", "the dialect")) for name in changed)
-    ):
-        return _READS_HAND_OFF
     of_indexes = [name for name in changed if any(str(index.origin) in name for index in indexes)]
     if changed and changed == of_indexes and previous.facts.keys().isdisjoint(changed):
         return ", and ".join([*_all_changed_files(result, previous), "it is updated by key from now on"])
@@ -91,7 +83,7 @@ def _is_hand_off(source: n.BoundSource) -> bool:
 
 def _changed_rows(source: n.BoundSource) -> str:
     if _is_hand_off(source):
-        return _READS_HAND_OFF
+        return "the rows that an earlier op hands to it changed"
     if isinstance(source, n.StoredSource) and not isinstance(source, n.CacheRead):
         return f"the {source.role.removeprefix('read ')} of {source.origin} changed"
     return f"the rows of {source.origin} changed"

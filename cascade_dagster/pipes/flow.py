@@ -55,9 +55,7 @@ class Flow:
             check_choice("incremental", incremental, ("auto", "required"))
             for technique in flatten(disable):
                 check_choice("each of disable", technique, TECHNIQUES)
-            values = list(sinks.values()) if isinstance(sinks, Mapping) else []
-            if not values or not all(isinstance(sink, Pipe | Sink) for sink in values):
-                raise CascadeError("sinks must map one or more names to pipes, or to what their write_ methods give")
+            _check_sinks(sinks)
             self.name, self.origin, self.description = output_name(name), origin, description
             self.optimize, self.assertions, self.incremental = optimize, assertions, incremental
             self.disabled = frozenset(flatten(disable) if optimize else TECHNIQUES)
@@ -165,6 +163,15 @@ class Flow:
         with self.origin.blame():
             typed = {name: param.typed(given.get(name, param.default)) for name, param in self.params.items()}
         return {**given, **typed}
+
+
+def _check_sinks(sinks: object) -> None:
+    rule = "sinks must map one or more names to pipes, or to what their write_ methods give"
+    if not (isinstance(sinks, Mapping) and sinks):
+        raise CascadeError(rule)
+    for name, sink in sinks.items():
+        if not isinstance(sink, Pipe | Sink):
+            raise CascadeError(f"the sink {name!r} is of type {type(sink).__name__}; {rule}")
 
 
 def _outputs(sinks: Mapping[str, Pipe | Sink]) -> list[Output]:

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.common.hidden import shown
-from cascade_dagster.incremental import reasons
 from cascade_dagster.logical.descriptions import in_a_series, the
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.operators.meters import Meter, Role, Tag
 from cascade_dagster.reporting import rewrites, stage_text
-from cascade_dagster.reporting.metrics import Metrics, ReuseNote
+from cascade_dagster.reporting.metrics import Metrics
 from cascade_dagster.reporting.op_plans import OpPlan
 from cascade_dagster.reporting.pipe_stages import PipeStage, PipeStages
 
@@ -59,7 +58,7 @@ class OpReport:
             has_run=plan.has_run,
             writes=list(dict.fromkeys(writes)),
             stages=dict(enumerate(stages.stages)),
-            metrics=replace(metrics, reuse=list(_reuse_notes(plan))),
+            metrics=metrics,
             meters=plan.meters,
             positions={tag: stages.position_of_tag(tag) for tag in tags},
             decisions=list(_decisions(plan, stages)),
@@ -154,14 +153,6 @@ def total_metrics(reports: Sequence[OpReport]) -> Metrics:
     for report in reports:
         total.add(report.metrics)
     return total
-
-
-def _reuse_notes(plan: OpPlan) -> Iterator[ReuseNote]:
-    """Only the op knows which of its outputs are hand-offs, whose files no run keeps."""
-    hand_offs = {output.origin for output in plan.outputs if output.is_hand_off}
-    for note in plan.metrics.reuse:
-        is_written_anew = note.origin in hand_offs and note.why == reasons.GONE
-        yield replace(note, why="a hand-off is written anew in each run") if is_written_anew else note
 
 
 def _decisions(plan: OpPlan, stages: PipeStages) -> Iterator[Decision]:

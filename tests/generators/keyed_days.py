@@ -3,7 +3,8 @@
 The events arrive as a file a day, or are exported whole. The users are a file that is replaced, a table in memory or a
 database table. A day whose keys are all new must read little more than its own rows.
 
-For a long run, in tests/: python -m generators.keyed_days FIRST_SEED COUNT, where each seed is a history of 12 days.
+For a long run, in tests/: python -m generators.keyed_days FIRST_SEED COUNT [OPS], where each seed is a history of
+12 days. Some seeds draw `ops="groupings"`, and OPS sets it for all.
 """
 
 import logging
@@ -333,7 +334,8 @@ class Days:
         pass
 
     def damage(self):
-        paths = sorted((self.folder / "storage/_cascade/kept").rglob("*.arrows"))
+        kept = self.folder / "storage/_cascade/kept"
+        paths = sorted([*kept.rglob("*.arrows"), *kept.rglob("*.staged")])
         number, removes = self.draw.random(), self.draw.random() < 0.5
         for path in paths[int(number * len(paths)) :][:1]:
             path.unlink() if removes else path.write_bytes(bytes(path.stat().st_size))
@@ -358,16 +360,18 @@ class Days:
         """A pipeline reads the events and the users up to twice each."""
         return 2 * ROWS_A_DAY + (2 * len(self.users) if self.has_users else 0)
 
-    def live(self):
+    def live(self, ops=None):
         draw, seen = self.draw, Counter()
         options = {"out": draw.choice([None, None, None, "out.parquet"]), "workers": draw.choice([0, 0, 2])}
         options["ops"] = "groupings" if draw.random() < 0.15 and self.pipeline is not found_pivot else "outputs"
+        if ops and self.pipeline is not found_pivot:
+            options["ops"] = ops
         if self.pipeline is buffered:
             options["workers"] = 0
         scale = scaled_down(is_large=True, memory_divisor=draw.choice([None, 2000]))
         skips_index = mock.patch("cascade_dagster.incremental.steps.SMALL_SIDE_BYTES", 0)
         is_scaled, has_no_index = draw.random() < 0.4, draw.random() < 0.3
-        is_bounded = not (is_scaled or has_no_index or self.is_exported or options["ops"] == "groupings")
+        is_bounded = not (is_scaled or has_no_index or self.is_exported)
         with ExitStack() as patches:
             if is_scaled:
                 patches.enter_context(scale)
@@ -397,7 +401,7 @@ if __name__ == "__main__":
     for history_seed in range(int(sys.argv[1]), int(sys.argv[1]) + int(sys.argv[2])):
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                totals += Days(history_seed, scratch).live()
+                totals += Days(history_seed, scratch).live(*sys.argv[3:])
             except Exception:
                 failed.append(history_seed)
                 print("seed", history_seed, PIPELINES[history_seed % len(PIPELINES)].__name__, file=sys.stderr)

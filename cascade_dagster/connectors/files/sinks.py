@@ -100,8 +100,11 @@ class HandOff(FileSink):
     """Rows on their way to a later op. They stay where the tasks wrote them, and no commit makes them an output."""
 
     def begin(self, schema: Schema, destination: Destination, cleanup: ExitStack) -> Transaction:
+        return Staging(self.open_writer(schema, destination))
+
+    def open_writer(self, schema: Schema, destination: Destination) -> FileWriter:
         filesystem.make_folder(destination.path, private=True)
-        return Staging(FileWriter(destination.path, self.format, self.layout(schema, destination), schema))
+        return FileWriter(destination.path, self.format, self.layout(schema, destination), schema)
 
 
 class _FileTransaction(Staging):
@@ -456,9 +459,11 @@ class OutputFiles:
 
     path: str
     layout: Manifest
+    may_hold_pickles: bool = False
 
     def snapshot(self, records: Sequence[StagedFile]) -> Snapshot:
-        return open_versions([staged_version(self.path, self.layout, records)])
+        files = open_versions([staged_version(self.path, self.layout, records)])
+        return replace(files, may_hold_pickles=self.may_hold_pickles)
 
     def identity(self, record: StagedFile) -> str:
         return record.identity

@@ -38,7 +38,8 @@ class Manifest:
                 blocks += (
                     fragment.bookkeeping if position in without_rows_of else [fragment.blocks, *fragment.bookkeeping]
                 )
-        return {path for part in blocks for path in part.paths}
+        handed_over = {record.location for result in self.results if result.is_hand_off for record in result.records}
+        return handed_over | {path for part in blocks for path in part.paths}
 
 
 class OpCache:
@@ -60,6 +61,11 @@ class OpCache:
         if read_enabled:  # On a disk the listing comes last, so that it has the files of the manifest that was read.
             filesystem.for_each(entry.folder, operator.call, [read_results, self.metadata.load, read_listing])
         self.file_sizes = {file.path: file.size for file in self._listing}
+
+    @property
+    def folder(self) -> str:
+        """Where this run puts the files that it adds."""
+        return f"{self.entry.folder}/{self.holder}"
 
     def forget_early_failures(self) -> None:
         """Keeps only the last failed run's tasks, since a flow that keeps failing would otherwise fill the disk."""

@@ -16,7 +16,7 @@ from cascade_dagster.columns.frames import Schema
 from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.files.sinks import FileSink, OutputFiles
+from cascade_dagster.connectors.files.sinks import FileSink, HandOff, OutputFiles
 from cascade_dagster.connectors.files.staging import staged_version
 from cascade_dagster.connectors.sinks import Destination, Sink, Transaction
 from cascade_dagster.driver.branches import redirects
@@ -24,6 +24,7 @@ from cascade_dagster.driver.ops.binding import BoundOp, bind
 from cascade_dagster.driver.ops.cache import Manifest
 from cascade_dagster.driver.ops.damage import damaged_files
 from cascade_dagster.driver.ops.earlier_loads import with_earlier_loads
+from cascade_dagster.driver.ops.hand_offs import CachedHandOff
 from cascade_dagster.driver.ops.incremental_run import IncrementalRun
 from cascade_dagster.driver.ops.merging import Merger
 from cascade_dagster.driver.ops.requests import Foreseen, Request
@@ -158,12 +159,16 @@ class _Execution:
 
     def _begin_output(self, output: Output) -> Transaction:
         destination = self.request.destination(output)
-        return self._begin(output.origin, output.target, self.bound.written[output.name].schema, destination)
+        schema = self.bound.written[output.name].schema
+        return self._begin(output.name, output.origin, output.target, schema, destination)
 
-    def _begin(self, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:
+    def _begin(self, name: str, origin: Origin, sink: Sink, schema: Schema, destination: Destination) -> Transaction:
         with origin.blame():
             if isinstance(destination, redirects.BranchDestination):
                 transaction = redirects.begin(sink, schema, destination, self.request.transactions)
+            elif isinstance(sink, HandOff) and self.session.cache:
+                writer, only_explains = sink.open_writer(schema, destination), self.session.context.only_explains
+                transaction = CachedHandOff(writer, name, self.session.cache, only_explains=only_explains)
             else:
                 if type(sink) is FileSink:
                     self.session.storage.remember(destination.path, destination.root)
@@ -191,9 +196,12 @@ class _Execution:
         target = replace(target, partition_by=output.target.folder_columns)
         destination = self.request.destination(output)
         sink = output.target
-        if output.is_hand_off or not isinstance(sink, FileSink):
+        if not isinstance(sink, FileSink):
             return target
         layout = sink.layout(self.bound.written[output.name].schema, destination)
+        if output.is_hand_off:
+            files = OutputFiles(destination.path, layout, may_hold_pickles=True)
+            return replace(target, stored_files=files, foldable_files=files)
         if layout.is_single_file or not replace(sink, partition_by=(), buckets=None).reads_back:
             return target
         files = OutputFiles(destination.path, layout)
@@ -309,7 +317,7 @@ class _Execution:
         blocks = self._trapped(name)
         as_text = traps.columns_with_pickles(blocks, schema)
         stored_schema = schema | dict.fromkeys(as_text, pl.String())
-        transaction = self._begin(origin, FileSink(), stored_schema, self.request.trap_destination(name))
+        transaction = self._begin(name, origin, FileSink(), stored_schema, self.request.trap_destination(name))
         target = Target(origin, transaction.task_writer, self.request.hashes_rows, as_text=as_text)
         rows = n.StoredSource(
             origin=origin, role="read", columns=schema, blocks={part.identity: part for part in blocks}
@@ -347,16 +355,20 @@ class _Execution:
         if cache := self.session.cache:
             results: list[CachedResult] = []
             too_large = []
+            max_bytes = self.settings.reuse_limit * _MAX_SHARE_OF_REUSE_LIMIT
             for planned in incremental.plan.steps:
                 done = incremental.done[planned.point.key]
                 result = done.outcome.result.with_files_renamed(committed_identities)
                 if result.output is not None:
                     transaction = self.transactions[result.output]
+                    if isinstance(transaction, CachedHandOff):
+                        transaction.add_to_cache(max_bytes)
+                        result = replace(result, is_hand_off=True)
                     records = [transaction.committed_files(fragment.records) for fragment in result.fragments]
                     result = result.with_records(records)
                 elif not isinstance(done.step.point.root, n.PythonStage):
                     size = sum(fragment.blocks.size.bytes for fragment in result.fragments)
-                    if size > self.settings.reuse_limit * _MAX_SHARE_OF_REUSE_LIMIT:
+                    if size > max_bytes:
                         too_large.append(len(results))
                 results.append(result)
             past_sizes = self.driver.past_sizes
