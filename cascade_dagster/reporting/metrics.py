@@ -71,6 +71,8 @@ class ReuseNote:
     """In a plan that has not run: for about how many rows the stage's function would be called."""
     calls: int | None = None
     """In a plan that has not run: how many calls the stage's function needs, where that can be known."""
+    is_worst_case: bool = False
+    """In a plan that has not run: whether rows that an earlier op has yet to make decide how much of it runs."""
 
     def in_words(self, *, is_resumed: bool) -> str:
         if self.why is None:
@@ -81,7 +83,8 @@ class ReuseNote:
     def as_forecast(self) -> str:
         if self.why is None:
             return f"{self.origin}: will be reused"
-        runs = "will be partly reused, and partly run" if self.is_partial else "will run whole"
+        whole = "may run whole" if self.is_worst_case else "will run whole"
+        runs = "will be partly reused, and partly run" if self.is_partial else whole
         if self.calls is not None:
             runs += f", with {counted(self.calls, 'call')}"
         elif self.function_rows is not None:

@@ -81,7 +81,7 @@ def test_a_day_costs_its_own_rows_in_every_op(folder, engine):
         before = handed_over(folder)
         add_day(folder, day)
         plan = engine.plan(flow)
-        assert handed_over(folder) == before
+        assert handed_over(folder) == before and "will run whole" not in str(plan)
         assert "will be partly reused, and partly run: the rows that an earlier op hands to it changed" in str(plan)
         result = engine.run(flow)
         assert result.metrics.source_rows == plan.source_rows == ROWS_A_DAY

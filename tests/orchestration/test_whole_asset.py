@@ -202,6 +202,6 @@ def test_the_reasons_for_a_rerun_name_only_what_the_asset_uses(materialize, orde
     reasons(1)
     told = reasons(2)
     assert "the parameter `least` changed" in told["large"] and "least" not in told["doubled"] + told["sorted"]
-    assert "it reads a hand-off, which is written anew" in told["sorted"] and "gone" not in told["sorted"]
+    assert "reused" in told["sorted"] and "ran" not in told["sorted"]
     told = reasons(3, spill_threshold=100)
     assert "the setting `spill_threshold` changed" in told["sorted"] and "least" not in told["sorted"]

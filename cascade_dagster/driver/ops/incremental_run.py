@@ -21,7 +21,7 @@ from cascade_dagster.incremental.updates.by_key import UpdateByKey
 from cascade_dagster.incremental.updates.by_patch import UpdateByPatch
 from cascade_dagster.incremental.whole_runs import whole_run
 from cascade_dagster.logical import nodes as n
-from cascade_dagster.logical.graph import Roots, with_sources
+from cascade_dagster.logical.graph import Roots, inputs_first, with_sources
 from cascade_dagster.operators.meters import TaskReport
 from cascade_dagster.physical.query import Query, QueryResult, Target
 from cascade_dagster.reporting.metrics import ReuseNote
@@ -179,8 +179,14 @@ class IncrementalRun:
             reason = f"{step.reason}, and {why_whole}" if why_whole else step.reason
             is_partial = bool(step.reused.fragments or step.fragments_by_key or patch_for(step)) and not why_whole
             rows = pending.rows if pending and isinstance(step.point.root, n.Each) else None
-            notes.append(ReuseNote(step.point.origin, done.outcome.seconds_saved, reason, is_partial, rows))
+            note = ReuseNote(step.point.origin, done.outcome.seconds_saved, reason, is_partial, rows)
+            is_worst_case = step.previous is not None and not why_whole and _awaits_earlier_op(step)
+            notes.append(replace(note, is_worst_case=is_worst_case))
         return [*notes, *(ReuseNote(origin, 0, reason) for origin, reason in self.plan.cut.always_run.items())]
+
+
+def _awaits_earlier_op(step: Step) -> bool:
+    return any(isinstance(node, n.Scan) and node.pending is not None for node in inputs_first([step.point.key.node]))
 
 
 def _update_for(step: Step) -> Update:
