@@ -41,7 +41,7 @@ def check_flow(seed, folder):
     return seen
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 80), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 80), marks=pytest.mark.slow)], ids=str)
 def test_the_drawn_counts_of_random_flows_add_up(tmp_path_factory, seeds):
     seen = sum((check_flow(seed, tmp_path_factory.mktemp("flow")) for seed in seeds), Counter())
     assert seen["compared"] > 2 * len(seeds) and seen["dimmed"] and seen["partly"], seen
