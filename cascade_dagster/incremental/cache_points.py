@@ -12,19 +12,18 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from cascade_dagster.columns.frames import MIB, Size
+from cascade_dagster.columns.frames import Size
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.common.errors import Origin
 from cascade_dagster.incremental import indexes, regions, states
 from cascade_dagster.incremental.additivity import SourceGroup, additive_groups, splittings
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.estimates.choices import SMALL_SIDE_BYTES
 from cascade_dagster.logical.graph import Roots, inputs_first, is_shared, narrowed, use_counts, with_inputs
 from cascade_dagster.logical.nodes.properties import ROW_BY_ROW
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.physical.query import Target
 
-SMALL_SIDE_BYTES = 16 * MIB
-"""In files, as they are stored."""
 _MIN_BYTES_PER_COPIED_BYTE = 4  # A larger side is copied and compared only if the other side is so much larger.
 _MIN_FILES_OF_A_DAILY_TABLE = 3
 _MAX_FILE_RATIO_OF_DAILY_TABLES = 1.5

@@ -10,11 +10,12 @@ from cascade_dagster.columns.frames import Size
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.incremental import folding, reasons
 from cascade_dagster.incremental.additivity import driving_groups
-from cascade_dagster.incremental.cache_points import SMALL_SIDE_BYTES, CachePoint, Content
+from cascade_dagster.incremental.cache_points import CachePoint, Content
 from cascade_dagster.incremental.cached import CachedResult, Fragment, InputFile, SideEffects
 from cascade_dagster.incremental.changes import Available
 from cascade_dagster.incremental.digests import Digests, is_remembered
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.estimates.choices import SMALL_SIDE_BYTES
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.logical.identity import describe
 from cascade_dagster.user_code.digests import digest

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from cascade_dagster.common.errors import CascadeError, Origin
 from cascade_dagster.incremental import regions
-from cascade_dagster.incremental.cache_points import SMALL_SIDE_BYTES, Cut
+from cascade_dagster.incremental.cache_points import Cut
 from cascade_dagster.incremental.patches import patch_for
 from cascade_dagster.incremental.planner import IncrementalPlan
 from cascade_dagster.incremental.steps import Step
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.estimates.choices import SMALL_SIDE_BYTES
 from cascade_dagster.logical.graph import inputs_first
 
 

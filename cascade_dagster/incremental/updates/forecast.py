@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from cascade_dagster.columns.frames import Size
-from cascade_dagster.incremental.cache_points import SMALL_SIDE_BYTES
 from cascade_dagster.incremental.updates.base import ROWS, Outcome, Queries, Update
 from cascade_dagster.logical import nodes as n
+from cascade_dagster.logical.estimates.choices import SMALL_SIDE_BYTES
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.physical.query import Query
 

@@ -10,12 +10,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+from cascade_dagster.columns.frames import MIB
 from cascade_dagster.connectors.sources import MetadataCache
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.estimates.rows import RowEstimates
 from cascade_dagster.logical.estimates.sources import is_sized
 from cascade_dagster.logical.graph import inputs_first
 from cascade_dagster.user_code.digests import digest
+
+SMALL_SIDE_BYTES = 16 * MIB
+"""The most that a join's side takes in files, as they are stored, to count as small when results are reused."""
 
 T = TypeVar("T")
 

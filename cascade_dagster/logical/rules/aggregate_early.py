@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from cascade_dagster.columns.frames import MIB, has_objects
+from cascade_dagster.columns.frames import has_objects
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.counts import Count
 from cascade_dagster.logical.aggregations.extremes import Max, Min
 from cascade_dagster.logical.aggregations.sums import Mean, Sum
-from cascade_dagster.logical.estimates.choices import Choices
+from cascade_dagster.logical.estimates.choices import SMALL_SIDE_BYTES, Choices
 from cascade_dagster.logical.graph import Roots, inputs_first, rebuild, use_counts, with_inputs
 from cascade_dagster.logical.nodes.grouping_sets import grouped_states
 
@@ -20,7 +20,6 @@ _STATES_THAT_CANNOT_FAIL = (Count, Sum, Mean, Min, Max)
 _MIN_ROWS_OF_EACH_SIDE = 100_000  # Looking rows up in a smaller side costs less than grouping them once more.
 _MIN_ROWS_PER_GROUP = 10
 _MIN_SHARE_JOINED = 0.5
-_MAX_CACHED_SIDE_BYTES = 16 * MIB
 
 
 class _Candidate(NamedTuple):
@@ -110,7 +109,7 @@ def _goes_file_by_file(side: n.Node, other: n.Node) -> bool:
         return [node for node in inputs_first([top]) if isinstance(node, n.Scan)]
 
     gains_files = any(scan.snapshot.may_grow and len(scan.files or ()) > 1 for scan in scans(side))
-    return gains_files and sum(sum((scan.files or {}).values()) for scan in scans(other)) <= _MAX_CACHED_SIDE_BYTES
+    return gains_files and sum(sum((scan.files or {}).values()) for scan in scans(other)) <= SMALL_SIDE_BYTES
 
 
 def _in_two_steps(aggregate: n.Aggregate, candidate: _Candidate, sides: list[n.Node]) -> n.Node:
