@@ -59,7 +59,7 @@ sqrt(f); cbrt(f); exp(f); ln(f); log10(f); log2(f); pow(f, g); pow(f, 0.5); sin(
 least(n, i, null); greatest(f, g); least(f, g); greatest(s, p); least(d, 1); greatest(dt, ts)
 dt + 1; dt - n::int; dt - date '2000-01-01'; dt + interval 1 month; dt - interval '1 year 2 days'; ts + interval (n) hour; ts - n * interval 1 month; tz + interval 1 day; ts - dt; date_add(dt, interval 2 weeks); ts + '90 minutes'::interval
 year(dt); isoyear(dt); quarter(ts); month(tz); week(dt); day(ts); dayofmonth(dt); dayofweek(dt); weekday(dt); isodow(dt); dayofyear(dt); weekofyear(ts); hour(tz); minute(ts); second(ts); millisecond(ts); microsecond(ts); hour(dt)
-epoch(ts); epoch(ts - dt); epoch_us(ts); extract(dow from dt); extract(year from ts); date_part('doy', ts); date_trunc('month', dt); date_trunc('week', ts); date_trunc('quarter', ts); date_trunc('hour', ts); date_trunc('day', tz); date_trunc('second', ts)
+timezone('UTC', ts); tz at time zone 'utc'; epoch(ts); epoch(ts - dt); epoch_us(ts); extract(dow from dt); extract(year from ts); date_part('doy', ts); date_trunc('month', dt); date_trunc('week', ts); date_trunc('quarter', ts); date_trunc('hour', ts); date_trunc('day', tz); date_trunc('second', ts)
 date_diff('day', dt, ts); date_diff('month', ts, dt); date_diff('year', dt, ts); date_diff('week', dt, ts); date_diff('quarter', dt, ts); date_diff('hour', ts, tz); date_diff('second', dt, ts); last_day(ts); dayname(dt); monthname(ts); date(ts)
 make_date(2020, 2, abs(n) % 9 + 1); to_timestamp(g); strftime(ts, '%Y/%m/%d %H:%M:%S.%f %a %B %j %I%p %-d %y %V %G %u %w %g'); strftime(dt, '%Y-%m'); strptime(strftime(dt, '%d.%m.%Y'), '%d.%m.%Y')
 ns::date; ns::timestamp; ns::varchar; day(ns); hour(ns); epoch(ns); date_trunc('day', ns); (ns + interval 1 month)::varchar; ns < date '2020-01-01'; ns > ts; date_diff('day', dt, ns); strftime(ns, '%d %f'); dayname(ns)
@@ -99,6 +99,17 @@ def test_what_fails_in_duckdb_fails(expression):
         pair.connection.sql(query).fetchall()
     with pytest.raises(cd.CascadeError, match=r"overflow|division by zero|some text"):
         pair.ours(query)
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "America/New_York", "Australia/Lord_Howe", "Asia/Kolkata"])
+def test_at_time_zone_agrees_where_clocks_skip_and_repeat(zone):
+    hours = pl.datetime_range(pl.datetime(2024, 3, 1), pl.datetime(2024, 11, 9), "45m", eager=True)
+    pair = Pair(t=pl.DataFrame({"ts": hours.extend_constant(None, 1)}))
+    pair.check(f"select ts, ts at time zone '{zone}', ts::timestamptz at time zone '{zone}' from t")
+    with pytest.raises(cd.CascadeError, match="1900 to 2099"):
+        pair.ours(f"select (ts + interval 100 year) at time zone '{zone}' from t")
+    with pytest.raises(cd.CascadeError, match="not known"):
+        pair.ours(f"select ts at time zone '{zone}x' from t")
 
 
 def test_a_condition_guards_those_after_it():

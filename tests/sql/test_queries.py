@@ -26,6 +26,12 @@ select 1 as a, 'x' as b
 select * exclude (l) replace (x // 2 as x) from t
 select t.* rename (k as key), u.y from t join u using (k)
 from u
+select id from t where k not in (select k from u where k > 1) and id + 1 not in (select y from u where y > 0)
+select id from t where x not in (select y from u where u.k = t.k)
+select id from t where x not in (select y from u where u.k > t.k or t.k is null)
+select id from t where k not in (select u.k from u where u.k = t.k) and x not in (select y from u where false)
+select id from t where id not in (select max(y) from u where u.k = t.k)
+select k from t group by k having count(*) not in (select y from u where y > 1)
 select id + 1 as a, a * 2 as b from t where b > 4
 select * from (values (1, 'a'), (2.5, null)) v(a, b)
 with a as (select k, x from t), b(p, q) as (select * from a where x > 5) select * from a, b where k = p

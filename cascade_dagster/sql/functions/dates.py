@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import partial
+from zoneinfo import available_timezones
 
 import polars as pl
 
 from cascade_dagster.common.errors import CascadeError
-from cascade_dagster.sql.functions.table import anything, constant_text, double, function, integer, moment, text
+from cascade_dagster.sql.functions.table import anything, constant_text, double, expect, function, integer, moment, text
 from cascade_dagster.sql.scalars import times, values as v
 from cascade_dagster.sql.scalars.arithmetic import calculate, quotient
 from cascade_dagster.sql.scalars.casts import cast, with_plain_year
@@ -101,6 +102,30 @@ function("dayname", _day_of, returns=v.TEXT)(lambda value: value.expr.dt.to_stri
 function("monthname", _day_of, returns=v.TEXT)(lambda value: value.expr.dt.to_string("%B"))
 function("epoch_us", moment, returns=v.BIGINT)(_microseconds)
 function("date", anything)(lambda value: cast(value, v.DATE))
+
+
+@function("timezone", constant_text, moment)
+def _timezone(zone: str, value: Value) -> Value:
+    """Turns an instant into the time on the zone's clocks, and a time on its clocks into an instant."""
+    expect(value, value.dtype == pl.Datetime, "a timestamp")
+    if zone.upper() == "UTC":
+        return cast(value, v.TIMESTAMP if value.dtype.time_zone else v.TIMESTAMPTZ)
+    if "/" not in zone or zone not in available_timezones():
+        raise CascadeError(f"the time zone {zone!r} is not known; use 'UTC' or a name such as 'Europe/Berlin'")
+    time = cast(value, v.TIMESTAMP).expr
+    # Polars knows no daylight saving time after 2099.
+    is_covered = time.dt.year().is_between(1900, 2099).fill_null(time.is_null())
+    reason = "AT TIME ZONE takes only the years 1900 to 2099"
+    time = fail_where(~is_covered, pl.when(is_covered).then(time), reason)
+    if value.dtype.time_zone:
+        return Value(time.dt.convert_time_zone(zone).dt.replace_time_zone(None), v.TIMESTAMP)
+
+    def instant(clock: pl.Expr) -> pl.Expr:
+        return clock.dt.replace_time_zone(zone, ambiguous="latest", non_existent="null").dt.convert_time_zone("UTC")
+
+    # A time that the clocks skipped has the offset of the day before.
+    day = pl.duration(hours=24)
+    return Value(pl.coalesce(instant(time), instant(time - day) + day), v.TIMESTAMPTZ)
 
 
 @function("to_timestamp", double, returns=v.TIMESTAMPTZ)

@@ -245,6 +245,11 @@ def _extract(binder: Binder, node: Syntax) -> Value:
     return dates.date_part(node.name, binder.bind(node.expression).without_months())
 
 
+@_binds(exp.AtTimeZone, arguments="this zone")
+def _at_time_zone(binder: Binder, node: Syntax) -> Value:
+    return _called(binder, "timezone", node.args["zone"], node.this)
+
+
 @_binds(exp.Substring, arguments="this start length")
 def _substring(binder: Binder, node: Syntax) -> Value:
     return _called(binder, "substring", node.this, node.args.get("start"), node.args.get("length"))

@@ -113,8 +113,28 @@ def quantified(binder: Binder, value: Value, sign: str, query: Syntax, *, for_al
     else:
         extremes = (column_value(name, member.dtype) for name in (least, most))
         is_met = pl.any_horizontal(compare(sign, value, extreme).expr for extreme in extremes)
-    is_unknown = (pl.col(count) > 0) & (value.expr.is_null() | (pl.col(present) < pl.col(count)))
+    is_unknown = _meets_null(value, count, present)
     return Value(pl.when(is_met).then(True).when(is_unknown).then(None).otherwise(False), v.BOOLEAN)
+
+
+def _meets_null(value: Value, count: str, present: str) -> pl.Expr:
+    """Whether comparing the value with `count` members, of which `present` are not null, involves a null."""
+    return (pl.col(count).fill_null(0) > 0) & (value.expr.is_null() | (pl.col(present) < pl.col(count)))
+
+
+def _keep_non_members(binder: Binder, value: Value, query: Syntax) -> None:
+    """NOT IN is an anti join, less the rows for which a null on either side makes it unknown."""
+    relation, nulls_equal = plan(binder, query)
+    builder = binder.builder
+    value, member = comparable(value, _only_column(relation))
+    check_ordered(member)
+    rows, (members,) = builder.with_columns(relation.node, [member])
+    pairs = [*relation.links, (value, column_value(members, member.dtype))]
+    binder.rows = builder.join(binder.rows, rows, "anti", pairs, nulls_equal=nulls_equal)
+    count, present = map(builder.new_name, ("rows", "values"))
+    totals = builder.aggregate(rows, relation.link_columns, {count: Count(None), present: Count(members)})
+    _attach(binder, totals, list(relation.links), nulls_equal)
+    binder.rows = builder.filter(binder.rows, [~_meets_null(value, count, present)])
 
 
 def _has_match(binder: Binder, relation: Relation, pair: KeyPair, nulls_equal: bool) -> pl.Expr:
@@ -128,14 +148,17 @@ def _has_match(binder: Binder, relation: Relation, pair: KeyPair, nulls_equal: b
 
 
 def filter_by_join(binder: Binder, condition: Syntax) -> bool:
-    """Applies EXISTS, NOT EXISTS or IN as a semi or anti join. Returns False for any other condition."""
+    """Applies EXISTS, IN or their negations as a semi or anti join. Returns False for any other condition."""
     is_negated = isinstance(condition, exp.Not)
     test = bare(condition.this) if is_negated else condition
     if isinstance(test, exp.Exists):
         allow(test, "this")
         query, values = test.this, []
-    elif isinstance(test, exp.In) and test.args.get("query") and not is_negated:
+    elif isinstance(test, exp.In) and test.args.get("query"):
         allow(test, "this", "query")
+        if is_negated:
+            _keep_non_members(binder, binder.bind(test.this), test.args["query"])
+            return True
         tested = test.this.expressions if isinstance(test.this, exp.Tuple) else [test.this]
         query, values = test.args["query"], [binder.bind(part) for part in tested]
     else:
