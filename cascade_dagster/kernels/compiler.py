@@ -31,6 +31,10 @@ def object_code(module_name: str) -> bytes:
         module = llvm.parse_assembly(entry.inspect_llvm())
         module.get_function(entry.native_name).name = kernel.function.__name__
         linked.link_in(module)
+    # The linker would leave such a call pointing at nothing, and say nothing of it.
+    declared = (function.name for function in linked.functions if function.is_declaration)
+    if outside := [name for name in declared if not name.startswith("llvm.")]:
+        raise RuntimeError(f"a kernel can raise, or otherwise needs Numba's runtime: it calls {outside}")
     code: bytes = host_machine().emit_object(linked)
     return code
 

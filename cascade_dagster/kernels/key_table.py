@@ -19,11 +19,14 @@ MIN_ROWS = 1_000_000
 MAX_TABLE_BYTES = 1 << 30
 """A table whose keys are to be read back stays about this small, since a view of text has a 31-bit offset."""
 
-_DIRECTORY_BYTES_PER_GROUP = 24  # This is the mean, since the directory is between a quarter and a half full.
 _HASH_MASK = 0xFFFFFFFF
-_MIN_SLOTS = 4096
-_MAX_SPARSE_SLOTS = 1 << 16  # While the directory fits the processor's caches, it is kept emptier, for fewer probes.
-_GROWTH = 4  # Pages cost nothing until they are written.
+_WORDS_IN_A_CACHE_LINE = 8
+_MIN_SLOTS = 1024
+_MAX_LOAD = 0.65
+_PLANNED_LOAD = 0.5
+_SPARSE_LOAD = 0.125  # While the slots fit the processor's caches they are kept emptier, for fewer probes.
+_MAX_SPARSE_BYTES = 1 << 19
+_ARENA_GROWTH = 4  # Its pages cost nothing until they are written.
 
 
 class Groups(NamedTuple):
@@ -57,46 +60,65 @@ class KeyTable:
             if is_text(dtype) or is_wide(dtype):
                 operation = hash_table.TEXT_TAIL if is_text(dtype) else hash_table.KEY
                 key_lanes.append(Lane(column, lanes.HIGH_WORD, operation=operation))
-        self._null_words = 1 + len(key_lanes) // 64
-        self._key_words = self._null_words + len(key_lanes)
-        self._lanes = key_lanes + [replace(lane, word=self._key_words + lane.word) for lane in accumulators]
-        self._blank_row = np.array([0] * self._key_words + list(blank_states), np.int64)
+        self._lay_out_slots(key_lanes, accumulators, blank_states)
         self._header = np.zeros(hash_table.HEADER_FIELDS, np.int64)
+        self._header[hash_table.KEY_LANES] = len(key_lanes)
         self._header[hash_table.NULL_WORDS] = self._null_words
-        self._header[hash_table.KEY_WORDS] = self._key_words
         self._header[hash_table.HASH_MASK] = _HASH_MASK
-        self._rows = np.zeros((1, len(self._blank_row)), np.int64)
+        self._slots = np.zeros((1, _padded(self._first_null_word)), np.int64)
+        self._slot_of_group = np.empty(0, np.uint32)
         self._arena = np.empty(0, np.uint8)
-        self._directory = np.zeros(1, np.int64)
         self._expected_groups = int(expected_groups)
+
+    def _lay_out_slots(self, key_lanes: list[Lane], accumulators: Sequence[Lane], blank_states: Sequence[int]) -> None:
+        """The words that only nulls need come last, so that slots can do without them until a null arrives."""
+        null_counts = [lane.word for lane in accumulators if lane.operation == hash_table.COUNT_NULLS]
+        others = [word for word in range(len(blank_states)) if word not in null_counts]
+        self._null_words = 1 + len(key_lanes) // 64
+        self._first_null_word = 1 + len(key_lanes) + len(others)
+        self._state_words = np.empty(len(blank_states), np.int64)
+        self._state_words[others] = np.arange(1 + len(key_lanes), self._first_null_word)
+        self._state_words[null_counts] = self._first_null_word + self._null_words + np.arange(len(null_counts))
+        self._lanes = key_lanes + [replace(lane, word=int(self._state_words[lane.word])) for lane in accumulators]
+        self._blank_slot = np.zeros(_padded(self._first_null_word + self._null_words + len(null_counts)), np.int64)
+        self._blank_slot[self._state_words] = blank_states
 
     def __len__(self) -> int:
         return int(self._header[GROUPS])
 
     @property
-    def group_bytes(self) -> int:
-        """What one more group takes, apart from long text."""
-        return self._blank_row.nbytes + _DIRECTORY_BYTES_PER_GROUP
+    def group_bytes(self) -> float:
+        """What a group takes in a table that was made for it, apart from long text."""
+        return float(self._slots[0].nbytes / _PLANNED_LOAD + self._slot_of_group.itemsize)
 
     @property
     def bytes(self) -> int:
         """The memory that it has written to."""
-        return len(self) * self._blank_row.nbytes + self._directory.nbytes + int(self._header[ARENA_USED])
+        return self._slots.nbytes + len(self) * self._slot_of_group.itemsize + int(self._header[ARENA_USED])
+
+    @property
+    def _has_null_words(self) -> bool:
+        return bool(self._header[hash_table.FIRST_NULL_WORD])
 
     def insert(self, columns: Sequence[pl.Series]) -> Groups:
+        if not self._has_null_words and any(column.has_nulls() for column in columns):
+            self._header[hash_table.FIRST_NULL_WORD] = self._first_null_word
+            self._move_slots(len(self._slots), len(self._blank_slot))
         return self._find(hash_table.INSERT, columns)
 
     def look_up(self, columns: Sequence[pl.Series], *, nulls_equal: bool = True) -> Groups:
         """The group of a key that was never inserted is `ABSENT`."""
-        return self._find(hash_table.LOOK_UP if nulls_equal else hash_table.LOOK_UP_WITHOUT_NULLS, columns)
+        may_match_nulls = nulls_equal and self._has_null_words
+        return self._find(hash_table.LOOK_UP if may_match_nulls else hash_table.LOOK_UP_WITHOUT_NULLS, columns)
 
     def _find(self, mode: int, columns: Sequence[pl.Series]) -> Groups:
         numbers, marks = np.empty(len(columns[0]), np.uint32), np.empty(len(columns[0]), np.uint8)
-        scratch = np.empty(hash_table.KEYS + self._key_words * BLOCK_ROWS, np.int64)
+        scratch = np.empty(hash_table.KEYS + (len(self._lanes) + self._null_words) * BLOCK_ROWS, np.int64)
         for run, records in in_chunks(columns, self._lanes):
             done = 0
             while True:
-                table = self._header, self._directory, self._rows, self._arena, self._blank_row
+                blank_slot = self._blank_slot[: self._slots.shape[1]]
+                table = self._header, self._slots, self._slot_of_group, self._arena, blank_slot
                 done = hash_table.find_groups(mode, *table, records, scratch, done, numbers[run], marks[run])
                 if done == run.stop - run.start:
                     break
@@ -105,35 +127,52 @@ class KeyTable:
 
     def _grow(self) -> None:
         """Makes room for one more block."""
-        header, groups = self._header, len(self)
-        wanted = max(groups, self._expected_groups) + BLOCK_ROWS
+        header, (slot_count, width) = self._header, self._slots.shape
         if header[ARENA_NEEDED] > len(self._arena):
-            arena = np.empty(_GROWTH * header[ARENA_NEEDED], np.uint8)
+            arena = np.empty(_ARENA_GROWTH * header[ARENA_NEEDED], np.uint8)
             arena[: header[ARENA_USED]] = self._arena[: header[ARENA_USED]]
             self._arena = arena
-        if wanted > len(self._rows):
-            rows = np.empty((_GROWTH * wanted if groups else wanted, self._rows.shape[1]), np.int64)
-            rows[:groups] = self._rows[:groups]
-            self._rows = rows
-        slots = max(len(self._directory), _MIN_SLOTS)
-        while _capacity(slots) < wanted:
-            slots *= 2
-        if slots > len(self._directory):
-            directory = np.zeros(slots, np.int64)
-            hash_table.grow_directory(self._directory, directory)
-            self._directory = directory
-        header[MAX_GROUPS] = min(len(self._rows), _capacity(slots))
+        if len(self) + BLOCK_ROWS > header[MAX_GROUPS]:
+            wanted = max(len(self), self._expected_groups) + BLOCK_ROWS
+            self._move_slots(max(2 * slot_count, int(wanted / _PLANNED_LOAD), _MIN_SLOTS), width)
 
-    def states(self, groups: slice | RowNumbers) -> Integers:
-        """Returns a row of state words for each of these groups."""
-        return self._rows[: len(self)][groups][:, self._key_words :]
+    def _move_slots(self, slot_count: int, width: int) -> None:
+        # A slot must not straddle two cache lines more than it has to.
+        words = np.zeros(slot_count * width + _WORDS_IN_A_CACHE_LINE, np.int64)
+        first = -(words.ctypes.data // words.itemsize) % _WORDS_IN_A_CACHE_LINE
+        slots = words[first : first + slot_count * width].reshape(slot_count, width)
+        max_groups = int(slot_count * _MAX_LOAD)
+        if slots.nbytes <= _MAX_SPARSE_BYTES:
+            max_groups = min(max_groups, int(slot_count * _SPARSE_LOAD) + BLOCK_ROWS)
+        self._slot_of_group = np.empty(max_groups + len(self), np.uint32)
+        hash_table.move_slots(self._slots, self._slots.shape[1], slots, width, self._slot_of_group)
+        self._slots = slots
+        self._header[MAX_GROUPS] = max_groups
 
-    def keys(self, groups: slice | RowNumbers) -> list[pl.Series]:
-        rows, columns = self._rows[: len(self)][groups], []
+    def state_column(self, word: int) -> Integers:
+        """Returns one word of every group's state, in no order. Empty slots add zeros."""
+        return self._slots[:, self._state_words[word]]
+
+    def groups_where(self, flags: Flags) -> Integers:
+        """Returns the groups at the flagged places of a `state_column`."""
+        return self._slots[flags, 0].astype(np.uint32).astype(np.int64) - 1
+
+    def contents(self, groups: slice | Integers) -> tuple[list[pl.Series], Integers]:
+        """Returns these groups' keys, and a row of state words for each."""
+        slots = self._slots.take(self._slot_of_group[: len(self)][groups], axis=0)
+        states = np.zeros((len(self._state_words), len(slots)), np.int64)
+        for position, word in enumerate(self._state_words):
+            if self._has_null_words or word < self._first_null_word:
+                states[position] = slots[:, word]
+        return self._keys_in(slots), states.T
+
+    def _keys_in(self, slots: Integers) -> list[pl.Series]:
+        columns = []
         for dtype, lane in zip(self._key_types, self._first_lanes, strict=True):
-            word, arena = self._null_words + lane, None
-            is_valid = (rows[:, lane // 64] >> lane % 64) & 1 == 0
-            words = (rows[:, word : word + 2] if is_text(dtype) or is_wide(dtype) else rows[:, word]).copy()
+            word, arena, is_valid = 1 + lane, None, None
+            if self._has_null_words:
+                is_valid = (slots[:, self._first_null_word + lane // 64] >> lane % 64) & 1 == 0
+            words = (slots[:, word : word + 2] if is_text(dtype) or is_wide(dtype) else slots[:, word]).copy()
             if is_text(dtype) and self._header[ARENA_USED]:
                 is_long = words[:, 0].astype(np.uint32) > hash_table.MAX_INLINE_BYTES
                 arena = self._point_into_arena(words, is_long)
@@ -150,5 +189,6 @@ class KeyTable:
         return self._arena[start:stop].copy()  # A view of it would keep all of it alive.
 
 
-def _capacity(slots: int) -> int:
-    return slots // 8 if slots <= _MAX_SPARSE_SLOTS else slots // 2
+def _padded(words: int) -> int:
+    """Rounds a slot's width up to a divisor of a cache line."""
+    return 1 << (words - 1).bit_length() if words <= _WORDS_IN_A_CACHE_LINE else words

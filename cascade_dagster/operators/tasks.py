@@ -111,6 +111,11 @@ class Operator(Decorated):
         """The rows of a side input of which each Polars query builds a hash table anew."""
         return 0
 
+    @property
+    def needs_small_partitions(self) -> bool:
+        """Whether it reaches all over its rows on one thread, and so is fast only if they fit the processor's caches."""
+        return False
+
     def batches(self, task: Task) -> Batches:
         raise NotImplementedError(f"the operator {type(self).__name__} must define `batches`")
 

@@ -248,7 +248,8 @@ class Builder:
 
     def suits_one_task(self, operator: Operator, size: Size) -> bool:
         """Returns whether the operator should take all these rows in one task, rather than through a shuffle."""
-        return self.may_gather(size) and size.bytes < _MAX_GATHERED_BYTES and self.fits(operator)
+        max_bytes = _MAX_GATHERED_BYTES / (8 if operator.needs_small_partitions else 1)
+        return self.may_gather(size) and size.bytes < max_bytes and self.fits(operator)
 
     def may_gather(self, size: Size) -> bool:
         """Returns whether one task may do all the work. On a cluster it would have one core of many."""

@@ -22,6 +22,8 @@ from cascade_dagster.shuffle.routing import ByHash
 from cascade_dagster.user_code.digests import digest
 
 _MAX_PARTITION_BYTES = 64 * MIB  # Larger ones fall out of the processor's caches.
+_SMALL_PARTITION_BYTES = 8 * MIB
+_MAX_SMALL_PARTITIONS = 96  # Each is a file of the output, and a block in every chunk of the shuffle.
 _MEAN_PARTITION_FILL = 0.85  # This leaves room for partitions above the mean.
 _MIN_PARTITIONS_FOR_A_GUESS = 64
 
@@ -31,7 +33,10 @@ def partition_count(budget: Budget, reader: Operator, total_bytes: float, held_b
     reservations = [*reader.reservations(budget), WRITER]
     held_bytes = max(held_by_writer, *(reservation.expected for reservation in reservations))
     to_fit = held_bytes / (_MEAN_PARTITION_FILL * budget.memory_limit(reservations, budget.slots))
-    return budget.in_rounds(max(to_fit, total_bytes / _MAX_PARTITION_BYTES), 2)
+    to_be_fast = total_bytes / _MAX_PARTITION_BYTES
+    if any(operator.needs_small_partitions for operator in reader.tree()):
+        to_be_fast = max(to_be_fast, min(total_bytes / _SMALL_PARTITION_BYTES, _MAX_SMALL_PARTITIONS))
+    return budget.in_rounds(max(to_fit, to_be_fast), 2)
 
 
 @dataclass

@@ -127,14 +127,19 @@ def whole_queries(roots: Roots, statistics: Statistics, options: Options) -> dic
     covered: set[n.Node] = set()
     for node in reversed(aggregates):
         subplan = None if node in covered else subplans.get(node)
-        if (
-            subplan
-            and subplan.has_join
-            and _MIN_FUSED_BYTES <= subplan.source_size.bytes <= room(options.budget) - subplan.added_bytes
-        ):
+        if subplan is None or (not subplan.has_join and _streams_into_totals(node)):
+            continue
+        if _MIN_FUSED_BYTES <= subplan.source_size.bytes <= room(options.budget) - subplan.added_bytes:
             queries[node] = subplan.source_size
             covered.update(inputs_first([node]))
     return queries
+
+
+def _streams_into_totals(node: n.Node) -> bool:
+    """Returns whether the node needs only a state for each key, so that a sample should choose its hash table."""
+    if not isinstance(node, n.Aggregate) or node.needs_whole_groups:
+        return False
+    return bool(node.keys) and not any(steps.distinct for steps in node.steps.values())
 
 
 def _suits_one_query(node: n.Node, statistics: Statistics) -> bool:

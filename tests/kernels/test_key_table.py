@@ -75,7 +75,7 @@ def test_keys_are_numbered_as_a_dict_would(kernels, monkeypatch, hash_bits):
             assert marks.tolist() == are_new
             without_nulls = table.look_up(columns, nulls_equal=False).numbers.tolist()
             assert without_nulls == [ABSENT if None in key else expected[key] for key in keys]
-        stored = table.keys(slice(None))
+        stored, _ = table.contents(slice(None))
         assert [column.dtype for column in stored] == types
         assert as_keys(stored) == list(expected), types
-        assert as_keys(table.keys(slice(len(table) // 2, None))) == list(expected)[len(table) // 2 :]
+        assert as_keys(table.contents(slice(len(table) // 2, None))[0]) == list(expected)[len(table) // 2 :]

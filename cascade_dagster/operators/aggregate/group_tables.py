@@ -71,10 +71,19 @@ class GroupTable(ABC):
 
     @property
     def row_counts(self) -> np.ndarray:
-        return self._table.states(slice(None))[:, 0]
+        """Each group's count of rows, in no order, among some zeros."""
+        return self._table.state_column(0)
 
-    def keys_of(self, groups: slice | np.ndarray) -> pl.DataFrame:
-        return pl.DataFrame(dict(zip(self._keys, self._table.keys(groups), strict=True)))
+    def keys_where(self, flags: np.ndarray) -> pl.DataFrame:
+        """Returns the keys at the flagged places of `row_counts`."""
+        keys, _ = self._table.contents(self._table.groups_where(flags))
+        return self._named(keys)
+
+    def _named(self, keys: Sequence[pl.Series]) -> pl.DataFrame:
+        return pl.DataFrame(dict(zip(self._keys, keys, strict=True)))
+
+    def __len__(self) -> int:
+        return len(self._table)
 
 
 def filled_tables(
@@ -123,8 +132,9 @@ class _TotalsTable(GroupTable):
         self._table.insert([*self._key_columns(rows), *self._totals.operands_of(rows)])
 
     def states(self, batch_bytes: int) -> Batches:
-        for groups in _runs(len(self._table), batch_bytes * len(self._table) / max(self._table.bytes, 1)):
-            yield self.keys_of(groups).hstack(self._totals.states_of(self._table.states(groups)))
+        for groups in _runs(len(self._table), 2 * batch_bytes * len(self._table) / max(self._table.bytes, 1)):
+            keys, words = self._table.contents(groups)
+            yield self._named(keys).hstack(self._totals.states_of(words))
 
 
 def _runs(count: int, max_length: float) -> Iterator[slice]:

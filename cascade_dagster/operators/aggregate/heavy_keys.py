@@ -38,10 +38,10 @@ def _random_fractions(count: int) -> pl.Series:
     return pl.Series(sorted(generator.random() for _ in range(count)))
 
 
-def _are_heavy(counts: np.ndarray, total: int) -> np.ndarray:
+def _min_heavy_rows(total: int, key_count: int) -> float:
     """A heavy key has a large share, and several times the mean of the other keys."""
-    stands_out = _MIN_TIMES_THE_MEAN * total / (max(len(counts) - 1, 1) + _MIN_TIMES_THE_MEAN)
-    return counts >= max(_MIN_SAMPLED_SHARE * total, stands_out)
+    stands_out = _MIN_TIMES_THE_MEAN * total / (max(key_count - 1, 1) + _MIN_TIMES_THE_MEAN)
+    return max(_MIN_SAMPLED_SHARE * total, stands_out)
 
 
 class HeavyKeys:
@@ -71,17 +71,20 @@ class HeavyKeys:
 
     def see_table(self, table: GroupTable) -> None:
         """Counts the rows that a hash table has taken. It knows each key's count, so nothing is sampled."""
+        if not self._columns:
+            return
         counts = table.row_counts.copy()
         total = int(counts.sum())
         self._seen_rows += total
-        if self._columns and total >= HEAVY_FROM_ROWS:
-            heavy = np.flatnonzero(_are_heavy(counts, total))
-            for group in heavy[np.argsort(-counts[heavy])][:_MAX_COUNTED_KEYS]:
-                self._counts[key_text(table.keys_of(slice(group, group + 1)))] += int(counts[group])
+        is_heavy = counts >= _min_heavy_rows(total, len(table))
+        if total >= HEAVY_FROM_ROWS and is_heavy.any():
+            keys, counts = table.keys_where(is_heavy), counts[is_heavy]
+            for position in np.argsort(-counts)[:_MAX_COUNTED_KEYS]:
+                self._counts[key_text(keys.slice(position, 1))] += int(counts[position])
 
     def _add_candidates(self, sample: pl.DataFrame) -> None:
         _, first_rows, counts = np.unique(sample.hash_rows().to_numpy(), return_index=True, return_counts=True)
-        for row in first_rows[_are_heavy(counts, sample.height)]:
+        for row in first_rows[counts >= _min_heavy_rows(sample.height, len(counts))]:
             if len(self._candidates) < _MAX_COUNTED_KEYS:
                 key = sample[[int(row)]]
                 self._candidates.setdefault(key_text(key), key)

@@ -353,7 +353,9 @@ class Reducing(Operator):
     is_opaque: bool = False
     layout: TableLayout | None = field(default=None, metadata=DECIDES_NO_ROWS)
     expected_groups: float = field(default=0, metadata=DECIDES_NO_ROWS)
-    """How many groups each task's table should have room for from the start."""
+    """How many groups a task's table should have room for from the start."""
+    groups_per_row: float = field(default=0, metadata=DECIDES_NO_ROWS)
+    """The same for a task that reads a shuffle, for each of its rows."""
 
     @property
     def breaks_ties_freely(self) -> bool:
@@ -376,10 +378,13 @@ class Reducing(Operator):
         """Any row may be a group of its own."""
         return self.reducer.state_bytes + STATE_BYTES if self.reducer.keys else 0
 
+    @property
+    def _shuffled_rows(self) -> float:
+        return sum(operator.size.rows for operator in self.tree() if isinstance(operator, Read) and operator.shuffle)
+
     def _heavy_keys(self) -> HeavyKeys:
         """Returns a counter of the heavy keys in its rows, which is idle if a shuffle has found those already."""
-        is_shuffled = any(isinstance(operator, Read) and operator.shuffle for operator in self.tree())
-        return HeavyKeys(self, () if is_shuffled else self.reducer.keys)
+        return HeavyKeys(self, () if self._shuffled_rows else self.reducer.keys)
 
     def rows(self, task: Task) -> Batches:
         heavy = self._heavy_keys()
@@ -391,7 +396,10 @@ class Reducing(Operator):
         assert self.layout is not None
         heavy = HeavyKeys(self, ()) if are_states else self._heavy_keys()
         to_states = functools.partial(self.reducer.merge if are_states else self.reducer.partial, task=task)
-        for table, is_last in filled_tables(self.layout, task.input(self), limit, self.expected_groups, to_states):
+        groups = self.expected_groups
+        if self._shuffled_rows:
+            groups = min(groups, self.groups_per_row * self._shuffled_rows)
+        for table, is_last in filled_tables(self.layout, task.input(self), limit, groups, to_states):
             heavy.see_table(table)
             yield table, is_last
             del table

@@ -26,11 +26,6 @@ from cascade_dagster.operators.tasks import Task, WithSideInput
 _MAX_IN_LIST_KEYS = 10_000  # Polars makes the hash table of an `is_in` anew for each row group.
 
 
-def is_in_list(spec: JoinSpec, key_count: float) -> bool:
-    """Returns whether a key set is small enough to be a condition in a Polars query."""
-    return len(spec.keys[0]) == 1 and key_count <= _MAX_IN_LIST_KEYS
-
-
 @node
 class RuntimeFilter(WithSideInput):
     """Filters its input by whether each row's `keys` are among those of a join's build side, its side input."""
@@ -148,7 +143,7 @@ class ExactSet(Representation):
 
     def filter_query(self, task: Task, operator: RuntimeFilter, rows: pl.LazyFrame) -> pl.LazyFrame:
         key_set = load_broadcast(task, operator, self.spec.schemas[1]).frame
-        if not is_in_list(self.spec, key_set.height):
+        if len(operator.keys) > 1 or key_set.height > _MAX_IN_LIST_KEYS:
             return self.spec.polars_join(rows, key_set.lazy(), build_side=1)
         # As a condition it reaches the scan, which then decodes the other columns only for the rows that pass.
         listed = key_set[self.spec.keys[1][0]].implode()

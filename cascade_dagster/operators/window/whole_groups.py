@@ -38,6 +38,10 @@ class Holding(Operator):
     uses_kernels: bool = field(default=False, metadata=DECIDES_NO_ROWS)
     """Whether compiled code brings its rows into groups and into order."""
 
+    @property
+    def needs_small_partitions(self) -> bool:
+        return self.uses_kernels
+
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(factor=4, expected=self.expected)
 

@@ -37,6 +37,8 @@ from cascade_dagster.runners.code import function_key
 _MAX_COMBINE_BYTES = 128 * MIB
 _MAX_GROUPS_IN_CPU_CACHE = 20_000
 _GUESSED_STATE_BYTES = 16
+_MIN_TABLE_GROUPS = 4000
+_MIN_ROWS_PER_TABLE_GROUP = 4
 _TABLE_HEADROOM = 4  # A partial aggregate's table may take so many times the bytes that are expected.
 
 # A partial aggregate pays only if it leaves less than this share of the rows. States with lists are dearer.
@@ -86,7 +88,6 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
             tag=builder.tag(node.origin, "fold states"),
             schema=rows.schema,
             reducer=Merging(reducer.keys, reducer),
-            layout=_table_layout(builder, node, rows, reducer, are_states=True),
             most_bytes=_MAX_COMBINE_BYTES,
         )
         return rows.then(fold, size=rows.size)
@@ -110,7 +111,9 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
     if not by_fragment and not counts_distinct:
         unfinished = replace(reducer, results=None, whole=None) if isinstance(reducer, Aggregating) else reducer
         return plan_reducer(builder, node.grouping, rows, unfinished, node.schema, reducer.keys)
-    layout = _table_layout(builder, node.grouping, rows, reducer, are_states=False)
+    layout = None
+    if _table_pays(rows, reducer, groups if sample else None):
+        layout = _table_layout(builder, node.grouping, rows, reducer, are_states=False)
     combine = Combine(
         tag=builder.tag(node.origin, "partial"),
         schema=node.schema,
@@ -132,6 +135,17 @@ def _table_layout(
     if node.observes_rows or reducer.calls_python or not builder.uses_kernels(rows.size.rows):
         return None
     return reducer.table_layout(rows.schema, are_states=are_states)
+
+
+def _table_pays(rows: SubPlan, reducer: Reducer, groups: float | None) -> bool:
+    """Returns whether the compiled table beats Polars', for so many groups or for an unknown number.
+
+    Polars is the faster for a few groups, which it updates while the rows are still in the processor's caches, and for
+    keys that seldom repeat, which it partitions first. It is the slower wherever it would have to sort.
+    """
+    if reducer.is_ordered:
+        return True
+    return groups is not None and _MIN_TABLE_GROUPS <= groups <= rows.size.rows / _MIN_ROWS_PER_TABLE_GROUP
 
 
 def _combine_bytes(builder: Builder, groups: float, layout: TableLayout | None) -> float:
@@ -185,6 +199,9 @@ def plan_reducer(
     layout = _table_layout(builder, node, rows, reducer, are_states=False)
     rows, reduction = _estimate_reduction(builder, node, rows, reducer, layout, may_sample=must_move)
     groups, partial_ratio, is_sampled = reduction
+    if not _table_pays(rows, reducer, groups if is_sampled else None):
+        rows, (groups, partial_ratio, is_sampled) = _estimate_reduction(builder, node, rows, reducer, None, may_sample=must_move)
+        layout = None
     size, tag, can_fuse = rows.size, builder.tag(origin, role or origin.kind), fusion.can_fuse(node)
     width = size.width + _GUESSED_STATE_BYTES * max(0, len(node.schema) - len(reducer.keys))
     result = Size(groups, groups * width)
@@ -210,6 +227,8 @@ def plan_reducer(
             from_rows=from_rows,
             always_one_row=isinstance(node, n.Aggregate) and not reducer.keys,
             layout=final_layout,
+            expected_groups=min(groups, sizes[0].rows) if is_sampled else 0,
+            groups_per_row=min(1, groups / max(sizes[0].rows, 1)),
             expected=expected,
         )
 
@@ -297,7 +316,6 @@ def _reduce_in_place(
         tag=builder.tag(node.origin, role),
         schema=schema,
         reducer=reducer,
-        layout=_table_layout(builder, node, rows, reducer, are_states=False),
         is_opaque=node.observes_rows,
         can_fuse=fusion.can_fuse(node),
         from_rows=True,
@@ -308,14 +326,15 @@ def _reduce_in_place(
 
 
 def _whole_groups(builder: Builder, node: n.Aggregate, rows: SubPlan) -> MakeOperator:
+    reducer = _aggregating(node, at_once=True)
     operator = AggregateWhole(
         tag=builder.tag(node.origin, "aggregate whole groups"),
         schema=node.schema,
         expected=0,
         keys=node.keys,
         is_opaque=node.observes_rows,
-        uses_kernels=suits_clustering(builder, node, rows),
-        reducer=_aggregating(node, at_once=True),
+        uses_kernels=bool(reducer.order) and suits_clustering(builder, node, rows),  # Otherwise nothing is sorted.
+        reducer=reducer,
         in_parts=_aggregating(node, at_once=True, only_mergeable=True),
     )
     return holding_all_rows(operator)

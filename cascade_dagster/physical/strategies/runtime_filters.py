@@ -22,7 +22,7 @@ from cascade_dagster.columns.frames import TEXT, Size
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.join import bloom
-from cascade_dagster.operators.join.runtime_filter import ExactSet, LocalBloom, RuntimeFilter, StoredBloom, is_in_list
+from cascade_dagster.operators.join.runtime_filter import ExactSet, LocalBloom, RuntimeFilter, StoredBloom
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.operators.tasks import SideInput
 from cascade_dagster.physical import fusion
@@ -75,7 +75,7 @@ def by_exact_set(join: JoinSides, role: str) -> SubPlan:
         side_input=broadcast.side_input,
         keys=join.node.keys[0],
         representation=ExactSet(join.spec, prefilter=broadcast.bloom),
-        can_fuse=broadcast.can_fuse or (fusion.can_fuse(join.node) and is_in_list(join.spec, join.sides[1].size.rows)),
+        can_fuse=broadcast.can_fuse,
     )
     return broadcast.probe.then(operator, size=join.output_size(), partitioning=broadcast.probe.partitioning)
 
@@ -87,7 +87,7 @@ def _broadcast(join: JoinSides, build_side: int) -> Broadcast:
     local_bloom = _local_bloom(join, build_side)
     # Each query would build a large table anew, and compare text where the Bloom filter compares only hashes.
     hashes_text = local_bloom is not None and build.schema[local_bloom.build_keys[0]] in TEXT
-    is_faster_unfused = build.size.working > MAX_REBUILT_BYTES or hashes_text or join.spec.uses_kernels
+    is_faster_unfused = build.size.working > MAX_REBUILT_BYTES or hashes_text
     return Broadcast(probe, side_input, fusion.can_fuse(join.node) and not is_faster_unfused, local_bloom)
 
 
@@ -115,7 +115,7 @@ def _by_range(join: JoinSides, build_side: int, side_input: SideInput) -> SubPla
 
 
 def _local_bloom(join: JoinSides, build_side: int) -> LocalBloom | None:
-    if "bloom" in join.builder.disabled or not _may_drop_unmatched(join, 1 - build_side) or join.spec.uses_kernels:
+    if "bloom" in join.builder.disabled or not _may_drop_unmatched(join, 1 - build_side):
         return None
     build_rows, probe_rows = join.sides[build_side].size.rows, join.sides[1 - build_side].size.rows
     if not _MIN_LOCAL_BLOOM_KEYS < build_rows < probe_rows / _MIN_LOCAL_BLOOM_RATIO:
