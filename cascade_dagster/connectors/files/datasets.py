@@ -368,10 +368,12 @@ class Dataset(Snapshot):
 
         wanted_constants = pl.DataFrame([column for column in constants if column.name in schema])
         splits = []
+        files, read = [member.inspected for member in members], columns or _any_column(member)
+        parts_by_file = member.format.splits_by_file(files, read, split_bytes, may_match and may_match_bounds)
         for member in members:
             file, inspected = member.file, member.inspected
             try:
-                parts = inspected.splits(columns or _any_column(member), split_bytes, may_match and may_match_bounds)
+                parts = next(parts_by_file)
             except BaseException:  # Entering the context for every file would cost as much as a small file's split.
                 with naming_errors(file):
                     raise

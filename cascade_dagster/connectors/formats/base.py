@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import polars as pl
@@ -96,6 +96,12 @@ class Format(ABC):
     def settled(self, inspected: Sequence[Inspected]) -> Sequence[Inspected]:
         """Decides what must be the same for all of a source's files, such as the decimal mark, and returns them."""
         return inspected
+
+    def splits_by_file(
+        self, files: Sequence[Inspected], columns: Sequence[str], split_bytes: int, may_match: MayMatch | None
+    ) -> Iterator[Sequence[FormatSplit]]:
+        """Yields the splits of each of some files that have the same columns."""
+        return (inspected.splits(columns, split_bytes, may_match) for inspected in files)
 
     def spelling_of(self, inspected: Inspected) -> Spelling | None:
         """Returns how a settled file's text is read as numbers and dates, or None if its values are typed."""

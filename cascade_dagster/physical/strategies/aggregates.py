@@ -38,7 +38,8 @@ _MAX_COMBINE_BYTES = 128 * MIB
 _MAX_GROUPS_IN_CPU_CACHE = 20_000
 _GUESSED_STATE_BYTES = 16
 _MIN_TABLE_GROUPS = 4000
-_MIN_ROWS_PER_TABLE_GROUP = 4
+_MIN_ROWS_PER_TABLE_GROUP = 16
+_MIN_ROWS_PER_CONTEST = 4
 _TABLE_HEADROOM = 4  # A partial aggregate's table may take so many times the bytes that are expected.
 
 # A partial aggregate pays only if it leaves less than this share of the rows. States with lists are dearer.
@@ -141,10 +142,10 @@ def _table_pays(rows: SubPlan, reducer: Reducer, groups: float | None) -> bool:
     """Returns whether the compiled table beats Polars', for so many groups or for an unknown number.
 
     Polars is the faster for a few groups, which it updates while the rows are still in the processor's caches, and for
-    keys that seldom repeat, which it partitions first. It is the slower wherever it would have to sort.
+    keys that seldom repeat, which it partitions first. Where it would have to sort, the table pays sooner.
     """
     if reducer.is_ordered:
-        return True
+        return groups is not None and groups <= rows.size.rows / _MIN_ROWS_PER_CONTEST
     return groups is not None and _MIN_TABLE_GROUPS <= groups <= rows.size.rows / _MIN_ROWS_PER_TABLE_GROUP
 
 

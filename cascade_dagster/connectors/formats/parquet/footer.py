@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import polars as pl
@@ -105,6 +105,15 @@ class Footer:
         ]
 
     def splits(self, columns: Sequence[str], split_bytes: int, may_match: MayMatch | None) -> list[RowGroupSplit]:
+        (is_wanted,) = wanted_row_groups([self], columns, may_match)
+        return self.splits_of_groups(columns, split_bytes, is_wanted)
+
+    def splits_of_groups(
+        self, columns: Sequence[str], split_bytes: int, is_wanted: Sequence[bool] | None
+    ) -> list[RowGroupSplit]:
+        """Returns the splits of the row groups that are wanted, or with None, of all."""
+        if is_wanted is not None and not any(is_wanted):
+            return []
         projected = {name: self.columns[name] for name in columns}
         with naming_file(self.file.path):
             check_readable(projected)
@@ -113,18 +122,16 @@ class Footer:
         chunks = [list(map(group.column, leaves)) for group in groups]
         suits_polars = self._suits_polars(projected) and (self.is_ours or is_commonly_encoded(chain(*chunks)))
 
-        bounds: dict[str, list[tuple[Any, Any]] | None] = dict.fromkeys(projected)
-        if may_match or (suits_polars and self.rows > _MIN_ROWS_WORTH_STATISTICS and not self.is_ours):
-            bounds = {name: row_group_bounds(column, groups, self.writer) for name, column in projected.items()}
-        is_wanted = may_match(self._bounds_frame(bounds, len(groups))) if may_match and groups else [True] * len(groups)
         # Polars may prune only by statistics that we would trust too.
         if self.is_ours:
             has_trusted_statistics = not any(column.dtype.is_float() for column in projected.values())
         else:
-            has_trusted_statistics = all(bounds.values())
+            are_useful = suits_polars and self.rows > _MIN_ROWS_WORTH_STATISTICS
+            bounds = (row_group_bounds(column, groups, self.writer) for column in projected.values())
+            has_trusted_statistics = are_useful and all(bounds)
 
         template = RowGroupSplit(self.file.path, self.rows, projected, suits_polars, has_trusted_statistics)
-        splits = _gathered(template, groups, chunks, list(is_wanted), split_bytes)
+        splits = _gathered(template, groups, chunks, is_wanted or [True] * len(groups), split_bytes)
 
         def spans_of(split: RowGroupSplit) -> tuple[range, ...]:
             return tuple(byte_span(chunk) for index in split.groups for chunk in chunks[index])
@@ -147,19 +154,33 @@ class Footer:
             return False
         return bool(columns) and all(column.suits_polars for column in columns.values())
 
-    def _bounds_frame(self, bounds: Mapping[str, list[tuple[Any, Any]] | None], group_count: int) -> pl.DataFrame:
-        """Returns the argument of a `MayMatch`, which has a row for each row group."""
-        structs = {hidden("group"): pl.Series([None] * group_count)}
-        for name, pairs in bounds.items():
-            if not pairs:
-                continue
-            dtype = self.columns[name].dtype
-            physical = pl.Int64 if dtype.is_temporal() else dtype
-            lows, highs = zip(*pairs, strict=True)
+
+def wanted_row_groups(
+    footers: Sequence[Footer], columns: Sequence[str], may_match: MayMatch | None
+) -> Sequence[Sequence[bool] | None]:
+    """Returns for each file whether each of its row groups may have matching rows. The files have the same types."""
+    if may_match is None:
+        return [None] * len(footers)
+    pairs_by_column: dict[str, list[tuple[Any, Any]]] = {name: [] for name in columns}
+    ends = [0]
+    for footer in footers:
+        groups = row_groups(footer._metadata())
+        ends.append(ends[-1] + len(groups))
+        for name, pairs in pairs_by_column.items():
+            pairs += row_group_bounds(footer.columns[name], groups, footer.writer) or [(None, None)] * len(groups)
+    if not ends[-1]:
+        return [None] * len(footers)
+    structs = {hidden("group"): pl.Series([None] * ends[-1])}
+    for name, pairs in pairs_by_column.items():
+        dtype = footers[0].columns[name].dtype
+        physical = pl.Int64 if dtype.is_temporal() else dtype
+        lows, highs = zip(*pairs, strict=True)
+        if any(low is not None for low in lows):
             with suppress(TypeError, OverflowError, RuntimeError, *LIBRARY_ERRORS):  # A bound may not fit its type.
-                ends = {"low": pl.Series(lows, dtype=physical), "high": pl.Series(highs, dtype=physical)}
-                structs[name] = pl.DataFrame(ends).cast(dtype).to_struct()
-        return pl.DataFrame(structs)
+                bounds = {"low": pl.Series(lows, dtype=physical), "high": pl.Series(highs, dtype=physical)}
+                structs[name] = pl.DataFrame(bounds).cast(dtype).to_struct()
+    is_wanted = may_match(pl.DataFrame(structs)).to_list()
+    return [is_wanted[start:stop] or None for start, stop in pairwise(ends)]
 
 
 def _gathered(

@@ -5,7 +5,7 @@ pyarrow decides what a file means. Polars is faster, and stands in where it is k
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -15,10 +15,10 @@ from cascade_dagster.columns.frames import Schema, contains
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.connectors import archives, filesystem
 from cascade_dagster.connectors.filesystem import FileInfo
-from cascade_dagster.connectors.formats.base import Bounds, FormatSplit, Inspected, WritableFormat
+from cascade_dagster.connectors.formats.base import Bounds, FormatSplit, Inspected, MayMatch, WritableFormat
 from cascade_dagster.connectors.formats.file_kinds import SIGNATURE_BYTES, kind_other_than_parquet
 from cascade_dagster.connectors.formats.parquet import small_files, writing
-from cascade_dagster.connectors.formats.parquet.footer import Footer
+from cascade_dagster.connectors.formats.parquet.footer import Footer, wanted_row_groups
 from cascade_dagster.connectors.formats.parquet.splits import RowGroupSplit
 from cascade_dagster.connectors.manifests import Manifest
 
@@ -60,6 +60,18 @@ class Parquet(WritableFormat):
             return footer
 
         return inspect
+
+    def splits_by_file(
+        self, files: Sequence[Inspected], columns: Sequence[str], split_bytes: int, may_match: MayMatch | None
+    ) -> Iterator[Sequence[FormatSplit]]:
+        """One test prunes the row groups of all the files, since each call of Polars costs as much as a footer."""
+        footers = [inspected for inspected in files if isinstance(inspected, Footer)]
+        wanted = iter(wanted_row_groups(footers, columns, may_match))
+        for inspected in files:
+            if isinstance(inspected, Footer):
+                yield inspected.splits_of_groups(columns, split_bytes, next(wanted))
+            else:
+                yield inspected.splits(columns, split_bytes, may_match)
 
     def unreadable(self, inspected: Inspected) -> Mapping[str, str]:
         columns = cast(Footer, inspected).columns
