@@ -137,7 +137,8 @@ def _doubt_guesses(
             continue
         heads = part(scratch, KEYS + BLOCK_ROWS * (number - 1), count)
         for row in range(count):
-            prefetch(arena, stored[places[row] & _ANY_PLACE] & _ANY_PLACE if heads[row] & _LOW_HALF > MAX_INLINE_BYTES else 0)
+            is_long = heads[row] & _LOW_HALF > MAX_INLINE_BYTES
+            prefetch(arena, stored[places[row] & _ANY_PLACE] if is_long else 0)
         for row in range(count):
             length, tail = heads[row] & _LOW_HALF, stored[places[row] & _ANY_PLACE]
             if length <= MAX_INLINE_BYTES:
@@ -330,7 +331,7 @@ def find_groups(
 
 @Kernel
 def move_slots(old: Integers, old_width: int, new: Integers, width: int, slot_of_group: RowNumbers) -> int:
-    """Moves the groups into an empty table, of more or wider slots. Both are in order of the hash, so few accesses miss."""
+    """Moves the groups into an empty table of more or wider slots. Both are in hash order, so few accesses miss."""
     slot_count = len(new) // width
     for old_slot in range(len(old) // old_width):
         start = old_slot * old_width

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -41,7 +42,7 @@ class KeyTable:
 
     Nulls are equal, and so are all NaNs and both zeros. The columns that its methods take are the keys, and then the
     operands that the `accumulators` read. Their `word` counts from the first of `blank_states`. Any number of threads
-    may look keys up at once.
+    may look keys up at once. It grows no further than `max_groups` need, until it has a quarter more than that.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class KeyTable:
         accumulators: Sequence[Lane] = (),
         blank_states: Sequence[int] = (),
         expected_groups: float = 0,
+        max_groups: float = math.inf,
     ) -> None:
         self._key_types = key_types
         key_lanes: list[Lane] = []
@@ -68,7 +70,8 @@ class KeyTable:
         self._slots = np.zeros((1, _padded(self._first_null_word)), np.int64)
         self._slot_of_group = np.empty(0, np.uint32)
         self._arena = np.empty(0, np.uint8)
-        self._expected_groups = int(expected_groups)
+        self._expected_groups = int(min(expected_groups, max_groups))
+        self._max_slots = max_groups / _PLANNED_LOAD
 
     def _lay_out_slots(self, key_lanes: list[Lane], accumulators: Sequence[Lane], blank_states: Sequence[int]) -> None:
         """The words that only nulls need come last, so that slots can do without them until a null arrives."""
@@ -89,7 +92,7 @@ class KeyTable:
     @property
     def group_bytes(self) -> float:
         """What a group takes in a table that was made for it, apart from long text."""
-        return float(self._slots[0].nbytes / _PLANNED_LOAD + self._slot_of_group.itemsize)
+        return float(self._blank_slot.nbytes / _PLANNED_LOAD + self._slot_of_group.itemsize)
 
     @property
     def bytes(self) -> int:
@@ -134,7 +137,8 @@ class KeyTable:
             self._arena = arena
         if len(self) + BLOCK_ROWS > header[MAX_GROUPS]:
             wanted = max(len(self), self._expected_groups) + BLOCK_ROWS
-            self._move_slots(max(2 * slot_count, int(wanted / _PLANNED_LOAD), _MIN_SLOTS), width)
+            doubled = min(2 * slot_count, self._max_slots) if 1.01 * slot_count < self._max_slots else 2 * slot_count
+            self._move_slots(int(max(doubled, wanted / _PLANNED_LOAD, _MIN_SLOTS)), width)
 
     def _move_slots(self, slot_count: int, width: int) -> None:
         # A slot must not straddle two cache lines more than it has to.

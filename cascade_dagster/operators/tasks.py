@@ -113,7 +113,7 @@ class Operator(Decorated):
 
     @property
     def needs_small_partitions(self) -> bool:
-        """Whether it reaches all over its rows on one thread, and so is fast only if they fit the processor's caches."""
+        """Whether it reaches all over its rows on one thread, and so is fast only if they fit the CPU's caches."""
         return False
 
     def batches(self, task: Task) -> Batches:

@@ -66,9 +66,14 @@ LEAST_SIZES = [
     ("physical.strategies.runtime_filters", "SMALL"),
     ("physical.strategies.runtime_filters", "_MIN_LOCAL_BLOOM_KEYS"),
     ("physical.fusion", "_MIN_FUSED_BYTES"),
-    ("kernels.key_table", "MIN_ROWS"),
     ("driver.stages.results", "_MIN_HOT_KEY_ROWS"),
     ("operators.join.runtime_filter", "_MAX_IN_LIST_KEYS"),
+]
+LEAST_SIZES_FOR_KERNELS = [
+    ("kernels.key_table", "MIN_ROWS"),
+    ("physical.strategies.aggregates", "_MIN_TABLE_GROUPS"),
+    ("physical.strategies.aggregates", "_MIN_ROWS_PER_TABLE_GROUP"),
+    ("physical.strategies.aggregates", "_MIN_ROWS_PER_CONTEST"),
 ]
 _SO_FAR, _TO_COME = ("unbounded preceding", "current row"), ("current row", "unbounded following")
 DUCKDB = connect()  # each flow gets a cursor, with temporary tables of its own
@@ -750,7 +755,7 @@ class Drawn:
 
 
 @contextmanager
-def scaled_down(hold=None, is_large=False, memory_divisor=None):
+def scaled_down(hold=None, is_large=False, memory_divisor=None, uses_kernels=True):
     """So that a few rows are spilled and split again and again, or are sampled, filtered and fused, as many would be.
 
     An operator may `hold` so many bytes whatever the settings, or what they allow it divided by `memory_divisor`.
@@ -766,6 +771,8 @@ def scaled_down(hold=None, is_large=False, memory_divisor=None):
             patches.enter_context(mock.patch.object(Budget, "batch_bytes", hold // 2))
             patches.enter_context(mock.patch.object(pieces, "_fan_out", lambda *_: 2))
         for module, name in LEAST_SIZES if is_large else ():
+            patches.enter_context(mock.patch(f"cascade_dagster.{module}.{name}", 1))
+        for module, name in LEAST_SIZES_FOR_KERNELS if is_large and uses_kernels else ():
             patches.enter_context(mock.patch(f"cascade_dagster.{module}.{name}", 1))
         if is_large and hold:  # so that a scan is one query, but not the whole flow
             patches.enter_context(mock.patch("cascade_dagster.physical.fusion.room", lambda _: 0))
@@ -784,6 +791,7 @@ def compare(seed, folder, runs=1, **settings):
         options["ops"] = "groupings" if seed % 3 == 0 else "outputs"
         chosen |= {"workers": draw.choice([0, 0, 0, 2]), "storage": Path(folder) / "storage"} | settings
         scale = {"hold": draw.choice([None, None, 600, 2000, 6000]), "is_large": draw.random() < 0.6}
+        scale["uses_kernels"] = seed % 4 > 0
         if scale["hold"] == 600:  # left to itself, the planner would make partitions that fit
             chosen |= {"partitions": 1, "spill_threshold": None}
         try:

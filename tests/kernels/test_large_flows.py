@@ -13,6 +13,7 @@ from oracles.rows import bag, in_order, sql
 import cascade_dagster as cd
 from cascade_dagster.kernels import key_table
 from cascade_dagster.kernels.native import Kernel
+from cascade_dagster.physical.strategies import aggregates
 
 VALUES = {
     "int": (pl.Int64, [-(2**55), -3, 0, 1, 7, 2**55]),
@@ -47,6 +48,8 @@ def compiled(request, kernels, run, monkeypatch):
     """Runs a pipe, and checks that it called a kernel."""
     calls, call = [], Kernel.__call__
     monkeypatch.setattr(key_table, "MIN_ROWS", 0)
+    for least in ("SMALL", "_MIN_TABLE_GROUPS", "_MIN_ROWS_PER_TABLE_GROUP", "_MIN_ROWS_PER_CONTEST"):
+        monkeypatch.setattr(aggregates, least, 0)
     monkeypatch.setattr(Kernel, "__call__", lambda *args: calls.append(1) or call(*args))
 
     def run_compiled(pipe, room=1):

@@ -133,7 +133,7 @@ def test_rows_that_do_not_fit_are_aggregated_as_they_are_read(run, files, memory
     result = run(joined.group_by("name", "v").aggregate(n=cd.count(), total=cd.sum("price")), memory=memory)
     expected = sql(f"""select name, v, count(*), sum(price) from '{files}/facts.parquet'
         left join '{files}/names.parquet' using (k) where v > 2 group by all""")
-    assert bag(result) == bag(expected) and "partly aggregated first" in chosen(result)
+    assert bag(result) == bag(expected) and "aggregated as it is read" in chosen(result)
     with pytest.raises(cd.CascadeError, match=r"Stage 'narrow'.*conversion"):
         run(
             facts.with_columns(pl.col("k").cast(pl.Int8)).named("narrow").aggregate(a=cd.max("k"), b=cd.sum("price")),

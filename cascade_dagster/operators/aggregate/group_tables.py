@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -24,8 +25,16 @@ _MAX_CONTEST_ROWS = 32
 _MIN_ROWS_TO_ELIMINATE = 1 << 20
 _CONTENDERS_PER_WINNER = 4
 _CONTENDER_COPIES = 2  # Polars sorts and groups them in the end.
+_SHARE_FOR_SLOTS = 0.9
 
 ToStates = Callable[[pl.DataFrame], pl.DataFrame]
+
+
+class Room(NamedTuple):
+    """How many groups a table starts with room for, and how many its share of the memory allows."""
+
+    expected_groups: float = 0
+    max_groups: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -36,25 +45,25 @@ class TableLayout(ABC):
     key_types: tuple[pl.DataType, ...]
 
     @abstractmethod
-    def key_table(self, expected_groups: float = 0) -> KeyTable:
+    def key_table(self, room: Room) -> KeyTable:
         """Returns an empty table, whose first state is the count of each group's rows."""
 
     @abstractmethod
-    def start(self, expected_groups: float, to_states: ToStates) -> GroupTable:
+    def start(self, room: Room, to_states: ToStates) -> GroupTable:
         """`to_states` is the reducer's own way from some of the input to its states."""
 
     @property
     def group_bytes(self) -> float:
         """What one group takes, apart from long text."""
-        return self.key_table().group_bytes
+        return self.key_table(Room()).group_bytes
 
 
 class GroupTable(ABC):
     """The groups of some input."""
 
-    def __init__(self, layout: TableLayout, expected_groups: float) -> None:
+    def __init__(self, layout: TableLayout, room: Room) -> None:
         self._keys = layout.keys
-        self._table = layout.key_table(expected_groups)
+        self._table = layout.key_table(room)
 
     def _key_columns(self, rows: pl.DataFrame) -> list[pl.Series]:
         return [rows.get_column(column) for column in self._keys.values()]
@@ -90,15 +99,15 @@ def filled_tables(
     layout: TableLayout, batches: Batches, limit: float, expected_groups: float, to_states: ToStates
 ) -> Iterator[tuple[GroupTable, bool]]:
     """Yields a table each time that the batches fill one, and whether it is the last."""
-    max_groups = min(limit, MAX_TABLE_BYTES) / layout.group_bytes
-    table = layout.start(min(expected_groups, max_groups), to_states)
+    room = Room(expected_groups, _SHARE_FOR_SLOTS * min(limit, MAX_TABLE_BYTES) / layout.group_bytes)
+    table = layout.start(room, to_states)
     for batch in batches:
         # Any row may be a group, and many aggregators make its state far wider than the row.
-        for rows in batch.iter_slices(1 + int(max_groups / 2)):
-            if not table.fits(limit):
+        for rows in batch.iter_slices(1 + int(room.max_groups / 4)):
+            if len(table) > room.max_groups or not table.fits(limit):
                 yield table, False
                 del table
-                table = layout.start(min(expected_groups, max_groups), to_states)
+                table = layout.start(room, to_states)
             table.add(rows)
     yield table, True
 
@@ -116,16 +125,16 @@ class TotalsLayout(TableLayout):
         totals = Totals.of(states, schema, len(keys)) if keys and all(map(can_read, key_types)) else None
         return cls(keys, key_types, totals) if totals else None
 
-    def key_table(self, expected_groups: float = 0) -> KeyTable:
-        return KeyTable(self.key_types, [_COUNT_ROWS, *self.totals.lanes], self.totals.blank_states, expected_groups)
+    def key_table(self, room: Room) -> KeyTable:
+        return KeyTable(self.key_types, [_COUNT_ROWS, *self.totals.lanes], self.totals.blank_states, *room)
 
-    def start(self, expected_groups: float, to_states: ToStates) -> GroupTable:
-        return _TotalsTable(self, expected_groups)
+    def start(self, room: Room, to_states: ToStates) -> GroupTable:
+        return _TotalsTable(self, room)
 
 
 class _TotalsTable(GroupTable):
-    def __init__(self, layout: TotalsLayout, expected_groups: float) -> None:
-        super().__init__(layout, expected_groups)
+    def __init__(self, layout: TotalsLayout, room: Room) -> None:
+        super().__init__(layout, room)
         self._totals = layout.totals
 
     def add(self, rows: pl.DataFrame) -> None:
@@ -176,14 +185,14 @@ class ContestLayout(TableLayout):
     def group_bytes(self) -> float:
         return super().group_bytes + self.winners * self.row_bytes * _CONTENDER_COPIES
 
-    def key_table(self, expected_groups: float = 0) -> KeyTable:
+    def key_table(self, room: Room) -> KeyTable:
         if self.lane is None:
-            return KeyTable(self.key_types, [_COUNT_ROWS], [0], expected_groups)
+            return KeyTable(self.key_types, [_COUNT_ROWS], [0], *room)
         blank_states = [0, *[lanes.MIN_WORD] * self.winners]
-        return KeyTable(self.key_types, [_COUNT_ROWS, self.lane], blank_states, expected_groups)
+        return KeyTable(self.key_types, [_COUNT_ROWS, self.lane], blank_states, *room)
 
-    def start(self, expected_groups: float, to_states: ToStates) -> GroupTable:
-        return _ContestTable(self, expected_groups, to_states)
+    def start(self, room: Room, to_states: ToStates) -> GroupTable:
+        return _ContestTable(self, room, to_states)
 
 
 @dataclass
@@ -203,8 +212,8 @@ class _Contenders:
 
 
 class _ContestTable(GroupTable):
-    def __init__(self, layout: ContestLayout, expected_groups: float, to_states: ToStates) -> None:
-        super().__init__(layout, expected_groups)
+    def __init__(self, layout: ContestLayout, room: Room, to_states: ToStates) -> None:
+        super().__init__(layout, room)
         self._layout = layout
         self._to_states = to_states
         self._held: list[_Contenders] = []

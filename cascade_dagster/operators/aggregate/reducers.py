@@ -22,6 +22,7 @@ from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.aggregate.group_tables import (
     ContestLayout,
     GroupTable,
+    Room,
     TableLayout,
     TotalsLayout,
     filled_tables,
@@ -508,7 +509,7 @@ class Reduce(Reducing):
             if layout is None or piece.key is not None:
                 yield self.reducer.finish(self._merged(task, piece, schema), task)
                 continue
-            table = layout.start(piece.parts[0].size.rows, merge)
+            table = layout.start(Room(), merge)
             for states in task.read(piece.parts[0]):
                 table.add(states)
             yield from (self.reducer.finish(states, task) for states in table.states(task.batch_bytes))

@@ -112,9 +112,7 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
     if not by_fragment and not counts_distinct:
         unfinished = replace(reducer, results=None, whole=None) if isinstance(reducer, Aggregating) else reducer
         return plan_reducer(builder, node.grouping, rows, unfinished, node.schema, reducer.keys)
-    layout = None
-    if _table_pays(rows, reducer, groups if sample else None):
-        layout = _table_layout(builder, node.grouping, rows, reducer, are_states=False)
+    layout = _table_layout(builder, node.grouping, rows, reducer, groups) if sample else None
     combine = Combine(
         tag=builder.tag(node.origin, "partial"),
         schema=node.schema,
@@ -129,24 +127,19 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
     return rows.then(combine, size=states)
 
 
-def _table_layout(
-    builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, *, are_states: bool
-) -> TableLayout | None:
-    """Returns how the compiled hash table would reduce the rows, if it can and they are worth it."""
-    if node.observes_rows or reducer.calls_python or not builder.uses_kernels(rows.size.rows):
-        return None
-    return reducer.table_layout(rows.schema, are_states=are_states)
-
-
-def _table_pays(rows: SubPlan, reducer: Reducer, groups: float | None) -> bool:
-    """Returns whether the compiled table beats Polars', for so many groups or for an unknown number.
+def _table_layout(builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, groups: float) -> TableLayout | None:
+    """Returns how the compiled hash table would reduce the rows to so many groups, if it can and is the faster.
 
     Polars is the faster for a few groups, which it updates while the rows are still in the processor's caches, and for
     keys that seldom repeat, which it partitions first. Where it would have to sort, the table pays sooner.
     """
+    if node.observes_rows or reducer.calls_python or not builder.uses_kernels(rows.size.rows):
+        return None
     if reducer.is_ordered:
-        return groups is not None and groups <= rows.size.rows / _MIN_ROWS_PER_CONTEST
-    return groups is not None and _MIN_TABLE_GROUPS <= groups <= rows.size.rows / _MIN_ROWS_PER_TABLE_GROUP
+        pays = groups * _MIN_ROWS_PER_CONTEST <= rows.size.rows
+    else:
+        pays = groups >= _MIN_TABLE_GROUPS and groups * _MIN_ROWS_PER_TABLE_GROUP <= rows.size.rows
+    return reducer.table_layout(rows.schema, are_states=False) if pays else None
 
 
 def _combine_bytes(builder: Builder, groups: float, layout: TableLayout | None) -> float:
@@ -162,10 +155,12 @@ class _Reduction(NamedTuple):
     groups: float
     partial_ratio: float
     is_sampled: bool = False
+    layout: TableLayout | None = None
+    """Set if the compiled hash table should do the work."""
 
 
 def _estimate_reduction(
-    builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, layout: TableLayout | None, *, may_sample: bool
+    builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, *, may_sample: bool
 ) -> tuple[SubPlan, _Reduction]:
     """Returns the estimate with the rows, whose size a sample corrects."""
     if not reducer.keys:
@@ -177,11 +172,12 @@ def _estimate_reduction(
     size, budget = sample.size, builder.budget
     chunk_share = min(_MAX_COMBINE_BYTES, budget.per_task(budget.slots) / 8) / max(size.working, 1)
     chunk_rows = max(1, size.rows * min(chunk_share, 1 / (rows.tasks or 1)))
+    rows, groups = replace(rows, size=size, has_reliable_size=True), sample.distinct_among(size.rows)
+    layout = _table_layout(builder, node, rows, reducer, groups)
     task_rows = max(1, size.rows / min(rows.tasks or 1, budget.slots))
     if layout and sample.distinct_among(task_rows) * layout.group_bytes < budget.per_task(budget.slots) / 5:
         chunk_rows = task_rows  # One table takes all of a task's rows.
-    reduction = _Reduction(sample.distinct_among(size.rows), sample.distinct_among(chunk_rows) / chunk_rows, True)
-    return replace(rows, size=size, has_reliable_size=True), reduction
+    return rows, _Reduction(groups, sample.distinct_among(chunk_rows) / chunk_rows, True, layout)
 
 
 def plan_reducer(
@@ -197,12 +193,8 @@ def plan_reducer(
     """Runs a reducer with rows brought together `by` some of its keys, after a partial aggregate where that pays."""
     origin = node.origin
     must_move = builder.partitioned_on(origin, rows, by) is None
-    layout = _table_layout(builder, node, rows, reducer, are_states=False)
-    rows, reduction = _estimate_reduction(builder, node, rows, reducer, layout, may_sample=must_move)
-    groups, partial_ratio, is_sampled = reduction
-    if not _table_pays(rows, reducer, groups if is_sampled else None):
-        rows, (groups, partial_ratio, is_sampled) = _estimate_reduction(builder, node, rows, reducer, None, may_sample=must_move)
-        layout = None
+    rows, reduction = _estimate_reduction(builder, node, rows, reducer, may_sample=must_move)
+    groups, partial_ratio, is_sampled, layout = reduction
     size, tag, can_fuse = rows.size, builder.tag(origin, role or origin.kind), fusion.can_fuse(node)
     width = size.width + _GUESSED_STATE_BYTES * max(0, len(node.schema) - len(reducer.keys))
     result = Size(groups, groups * width)
