@@ -43,7 +43,7 @@ TYPED = pl.DataFrame(
 NESTED = {"list": [[1, None], None], "struct": [{"a": ["x"]}, None]}
 
 
-@pytest.fixture(params=["Parquet", "Delta", "Iceberg", "Sqlite"])
+@pytest.fixture(params=["Parquet", "Delta", pytest.param("Iceberg", marks=pytest.mark.slow), "Sqlite"])
 def target(request, tmp_path):
     return getattr(table_kit, request.param)(tmp_path)
 
@@ -119,6 +119,7 @@ def test_only_a_tables_new_files_are_read(engine, lake, tmp_path):
     assert deltalake.DeltaTable(tmp_path / "out").version() == 1
 
 
+@pytest.mark.slow
 def test_a_sensor_fires_on_a_new_version_and_the_page_names_it(lake, instance, materialize, tmp_path):
     lake.append(pa.table({"k": [1]}))
     assets = cd.flow_assets(cd.Flow("f", {"out": lake.read().write_delta(tmp_path / "out")}))
@@ -137,6 +138,7 @@ def test_a_sensor_fires_on_a_new_version_and_the_page_names_it(lake, instance, m
     assert requests() + requests() == 1
 
 
+@pytest.mark.slow
 def test_a_partition_of_a_compacted_delta_table(materialize, delta):
     def run(day, **options):
         sink = delta.sink(table(v=[1]).with_columns(day=cd.param("partition_key")), **options)
@@ -327,6 +329,7 @@ def test_a_missing_extra_says_what_to_install(run, monkeypatch, library, ours, e
         run(pipe)
 
 
+@pytest.mark.slow
 def test_a_compaction_neither_loses_nor_hides_a_partitions_rows(engine, materialize, tmp_path):
     def compacted(path):
         deltalake.DeltaTable(path).optimize.z_order(["v"])
@@ -427,6 +430,7 @@ def rewritten(target):
 
 @pytest.mark.parametrize("kind", ["Delta", "Iceberg", "Sqlite"])
 @pytest.mark.parametrize("name", ["region", "other"])
+@pytest.mark.slow
 def test_a_day_of_one_region_leaves_the_other_regions(materialize, tmp_path, kind, name):
     target, day = getattr(table_kit, kind)(tmp_path), cd.param("partition_start", pl.Date)
     both = dg.MultiPartitionsDefinition({"date": DAYS, "region": dg.StaticPartitionsDefinition(["eu", "us"])})
@@ -445,6 +449,7 @@ def test_a_day_of_one_region_leaves_the_other_regions(materialize, tmp_path, kin
     assert sorted(target.read().collect()["v"] if expected else target.query("select * from sqlite_master")) == expected
 
 
+@pytest.mark.slow
 def test_a_partitions_times_keep_their_zone_whatever_type_the_flow_wants(materialize, tmp_path):
     target, zone = table_kit.Sqlite(tmp_path), "America/New_York"
     times = pl.Series([dt.datetime(2025, 1, 1, 21), dt.datetime(2025, 1, 2, 10)]).dt.replace_time_zone(zone)
@@ -522,6 +527,7 @@ def test_sqlite_refuses_keys_that_it_would_compare_otherwise(run, tmp_path, decl
     assert target.rows() == [(stored, 0)]
 
 
+@pytest.mark.slow
 def test_a_table_for_each_region_needs_no_column_for_it(materialize, tmp_path):
     target, rows = table_kit.Sqlite(tmp_path), table(v=[1]).with_columns(day=cd.param("partition_start", pl.Date))
     both = dg.MultiPartitionsDefinition({"date": DAYS, "region": dg.StaticPartitionsDefinition(["eu", "us"])})

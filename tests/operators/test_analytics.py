@@ -24,7 +24,7 @@ def skewed(rows, seed=0):
     return frame.with_columns(k=pl.when(k != 3).then(k), v=pl.when(t % 5 != 0).then(v))
 
 
-@pytest.fixture(params=["fits", "does not fit"])
+@pytest.fixture(params=["fits", pytest.param("does not fit", marks=pytest.mark.slow)])
 def sized(request, run):
     def run_sized(pipe):
         is_large = request.param == "does not fit"

@@ -140,13 +140,13 @@ def test_a_remote_file_that_changes_or_is_damaged_fails_the_run(s3, run, monkeyp
         run(cd.read_parquet("s3://data/in"))
 
     put_rows(s3, "in/a.parquet", large_rows(0, 20_000), compression="none")
-    cut_into_splits = Footer.splits
+    cut_into_splits = Footer.splits_of_groups
 
     def change_first(*arguments):
         put_rows(s3, "in/a.parquet", large_rows(1, 20_000), compression="none")
         return cut_into_splits(*arguments)
 
-    monkeypatch.setattr(Footer, "splits", change_first)
+    monkeypatch.setattr(Footer, "splits_of_groups", change_first)
     with pytest.raises(cd.CascadeError, match=r"in/a\.parquet was changed"):
         run(cd.read_parquet("s3://data/in"))
 
