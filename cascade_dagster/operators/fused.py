@@ -14,7 +14,7 @@ import polars as pl
 from cascade_dagster.columns.frames import MIB, Batches, Size
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.logical.nodes import node
-from cascade_dagster.operators.aggregate.reducers import Combine
+from cascade_dagster.operators.aggregate.reducing import Combine
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.join.joins import CoGroup
 from cascade_dagster.operators.polars_queries import AdaptiveState, PolarsQuery

@@ -22,7 +22,7 @@ from cascade_dagster.common.errors import LIBRARY_ERRORS
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.logical.aggregations.base import Shortcut
 from cascade_dagster.operators.aggregate.heavy_keys import HeavyKeys, drawn
-from cascade_dagster.operators.aggregate.reducers import Reducing
+from cascade_dagster.operators.aggregate.reducing import Reducing
 from cascade_dagster.operators.join.joins import Joining
 from cascade_dagster.operators.rowwise import Evaluating, Filter
 from cascade_dagster.operators.scan.reading import Read

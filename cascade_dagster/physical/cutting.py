@@ -9,7 +9,7 @@ from itertools import chain
 from cascade_dagster.columns.frames import MIB, Size
 from cascade_dagster.columns.keys import Order
 from cascade_dagster.logical.nodes import Node
-from cascade_dagster.operators.aggregate.reducers import Reduce
+from cascade_dagster.operators.aggregate.reducing import Reduce
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.tasks import Operator, WithSideInput, substituted
 from cascade_dagster.operators.write.writing import WRITER, WriteBlocks, WriteShuffle

@@ -11,7 +11,7 @@ from cascade_dagster.columns.keys import equal_means_identical
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.graph import Roots, inputs_first, use_counts
-from cascade_dagster.operators.aggregate.reducers import Combine, Reduce
+from cascade_dagster.operators.aggregate.reducing import Combine, Reduce
 from cascade_dagster.operators.budget import SMALL, Budget, Reservation
 from cascade_dagster.operators.fused import QUERY_SHARE, STATE_SHARE, Fused
 from cascade_dagster.operators.polars_queries import LONG_TEXT

@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 
 from cascade_dagster.driver.stages.results import HotKeyBlocks, Shuffled
-from cascade_dagster.operators.aggregate.reducers import Combine, Reduce
+from cascade_dagster.operators.aggregate.reducing import Combine, Reduce
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.join.joins import CoGroup
 from cascade_dagster.operators.join.searches import NearestRow

@@ -15,7 +15,7 @@ from cascade_dagster.connectors.files.datasets import FileSplit
 from cascade_dagster.driver.stages.results import StageResult
 from cascade_dagster.driver.stages.shuffle_readers import ShuffleReaders, range_readers
 from cascade_dagster.logical.nodes import Node
-from cascade_dagster.operators.aggregate.reducers import Combine
+from cascade_dagster.operators.aggregate.reducing import Combine
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.pieces import key_text
 from cascade_dagster.operators.rowwise import Filter, NumberRows

@@ -16,15 +16,8 @@ from cascade_dagster.logical.aggregations.custom import Aggregator
 from cascade_dagster.logical.aggregations.sums import Sum
 from cascade_dagster.operators.aggregate.distinct_counts import CountingValues
 from cascade_dagster.operators.aggregate.group_tables import TableLayout
-from cascade_dagster.operators.aggregate.reducers import (
-    Aggregating,
-    Combine,
-    InPython,
-    KeepOne,
-    Merging,
-    Reduce,
-    Reducer,
-)
+from cascade_dagster.operators.aggregate.reducers import Aggregating, InPython, KeepOne, Merging, Reducer
+from cascade_dagster.operators.aggregate.reducing import Combine, Reduce
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.window.whole_groups import AggregateWhole

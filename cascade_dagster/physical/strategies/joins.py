@@ -8,7 +8,8 @@ from dataclasses import replace
 import polars as pl
 
 from cascade_dagster.logical.nodes import Join
-from cascade_dagster.operators.aggregate.reducers import Combine, KeepOne
+from cascade_dagster.operators.aggregate.reducers import KeepOne
+from cascade_dagster.operators.aggregate.reducing import Combine
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.join.joins import HashJoin, broadcast_bytes
 from cascade_dagster.operators.meters import Role
