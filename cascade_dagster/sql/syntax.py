@@ -6,9 +6,10 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any, ClassVar
+from itertools import pairwise
+from typing import Any
 
-from sqlglot import errors, exp
+from sqlglot import TokenType, errors, exp
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.parsers.duckdb import DuckDBParser
 
@@ -18,13 +19,7 @@ Syntax = Any
 """A node of sqlglot's tree. Its arguments are untyped."""
 
 _FUNCTIONS_WITH_KEYWORDS = ("CAST", "TRY_CAST", "EXTRACT", "SUBSTRING", "TRIM", "POSITION")
-
-
-class _Parser(DuckDBParser):
-    """Leaves each call as it was written. sqlglot would merge functions that only nearly mean the same."""
-
-    FUNCTIONS: ClassVar = {}
-    FUNCTION_PARSERS: ClassVar = {name: DuckDBParser.FUNCTION_PARSERS[name] for name in _FUNCTIONS_WITH_KEYWORDS}
+_RENAMED = "\0"
 
 
 class SqlError(CascadeError):
@@ -36,9 +31,8 @@ class SqlError(CascadeError):
 
 
 def parse(text: str) -> Syntax:
-    dialect = DuckDB()
     try:
-        statements = _Parser(dialect=dialect).parse(dialect.tokenize(text), text)
+        statements = _parse_with_plain_calls(text)
     except errors.TokenError as error:
         raise SqlError("a quote or a comment is not closed", len(text.rstrip())) from error
     except errors.ParseError as error:
@@ -50,6 +44,31 @@ def parse(text: str) -> Syntax:
     if len(queries) != 1 or not isinstance(queries[0], exp.Query | exp.Values):
         raise SqlError("expected exactly one SELECT")
     return queries[0]
+
+
+def _parse_with_plain_calls(text: str) -> list[Syntax]:
+    """Leaves each call as it was written. sqlglot would merge functions that only nearly mean the same.
+
+    Its compiled parser, which dagster-dbt installs, cannot be subclassed. So the tokens are changed: a comment asks for
+    a plain call, and a function with a grammar of its own gets another name until the tree is made.
+    """
+    dialect = DuckDB()
+    dialect.INDEX_OFFSET = 0  # Otherwise some releases would shift a list's constant indexes, and only those.
+    tokens = dialect.tokenize(text)
+    for token, following in pairwise(tokens):
+        name = token.text.upper()
+        if following.token_type == TokenType.R_PAREN:
+            following.comments = [*following.comments, exp.SQLGLOT_ANONYMOUS]
+        elif following.token_type == TokenType.L_PAREN and token.token_type != TokenType.STRING:
+            has_grammar = name in DuckDBParser.FUNCTION_PARSERS and name not in _FUNCTIONS_WITH_KEYWORDS
+            token.text += _RENAMED if has_grammar else ""
+    statements = DuckDBParser(dialect=dialect).parse(tokens, text)
+    for statement in filter(None, statements):
+        for node in statement.walk():
+            node.comments = [comment for comment in node.comments or () if comment != exp.SQLGLOT_ANONYMOUS]
+            if isinstance(node, exp.Anonymous | exp.Identifier) and isinstance(node.this, str):
+                node.set("this", node.this.removesuffix(_RENAMED))
+    return statements
 
 
 def error_at(node: Syntax, message: str) -> SqlError:
