@@ -33,6 +33,9 @@ _GUESSED_STATE_BYTES = 16
 _MIN_TABLE_GROUPS = 4000
 _MIN_ROWS_PER_TABLE_GROUP = 16
 _MIN_ROWS_PER_CONTEST = 4
+# What a partial aggregate's table may take of its task's memory: alone, and in one task with the final aggregate.
+_MAX_TABLE_SHARE = 0.33
+_MAX_TABLE_SHARE_BESIDE_FINAL = 0.08
 _TABLE_HEADROOM = 4  # A partial aggregate's table may take so many times the bytes that are expected.
 
 # A partial aggregate pays only if it leaves less than this share of the rows. States with lists are dearer.
@@ -132,7 +135,14 @@ def _table_layout(builder: Builder, node: n.Node, rows: SubPlan, reducer: Reduce
         pays = groups * _MIN_ROWS_PER_CONTEST <= rows.size.rows
     else:
         pays = groups >= _MIN_TABLE_GROUPS and groups * _MIN_ROWS_PER_TABLE_GROUP <= rows.size.rows
-    return reducer.table_layout(rows.schema, are_states=False) if pays else None
+    layout = reducer.table_layout(rows.schema, are_states=False) if pays else None
+    # A table that fills up is emptied again and again, and then reduces next to nothing.
+    fits = layout and _share_of_task(builder, groups, layout) < _MAX_TABLE_SHARE
+    return layout if fits else None
+
+
+def _share_of_task(builder: Builder, groups: float, layout: TableLayout) -> float:
+    return groups * layout.group_bytes / builder.budget.per_task(builder.budget.slots)
 
 
 def _combine_bytes(builder: Builder, groups: float, layout: TableLayout | None) -> float:
@@ -167,9 +177,8 @@ def _estimate_reduction(
     chunk_rows = max(1, size.rows * min(chunk_share, 1 / (rows.tasks or 1)))
     rows, groups = replace(rows, size=size, has_reliable_size=True), sample.distinct_among(size.rows)
     layout = _table_layout(builder, node, rows, reducer, groups)
-    task_rows = max(1, size.rows / min(rows.tasks or 1, budget.slots))
-    if layout and sample.distinct_among(task_rows) * layout.group_bytes < budget.per_task(budget.slots) / 5:
-        chunk_rows = task_rows  # One table takes all of a task's rows.
+    if layout:  # One table takes all of a task's rows.
+        chunk_rows = max(1, size.rows / min(rows.tasks or 1, budget.slots))
     return rows, _Reduction(groups, sample.distinct_among(chunk_rows) / chunk_rows, True, layout)
 
 
@@ -265,6 +274,8 @@ def plan_reducer(
         builder.note(origin, chosen, f"about {groups:,.0f} groups; {partial_ratio:.0%} of the rows would remain")
     if has_partial_step:
         rows = partial_states(builder.spread(origin, rows) if reducer.calls_python else rows)
+        if layout and _share_of_task(builder, groups, layout) > _MAX_TABLE_SHARE_BESIDE_FINAL:
+            rows = builder.stored(origin, rows)
     keys = by if has_partial_step else row_keys
     make = partial(final, from_rows=not has_partial_step)
     return replace(grouped(builder, node, [rows], [keys], make, [key for key in keys if key in schema]), size=result)
