@@ -145,3 +145,9 @@ def _folded_product(context: Any, builder: Any, signature: Any, args: Sequence[A
     factors = (builder.zext(_as_word(context, builder, signature, args, position), _INT128) for position in (0, 1))
     product = builder.mul(*factors)
     return builder.xor(builder.trunc(product, _INT64), builder.trunc(builder.lshr(product, _INT128(64)), _INT64))
+
+
+@_implements(instructions.trailing_zeros, lambda word: types.int64)
+def _trailing_zeros(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+    is_never_zero = ir.IntType(1)(1)
+    return builder.cttz(_as_word(context, builder, signature, args, 0), is_never_zero)

@@ -4,8 +4,11 @@ The table is open-addressed, and a group's slot holds all of it, so that a row c
 32 bits of the hash, and the group's number, which counts in order of arrival. The keys and the states follow. Text of
 up to 12 bytes is in the slot, as Arrow's views have it, and longer text is in an arena.
 
-Input is taken a block at a time, and each step is a loop of its own over the block. The slots of later rows are
-prefetched, so that several misses are waited for at once.
+A key's probe starts at a bucket of eight slots. Each slot has a byte of its hash among the tags, which are small enough
+to stay in the processor's caches. So one word of tags nearly always tells the right slot, or that there is none.
+
+Input is taken a block at a time, and each step is a loop of its own over the block. The step that finds the slots only
+prefetches them, so that many misses are waited for at once.
 """
 
 from __future__ import annotations
@@ -15,11 +18,13 @@ from typing import Any
 import numpy as np
 
 from cascade_dagster.kernels import lanes as lane_of
-from cascade_dagster.kernels.instructions import array_at, as_floats, folded_product, part, prefetch, word_at
+from cascade_dagster.kernels.instructions import array_at, as_floats, folded_product, part, prefetch, trailing_zeros, word_at
 from cascade_dagster.kernels.lanes import LANE_FIELDS, OPERATION, WORD, WORD_COUNT, is_null, read_words
 from cascade_dagster.kernels.native import Bytes, Integers, Kernel, RowNumbers, inlined
 
-BLOCK_ROWS = 64
+BLOCK_ROWS = 248  # With a power of two, the blocks of the scratch array would compete for places in the cache.
+BUCKET_SLOTS = 8
+WORDS_IN_A_CACHE_LINE = 8
 # Where the blocks of the scratch array start. From KEYS on, there is one for each lane of a key, and each null word.
 _HASHES, _DOUBTS, _PLACES, _WORDS, _OPERANDS, KEYS = range(0, 6 * BLOCK_ROWS, BLOCK_ROWS)
 ABSENT = 0xFFFFFFFF
@@ -41,6 +46,7 @@ _LOW_HALF = 0xFFFFFFFF
 _ANY_PLACE = 2**48 - 1  # Masking with it tells the compiler that no index is negative.
 _MIX, _SCRAMBLE, _SEED = 0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3, 0x1D8E4E27C47D124F
 _PREFETCH_DISTANCE = 16
+_EACH_BYTE = 0x0101010101010101
 
 
 @inlined
@@ -97,26 +103,52 @@ def _read_keys(header: Integers, lanes: Integers, start: int, scratch: Integers,
         else:
             for row in range(count):
                 hashes[row] = folded_product(hashes[row] ^ words[row], _MIX)
+    hash_mask = header[HASH_MASK]
+    for row in range(count):
+        hashes[row] = ((hashes[row] * _SCRAMBLE) >> 32) & hash_mask
     return long_bytes
 
 
 @inlined
-def _guess_places(slots: Integers, width: int, hash_mask: int, hashes: Integers, places: Integers) -> None:
-    """Finds the first slot with each row's hash, which is nearly always the right one, or else an empty slot."""
-    end, slot_count, count = len(slots), len(slots) // width, len(hashes)
+def _tag(row_hash: Any) -> Any:
+    """Zero is the tag of an empty slot."""
+    return max(row_hash & 0xFF, 1)
+
+
+@inlined
+def _first_slot(row_hash: Any, tags: Bytes) -> Any:
+    return (((row_hash * (len(tags) >> 3)) >> 32) << 3) & _ANY_PLACE
+
+
+@inlined
+def _zero_bytes(word: Any) -> Any:
+    """Returns a word whose lowest set bit is in the first byte that is zero, or 0 if none is."""
+    return np.int64(np.uint64(word) - np.uint64(_EACH_BYTE)) & ~word & (_EACH_BYTE << 7)
+
+
+@inlined
+def _guess_places(tags: Bytes, slots: Integers, width: int, scratch: Integers, count: int, inserts: bool) -> None:
+    """Finds the first slot with each row's tag. Where an empty slot comes first, it leaves a doubt.
+
+    Unless it `inserts`, such rows all get the spare slot after the last, so that they cost no miss.
+    """
+    hashes, places, doubts = part(scratch, _HASHES, count), part(scratch, _PLACES, count), part(scratch, _DOUBTS, count)
     for row in range(count):
-        hashes[row] = ((hashes[row] * _SCRAMBLE) >> 32) & hash_mask
-        places[row] = ((hashes[row] * slot_count) >> 32) * width
-    for row in range(min(_PREFETCH_DISTANCE, count)):
-        prefetch(slots, places[row])
-    for row in range(count):
-        ahead = places[min(row + _PREFETCH_DISTANCE, count - 1)]
-        prefetch(slots, ahead)
-        prefetch(slots, ahead + width - 1)
-        wanted, place = hashes[row], places[row] & _ANY_PLACE
-        while (slots[place] >> 32) & _LOW_HALF != wanted and slots[place] != 0:
-            place = 0 if place + width == end else (place + width) & _ANY_PLACE
-        places[row] = place
+        prefetch(tags, _first_slot(hashes[min(row + _PREFETCH_DISTANCE, count - 1)], tags))
+        slot, wanted = _first_slot(hashes[row], tags), np.int64(np.uint64(_tag(hashes[row])) * np.uint64(_EACH_BYTE))
+        while True:
+            bucket = word_at(tags, slot)
+            candidates = _zero_bytes(bucket ^ wanted) | _zero_bytes(bucket)
+            if candidates:
+                break
+            slot = 0 if slot + BUCKET_SLOTS == len(tags) else slot + BUCKET_SLOTS
+        position = trailing_zeros(candidates) >> 3
+        is_empty = (bucket >> (8 * position)) & 0xFF == 0
+        place = width * (len(tags) if is_empty and not inserts else slot + position)
+        places[row], doubts[row] = place, is_empty
+        prefetch(slots, place)
+        if width > WORDS_IN_A_CACHE_LINE:
+            prefetch(slots, place + width - 1)
 
 
 @inlined
@@ -126,8 +158,6 @@ def _doubt_guesses(
     """Leaves a zero among the doubts for each row whose slot has its key."""
     places, doubts = part(scratch, _PLACES, count), part(scratch, _DOUBTS, count)
     key_lanes, first_null_word = header[KEY_LANES], header[FIRST_NULL_WORD]
-    for row in range(count):
-        doubts[row] = slots[places[row] & _ANY_PLACE] == 0
     for number in range(key_lanes + (header[NULL_WORDS] if first_null_word else 0)):
         word = 1 + number if number < key_lanes else first_null_word + number - key_lanes
         given, stored = part(scratch, KEYS + BLOCK_ROWS * number, count), part(slots, word, len(slots) - word)
@@ -260,6 +290,7 @@ def _accumulate(
 def find_groups(
     mode: int,
     header: Integers,
+    tags: Bytes,
     slots: Integers,
     slot_of_group: RowNumbers,
     arena: Bytes,
@@ -276,6 +307,7 @@ def find_groups(
     Returns the row at which it stopped, which is before the end if the table must grow.
     """
     width, key_lanes = len(blank_slot), header[KEY_LANES]
+    spare_place = len(tags) * width
     while start < len(all_groups):
         count = min(BLOCK_ROWS, len(all_groups) - start)
         groups, marks = part(all_groups, start, count), part(all_marks, start, count)
@@ -285,9 +317,11 @@ def find_groups(
             header[ARENA_NEEDED] = header[ARENA_USED] + long_bytes
             if header[GROUPS] + count > header[MAX_GROUPS] or header[ARENA_NEEDED] > len(arena):
                 return start
-        _guess_places(slots, width, header[HASH_MASK], hashes, places)
+        _guess_places(tags, slots, width, scratch, count, mode == INSERT)
         _doubt_guesses(header, lanes, slots, arena, scratch, count, long_bytes > 0)
         doubts = part(scratch, _DOUBTS, count)
+        for row in range(0 if mode == INSERT else count):
+            doubts[row] &= -np.int64(places[row] != spare_place)
         for row in range(count):
             marks[row], place = 0, places[row] & _ANY_PLACE
             if doubts[row]:
@@ -295,7 +329,7 @@ def find_groups(
                     has_hash = (slots[place] >> 32) & _LOW_HALF == hashes[row]
                     if has_hash and _has_key(header, lanes, scratch, row, part(slots, place, width), arena):
                         break
-                    place = 0 if place + width == len(slots) else (place + width) & _ANY_PLACE
+                    place = 0 if place + width == spare_place else (place + width) & _ANY_PLACE
                 places[row] = place
                 if slots[place] == 0 and mode == INSERT:
                     slot = part(slots, place, width)
@@ -303,6 +337,7 @@ def find_groups(
                         slot[word] = blank_slot[word]
                     _store_key(header, lanes, scratch, row, slot, arena)
                     slot_of_group[header[GROUPS]] = place // width
+                    tags[place // width] = _tag(hashes[row])
                     header[GROUPS] += 1
                     slot[0] = (hashes[row] << 32) | header[GROUPS]
                     marks[row] = 1
@@ -330,15 +365,17 @@ def find_groups(
 
 
 @Kernel
-def move_slots(old: Integers, old_width: int, new: Integers, width: int, slot_of_group: RowNumbers) -> int:
+def move_slots(old: Integers, old_width: int, tags: Bytes, new: Integers, width: int, slot_of_group: RowNumbers) -> int:
     """Moves the groups into an empty table of more or wider slots. Both are in hash order, so few accesses miss."""
-    slot_count = len(new) // width
     for old_slot in range(len(old) // old_width):
         start = old_slot * old_width
         if old[start] != 0:
-            slot = (((old[start] >> 32) & _LOW_HALF) * slot_count) >> 32
-            while new[slot * width] != 0:
-                slot = 0 if slot + 1 == slot_count else slot + 1
+            row_hash = (old[start] >> 32) & _LOW_HALF
+            slot = _first_slot(row_hash, tags)
+            while _zero_bytes(word_at(tags, slot)) == 0:
+                slot = 0 if slot + BUCKET_SLOTS == len(tags) else slot + BUCKET_SLOTS
+            slot += trailing_zeros(_zero_bytes(word_at(tags, slot))) >> 3
+            tags[slot] = _tag(row_hash)
             for word in range(min(old_width, width)):
                 new[slot * width + word] = old[start + word]
             slot_of_group[(old[start] - 1) & _LOW_HALF] = slot

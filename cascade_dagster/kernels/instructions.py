@@ -35,3 +35,8 @@ def prefetch(array: Any, index: Any) -> None:
 def folded_product(first: Any, second: Any) -> Any:
     """Returns the upper half of two words' unsigned 128-bit product, XOR its lower half, as an Int64."""
     raise NotImplementedError
+
+
+def trailing_zeros(word: Any) -> Any:
+    """Returns the position of the lowest bit that is set. There must be one."""
+    raise NotImplementedError

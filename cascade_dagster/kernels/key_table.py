@@ -12,7 +12,8 @@ import polars as pl
 
 from cascade_dagster.kernels import hash_table, lanes
 from cascade_dagster.kernels.columns import Flags, Lane, column_of, in_chunks, is_text, is_wide
-from cascade_dagster.kernels.hash_table import ARENA_NEEDED, ARENA_USED, BLOCK_ROWS, GROUPS, MAX_GROUPS
+from cascade_dagster.kernels.hash_table import ARENA_NEEDED, ARENA_USED, BLOCK_ROWS, BUCKET_SLOTS, GROUPS, MAX_GROUPS
+from cascade_dagster.kernels.memory import mapped_zeros
 from cascade_dagster.kernels.native import Integers, RowNumbers
 
 MIN_ROWS = 1_000_000
@@ -21,12 +22,9 @@ MAX_TABLE_BYTES = 1 << 30
 """A table whose keys are to be read back stays about this small, since a view of text has a 31-bit offset."""
 
 _HASH_MASK = 0xFFFFFFFF
-_WORDS_IN_A_CACHE_LINE = 8
 _MIN_SLOTS = 1024
-_MAX_LOAD = 0.65
-_PLANNED_LOAD = 0.5
-_SPARSE_LOAD = 0.125  # While the slots fit the processor's caches they are kept emptier, for fewer probes.
-_MAX_SPARSE_BYTES = 1 << 19
+_MAX_LOAD = 0.82
+_PLANNED_LOAD = 0.62
 _ARENA_GROWTH = 4  # Its pages cost nothing until they are written.
 
 
@@ -67,7 +65,8 @@ class KeyTable:
         self._header[hash_table.KEY_LANES] = len(key_lanes)
         self._header[hash_table.NULL_WORDS] = self._null_words
         self._header[hash_table.HASH_MASK] = _HASH_MASK
-        self._slots = np.zeros((1, _padded(self._first_null_word)), np.int64)
+        self._tags = np.zeros(BUCKET_SLOTS, np.uint8)
+        self._slots = np.zeros((BUCKET_SLOTS + 1, _padded(self._first_null_word)), np.int64)
         self._slot_of_group = np.empty(0, np.uint32)
         self._arena = np.empty(0, np.uint8)
         self._expected_groups = int(min(expected_groups, max_groups))
@@ -92,12 +91,13 @@ class KeyTable:
     @property
     def group_bytes(self) -> float:
         """What a group takes in a table that was made for it, apart from long text."""
-        return float(self._blank_slot.nbytes / _PLANNED_LOAD + self._slot_of_group.itemsize)
+        return float((self._blank_slot.nbytes + self._tags.itemsize) / _PLANNED_LOAD + self._slot_of_group.itemsize)
 
     @property
     def bytes(self) -> int:
         """The memory that it has written to."""
-        return self._slots.nbytes + len(self) * self._slot_of_group.itemsize + int(self._header[ARENA_USED])
+        group_bytes = len(self) * self._slot_of_group.itemsize
+        return self._tags.nbytes + self._slots.nbytes + group_bytes + int(self._header[ARENA_USED])
 
     @property
     def _has_null_words(self) -> bool:
@@ -106,7 +106,7 @@ class KeyTable:
     def insert(self, columns: Sequence[pl.Series]) -> Groups:
         if not self._has_null_words and any(column.has_nulls() for column in columns):
             self._header[hash_table.FIRST_NULL_WORD] = self._first_null_word
-            self._move_slots(len(self._slots), len(self._blank_slot))
+            self._move_slots(len(self._tags), len(self._blank_slot))
         return self._find(hash_table.INSERT, columns)
 
     def look_up(self, columns: Sequence[pl.Series], *, nulls_equal: bool = True) -> Groups:
@@ -121,7 +121,7 @@ class KeyTable:
             done = 0
             while True:
                 blank_slot = self._blank_slot[: self._slots.shape[1]]
-                table = self._header, self._slots, self._slot_of_group, self._arena, blank_slot
+                table = self._header, self._tags, self._slots, self._slot_of_group, self._arena, blank_slot
                 done = hash_table.find_groups(mode, *table, records, scratch, done, numbers[run], marks[run])
                 if done == run.stop - run.start:
                     break
@@ -130,9 +130,9 @@ class KeyTable:
 
     def _grow(self) -> None:
         """Makes room for one more block."""
-        header, (slot_count, width) = self._header, self._slots.shape
+        header, slot_count, width = self._header, len(self._tags), self._slots.shape[1]
         if header[ARENA_NEEDED] > len(self._arena):
-            arena = np.empty(_ARENA_GROWTH * header[ARENA_NEEDED], np.uint8)
+            arena = mapped_zeros(_ARENA_GROWTH * int(header[ARENA_NEEDED]), np.uint8, is_filled_soon=False)
             arena[: header[ARENA_USED]] = self._arena[: header[ARENA_USED]]
             self._arena = arena
         if len(self) + BLOCK_ROWS > header[MAX_GROUPS]:
@@ -141,16 +141,12 @@ class KeyTable:
             self._move_slots(int(max(doubled, wanted / _PLANNED_LOAD, _MIN_SLOTS)), width)
 
     def _move_slots(self, slot_count: int, width: int) -> None:
-        # A slot must not straddle two cache lines more than it has to.
-        words = np.zeros(slot_count * width + _WORDS_IN_A_CACHE_LINE, np.int64)
-        first = -(words.ctypes.data // words.itemsize) % _WORDS_IN_A_CACHE_LINE
-        slots = words[first : first + slot_count * width].reshape(slot_count, width)
-        max_groups = int(slot_count * _MAX_LOAD)
-        if slots.nbytes <= _MAX_SPARSE_BYTES:
-            max_groups = min(max_groups, int(slot_count * _SPARSE_LOAD) + BLOCK_ROWS)
-        self._slot_of_group = np.empty(max_groups + len(self), np.uint32)
-        hash_table.move_slots(self._slots, self._slots.shape[1], slots, width, self._slot_of_group)
-        self._slots = slots
+        tags = mapped_zeros(BUCKET_SLOTS * math.ceil(slot_count / BUCKET_SLOTS), np.uint8)
+        slots = mapped_zeros((len(tags) + 1) * width, np.int64).reshape(-1, width)  # The last stays empty.
+        max_groups = int(len(tags) * _MAX_LOAD)
+        self._slot_of_group = np.empty(max_groups, np.uint32)
+        hash_table.move_slots(self._slots, self._slots.shape[1], tags, slots, width, self._slot_of_group)
+        self._tags, self._slots = tags, slots
         self._header[MAX_GROUPS] = max_groups
 
     def state_column(self, word: int) -> Integers:
@@ -195,4 +191,4 @@ class KeyTable:
 
 def _padded(words: int) -> int:
     """Rounds a slot's width up to a divisor of a cache line."""
-    return 1 << (words - 1).bit_length() if words <= _WORDS_IN_A_CACHE_LINE else words
+    return 1 << (words - 1).bit_length() if words <= hash_table.WORDS_IN_A_CACHE_LINE else words
