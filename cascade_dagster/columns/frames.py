@@ -42,8 +42,8 @@ class Size:
     @classmethod
     def of(cls, frame: pl.DataFrame) -> Size:
         # By column, since a frame counts a broadcast constant only once.
-        texts = sum(dtype in (*TEXT, Object) for dtype in frame.dtypes)
-        return cls(frame.height, sum(column.estimated_size() for column in frame) + _VIEW_BYTES * texts * frame.height)
+        texts, rows = sum(map(_has_views, frame.dtypes)), frame.height
+        return cls(rows, sum(column.estimated_size() for column in frame.get_columns()) + _VIEW_BYTES * texts * rows)
 
     @property
     def working(self) -> float:
@@ -63,6 +63,12 @@ class Size:
     def __str__(self) -> str:
         noun = "row" if round(self.rows) == 1 else "rows"
         return f"{self.rows:,.0f} {noun}, {self.bytes / MIB:,.1f} MiB"
+
+
+def _has_views(dtype: pl.DataType) -> bool:
+    """It goes by the class first, since Polars' types take long to compare."""
+    kind = type(dtype)
+    return kind is pl.String or kind is pl.Binary or (kind is pl.Struct and dtype == Object)
 
 
 def weigher(schema: Schema) -> Callable[[pl.DataFrame], Size]:

@@ -145,7 +145,7 @@ def where_absent(tables: Sequence[tuple[str, Schema, bool]], columns: Iterable[s
 
 def in_schema(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
     """Returns the rows with just these columns and types. A column that they lack is null. No value may change."""
-    if list(frame.schema.items()) == list(schema.items()):
+    if frame.columns == list(schema) and frame.dtypes == list(schema.values()):
         return frame
     return pl.DataFrame(
         [

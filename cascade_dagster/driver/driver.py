@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 
-from cascade_dagster.columns.frames import MIB
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.driver.scheduler import Scheduler, TaskSet
 from cascade_dagster.driver.stages import results, statistics
@@ -21,21 +20,17 @@ from cascade_dagster.driver.stages.results import StageResult
 from cascade_dagster.driver.stages.tasks import FilesOfParts, TaskMaker
 from cascade_dagster.driver.stages.totals import Totals
 from cascade_dagster.logical.nodes import Scan
+from cascade_dagster.operators.aggregate.reducing import Reduce
 from cascade_dagster.operators.meters import TaskReport
 from cascade_dagster.operators.rowwise import Expect, ExpectationError
 from cascade_dagster.operators.scan.reading import Read
 from cascade_dagster.operators.tasks import RunContext, WithSideInput
-from cascade_dagster.physical.builder import SPREAD_ROWS
 from cascade_dagster.physical.options import Options
-from cascade_dagster.physical.planner import plan
+from cascade_dagster.physical.planner import Planner
 from cascade_dagster.physical.query import FileGroup, Query, QueryResult, Written
 from cascade_dagster.physical.stages import PhysicalPlan, Stage, StageKind
 from cascade_dagster.physical.statistics import Measured, Statistics
 from cascade_dagster.physical.strategies.aggregates import TooManyStatesError
-
-# With more stages or nodes than this, planning again after a tiny stage would take longer than the stage did.
-_MAX_STAGES_OF_A_QUICK_PLAN = 12
-_MAX_NODES_OF_A_QUICK_PLAN = 100
 
 
 @dataclass(eq=False)
@@ -43,8 +38,8 @@ class QueryRun:
     """A query that has been submitted. Once it has ended it has a `result`, unless its states were too many."""
 
     query: Query
-    number: int
     statistics: Statistics
+    planner: Planner
     only_samples: bool
     """Whether it is only explained: just the samples of its sources run, and its result has sizes but no rows."""
     plan: PhysicalPlan = field(default_factory=lambda: PhysicalPlan([], [], {}, {}))
@@ -130,7 +125,8 @@ class Driver:
         known = statistics.gather(query, self.options.budget)
         if self.past_sizes:
             known = replace(known, expected_rows=self.past_sizes.expected(query.roots, known))
-        run = QueryRun(query, len(self.runs) + 1, known, only_samples=self.only_samples and not in_full)
+        planner = Planner(query, known, self.options, len(self.runs) + 1)
+        run = QueryRun(query, known, planner, only_samples=self.only_samples and not in_full)
         self.runs.append(run)
         self._to_advance[run] = None
         return run
@@ -165,7 +161,7 @@ class Driver:
         """Starts the query's stages that are ready. Returns whether it has ended."""
         if run.needs_plan:
             try:
-                run.plan = plan(run.query, replace(run.statistics, stages=run.measured), self.options, run.number)
+                run.plan = run.planner.plan(run.measured, is_whole=run.only_samples)
             except TooManyStatesError:
                 return run.is_idle
             run.needs_plan = False
@@ -234,11 +230,7 @@ class Driver:
 
     def _learn(self, run: QueryRun, stage: Stage, measured: Measured) -> None:
         """Passes a stage's measurements to the planner, and notes whether they may change the rest of the plan."""
-        is_slow_to_plan = (
-            len(run.plan.stages) > _MAX_STAGES_OF_A_QUICK_PLAN or len(run.plan.made_by) > _MAX_NODES_OF_A_QUICK_PLAN
-        )
-        if is_slow_to_plan and _is_as_tiny_as_expected(stage, measured):
-            return  # No later plan may know the size either, or it could undo the stages that ran without it.
+        run.needs_plan |= not run.plan.is_whole
         run.measured[stage.id] = measured
         if stage.kind is StageKind.SHUFFLE:
             run.needs_plan |= measured.has_hot_keys
@@ -253,7 +245,9 @@ class Driver:
             finished = [run.finished[stage.id] for stage in stages if not run.only_samples]
             reports = [report for result in finished for report in result.reports]
             file_groups = run.file_groups.get(stages[0].id) if len(stages) == 1 else None
-            written[name] = Written(reports, file_groups, run.query.roots[name].schema, run.plan.sizes[name])
+            root = run.query.roots[name]
+            is_reduced = isinstance(run.plan.made_by[root], Reduce)
+            written[name] = Written(reports, file_groups, root.schema, run.plan.sizes[name], is_reduced)
         run.result = QueryResult(written, run.reports)
         if self.past_sizes:
             self.past_sizes.count(run.query.roots, run.statistics, run.plan.guessed, self.totals.report.meters)
@@ -273,11 +267,3 @@ class Driver:
             self.scheduler.wait()
             meters = [task_set.reports[number].meters[expect.tag] for number, expect in enumerate(counting)]
             error.counted(sum(meter.failed_rows for meter in meters), sum(meter.rows_in for meter in meters))
-
-
-def _is_as_tiny_as_expected(stage: Stage, measured: Measured) -> bool:
-    expected, size = stage.expected_size, measured.size
-    if expected is None or max(expected.bytes, size.bytes) >= MIB:
-        return False
-    fewer_rows, more_rows = sorted((expected.rows, size.rows))
-    return more_rows < SPREAD_ROWS or (stage.kind is StageKind.STORE and more_rows <= 2 * fewer_rows)

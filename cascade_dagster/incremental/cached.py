@@ -88,6 +88,8 @@ class Fragment:
     records: tuple[Any, ...] = ()
     key_state: Mapping[str, Blocks] = field(default_factory=dict)
     """For a result that is updated by key: what the next run needs in order to find the keys that changed."""
+    has_distinct_keys: bool = False
+    """Whether it is a grouping's states, and known to have only one for each key."""
     is_placeholder: bool = False
     """In an index: it stands for files whose keys were not recorded."""
 

@@ -4,21 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from cascade_dagster.kernels import lanes
-from cascade_dagster.kernels.native import Integers
+from cascade_dagster.kernels.native import Integers, RowNumbers
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 
 _TEXT = (pl.String, pl.Binary, pl.Categorical, pl.Enum)
 _NARROW = (pl.Boolean, pl.Null, pl.Int8, pl.Int16, pl.UInt8, pl.UInt16)
+_READ_AS: dict[Any, Any] = {
+    **dict.fromkeys([pl.Categorical, pl.Enum], pl.String),
+    **dict.fromkeys(_NARROW, pl.Int32),
+    **dict.fromkeys([pl.Float16, pl.Float32], pl.Float64),
+    pl.UInt32: pl.Int64,
+}
+_VIEW_TYPES = (pa.string_view(), pa.binary_view())
+_WITH_VIEWS = pl.CompatLevel.newest()
 _MIN_CHUNK_ROWS = 4096
 _MAX_DIGITS_IN_A_WORD = 18
+
+
+class Groups(NamedTuple):
+    """Each row's group, and whether the row is marked, as `find_groups` describes."""
+
+    numbers: RowNumbers
+    marks: Flags
 
 
 @dataclass(frozen=True)
@@ -60,16 +76,10 @@ def sort_lane(column: int, dtype: pl.DataType, *, descending: bool, nulls_last: 
 
 def _readable(column: pl.Series) -> pl.Series:
     """Returns the column in one of the few layouts that kernels read."""
-    dtype = column.dtype
-    if dtype in (pl.Categorical, pl.Enum):
-        return column.cast(pl.String)
-    if dtype in _NARROW:
-        return column.cast(pl.Int32)
-    if dtype == pl.UInt32:
-        return column.cast(pl.Int64)
-    if dtype.is_float() and dtype != pl.Float64:
-        return column.cast(pl.Float64)
-    return _as_decimal(column) if dtype == pl.Int128 else column
+    kind = type(column.dtype)  # Types themselves take long to compare.
+    if kind in _READ_AS:
+        return column.cast(_READ_AS[kind])
+    return _as_decimal(column) if kind is pl.Int128 else column
 
 
 def _as_decimal(integers: pl.Series) -> pl.Series:
@@ -88,38 +98,36 @@ def in_chunks(columns: Sequence[pl.Series], chosen: Sequence[Lane]) -> Iterator[
 
     The records hold addresses, which are valid until the next run is asked for.
     """
-    readable = [_readable(column).alias(str(position)) for position, column in enumerate(columns)]
-    frame = pl.DataFrame(readable)
-    if max(frame.n_chunks("all")) > 1 + frame.height / _MIN_CHUNK_ROWS:
-        frame = frame.rechunk()
-    start = 0
-    for batch in frame.to_arrow(compat_level=pl.CompatLevel.newest()).to_batches():
-        if not batch.num_rows:
-            continue
+    readable, row_count = list(map(_readable, columns)), len(columns[0])
+    ends = sorted({0}.union(*(accumulate(column.chunk_lengths()) for column in readable)))
+    if len(ends) > 2 + row_count / _MIN_CHUNK_ROWS:
+        ends = [0, row_count]
+    for start, stop in pairwise(ends):
+        parts = readable if stop - start == row_count else [column.slice(start, stop - start) for column in readable]
+        arrays = [column.to_arrow(compat_level=_WITH_VIEWS) for column in parts]
         text_buffers: list[Integers] = []
-        places = [_place_of(array, text_buffers) for array in batch.columns]
+        places = [_place_of(array, text_buffers) for array in arrays]
         records = [
             (*places[lane.column], lane.encoding, lane.flip, lane.filler, lane.operation, lane.word, lane.word_count)
             for lane in chosen
         ]
-        yield slice(start, start + batch.num_rows), np.array(records, np.int64).ravel()
-        start += batch.num_rows
+        yield slice(start, stop), np.array(records, np.int64).ravel()
 
 
 def _place_of(array: pa.Array, text_buffers: list[Integers]) -> tuple[int, ...]:
     """Returns the first fields of a lane. It adds the list of the array's buffers of text to those kept alive."""
     validity, values, *texts = array.buffers()
-    is_view = array.type in (pa.string_view(), pa.binary_view())
+    is_view = array.type in _VIEW_TYPES
     value_bytes = 16 if is_view else array.type.byte_width
-    listed = np.array([(text.address, text.size) if text is not None else (0, 0) for text in texts], np.int64)
-    text_buffers.append(listed)
+    if texts:
+        text_buffers.append(np.array([(text.address, text.size) if text else (0, 0) for text in texts], np.int64))
     return (
         values.address + array.offset * value_bytes,
         value_bytes,
         len(array),
         validity.address if array.null_count else 0,
         array.offset,
-        listed.ctypes.data if texts else 0,
+        text_buffers[-1].ctypes.data if texts else 0,
         len(texts),
     )
 

@@ -116,10 +116,10 @@ def _part(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> An
     return _array(context, builder, signature.return_type, builder.gep(array.data, [start]), length)
 
 
-@_implements(instructions.as_floats, lambda words: types.float64[::1])
-def _as_floats(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-    words = _first_array(context, builder, signature, args)
-    return _array(context, builder, signature.return_type, words.data, words.nitems)
+@_implements(instructions.viewed_as, lambda words, element_type: types.Array(element_type.dtype, 1, "C"))
+def _viewed_as(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+    words, per_word = _first_array(context, builder, signature, args), 64 // signature.return_type.dtype.bitwidth
+    return _array(context, builder, signature.return_type, words.data, builder.mul(words.nitems, _INT64(per_word)))
 
 
 @_implements(instructions.word_at, lambda content, start: types.int64)
@@ -145,6 +145,16 @@ def _folded_product(context: Any, builder: Any, signature: Any, args: Sequence[A
     factors = (builder.zext(_as_word(context, builder, signature, args, position), _INT128) for position in (0, 1))
     product = builder.mul(*factors)
     return builder.xor(builder.trunc(product, _INT64), builder.trunc(builder.lshr(product, _INT128(64)), _INT64))
+
+
+@_implements(instructions.count_ones, lambda word: types.int64)
+def _count_ones(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+    return builder.ctpop(_as_word(context, builder, signature, args, 0))
+
+
+@_implements(instructions.swap_bytes, lambda word: types.int64)
+def _swap_bytes(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+    return builder.bswap(_as_word(context, builder, signature, args, 0))
 
 
 @_implements(instructions.trailing_zeros, lambda word: types.int64)

@@ -18,8 +18,16 @@ from typing import Any
 import numpy as np
 
 from cascade_dagster.kernels import lanes as lane_of
-from cascade_dagster.kernels.instructions import array_at, as_floats, folded_product, part, prefetch, trailing_zeros, word_at
-from cascade_dagster.kernels.lanes import LANE_FIELDS, OPERATION, WORD, WORD_COUNT, is_null, read_words
+from cascade_dagster.kernels.instructions import (
+    array_at,
+    folded_product,
+    part,
+    prefetch,
+    trailing_zeros,
+    viewed_as,
+    word_at,
+)
+from cascade_dagster.kernels.lanes import LANE_FIELDS, OPERATION, WORD, WORD_COUNT, is_null, read_integers, read_words
 from cascade_dagster.kernels.native import Bytes, Integers, Kernel, RowNumbers, inlined
 
 BLOCK_ROWS = 248  # With a power of two, the blocks of the scratch array would compete for places in the cache.
@@ -37,6 +45,9 @@ NULL_WORDS, FIRST_NULL_WORD = range(6, 8)
 HEADER_FIELDS = 8
 
 INSERT, LOOK_UP, LOOK_UP_WITHOUT_NULLS = range(3)
+
+# A direct table's first slot is for the keys outside its range, and stays empty. Its second is for null.
+_NULL_SLOT, FIRST_KEY_SLOT = 1, 2
 
 # The operations of lanes. The lanes of keys come first. An OPERAND is the first half of the next lane's operation.
 KEY, TEXT_TAIL, OPERAND = range(3)
@@ -242,7 +253,7 @@ def _contend(states: Integers, best_count: int, places: Integers, words: Integer
 @inlined
 def _covary(states: Integers, at: Any, first: float, second: float) -> None:
     """Welford's update of a count, two means, and the sum of their deviations' products."""
-    moments = as_floats(states)
+    moments = viewed_as(states, np.float64)
     moments[at] += 1
     share, shift = 1 / moments[at], first - moments[at + 1]
     moments[at + 1] += shift * share
@@ -268,7 +279,7 @@ def _accumulate(
     elif operation == ADD_WIDE:
         _add_integers(states, places, operands, words)
     elif operation == ADD_FLOAT:
-        totals, values = as_floats(states), as_floats(words)
+        totals, values = viewed_as(states, np.float64), viewed_as(words, np.float64)
         for row in range(count):
             totals[places[row] & _ANY_PLACE] += values[row]
     elif operation == GREATEST:
@@ -278,7 +289,7 @@ def _accumulate(
     elif operation == CONTEND:
         _contend(states, lane[WORD_COUNT], places, words)
     elif operation == COVARY:
-        firsts, seconds = as_floats(operands), as_floats(words)
+        firsts, seconds = viewed_as(operands, np.float64), viewed_as(words, np.float64)
         first_lane = part(lanes, LANE_FIELDS * (number - 1), LANE_FIELDS)
         has_nulls = lane[lane_of.VALIDITY] | first_lane[lane_of.VALIDITY]
         for row in range(count):
@@ -362,6 +373,54 @@ def find_groups(
                 marks[row] = groups[row] != ABSENT and words[row] >= states[places[row] & _ANY_PLACE]
         start += count
     return start
+
+
+@Kernel
+def find_directly(
+    mode: int,
+    slots: RowNumbers,
+    min_key: int,
+    group_count: int,
+    lane: Integers,
+    scratch: Integers,
+    all_groups: RowNumbers,
+) -> int:
+    """Writes each row's group, by a table with a slot for each key in a range. Returns the new number of groups."""
+    key_slots, null_slot = np.uint64(len(slots) - FIRST_KEY_SLOT), 0 if mode == LOOK_UP_WITHOUT_NULLS else _NULL_SLOT
+    for start in range(0, len(all_groups), BLOCK_ROWS):
+        count = min(BLOCK_ROWS, len(all_groups) - start)
+        places, groups = part(scratch, 0, count), part(all_groups, start, count)
+        read_integers(lane, start, places)
+        for row in range(count):
+            offset = np.uint64(places[row]) - np.uint64(min_key)  # A key below the least wraps to far above it.
+            places[row] = FIRST_KEY_SLOT + np.int64(offset) if offset < key_slots else 0
+        for row in range(count if lane[lane_of.VALIDITY] else 0):
+            places[row] = null_slot if is_null(lane, start + row) else places[row]
+        for row in range(count if mode == INSERT else 0):
+            if slots[places[row] & _ANY_PLACE] == 0:
+                group_count += 1
+                slots[places[row] & _ANY_PLACE] = group_count
+        for row in range(count):
+            groups[row] = (np.int64(slots[places[row] & _ANY_PLACE]) - 1) & _LOW_HALF
+    return group_count
+
+
+@Kernel
+def find_bits(mode: int, bits: Bytes, min_key: int, lane: Integers, scratch: Integers, all_flags: Bytes) -> int:
+    """Flags the rows whose key has its bit set, after setting it to INSERT. The last bit is for all other keys."""
+    last_bit = np.uint64(8 * len(bits) - 1)
+    for start in range(0, len(all_flags), BLOCK_ROWS):
+        count = min(BLOCK_ROWS, len(all_flags) - start)
+        keys, flags = part(scratch, 0, count), part(all_flags, start, count)
+        read_integers(lane, start, keys)
+        for row in range(count if mode == INSERT else 0):
+            bits[(keys[row] - min_key) >> 3] |= 1 << ((keys[row] - min_key) & 7)
+        for row in range(count):
+            bit = min(np.uint64(keys[row]) - np.uint64(min_key), last_bit)
+            flags[row] = (bits[bit >> np.uint64(3)] >> (bit & np.uint64(7))) & np.uint64(1)
+        for row in range(count if lane[lane_of.VALIDITY] else 0):
+            flags[row] = 0 if is_null(lane, start + row) else flags[row]
+    return 0
 
 
 @Kernel

@@ -17,8 +17,8 @@ def part(array: Any, start: Any, length: Any) -> Any:
     raise NotImplementedError
 
 
-def as_floats(words: Any) -> Any:
-    """Returns a view of 64-bit words as floats."""
+def viewed_as(words: Any, element_type: Any) -> Any:
+    """Returns a view of 64-bit words as elements of another type."""
     raise NotImplementedError
 
 
@@ -34,6 +34,14 @@ def prefetch(array: Any, index: Any) -> None:
 
 def folded_product(first: Any, second: Any) -> Any:
     """Returns the upper half of two words' unsigned 128-bit product, XOR its lower half, as an Int64."""
+    raise NotImplementedError
+
+
+def count_ones(word: Any) -> Any:
+    raise NotImplementedError
+
+
+def swap_bytes(word: Any) -> Any:
     raise NotImplementedError
 
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from cascade_dagster.kernels import hash_table, lanes
-from cascade_dagster.kernels.columns import Flags, Lane, column_of, in_chunks, is_text, is_wide
+from cascade_dagster.kernels.columns import Flags, Groups, Lane, column_of, in_chunks, is_text, is_wide
 from cascade_dagster.kernels.hash_table import ARENA_NEEDED, ARENA_USED, BLOCK_ROWS, BUCKET_SLOTS, GROUPS, MAX_GROUPS
 from cascade_dagster.kernels.memory import mapped_zeros
-from cascade_dagster.kernels.native import Integers, RowNumbers
+from cascade_dagster.kernels.native import Integers
 
 MIN_ROWS = 1_000_000
 """For fewer rows, Polars is done in the time that it takes to load the kernels."""
@@ -28,19 +27,12 @@ _PLANNED_LOAD = 0.62
 _ARENA_GROWTH = 4  # Its pages cost nothing until they are written.
 
 
-class Groups(NamedTuple):
-    """Each row's group, and whether the row is marked, as `find_groups` describes."""
-
-    numbers: RowNumbers
-    marks: Flags
-
-
 class KeyTable:
     """Numbers the distinct keys in order of arrival, and keeps some words of state for each.
 
     Nulls are equal, and so are all NaNs and both zeros. The columns that its methods take are the keys, and then the
     operands that the `accumulators` read. Their `word` counts from the first of `blank_states`. Any number of threads
-    may look keys up at once. It grows no further than `max_groups` need, until it has a quarter more than that.
+    may look keys up at once. An insertion stops once it has `max_groups`, and so may take fewer rows than it is given.
     """
 
     def __init__(
@@ -70,7 +62,7 @@ class KeyTable:
         self._slot_of_group = np.empty(0, np.uint32)
         self._arena = np.empty(0, np.uint8)
         self._expected_groups = int(min(expected_groups, max_groups))
-        self._max_slots = max_groups / _PLANNED_LOAD
+        self._max_groups = max(max_groups, 1)
 
     def _lay_out_slots(self, key_lanes: list[Lane], accumulators: Sequence[Lane], blank_states: Sequence[int]) -> None:
         """The words that only nulls need come last, so that slots can do without them until a null arrives."""
@@ -112,7 +104,8 @@ class KeyTable:
     def look_up(self, columns: Sequence[pl.Series], *, nulls_equal: bool = True) -> Groups:
         """The group of a key that was never inserted is `ABSENT`."""
         may_match_nulls = nulls_equal and self._has_null_words
-        return self._find(hash_table.LOOK_UP if may_match_nulls else hash_table.LOOK_UP_WITHOUT_NULLS, columns)
+        mode = hash_table.LOOK_UP if may_match_nulls else hash_table.LOOK_UP_WITHOUT_NULLS
+        return self._find(mode, columns)
 
     def _find(self, mode: int, columns: Sequence[pl.Series]) -> Groups:
         numbers, marks = np.empty(len(columns[0]), np.uint32), np.empty(len(columns[0]), np.uint8)
@@ -125,6 +118,8 @@ class KeyTable:
                 done = hash_table.find_groups(mode, *table, records, scratch, done, numbers[run], marks[run])
                 if done == run.stop - run.start:
                     break
+                if len(self) >= self._max_groups:
+                    return Groups(numbers[: run.start + done], marks[: run.start + done].view(np.bool_))
                 self._grow()
         return Groups(numbers, marks.view(np.bool_))
 
@@ -137,7 +132,7 @@ class KeyTable:
             self._arena = arena
         if len(self) + BLOCK_ROWS > header[MAX_GROUPS]:
             wanted = max(len(self), self._expected_groups) + BLOCK_ROWS
-            doubled = min(2 * slot_count, self._max_slots) if 1.01 * slot_count < self._max_slots else 2 * slot_count
+            doubled = min(2 * slot_count, (self._max_groups + BLOCK_ROWS) / _PLANNED_LOAD)
             self._move_slots(int(max(doubled, wanted / _PLANNED_LOAD, _MIN_SLOTS)), width)
 
     def _move_slots(self, slot_count: int, width: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dagster.kernels.instructions import array_at, as_floats
+from cascade_dagster.kernels.instructions import array_at, viewed_as
 from cascade_dagster.kernels.native import Integers, inlined
 
 # Where the column is. VALIDITY is 0 without nulls. BUFFERS lists the address and length of each buffer of long text.
@@ -47,21 +47,29 @@ def is_null(lane: Integers, row: int) -> Any:
 
 
 @inlined
-def read_words(lane: Integers, start: int, words: Integers) -> None:
-    """Fills `words` with those of the rows from `start` on."""
-    encoding, size, flip, count = lane[ENCODING], lane[VALUE_BYTES], lane[FLIP], len(words)
-    address, floats = lane[VALUES] + start * size, as_floats(words)
-    if encoding == NOTHING:
-        for row in range(count):
-            words[row] = 0
-    elif size == 4:
+def read_integers(lane: Integers, start: int, words: Integers) -> None:
+    """Fills `words` with the values of 32 or 64 bits from row `start` on, whatever lies under the nulls."""
+    address, count = lane[VALUES] + start * lane[VALUE_BYTES], len(words)
+    if lane[VALUE_BYTES] == 4:
         narrow = array_at(address, min(count, lane[ROWS] - start), np.int32)
         for row in range(count):
             words[row] = narrow[row]
-    elif size == 8:
+    else:
         plain = array_at(address, min(count, lane[ROWS] - start), np.int64)
         for row in range(count):
             words[row] = plain[row]
+
+
+@inlined
+def read_words(lane: Integers, start: int, words: Integers) -> None:
+    """Fills `words` with those of the rows from `start` on."""
+    encoding, size, flip, count = lane[ENCODING], lane[VALUE_BYTES], lane[FLIP], len(words)
+    address, floats = lane[VALUES] + start * size, viewed_as(words, np.float64)
+    if encoding == NOTHING:
+        for row in range(count):
+            words[row] = 0
+    elif size < 16:
+        read_integers(lane, start, words)
     else:
         halves = array_at(address, 2 * min(count, lane[ROWS] - start), np.int64)
         half = 1 if encoding == HIGH_WORD else 0

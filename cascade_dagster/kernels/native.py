@@ -31,7 +31,6 @@ Integers = np.ndarray[Any, np.dtype[np.int64]]
 ELEMENT_TYPES = {"Bytes": np.uint8, "RowNumbers": np.uint32, "Integers": np.int64}
 INLINED: list[Callable[..., Any]] = []
 
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _FOLDER = Path(__file__).parent
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _loading = threading.Lock()
@@ -62,6 +61,8 @@ class Kernel(Generic[Arguments]):
     kernels of one module are compiled together, when the first of them is called.
     """
 
+    _entry_type = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+
     def __init__(self, function: Callable[Arguments, int]) -> None:
         self.function = function
         annotations = [name for argument, name in function.__annotations__.items() if argument != "return"]
@@ -71,7 +72,8 @@ class Kernel(Generic[Arguments]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> int:
         if self._entry is None:
             with _loading:
-                self._entry = _ENTRY(_linked(self.function.__module__).get_function_address(self.function.__name__))
+                address = _linked(self.function.__module__).get_function_address(self.function.__name__)
+                self._entry = self._entry_type(address)
         words: list[Any] = []
         arguments: tuple[Any, ...] = args
         for argument, element_type in zip(arguments, self.element_types, strict=True):
@@ -82,6 +84,12 @@ class Kernel(Generic[Arguments]):
             else:
                 raise TypeError(f"{self.function.__name__} takes a contiguous array of {element_type}")
         return self._entry((ctypes.c_int64 * len(words))(*words))
+
+
+class BriefKernel(Kernel[Arguments]):
+    """A kernel that keeps the GIL, since it is done before another thread could wake up."""
+
+    _entry_type = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
 def host_machine() -> Any:

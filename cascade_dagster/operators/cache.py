@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import psutil
+import pyarrow as pa
 
 from cascade_dagster.columns.frames import MIB
 from cascade_dagster.common.errors import CascadeError
@@ -142,6 +143,8 @@ def state_of(run: str, *, is_worker: bool = False) -> RunState:
 def forget(run: str) -> None:
     if state := _runs.pop(run, None):
         state.held.close()
+        del state
+        pa.default_memory_pool().release_unused()
 
 
 def clear_machine(run: str) -> None:

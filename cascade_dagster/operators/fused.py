@@ -1,6 +1,7 @@
-"""Runs operators as one Polars streaming query. If that fails or outgrows its memory, they run one by one instead.
+"""Runs a scan and its partial aggregate as one Polars streaming query.
 
-So an error is always raised by its own operator, with its pipe stage, and whatever does not fit is spilled.
+If that fails or outgrows its memory, the operators run one by one instead. So an error is always raised by its own
+operator, with its pipe stage, and whatever does not fit is spilled.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.aggregate.reducing import Combine
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.join.joins import CoGroup
 from cascade_dagster.operators.polars_queries import AdaptiveState, PolarsQuery
 from cascade_dagster.operators.scan.reading import first_read, with_parts
 from cascade_dagster.operators.tasks import Operator, Part, Task
@@ -28,76 +28,50 @@ STATE_SHARE = 0.15
 
 _KEY_BYTES = 32  # Polars holds a key in its buffer, its table and its result.
 _MAX_MEMORY_LIMIT = 48 * MIB
-_FILTERING_FACTOR = 3
-_AGGREGATING_FACTOR = 12  # The more rows a partial aggregate gets at once, the fewer it leaves.
+_MEMORY_FACTOR = 12  # The more rows a partial aggregate gets at once, the fewer it leaves.
 _MAX_INPUT_GROWTH = 32  # from one query to the next
-_MIN_ROWS_PER_BROADCAST_ROW = 4
 _MIN_PROCESS_BYTES_FOR_LONG_SCANS = 256 * MIB  # In a long scan, Polars reads far ahead.
 
 
 @node
 class Fused(Operator):
-    """With `room`, its whole input is one query, during which the process may grow by that many bytes.
+    """Its input runs as a series of queries, each over as many splits as the task's memory allows.
 
-    Otherwise its input is row-wise, and runs as a series of queries, each over as many splits as the task's memory
-    allows. The first is sized by the worst case, and each later one by what the one before needed.
+    The first is sized by the worst case, and each later one by what the one before needed.
     """
-
-    room: float | None = None
 
     @property
     def is_repeatable(self) -> bool:
         return True
 
     @property
-    def _combine(self) -> Combine | None:
-        """The partial aggregate in which its queries end, if they do."""
-        top = self.inputs[0]
-        return top if isinstance(top, Combine) else None
-
-    @property
-    def _factor(self) -> int:
-        return _AGGREGATING_FACTOR if self._combine else _FILTERING_FACTOR
+    def _combine(self) -> Combine:
+        (combine,) = self.inputs
+        assert isinstance(combine, Combine)
+        return combine
 
     def reservations(self, budget: Budget) -> list[Reservation]:
         below = self.inputs[0].reservations(budget)
-        if self.room:
-            return below
         # It runs either the query or the operators, never both at once.
-        factor = max(self._factor, sum(reservation.factor for reservation in below))
+        factor = max(_MEMORY_FACTOR, sum(reservation.factor for reservation in below))
         return [Reservation(factor, _MAX_MEMORY_LIMIT, sum(reservation.fixed for reservation in below))]
 
     def cost(self, size: Size) -> float:
-        """Returns the most memory that a query of these source rows takes, if it repeats neither text nor rows."""
-        return size.bytes + size.rows * self._bytes_added_per_row if self._combine else 2 * size.bytes
+        """Returns the most memory that a query of these source rows takes, if it repeats no text."""
+        return size.bytes + size.rows * self._bytes_added_per_row
 
     @cached_property
     def _bytes_added_per_row(self) -> int:
-        keys = self._combine.reducer.keys if self._combine else ()
+        keys = self._combine.reducer.keys
         return sum(operator.added_bytes for operator in self.tree()) + _KEY_BYTES * len(keys)
 
     def room_with(self, memory_limit: float) -> float:
         """Returns the bytes that it has reserved under this limit."""
-        return self._factor * min(memory_limit, _MAX_MEMORY_LIMIT)
+        return _MEMORY_FACTOR * min(memory_limit, _MAX_MEMORY_LIMIT)
 
     def batches(self, task: Task) -> Batches:
-        if self.room:
-            return self._in_one_query(task, self.room)
-        results = self._in_several_queries(task)
-        if self._combine:
-            return _merged(task, self._combine, results, self.room_with(task.memory_limit) * STATE_SHARE)
-        return results
-
-    def _in_one_query(self, task: Task, room: float) -> Batches:
-        top, adaptive = self.inputs[0], AdaptiveState()
-        if any(isinstance(operator, CoGroup) for operator in top.tree()):
-            # Above a join, a shortcut would fail only when most of the work is done.
-            adaptive.ruled_out.update(top.inputs[0].schema)
-        rows = PolarsQuery(task, self, top, room, adaptive, is_alone=True).result()
-        if rows is None:
-            yield from self._unfused(task, top)
-        else:
-            yield rows
+        limit = self.room_with(task.memory_limit) * STATE_SHARE
+        return _merged(task, self._combine, self._in_several_queries(task), limit)
 
     def _unfused(self, task: Task, pipeline: Operator) -> Batches:
         task.meter(self).unfused += 1
@@ -115,22 +89,15 @@ class Fused(Operator):
         safe_limit = room * QUERY_SHARE
         max_limit = math.inf if task.assignment.process_bytes > _MIN_PROCESS_BYTES_FOR_LONG_SCANS else safe_limit
         limit = min(max_limit, max(safe_limit, adaptive.limit))
-        broadcast_rows = 0 if self._combine else sum(operator.broadcast_rows for operator in self.tree())
-        is_first = True
         while pending:
             costs = self._costs_within(pending, limit)
             count = max(len(costs), 1)
             pipeline = with_parts(top, pending[:count])
-            # Where the result is large, few rows fit a query, and it would spend its time on building hash tables.
-            has_few_rows = first_read(pipeline).size.rows < _MIN_ROWS_PER_BROADCAST_ROW * broadcast_rows
-            if has_few_rows and not is_first and len(costs) < len(pending):
-                yield from task.pull(with_parts(top, pending))
-                return
-            is_first = False
             if not costs:  # Even one split is too large for a query.
                 yield from task.pull(pipeline)
                 del pending[0]
                 continue
+            assert isinstance(pipeline, Combine)
             query = PolarsQuery(task, self, pipeline, room, adaptive, is_long=costs[-1] > safe_limit)
             rows = query.result()
             if rows is not None:

@@ -87,6 +87,8 @@ class Meter:
     matched_rows: int = 0
     switched_off: int = 0
     unfused: int = 0
+    bypassed_rows: int = 0
+    """The rows that never reached it, because the scan dropped them for a later filter or join."""
 
     def only_rows(self) -> Meter:
         """Returns the figures that follow from the rows alone, and not from how they were computed."""

@@ -1,39 +1,27 @@
-"""Builds one Polars streaming query from operators, and watches its memory as it runs.
+"""Builds one Polars streaming query from a partial aggregate and the operators below it, and watches it as it runs.
 
-Sources' sizes bound neither repeated text nor a join's rows, so a query that is about to outgrow its room is abandoned.
+A source's size bounds neither its groups nor its repeated text, so a query about to outgrow its room is abandoned.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from cascade_dagster.columns.frames import TEXT, Schema, Size, typical_width, weigher
+from cascade_dagster.columns.frames import Schema, Size, typical_width, weigher
 from cascade_dagster.common.errors import LIBRARY_ERRORS
-from cascade_dagster.common.hidden import hidden
-from cascade_dagster.logical.aggregations.base import Shortcut
 from cascade_dagster.operators.aggregate.heavy_keys import HeavyKeys, drawn
 from cascade_dagster.operators.aggregate.reducing import Reducing
-from cascade_dagster.operators.join.joins import Joining
-from cascade_dagster.operators.rowwise import Evaluating, Filter
-from cascade_dagster.operators.scan.reading import Read
-from cascade_dagster.operators.spill import unpinned
+from cascade_dagster.operators.scan.reading import first_read
 from cascade_dagster.operators.tasks import Operator, Task
 
-LONG_TEXT = 256
-"""A text value of more bytes than this makes a query check its memory at once."""
-
-_ROW = hidden("row")
-_ROWS_BETWEEN_CHECKS = 1 << 16
 _MAX_STREAMED_GROUPS = 16_000  # Up to here Polars aggregates rows as they come. It keeps the others until the end.
 _SAMPLE_ROWS = 400
 _ROWS_BETWEEN_SAMPLES = 200_000
@@ -86,23 +74,21 @@ class _Arrivals:
 
 
 class PolarsQuery:
-    """The operators up to `top`, as one query.
+    """The operators up to `top`, as one query that may hold `room` bytes.
 
-    A query that `is_alone` in its process may make that grow by `room` bytes. Any other may hold that many. One that
-    `is_long` has more input than its room could hold at worst. After a success, `needed_bytes` is the memory that a
-    query of as many similar rows would take.
+    One that `is_long` has more input than its room could hold at worst. After a success, `needed_bytes` is the memory
+    that a query of as many similar rows would take.
     """
 
     def __init__(
         self,
         task: Task,
         fused: Operator,
-        top: Operator,
+        top: Reducing,
         room: float,
         adaptive: AdaptiveState,
         *,
-        is_alone: bool = False,
-        is_long: bool = False,
+        is_long: bool,
     ) -> None:
         self.is_long = is_long
         self.is_too_large = False
@@ -112,14 +98,10 @@ class PolarsQuery:
         self._top = top
         self._room = room
         self._adaptive = adaptive
-        self._is_alone = is_alone
-        self._aggregate = top if isinstance(top, Reducing) else None
-        arriving = top.inputs[0].schema if self._aggregate else top.schema
-        keys = self._aggregate.reducer.keys if self._aggregate else ()
+        arriving, keys = top.inputs[0].schema, top.reducer.keys
         self._keys = list(keys) if set(keys) <= arriving.keys() else []
         self._typical_width = typical_width(arriving)
         self._size_of = weigher(arriving)
-        self._consumers = Counter(child for operator in dict.fromkeys(top.tree()) for child in operator.inputs)
         self._lock = threading.Lock()  # Batches arrive on Polars' threads.
         self._growth = 0
         self._next_measurement = 0.0
@@ -138,43 +120,23 @@ class PolarsQuery:
         if rows is None:
             return None
         self._heavy_keys.report(task)
-        for operator in dict.fromkeys(self._top.tree()):
-            if isinstance(operator, Read):
-                task.meter(self._fused).rows_in += int(operator.size.rows)
-                task.meter(operator).rows_out += int(operator.size.rows)
-                task.heartbeat.rows_read += int(operator.size.rows)
-        if not self._is_alone:
-            self.needed_bytes = self._held_bytes(rows.height, 0)
-            if self._keys:
-                self._adaptive.groups = np.sort(rows[self._keys].hash_rows().to_numpy())
+        read = first_read(self._top)
+        task.meter(self._fused).rows_in += int(read.size.rows)
+        task.meter(read).rows_out += int(read.size.rows)
+        task.heartbeat.rows_read += int(read.size.rows)
+        self.needed_bytes = self._held_bytes(rows.height, 0)
+        if self._keys:
+            self._adaptive.groups = np.sort(rows[self._keys].hash_rows().to_numpy())
         return rows
 
     def _new_attempt(self) -> pl.LazyFrame:
         self._arrivals = _Arrivals(self._adaptive.groups)
         self._heavy_keys = HeavyKeys(self._top, tuple(self._keys))
-        self._built: dict[Operator, pl.LazyFrame] = {}
-        self._shortcuts: list[Shortcut] = []
-        self._shortcut_loads: list[float] = []
-        if not self._aggregate:
-            return self._observed(self._build(self._top))
-        reducer, taken = self._aggregate.reducer.with_shortcuts(self._adaptive.ruled_out)
+        reducer, taken = self._top.reducer.with_shortcuts(self._adaptive.ruled_out)
         self._shortcuts = list({(shortcut.column, shortcut.limit): shortcut for shortcut in taken}.values())
         self._shortcut_loads = [0.0] * len(self._shortcuts)
-        rows = self._observed(self._build(self._top.inputs[0]))
-        return _in_schema(replace(self._aggregate, reducer=reducer), self._task, [rows])
-
-    def _build(self, operator: Operator) -> pl.LazyFrame:
-        if operator not in self._built:
-            check = partial(self._check_growth, operator)
-            inputs = [self._build(child) for child in operator.inputs]
-            for side, child in enumerate(operator.inputs):
-                if _needs_watching(operator, child):
-                    inputs[side] = _watched(inputs[side], child.schema, check)
-            rows = _in_schema(operator, self._task, inputs)
-            if self._consumers[operator] > 1:
-                rows = _watched(rows, operator.schema, check).cache()
-            self._built[operator] = rows
-        return self._built[operator]
+        rows = _query_of(self._top.inputs[0]).map_batches(self._on_batch, streamable=True, validate_output_schema=False)
+        return _in_schema(reducer.query(rows), self._top.schema)
 
     def _process_growth(self, limit: float) -> int:
         """Returns the process's growth, which is measured the more often the sooner it could reach the limit."""
@@ -191,21 +153,8 @@ class PolarsQuery:
             self.is_too_large = True
             raise _AbandonedError
 
-    def _check_growth(self, operator: Operator, rows: float, text_bytes: float) -> None:
-        """Checks the memory once so many rows have reached the operator, the last of them with so much text."""
-        in_flight = text_bytes * pl.thread_pool_size()
-        if not self._is_alone:
-            self._abandon_if(in_flight > self._room)
-            return
-        # Polars builds a join's table and an aggregate's result after the last row, so they are counted ahead.
-        ahead = 0 if operator.is_row_wise else rows * operator.added_bytes
-        self._abandon_if(max(self._process_growth(self._room - in_flight) + in_flight, ahead) > self._room)
-
-    def _observed(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        return rows.map_batches(self._on_batch, streamable=True, validate_output_schema=False)
-
     def _on_batch(self, batch: pl.DataFrame) -> pl.DataFrame:
-        """Sees each batch that reaches the aggregate, or else the result. Polars waits meanwhile, so it is quick."""
+        """Sees each batch that reaches the aggregate. Polars waits meanwhile, so it is quick."""
         arrivals, size = self._arrivals, self._size_of(batch)
         loads = [shortcut.load(batch) for shortcut in self._shortcuts]
         with self._lock:
@@ -214,16 +163,14 @@ class PolarsQuery:
             arrivals.long_text_bytes += max(0, size.bytes - size.rows * self._typical_width)
             arrivals.count_unseen_groups(batch, self._keys, is_long=self.is_long)
             self._check_shortcuts(loads)
-        self._check_growth(self._top, arrivals.size.rows, size.bytes)
-        if self._is_alone:
-            return batch
+        self._abandon_if(size.bytes * pl.thread_pool_size() > self._room)
         groups = 0 if arrivals.known_groups is None else len(arrivals.known_groups)
         self._abandon_if(self._held_bytes(groups, arrivals.unseen_groups) > self._room)
         if not self.is_long:
             return batch
         limit = self._task.assignment.process_bytes - (groups + arrivals.unseen_groups) * self._top.added_bytes
         self._abandon_if(self._process_growth(limit) > limit)
-        return batch if self._aggregate else unpinned(batch, size)
+        return batch
 
     def _check_shortcuts(self, loads: Sequence[float]) -> None:
         """Adds a batch's loads, and abandons the query if a shortcut no longer holds."""
@@ -239,8 +186,6 @@ class PolarsQuery:
     def _held_bytes(self, groups: float, unseen_groups: float) -> float:
         """Estimates what Polars holds for the rows so far, if they fall in so many known and unseen groups."""
         arrived, group_bytes = self._arrivals.size, self._top.added_bytes
-        if not self._aggregate:
-            return 2 * arrived.bytes
         if not group_bytes:  # An aggregate without keys holds no rows.
             return 0
         share_held = unseen_groups / max(arrived.rows, 1) if groups <= _MAX_STREAMED_GROUPS else 1
@@ -259,39 +204,12 @@ def _unknown_keys(keys: pl.DataFrame, known: Hashes) -> set[int]:
     return set(hashes.tolist())
 
 
-def _in_schema(operator: Operator, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-    """Returns the operator's query, with exactly the columns and types of its schema."""
-    rows = operator.query(task, inputs)
-    actual, columns = rows.collect_schema(), list(operator.schema.items())
+def _query_of(operator: Operator) -> pl.LazyFrame:
+    return _in_schema(operator.query(list(map(_query_of, operator.inputs))), operator.schema)
+
+
+def _in_schema(rows: pl.LazyFrame, schema: Schema) -> pl.LazyFrame:
+    actual, columns = rows.collect_schema(), list(schema.items())
     if list(actual.items()) == columns:  # A needless cast would keep filters from the scan.
         return rows
     return rows.select(pl.col(name) if actual[name] == dtype else pl.col(name).cast(dtype) for name, dtype in columns)
-
-
-def _needs_watching(operator: Operator, child: Operator) -> bool:
-    """Returns whether memory can grow where the child's rows enter the operator.
-
-    A filter above a join is watched too. It may drop every row, and then nothing else could interrupt the join.
-    """
-    has_joins = any(isinstance(below, Joining) and below.spec.pairs for below in child.tree())
-    if operator.accumulates:
-        return has_joins or any(dtype in TEXT for dtype in child.schema.values())
-    return isinstance(operator, Evaluating) and (operator.works_on_text or (has_joins and isinstance(operator, Filter)))
-
-
-def _watched(rows: pl.LazyFrame, schema: Schema, check: Callable[[int, float], None]) -> pl.LazyFrame:
-    """Returns the same rows. Now and then, and at any long text, `check` gets their count and a batch's text bytes.
-
-    A map would hide Polars' estimates from the joins above it. So this is a filter that keeps every row, and that
-    Polars cannot move, since it reads the row's number.
-    """
-
-    def passes(columns: Sequence[pl.Series]) -> pl.Series:
-        numbers, *lengths = columns
-        check(cast(int, numbers.max() or 0), sum(float(length.cast(pl.Int64).sum()) for length in lengths))
-        return numbers.is_not_null()
-
-    lengths = [pl.col(name).cast(pl.Binary).bin.size() for name, dtype in schema.items() if dtype in TEXT]
-    is_due = pl.any_horizontal(pl.col(_ROW) % _ROWS_BETWEEN_CHECKS == 0, *(length > LONG_TEXT for length in lengths))
-    checked = pl.map_batches([_ROW, *lengths], passes, pl.Boolean, is_elementwise=True)
-    return rows.with_row_index(_ROW, 1).filter(pl.when(is_due).then(checked).otherwise(True)).drop(_ROW)

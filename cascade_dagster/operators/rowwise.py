@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import field
+from functools import partial
 from typing import ClassVar
 
 import polars as pl
@@ -14,9 +15,13 @@ import polars as pl
 from cascade_dagster.columns.frames import Batches, Size, copied_bytes, runs_of, typical_width
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
+from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
+from cascade_dagster.kernels.columns import Flags
 from cascade_dagster.logical.expressions.formulas import readable
 from cascade_dagster.logical.nodes import Trap, node
+from cascade_dagster.operators.scan.pushdown import filtered_input
 from cascade_dagster.operators.tasks import Operator, Task
+from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 from cascade_dagster.user_code.objects.tokens import census
 
 _PROBE_ROWS = 256
@@ -45,8 +50,6 @@ class Evaluating(RowWiseOperator):
 
     is_opaque: bool = False
     """Whether an expression calls the user's Python, which must see each row once."""
-    works_on_text: bool = False
-    """Whether it may need memory in proportion to a text's length."""
     row_bytes: int = 0
     """About how many bytes the expressions make of each row."""
     growth: tuple[pl.Expr, ...] | None = ()
@@ -57,7 +60,7 @@ class Evaluating(RowWiseOperator):
     def batches(self, task: Task) -> Batches:
         max_rows = 1 + 2 * task.batch_bytes // max(self.row_bytes, 1)
         step = _PROBE_ROWS if self.may_grow else max_rows
-        for batch in task.input(self):
+        for batch in self._input(task):
             for rest in self._split_by_growth(batch, task.batch_bytes):
                 while rest.height:
                     count = min(step, max_rows, rest.height)
@@ -66,6 +69,9 @@ class Evaluating(RowWiseOperator):
                         rows_that_fit = int(2 * task.batch_bytes / max(Size.of(result).width, 1))
                         step = max(1, min(64 * step, rows_that_fit))
                     yield result
+
+    def _input(self, task: Task) -> Batches:
+        return task.input(self)
 
     def _split_by_growth(self, batch: pl.DataFrame, limit: int) -> Iterable[pl.DataFrame]:
         """Returns slices that each grow by about `limit` bytes, or short ones if the growth is unknown."""
@@ -89,10 +95,15 @@ class Filter(Evaluating):
     lenient: bool = False
     """Whether it is only an early copy of a later filter, and so passes on a batch for which the condition fails."""
 
-    gains_from_fusion: ClassVar[bool] = True
+    for_scan: tuple[tuple[Keys, pl.Expr], ...] = field(default=(), metadata=DECIDES_NO_ROWS)
+    """Parts of the condition that a scan may apply, each with the columns that it reads."""
 
     def source_of(self, column: str) -> str | None:
         return None if self.is_opaque else column
+
+    def _input(self, task: Task) -> Batches:
+        filters = [RowFilter(columns, partial(_holds, columns, condition)) for columns, condition in self.for_scan]
+        return filtered_input(task, self, 0, filters)
 
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
         try:
@@ -102,8 +113,14 @@ class Filter(Evaluating):
                 raise
             return batch
 
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return inputs[0].filter(self.condition.cast(pl.Boolean))
+
+
+def _holds(names: Keys, condition: pl.Expr, columns: Sequence[pl.Series]) -> Flags:
+    rows = pl.DataFrame(dict(zip(names, columns, strict=True)))
+    holds = rows.with_columns(condition.cast(pl.Boolean).fill_null(False).alias(""))
+    return holds.get_column("").to_numpy()
 
 
 @node
@@ -120,7 +137,7 @@ class Pick(RowWiseOperator):
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
         return pl.DataFrame([batch.get_column(source).alias(name) for name, source in self.passes.items()])
 
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return inputs[0].select(pl.col(source).alias(name) for name, source in self.passes.items())
 
 
@@ -138,13 +155,12 @@ class Compute(Evaluating):
     def added_bytes(self) -> int:
         return typical_width({name: dtype for name, dtype in self.schema.items() if name not in self.inputs[0].schema})
 
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return inputs[0].with_columns(self.exprs)
 
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
-        computed = batch.with_columns(self.exprs)
-        columns = (computed.get_column(name) for name in self.schema)
-        return pl.DataFrame([column.cast(dtype) for column, dtype in zip(columns, self.schema.values(), strict=True)])
+        computed = batch.with_columns(self.exprs)[list(self.schema)]
+        return computed if computed.dtypes == list(self.schema.values()) else computed.cast(pl.Schema(self.schema))
 
 
 @node

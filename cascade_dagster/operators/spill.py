@@ -16,6 +16,7 @@ from cascade_dagster.operators.tasks import Operator, Part, Task
 from cascade_dagster.shuffle.blocks import Blocks, BlockWriter
 
 _COLUMN_BYTES = 1024  # what a column takes however few its rows
+_COALESCING_GROWTH = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +91,21 @@ def chunks(
         total += cost
     if pending:
         yield take(), True
+
+
+def coalesced(task: Task, batches: Batches) -> Batches:
+    """Joins small batches, since each costs later operators a fixed time. A limit above them should not wait long."""
+    pending: list[pl.DataFrame] = []
+    pending_bytes, max_batches = 0.0, 1
+    for batch in batches:
+        size = Size.of(batch)
+        pending.append(unpinned(batch, size))
+        pending_bytes += size.bytes
+        if len(pending) == max_batches or pending_bytes > task.batch_bytes / 4:
+            yield pl.concat(pending, rechunk=True)
+            pending, pending_bytes, max_batches = [], 0, _COALESCING_GROWTH * max_batches
+    if pending:
+        yield pl.concat(pending, rechunk=True)
 
 
 class Spool:

@@ -39,6 +39,7 @@ from cascade_dagster.user_code.digests import DECIDES_NO_ROWS, deciding_fields
 T = TypeVar("T")
 
 _MAX_UNTRIMMED_BATCHES = 48  # Past this growth, about three quarters of a small budget, freed pages are given back.
+_MAX_BATCHES_KEPT_FOR_NEXT_TASK = 24  # Below this growth, it gets the freed pages without faulting them in again.
 _MEMORY_SAMPLE_SECONDS = 0.05
 
 
@@ -70,7 +71,7 @@ class Operator(Decorated):
     schema: Schema
     inputs: tuple[Operator, ...] = ()
     can_fuse: bool = False
-    """Whether `query` is known to give the same rows as `batches`."""
+    """Whether it is known to give the same rows as part of a Polars query."""
 
     is_row_wise: ClassVar[bool] = False
     """Whether running it on each slice of its input gives the same rows as running it on the whole."""
@@ -78,8 +79,6 @@ class Operator(Decorated):
     """Whether it yields exactly one row for each input row, in the same order."""
     runs_per_partition: ClassVar[bool] = True
     """Whether it may run in the task that reads a shuffle's partition, on that partition alone."""
-    gains_from_fusion: ClassVar[bool] = False
-    """Whether it drops, joins or reduces rows, which Polars does faster within the scan's query."""
 
     @property
     @abstractmethod
@@ -97,18 +96,8 @@ class Operator(Decorated):
         return False
 
     @property
-    def accumulates(self) -> bool:
-        """Whether, within a Polars query, it holds on to its input's rows or keys until the last has arrived."""
-        return not self.is_row_wise
-
-    @property
     def added_bytes(self) -> int:
         """The most that a Polars query holds for each row that reaches this operator, beyond the row itself."""
-        return 0
-
-    @property
-    def broadcast_rows(self) -> float:
-        """The rows of a side input of which each Polars query builds a hash table anew."""
         return 0
 
     @property
@@ -119,7 +108,7 @@ class Operator(Decorated):
     def batches(self, task: Task) -> Batches:
         raise NotImplementedError(f"the operator {type(self).__name__} must define `batches`")
 
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         """Returns the operator as part of a Polars query."""
         raise NotImplementedError
 
@@ -445,6 +434,7 @@ def run_task(work: tuple[Assignment, Operator | bytes]) -> TaskReport:
                     pass
         except SystemExit:  # passed on, it would end the driver as if the run had succeeded
             raise task.running.origin.error("its function called sys.exit()") from None
-    pa.default_memory_pool().release_unused()
+    if process_name() != run.driver or task.memory_growth() > _MAX_BATCHES_KEPT_FOR_NEXT_TASK * run.batch_bytes:
+        pa.default_memory_pool().release_unused()
     task.report.seconds = time.perf_counter() - started
     return task.report

@@ -115,22 +115,23 @@ class Builder:
         self.disabled = options.disabled
         self.graph = StageGraph(options, statistics.stages, first_node)
         self.choices: list[Choice] = []
+        self._largest_source_rows = max((source.size.rows for source in statistics.sources.values()), default=0)
         self._query_number = query_number
-        self._node_count = 0
+        self._node_number = 0
         self._tag_count = 0
         self._samples: dict[Operator, dict[object, Sample | None]] = {}
 
-    def start(self, node: Node, after: frozenset[str]) -> None:
+    def start(self, node: Node, number: int, after: frozenset[str]) -> None:
         """Goes on to the next node, whose plan may depend on what the stages `after` measure, and on no others."""
         self.graph.node = node
         self.graph.frontier = after
-        self._node_count += 1
+        self._node_number = number
         self._tag_count = 0
         self._samples = {}
 
     def tag(self, origin: Origin, role: str) -> Tag:
         self._tag_count += 1
-        return Tag(self.options.op, self._query_number, (self._node_count, self._tag_count), origin, role)
+        return Tag(self.options.op, self._query_number, (self._node_number, self._tag_count), origin, role)
 
     def note(self, origin: Origin, chosen: str, reason: str, *, contradicts: str | None = None) -> None:
         self.choices.append(Choice(origin, chosen, reason, contradicts))
@@ -139,8 +140,8 @@ class Builder:
         return self.statistics.stages.get(stage.id)
 
     def uses_kernels(self, rows: float) -> bool:
-        """Returns whether work on so many rows should be done by compiled code."""
-        return rows >= key_table.MIN_ROWS and "kernels" not in self.disabled
+        """Returns whether work on so many rows should be done by compiled code. Beside a large source all work is."""
+        return max(rows, self._largest_source_rows) >= key_table.MIN_ROWS and "kernels" not in self.disabled
 
     def task_count(self, size: Size) -> int:
         """Tasks are few and large, since each pays for its own hash tables and files, but even out the workers."""
@@ -184,7 +185,7 @@ class Builder:
         writer = WriteBlocks(
             tag=self.tag(origin, Role.STORE), schema=rows.schema, inputs=(rows.operator,), block_rows=block_rows
         )
-        return self.graph.add(StageKind.STORE, writer, order=rows.order, expected_size=rows.size)
+        return self.graph.add(StageKind.STORE, writer, order=rows.order)
 
     def side_input(self, origin: Origin, stored: SubPlan) -> SideInput:
         """Puts stored rows where every worker can load them, so that they never travel in a task."""

@@ -57,18 +57,17 @@ class StageGraph:
         *pipelines: Operator,
         shuffle: Shuffle | None = None,
         order: Order = (),
-        expected_size: Size | None = None,
     ) -> Stage:
         """Adds the stage, after the shuffles that it reads."""
         pipelines = tuple(substituted(pipeline, self._cut_below) for pipeline in pipelines)
-        if kind is not StageKind.SAMPLE and "one_query" not in self.options.disabled:
-            pipelines = tuple(fused(pipeline, self.options.budget) for pipeline in pipelines)
+        if kind is not StageKind.SAMPLE:
+            pipelines = tuple(map(fused, pipelines))
         operators = list(chain.from_iterable(pipeline.tree() for pipeline in pipelines))
         inputs = tuple(dict.fromkeys(chain.from_iterable(map(_stages_read_by, operators))))
         shape = " ".join(f"{type(operator).__name__} {operator.tag.position}" for operator in operators)
         stage_id = digest(shape, repr(shuffle), *inputs)
         after = self.frontier.union(inputs)
-        self.stages.append(Stage(stage_id, self.node, kind, pipelines, inputs, after, shuffle, order, expected_size))
+        self.stages.append(Stage(stage_id, self.node, kind, pipelines, inputs, after, shuffle, order))
         self.frontier = frozenset([stage_id])
         return self.stages[-1]
 

@@ -81,6 +81,8 @@ class Written:
     file_groups: Sequence[FileGroup] | None
     schema: Schema
     expected_size: Size
+    has_distinct_keys: bool
+    """Whether the rows are those of a final aggregate."""
 
     @property
     def blocks(self) -> Blocks:

@@ -61,8 +61,6 @@ class Stage:
     """The stages whose rows it reads, or whose measurements could change it. It is ready once they have finished."""
     shuffle: Shuffle | None = None
     order: Order = ()
-    expected_size: Size | None = field(default=None, compare=False)
-    """How much the plan expects it to store."""
 
     @property
     def origin(self) -> Origin:
@@ -102,6 +100,8 @@ class PhysicalPlan:
     """The nodes whose rows no sample could count, each with the tag under which the run counts them."""
     made_by: Mapping[Node, Operator] = field(default_factory=dict, compare=False)
     """The operator that gives each node's rows."""
+    is_whole: bool = True
+    """Otherwise it lacks some of the stages that are not ready yet."""
 
     @cached_property
     def stages_after(self) -> Mapping[str, Sequence[Stage]]:

@@ -104,7 +104,9 @@ class OpPlan:
         meter = self.meters.get(query.tag if query and query.inputs[0].tag == operator.tag else operator.tag)
         if meter is None:
             return None
-        rows, remainder = divmod(meter.rows_out, self._times_read[operator.tag] or 1)
+        if meter.bypassed_rows and not operator.keeps_rows:
+            return None
+        rows, remainder = divmod(meter.rows_out + meter.bypassed_rows, self._times_read[operator.tag] or 1)
         return None if remainder else rows
 
     @cached_property

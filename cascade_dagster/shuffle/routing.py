@@ -68,6 +68,9 @@ class Router(Protocol):
     @property
     def keys(self) -> Keys: ...
 
+    @property
+    def partitions(self) -> int: ...
+
     def route(self, frame: pl.DataFrame) -> Routes: ...
 
 
@@ -129,13 +132,17 @@ class AroundPivots:
     ways: int
     seed: int
 
+    @property
+    def partitions(self) -> int:
+        return self.pivots.height + self.ways
+
     def route(self, frame: pl.DataFrame) -> Routes:
         numbers = scaled(hash_keys(frame, self.keys, self.seed).to_numpy(), self.ways) + self.pivots.height
         rows = frame.select(self.keys).with_row_index(hidden("routed"))
         pivots = self.pivots.with_row_index(hidden("pivot"))
         matches = rows.join(pivots, left_on=self.keys, right_on=self.pivots.columns, nulls_equal=True)
         numbers[matches[hidden("routed")].to_numpy()] = matches[hidden("pivot")].to_numpy()
-        return Routes(numbers, self.pivots.height + self.ways)
+        return Routes(numbers, self.partitions)
 
 
 @dataclass(frozen=True)

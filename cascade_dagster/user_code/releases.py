@@ -26,7 +26,10 @@ def engine_release() -> str:
     sources = []
     for folder, subfolders, names in os.walk(PACKAGE_FOLDER):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-        sources += [Path(folder, name).read_bytes() for name in sorted(names) if name.endswith(".py")]
+        for name in sorted(names):
+            if name.endswith(".py"):
+                with open(f"{folder}/{name}", "rb", buffering=0) as source:  # pathlib would take three times as long.
+                    sources.append(source.read())
     return digest(repr(sys.version_info[:]), pl.__version__, pa.__version__, np.__version__, *sources)
 
 

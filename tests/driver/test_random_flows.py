@@ -8,7 +8,7 @@ from oracles.rows import bag, table
 import cascade_dagster as cd
 
 
-@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 400), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 400), marks=pytest.mark.slow)], ids=str)
 def test_random_flows_give_duckdbs_rows_by_every_means(tmp_path_factory, seeds):
     seen = sum((compare(seed, tmp_path_factory.mktemp("flow")) for seed in seeds), Counter())
     assert all(seen[what] for what in ("shuffled", "split", "spilled", "split_again", "trapped", "fused")), seen

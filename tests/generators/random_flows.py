@@ -64,16 +64,14 @@ LEAST_SIZES = [
     ("physical.strategies.joins", "_MIN_NULL_KEY_ROWS"),
     ("physical.strategies.join_sides", "SMALL"),
     ("physical.strategies.runtime_filters", "SMALL"),
-    ("physical.strategies.runtime_filters", "_MIN_LOCAL_BLOOM_KEYS"),
     ("physical.fusion", "_MIN_FUSED_BYTES"),
     ("driver.stages.results", "_MIN_HOT_KEY_ROWS"),
-    ("operators.join.runtime_filter", "_MAX_IN_LIST_KEYS"),
 ]
 LEAST_SIZES_FOR_KERNELS = [
     ("kernels.key_table", "MIN_ROWS"),
-    ("physical.strategies.aggregates", "_MIN_TABLE_GROUPS"),
+    ("physical.strategies.aggregates", "_MAX_FUSED_GROUPS"),
     ("physical.strategies.aggregates", "_MIN_ROWS_PER_TABLE_GROUP"),
-    ("physical.strategies.aggregates", "_MIN_ROWS_PER_CONTEST"),
+    ("connectors.formats.parquet.splits", "_MIN_BYTES_FOR_POLARS"),
 ]
 _SO_FAR, _TO_COME = ("unbounded preceding", "current row"), ("current row", "unbounded following")
 DUCKDB = connect()  # each flow gets a cursor, with temporary tables of its own
@@ -774,8 +772,7 @@ def scaled_down(hold=None, is_large=False, memory_divisor=None, uses_kernels=Tru
             patches.enter_context(mock.patch(f"cascade_dagster.{module}.{name}", 1))
         for module, name in LEAST_SIZES_FOR_KERNELS if is_large and uses_kernels else ():
             patches.enter_context(mock.patch(f"cascade_dagster.{module}.{name}", 1))
-        if is_large and hold:  # so that a scan is one query, but not the whole flow
-            patches.enter_context(mock.patch("cascade_dagster.physical.fusion.room", lambda _: 0))
+        if is_large and hold:
             patches.enter_context(mock.patch("cascade_dagster.physical.builder._MAX_GATHERED_BYTES", hold // 8))
         yield
 

@@ -1,4 +1,4 @@
-"""Aggregates over files that are large enough to be answered as one query, against DuckDB."""
+"""Aggregates over files that are large enough for the kernels, or to be one Polars query, against DuckDB."""
 
 import os
 import signal
@@ -49,7 +49,6 @@ def test_joins_and_aggregators(run, files, how, nulls_equal):
         from (from '{files}/facts.parquet' where v is distinct from 3) f {how} join '{files}/names.parquet' n
         on f.k {"is not distinct from" if nulls_equal else "="} n.k group by 1""")
     assert bag(result) == bag(expected)
-    assert "one query, no shuffle" in chosen(result)
 
 
 def test_nan_is_not_skipped_by_statistics_and_zero_has_one_sign(run, files):
@@ -69,36 +68,29 @@ def test_errors_name_their_stage(run, files):
 
 
 @pytest.mark.slow
-def test_a_query_that_outgrows_its_memory_runs_stage_by_stage(run, tmp_path):
+def test_keys_that_take_far_more_memory_than_the_file_shows(run, tmp_path):
     """The file holds the long text once, but a hash table would hold it for each key."""
     n = pl.int_range(1_100_000)
     text = pl.when(n < 40_000).then(pl.lit("x" * 10_000)).otherwise(pl.lit(""))
     pl.select(k=n, text=text.cast(pl.Categorical)).cast({"text": pl.String}).write_parquet(tmp_path / "a.parquet")
     groups = cd.read_parquet(tmp_path / "a.parquet").group_by("k", "text").aggregate(n=cd.count())
     result = run(groups.aggregate(n=cd.sum("n")), memory="800MB")
-    assert in_order(result) == [(1_100_000,)] and "stage by stage" in chosen(result)
+    assert in_order(result) == [(1_100_000,)]
 
 
 def test_the_plan_shows_it_and_it_can_be_switched_off(engine, files):
-    facts, names = (cd.read_parquet(files / f"{name}.parquet") for name in ("facts", "names"))
-    sinks = {"out": facts.join(names, on="k").group_by("name").aggregate(n=cd.count())}
-    assert "one query" in str(engine().plan(cd.Flow("f", sinks)))
-    assert "one query" not in str(engine().plan(cd.Flow("f", sinks, disable=["one_query"])))
-    assert "one query" not in str(engine(memory="256MB").plan(cd.Flow("f", sinks)))
+    sinks = {"out": cd.read_parquet(files / "facts.parquet").group_by("k").aggregate(n=cd.count())}
+    assert "[read_parquet" in str(engine().plan(cd.Flow("f", sinks)))
+    assert "[read_parquet" not in str(engine().plan(cd.Flow("f", sinks, disable=["one_query"])))
 
 
-def test_it_is_not_tried_where_the_stages_would_outgrow_small_sources(engine, files):
+def test_it_is_not_tried_where_text_may_need_any_amount_of_memory(engine, files):
     facts, k = cd.read_parquet(files / "facts.parquet"), pl.col("k")
-    wide = facts.with_columns(**{f"c{n}": k + n for n in range(40)})
     for pipe in (
-        wide.join(cd.read_parquet(files / "names.parquet"), on="k").aggregate(
-            **{f"c{n}": cd.sum(f"c{n}") for n in range(40)}
-        ),
-        facts.group_by("k").aggregate(**{f"s{n}": cd.sum("v") for n in range(12)}),
         facts.select(text=k.cast(pl.String) + "x").aggregate(most=cd.max("text")),
         facts.filter(k.cast(pl.String) + "x" * 4000 != "").aggregate(n=cd.count()),
     ):
-        assert "one query" not in str(engine(memory="900MB").plan(cd.Flow("f", {"out": pipe})))
+        assert "[read_parquet" not in str(engine().plan(cd.Flow("f", {"out": pipe})))
 
 
 def test_an_interruption_stops_a_join_whose_rows_are_all_dropped(run, files):
@@ -123,16 +115,16 @@ def test_an_aggregate_that_is_joined_to_filtered_rows(run, files, how, nulls_equ
     expected = sql(f"""select name, count(*), sum({key}) from (from '{files}/names.parquet' where name < 'n2') n
         {how} join (select k, v from '{files}/facts.parquet' group by all having count(*) > 144) t
         on n.k {"is not distinct from" if nulls_equal else "="} t.k group by 1""")
-    assert bag(result) == bag(expected) and "one query, no shuffle" in chosen(result)
+    assert bag(result) == bag(expected)
 
 
 @pytest.mark.parametrize("memory", ["256MB", "400MB"])
 def test_rows_that_do_not_fit_are_aggregated_as_they_are_read(run, files, memory):
-    facts, names = (cd.read_parquet(files / f"{name}.parquet") for name in ("facts", "names"))
-    joined = facts.filter(pl.col("v") > 2).join(names, on="k", how="left")
-    result = run(joined.group_by("name", "v").aggregate(n=cd.count(), total=cd.sum("price")), memory=memory)
-    expected = sql(f"""select name, v, count(*), sum(price) from '{files}/facts.parquet'
-        left join '{files}/names.parquet' using (k) where v > 2 group by all""")
+    facts = cd.read_parquet(files / "facts.parquet")
+    result = run(
+        facts.filter(pl.col("v") > 2).group_by("k").aggregate(n=cd.count(), total=cd.sum("price")), memory=memory
+    )
+    expected = sql(f"select k, count(*), sum(price) from '{files}/facts.parquet' where v > 2 group by all")
     assert bag(result) == bag(expected) and "aggregated as it is read" in chosen(result)
     with pytest.raises(cd.CascadeError, match=r"Stage 'narrow'.*conversion"):
         run(

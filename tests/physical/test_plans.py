@@ -12,8 +12,7 @@ from kits.logical_plans import plan_text
 from kits.plan_cases import cases_in
 
 import cascade_dagster as cd
-from cascade_dagster.operators.fused import Fused
-from cascade_dagster.operators.join.runtime_filter import ExactSet, RuntimeFilter
+from cascade_dagster.operators.join.runtime_filter import BloomFilter, RuntimeFilter
 from cascade_dagster.operators.scan.reading import ReadFiles
 from cascade_dagster.physical.nodes import Planned, Union
 
@@ -40,13 +39,9 @@ def operator_lines(operator, depth):
     """Yields a line for each operator that a task runs, above its inputs."""
     name, detail = type(operator).__name__, operator.tag.role
     if isinstance(operator, RuntimeFilter):
-        form = operator.representation
-        prefilter = " after a LocalBloom" if isinstance(form, ExactSet) and form.prefilter else ""
-        detail = f"{type(form).__name__}{prefilter} on {', '.join(operator.keys)}"
+        detail = f"on {', '.join(operator.keys if isinstance(operator, BloomFilter) else operator.spec.keys[0])}"
     elif isinstance(operator, ReadFiles):
         detail = f"{', '.join(operator.schema)}; {operator.size.rows:,.0f} rows"
-    elif isinstance(operator, Fused):
-        detail = "the whole plan" if operator.room else "split by split"
     if not isinstance(operator, Planned) or isinstance(operator, Union):
         yield f"{'  ' * depth}{name}: {detail}"
         depth += 1

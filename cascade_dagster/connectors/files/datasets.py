@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -35,7 +35,7 @@ from cascade_dagster.connectors.formats.base import (
 )
 from cascade_dagster.connectors.formats.parquet import splits as row_group_splits
 from cascade_dagster.connectors.formats.parquet.format import Parquet
-from cascade_dagster.connectors.formats.parquet.splits import RowGroupSplit
+from cascade_dagster.connectors.formats.parquet.splits import Pushdown, RowGroupSplit
 from cascade_dagster.connectors.formats.spellings import Spelling, convert
 from cascade_dagster.connectors.listing import Tree
 from cascade_dagster.connectors.manifests import Manifest, Version
@@ -287,6 +287,37 @@ def _scanned_together(split: FileSplit) -> object:
     if not split.constants.width:
         return split.is_remote
     return split.is_remote, split.constants.columns, cast(RowGroupSplit, split.split).schema
+
+
+def with_pushdown(split: Split, pushdown: Pushdown) -> Split:
+    """Only Parquet takes any. A filter cannot judge a file's column that has yet to be widened."""
+    if not (isinstance(split, FileSplit) and isinstance(split.split, RowGroupSplit)):
+        return split
+    as_stored = {name for name, dtype in split.split.schema.items() if split.schema.get(name) == dtype}
+    filters = [row_filter for row_filter in pushdown.filters if as_stored.issuperset(row_filter.columns)]
+    return replace(split, split=replace(split.split, pushdown=pushdown._replace(filters=filters)))
+
+
+def joined_splits(splits: Iterator[Split], batch_bytes: int, may_join: Callable[[], bool]) -> Iterator[Split]:
+    """Yields the splits, with neighbours in a Parquet file as one for as long as `may_join` says so."""
+    pending: Split | None = None
+    for split in splits:
+        if isinstance(pending, FileSplit) and isinstance(split, FileSplit) and may_join():
+            first, second = pending.split, split.split
+            are_parquet = isinstance(first, RowGroupSplit) and isinstance(second, RowGroupSplit)
+            joined = (
+                cast(RowGroupSplit, first).extended_by(cast(RowGroupSplit, second), batch_bytes)
+                if are_parquet
+                else None
+            )
+            if joined:
+                pending = replace(pending, split=joined)
+                continue
+        if pending:
+            yield pending
+        pending = split
+    if pending:
+        yield pending
 
 
 def fetched_ahead(splits: Sequence[Split], batch_bytes: int) -> Iterator[Split]:

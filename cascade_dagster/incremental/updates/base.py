@@ -83,7 +83,8 @@ class Update(ABC):
 def filled(read: n.Node, available: Available) -> n.CacheRead:
     assert isinstance(read, n.CacheRead)
     blocks = {fragment.id: fragment.blocks for fragment in available.fragments}
-    return replace(read, blocks=blocks, pending=available.pending)
+    are_distinct = len(blocks) == 1 and available.fragments[0].has_distinct_keys and available.pending is None
+    return replace(read, blocks=blocks, pending=available.pending, has_distinct_keys=are_distinct)
 
 
 def stored_rows(origin: Origin, columns: Schema, blocks: Blocks) -> n.StoredSource:

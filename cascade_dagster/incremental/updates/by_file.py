@@ -79,7 +79,8 @@ class UpdateByFile(Update):
                 by_files[tuple(sorted(skipped))] = []
             new = [self._fragment(choice, files, reports, reports) for files, reports in by_files.items()]
         else:
-            new = [self._fragment(cached.driving, tuple(cached.missing_files), written.reports, result.reports)]
+            whole = self._fragment(cached.driving, tuple(cached.missing_files), written.reports, result.reports)
+            new = [replace(whole, has_distinct_keys=written.has_distinct_keys)]
         return replace(cached, fragments=[*self._after_folding(cached.fragments, result.written), *new])
 
     def _reports_by_files(self, sources: _Sources, written: Written) -> dict[tuple[InputFile, ...], list[TaskReport]]:

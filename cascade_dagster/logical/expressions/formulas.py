@@ -246,7 +246,7 @@ class Formula:
             raise CascadeError(f"{self} is random, so a retry would change the rows; give it a seed, or use sample()")
         frame = query(empty(schema).lazy())
         needs_rows = self.calls_python or self.params or "Random" in self.tags
-        return dict(frame.collect_schema() if needs_rows else frame.collect().schema)
+        return dict(frame.collect_schema() if needs_rows else frame.collect(engine="in-memory").schema)
 
     @property
     def _is_unseeded(self) -> bool:

@@ -189,3 +189,6 @@ class StoredSource(BoundSource):
 @node
 class CacheRead(StoredSource):
     """Reads a cached result, whose fragments are its files. It has none until that result is up to date."""
+
+    has_distinct_keys: bool = field(default=False, metadata=DECIDES_NO_ROWS)
+    """Whether it is a grouping's states, and known to have only one for each key."""

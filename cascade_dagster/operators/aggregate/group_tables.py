@@ -25,7 +25,7 @@ _MAX_CONTEST_ROWS = 32
 _MIN_ROWS_TO_ELIMINATE = 1 << 20
 _CONTENDERS_PER_WINNER = 4
 _CONTENDER_COPIES = 2  # Polars sorts and groups them in the end.
-_SHARE_FOR_SLOTS = 0.9
+_SHARE_FOR_SLOTS = 0.85
 
 ToStates = Callable[[pl.DataFrame], pl.DataFrame]
 
@@ -69,7 +69,8 @@ class GroupTable(ABC):
         return [rows.get_column(column) for column in self._keys.values()]
 
     @abstractmethod
-    def add(self, rows: pl.DataFrame) -> None: ...
+    def add(self, rows: pl.DataFrame) -> int:
+        """Returns how many of the rows it took, which is fewer than all only if it is full."""
 
     def fits(self, limit: float) -> bool:
         return self._table.bytes <= min(limit, MAX_TABLE_BYTES)
@@ -101,14 +102,14 @@ def filled_tables(
     """Yields a table each time that the batches fill one, and whether it is the last."""
     room = Room(expected_groups, _SHARE_FOR_SLOTS * min(limit, MAX_TABLE_BYTES) / layout.group_bytes)
     table = layout.start(room, to_states)
-    for batch in batches:
-        # Any row may be a group, and many aggregators make its state far wider than the row.
-        for rows in batch.iter_slices(1 + int(room.max_groups / 4)):
-            if len(table) > room.max_groups or not table.fits(limit):
+    for rows in batches:
+        is_full = False
+        while rows.height:
+            if is_full or not table.fits(limit):
                 yield table, False
                 del table
                 table = layout.start(room, to_states)
-            table.add(rows)
+            rows, is_full = rows.slice(table.add(rows)), True
     yield table, True
 
 
@@ -137,8 +138,8 @@ class _TotalsTable(GroupTable):
         super().__init__(layout, room)
         self._totals = layout.totals
 
-    def add(self, rows: pl.DataFrame) -> None:
-        self._table.insert([*self._key_columns(rows), *self._totals.operands_of(rows)])
+    def add(self, rows: pl.DataFrame) -> int:
+        return len(self._table.insert([*self._key_columns(rows), *self._totals.operands_of(rows)]).numbers)
 
     def states(self, batch_bytes: int) -> Batches:
         for groups in _runs(len(self._table), 2 * batch_bytes * len(self._table) / max(self._table.bytes, 1)):
@@ -223,12 +224,14 @@ class _ContestTable(GroupTable):
         ranked = self._layout.ranked_column
         return self._key_columns(rows) if ranked is None else [*self._key_columns(rows), rows.get_column(ranked)]
 
-    def add(self, rows: pl.DataFrame) -> None:
-        self._held.append(_Contenders.marked(rows, *self._table.insert(self._columns(rows))))
+    def add(self, rows: pl.DataFrame) -> int:
+        groups, marks = self._table.insert(self._columns(rows))
+        self._held.append(_Contenders.marked(rows.head(len(groups)), groups, marks))
         self._held_rows += self._held[-1].rows.height
         at_least = max(self._rows_after_elimination, len(self._table) * self._layout.winners)
         if self._held_rows > max(_CONTENDERS_PER_WINNER * at_least, _MIN_ROWS_TO_ELIMINATE):
             self._eliminate()
+        return len(groups)
 
     def _eliminate(self) -> None:
         """Drops the rows that later ones have beaten."""

@@ -6,6 +6,7 @@ import functools
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +25,8 @@ from cascade_dagster.operators.aggregate.group_tables import (
 from cascade_dagster.operators.python.calls import Values, user_error
 from cascade_dagster.operators.tasks import Task
 from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
+
+_MIN_STREAMED_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,8 @@ class Reducer(ABC):
         states = self.merge(rows, task) if are_states else self.partial(rows, task)
         return self.finish(states, task)
 
-    def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
-        """Returns a Polars query for the states, or the results if it `finishes`. The reducer must call no Python."""
+    def query(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        """Returns a Polars query for the states. The reducer must call no Python."""
         raise NotImplementedError
 
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
@@ -108,10 +111,6 @@ class Merging(Reducer):
     def at_once(self, rows: pl.DataFrame, task: Task, *, are_states: bool) -> pl.DataFrame:
         return self.inner.at_once(rows, task, are_states=True)
 
-    def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
-        """This is right only if the `partial` of `inner` is the same step as its `merge`."""
-        return self.inner.query(rows, finishes=finishes)
-
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
         return self.inner.table_layout(schema, are_states=True)
 
@@ -143,8 +142,8 @@ class KeepOne(Reducer):
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         if not self.order:
-            return self.query(rows.lazy(), finishes=False).collect()
-        return sort(self._contenders(rows.lazy()).collect(), self.order).unique(self.keys, keep=self.keep)
+            return _collected(self.query(rows.lazy()), rows)
+        return sort(_collected(self._contenders(rows.lazy()), rows), self.order).unique(self.keys, keep=self.keep)
 
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
         # The table's own keys have lost the sign of a zero, so rows with floats are kept as they came.
@@ -163,10 +162,9 @@ class KeepOne(Reducer):
         best = greatest if first.descending == (self.keep == "first") else value.min()
         return rows.filter((value == best.over(self.keys)).fill_null(True)) if is_flat({"": dtype}) else rows
 
-    def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
-        if not self.order:
-            return rows.unique(self.keys)
-        return sort(self._contenders(rows), self.order).unique(self.keys, keep=self.keep)
+    def query(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        assert not self.order
+        return rows.unique(self.keys)
 
 
 @dataclass(frozen=True)
@@ -247,21 +245,15 @@ class Aggregating(Reducer):
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         reducer, _ = self.with_shortcuts([shortcut.column for shortcut in self.shortcuts if shortcut.load(rows) > 1])
-        states = reducer.query(sort(rows, reducer.order).lazy(), finishes=False).collect()
+        states = _collected(reducer.query(sort(rows, reducer.order).lazy()), rows)
         return self._call_aggregators(states, task, is_partial=True)
 
     def merge(self, states: pl.DataFrame, task: Task | None) -> pl.DataFrame:
-        merged = _grouped(states.lazy(), self.keys, self.merges).collect()
+        merged = _collected(_grouped(states.lazy(), self.keys, self.merges), states)
         return self._call_aggregators(merged, task, is_partial=False).select(states.columns)
 
-    def query(self, rows: pl.LazyFrame, *, finishes: bool) -> pl.LazyFrame:
-        if finishes and self.whole:
-            return self.whole.query(rows, finishes=True)
-        states = _grouped(rows, self.keys, self.partials)
-        if not finishes or self.results is None:
-            return states
-        schema = rows.collect_schema()
-        return states.select(*(canonical(pl.col(key), schema[key]) for key in self.keys), **self.results)
+    def query(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        return _grouped(rows, self.keys, self.partials)
 
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
         if self.contest and not are_states:
@@ -289,7 +281,9 @@ class Aggregating(Reducer):
         for call in self.in_python:
             states = states.with_columns(_finished(call, states[call.state], task))
         columns = [states.select(canonical(pl.col(key), states[key].dtype)).to_series() for key in self.keys]
-        for name, result in self.results.items():
+        with suppress(pl.exceptions.InvalidOperationError, pl.exceptions.ComputeError):
+            return pl.DataFrame([*columns, *states.select(result.alias(name) for name, result in self.results.items())])
+        for name, result in self.results.items():  # One by one, the result that fails can be named.
             try:
                 columns.append(states.select(result.alias(name)).to_series())
             except (pl.exceptions.InvalidOperationError, pl.exceptions.ComputeError):
@@ -299,6 +293,11 @@ class Aggregating(Reducer):
                     f"overflow: a total of {name!r} does not fit in 64 bits (38 digits for decimals)"
                 ) from None
         return pl.DataFrame(columns)
+
+
+def _collected(query: pl.LazyFrame, rows: pl.DataFrame) -> pl.DataFrame:
+    """The streaming engine takes longer to start than the other does for a few `rows`."""
+    return query.collect(engine="in-memory" if rows.height < _MIN_STREAMED_ROWS else "streaming")
 
 
 def _grouped(rows: pl.LazyFrame, keys: Keys, exprs: tuple[pl.Expr, ...]) -> pl.LazyFrame:

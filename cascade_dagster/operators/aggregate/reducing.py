@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import ClassVar
 
@@ -51,10 +51,6 @@ class Reducing(Operator):
     @property
     def breaks_ties_freely(self) -> bool:
         return self.reducer.is_ordered or self.reducer.picks_arbitrary_row(self.schema)
-
-    @property
-    def accumulates(self) -> bool:
-        return True
 
     @property
     def calls_python(self) -> bool:
@@ -120,10 +116,6 @@ class Combine(Reducing):
     most_tasks: int | None = None
 
     is_row_wise: ClassVar[bool] = True
-    gains_from_fusion: ClassVar[bool] = True
-
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return self.reducer.query(inputs[0], finishes=False)
 
     def source_of(self, column: str) -> str | None:
         return column if column in self.reducer.keys and column in self.inputs[0].schema else None
@@ -142,6 +134,22 @@ class Combine(Reducing):
 
 
 @node
+class Finish(Operator):
+    """Makes the results of states that are merged already, so that each key has one."""
+
+    reducer: Reducer
+
+    is_row_wise: ClassVar[bool] = True
+
+    @property
+    def is_repeatable(self) -> bool:
+        return True
+
+    def batches(self, task: Task) -> Batches:
+        return (self.reducer.finish(states, task) for states in task.input(self))
+
+
+@node
 class Reduce(Reducing):
     """The final aggregate: it finishes each key, from rows or else from states, and spills states that do not fit.
 
@@ -155,9 +163,6 @@ class Reduce(Reducing):
 
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(factor=_TABLE_FACTOR if self.layout else 5, expected=self.expected / self.shares)
-
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return self.reducer.query(inputs[0], finishes=True)
 
     def after_combining(self, budget: Budget) -> Reduce:
         """Returns the same aggregate in two steps, the first of which can be divided among tasks."""

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
 import polars as pl
 
 from cascade_dagster.columns.frames import Batches, Schema, Size, concat
-from cascade_dagster.logical.aggregations.base import STATE_BYTES
+from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.join.matching import PROBE_BYTES_PER_BUILD_BYTE, JoinSpec, join, left_and_right
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.operators.pieces import large_groups, pieces
+from cascade_dagster.operators.scan.pushdown import filtered_input
 from cascade_dagster.operators.scan.reading import Read, collect
 from cascade_dagster.operators.spill import InMemory
 from cascade_dagster.operators.tasks import Operator, Part, Task, WithSideInput
@@ -42,13 +44,17 @@ def load_broadcast(task: Task, operator: WithSideInput, schema: Schema) -> InMem
     return InMemory(frame)
 
 
-def join_broadcast(task: Task, operator: WithSideInput, spec: JoinSpec, build_side: int, probe: Batches) -> Batches:
-    """Joins the probe side to the operator's side input. Each process indexes that once, for all its tasks."""
+def join_broadcast(task: Task, operator: WithSideInput, spec: JoinSpec, build_side: int) -> Batches:
+    """Joins the operator's input to its side input. Each process indexes that once, for all its tasks."""
     build, finder = load_broadcast(task, operator, spec.schemas[build_side]), None
     if not spec.search:
         key = (operator.side_input.blocks.identity, spec.keys, build_side, spec.nulls_equal, operator.tag)
         finder, _ = task.cached(key, lambda: spec.finder(build_side, build.frame), operator.side_input.size.working)
-    return join(task, operator, spec, build_side, build, probe, finder)
+    return join(task, operator, spec, build_side, build, partial(filtered_input, task, operator, 0), finder)
+
+
+def _read_all(task: Task, part: Part, filters: Sequence[RowFilter]) -> Batches:
+    return task.read(part)
 
 
 @node
@@ -66,11 +72,6 @@ class HashJoin(Joining, WithSideInput):
     """A broadcast join. Every task has all of the build side as its side input, and its one input is the probe side."""
 
     is_row_wise: ClassVar[bool] = True
-    gains_from_fusion: ClassVar[bool] = True
-
-    @property
-    def broadcast_rows(self) -> float:
-        return self.side_input.size.rows
 
     def source_of(self, column: str) -> str | None:
         return column if column in self.inputs[0].schema and self.is_repeatable else None
@@ -78,14 +79,8 @@ class HashJoin(Joining, WithSideInput):
     def reservation(self, budget: Budget) -> Reservation:
         return broadcast_reservation(self.side_input.size)
 
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        build = load_broadcast(task, self, self.spec.schemas[self.build_side])
-        left, right = left_and_right(self.build_side, build.frame.lazy(), inputs[0])
-        # Left to choose, Polars would hold much of both sides to find the smaller.
-        return self.spec.polars_join(left, right, self.build_side)
-
     def batches(self, task: Task) -> Batches:
-        return join_broadcast(task, self, self.spec, self.build_side, task.input(self))
+        return join_broadcast(task, self, self.spec, self.build_side)
 
 
 @node
@@ -99,26 +94,19 @@ class CoGroup(Joining):
     def reservation(self, budget: Budget) -> Reservation:
         return Reservation(factor=4, expected=self.expected)
 
-    @property
-    def added_bytes(self) -> int:
-        return STATE_BYTES
-
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        left, right = inputs
-        return self.spec.polars_join(left, right)
-
     def batches(self, task: Task) -> Batches:
         reads = [child for child in self.inputs if isinstance(child, Read)]
         side = self._build_side_for([read.size for read in reads]) if len(reads) == 2 else self.build_side
         build = collect(task, self, side, task.memory_limit)
         if isinstance(build, InMemory) and large_groups(task, [build], [self.spec.keys[side]]).is_empty():
-            yield from join(task, self, self.spec, side, build, task.input(self, 1 - side))
+            yield from join(task, self, self.spec, side, build, partial(filtered_input, task, self, 1 - side))
             return
         # The build side does not fit, so both sides are split further by their keys.
         parts = left_and_right(side, build, collect(task, self, 1 - side, task.memory_limit))
         for piece in pieces(task, self, parts, self.spec.keys, self._sides_that_must_fit):
             (side,) = self._sides_that_must_fit(piece.parts)
-            yield from join(task, self, self.spec, side, piece.parts[side], task.read(piece.parts[1 - side]))
+            read_probe = partial(_read_all, task, piece.parts[1 - side])
+            yield from join(task, self, self.spec, side, piece.parts[side], read_probe)
 
     def _build_side_for(self, sizes: Sequence[Size]) -> int:
         other_is_smaller = sizes[1 - self.build_side].working < sizes[self.build_side].working

@@ -6,7 +6,7 @@ The left side is 0 and the right side is 1, so `1 - side` is the other one.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -16,9 +16,9 @@ import polars as pl
 from cascade_dagster.columns.frames import MIB, Batches, Schema, Size, copied_bytes, runs_of
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.common.hidden import hidden
-from cascade_dagster.operators.join.direct_index import DirectIndex
+from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
 from cascade_dagster.operators.join.hash_index import HashIndex
-from cascade_dagster.operators.join.searches import Finder, NearestRow, Search, SortedBlock
+from cascade_dagster.operators.join.searches import Finder, Search, SortedBlock
 from cascade_dagster.operators.spill import InMemory, chunks, load
 from cascade_dagster.operators.tasks import Operator, Part, Task
 from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
@@ -67,40 +67,26 @@ class JoinSpec:
 
     def finder(self, build_side: int, build: pl.DataFrame, block: SortedBlock | None = None) -> Finder | None:
         """Returns a faster way to the pairs than Polars' hash table, or for an as-of join the only right one."""
-        index = None if isinstance(self.search, NearestRow) else DirectIndex.of(build.select(self.keys[build_side]))
-        if index:
-            probe_key = self.keys[1 - build_side][0]
-            return lambda probe: iter([index.find(probe[probe_key])])
-        if self.search:
-            return self.search.finder(build_side, build, block)
+        if self.search and (by_order := self.search.finder(build_side, build, block)):
+            return by_order
         if not self.uses_kernels:
             return None
-        keys, lists_pairs = build.select(self.keys[build_side]), self.pairs or self.where is not None
-        return HashIndex(keys, self.keys[1 - build_side], nulls_equal=self.nulls_equal, lists_pairs=lists_pairs)
+        keys = build.select(self.keys[build_side])
+        needs_rows = self.pairs or self.where is not None or self.tracks_matches(build_side)
+        return HashIndex(keys, self.keys[1 - build_side], nulls_equal=self.nulls_equal, needs_rows=needs_rows)
+
+    def row_filters(self, probe_side: int, finder: Finder | None) -> list[RowFilter]:
+        """Returns filters for the probe rows that would give nothing. The `finder` must have all the build side."""
+        if not isinstance(finder, HashIndex):
+            return []
+        if not self.keeps_unmatched[probe_side]:
+            return [RowFilter(self.keys[probe_side], finder.contains)]
+        is_plain_anti_join = not self.pairs and self.where is None
+        return [RowFilter(self.keys[probe_side], lambda keys: ~finder.contains(keys))] if is_plain_anti_join else []
 
     def tracks_matches(self, side: int) -> bool:
         """Returns whether the join must know which of this side's rows matched."""
         return self.keeps_unmatched[side] or (self.is_semi and side == 0) or side == self.counted_side
-
-    def polars_join(self, left: pl.LazyFrame, right: pl.LazyFrame, build_side: int | None = None) -> pl.LazyFrame:
-        """Returns the join as part of a Polars query. Without a `build_side`, Polars chooses one."""
-        how: Literal["inner", "left", "right", "full", "semi", "anti"]
-        keeps_left, keeps_right = self.keeps_unmatched
-        if not self.pairs:
-            how = "semi" if self.is_semi else "anti"
-        elif keeps_left:
-            how = "full" if keeps_right else "left"
-        else:
-            how = "right" if keeps_right else "inner"
-        return left.join(
-            right,
-            left_on=self.keys[0],
-            right_on=self.keys[1],
-            how=how,
-            nulls_equal=self.nulls_equal,
-            coalesce=self.keys[0] == self.keys[1] if self.pairs else None,
-            build_side="auto" if build_side is None else _POLARS_BUILD_SIDE[build_side],
-        )
 
     def padded(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Returns one side's unmatched rows with nulls in the other side's columns."""
@@ -124,8 +110,8 @@ class JoinSpec:
                 self._mark_equal_keys(sides, matched)
                 return
         # With coalesced keys, a pair takes the left's.
-        left, right = sides[0].rechunk(), sides[1].drop(self.schemas[0], strict=False).rechunk()
-        columns = [*((0, column) for column in left), *((1, column) for column in right)]
+        columns = [(0, column.rechunk()) for column in sides[0]]
+        columns += ((1, column.rechunk()) for column in sides[1] if column.name not in self.schemas[0])
         tested = _Gatherer(
             [(side, column) for side, column in columns if column.name in self.where_columns], batch_bytes
         )
@@ -204,13 +190,9 @@ class _Gatherer:
                 pair_bytes = pair_bytes + row_bytes[pairs[_ROW[side]].to_numpy()]
             parts = (pairs[run] for run in runs_of(pair_bytes, self._batch_bytes))
         for part in parts:
-            row_numbers = [part.get_column(name) for name in _ROW]
-            runs = list(map(_as_run, row_numbers))
-            values = []
-            for side, column in self._columns:
-                run = runs[side]
-                values.append(column[run] if run else column.gather(row_numbers[side]))
-            yield part, values
+            rows = {side: part.get_column(_ROW[side]) for side, _ in self._columns}
+            places = {side: _as_run(row_numbers) or row_numbers for side, row_numbers in rows.items()}
+            yield part, [column[places[side]] for side, column in self._columns]
 
 
 def _as_run(row_numbers: pl.Series) -> slice | None:
@@ -235,12 +217,12 @@ def join(
     spec: JoinSpec,
     build_side: int,
     build: Part,
-    probe: Batches,
+    read_probe: Callable[[Sequence[RowFilter]], Batches],
     finder: Finder | None = None,
 ) -> Batches:
     """Streams the probe side past the build side. If that does not fit, it is read again for each probe chunk.
 
-    A `finder` is one that was made earlier for this build side.
+    `read_probe` may leave out the rows that fail a filter. A `finder` is one that was made earlier for this build side.
     """
     probe_side, build_size, build_schema = 1 - build_side, build.size, spec.schemas[build_side]
     if build_size.working <= task.memory_limit and not isinstance(build, InMemory):
@@ -249,7 +231,8 @@ def join(
     if isinstance(build, InMemory):
         build = InMemory(build.frame.rechunk())
         finder = finder or spec.finder(build_side, build.frame)
-    elif spec.search:
+    probe = read_probe(spec.row_filters(probe_side, finder))
+    if spec.search and not isinstance(build, InMemory):
         sorted_blocks = spec.search.sorted_blocks(task, operator, build_side, build, build_schema)
         probe = spec.search.sorted_by_start(task, operator, probe_side, probe, spec.schemas[probe_side])
     build_matched = np.zeros(int(build_size.rows), bool) if spec.tracks_matches(build_side) else None

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, islice
 from typing import Any, ClassVar
 
 import polars as pl
 
-from cascade_dagster.columns.frames import MIB, Batches, Size, concat, empty, has_objects
+from cascade_dagster.columns.frames import MIB, Batches, Size, empty, has_objects
 from cascade_dagster.columns.keys import Keys, with_keys
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.files.datasets import fetched_ahead
+from cascade_dagster.connectors.files.datasets import fetched_ahead, joined_splits, with_pushdown
+from cascade_dagster.connectors.formats.base import Reject
+from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
+from cascade_dagster.connectors.formats.parquet.splits import Pushdown
 from cascade_dagster.connectors.sources import Split
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.spill import load, spool
+from cascade_dagster.operators.spill import coalesced, spool
 from cascade_dagster.operators.tasks import Operator, Part, StoppedError, Task, substituted
 from cascade_dagster.shuffle.blocks import Blocks
-from cascade_dagster.user_code.digests import digest
+from cascade_dagster.user_code.digests import DECIDES_NO_ROWS, digest
 from cascade_dagster.user_code.objects.tokens import census
 
 _MAX_HEAD_BYTES = 4 * MIB
+_MAX_SHARE_FOR_JOINED_SPLITS = 0.4
 _MAX_HEAD_ROWS = 16_384
 _MAX_SMALL_SPLIT_BYTES = 1 << 16
 _MIN_SPLITS_SCANNED_TOGETHER = 16
@@ -105,9 +110,6 @@ class Read(Operator):
             return islice(read(min(task.batch_bytes, _MAX_HEAD_BYTES)), 1)
         return read(task.batch_bytes)
 
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return concat([load(task, part, self.schema) for part in _fetched_together(self.parts)], self.schema).lazy()
-
     def count(self, task: Task, rows: int) -> None:
         if self.shuffle is not None:
             task.report.shuffle_rows_read[self.shuffle] += rows
@@ -139,6 +141,9 @@ class ReadFiles(Read):
     parts: tuple[Split, ...] = ()
     trap: Trap | None
     may_hold_pickles: bool
+    uses_kernels: bool = field(default=False, metadata=DECIDES_NO_ROWS)
+    filters: tuple[RowFilter, ...] = field(default=(), metadata=DECIDES_NO_ROWS)
+    """Later operators add these while the task runs."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -149,6 +154,9 @@ class ReadFiles(Read):
         return digest(repr([part.identity for part in self.parts]))
 
     def batches(self, task: Task) -> Batches:
+        return coalesced(task, self._batches(task)) if self.filters else self._batches(task)
+
+    def _batches(self, task: Task) -> Batches:
         reject = partial(task.trap, self, self.trap) if self.trap else None
         objects = [] if self.may_hold_pickles else [name for name, dtype in self.schema.items() if has_objects(dtype)]
         rows = 0
@@ -160,25 +168,41 @@ class ReadFiles(Read):
                     rows += int(part.size.rows)
                 yield together
                 continue
-            for part in fetched_ahead(run, task.batch_bytes):
+            splits = fetched_ahead(run, task.batch_bytes)
+            # Each split costs a fixed time. Where filters drop most rows, a larger one takes no more memory.
+            for part in joined_splits(splits, task.batch_bytes, self._drops_most_rows) if self.filters else splits:
                 task.reading.append((rows, part.name, part.first_row))
-                for batch in self._head(task, part) or self._batches_of(task, partial(part.read, reject=reject)):
+                for batch in self._head(task, part, reject) if self.only_heads else self._read(task, part, reject):
                     _check_tokens(batch, objects, part)
                     rows += batch.height
                     yield batch
 
-    def _head(self, task: Task, part: Split) -> list[pl.DataFrame]:
-        """Returns a sample's batch where Polars can decode just the first rows, though it fetches all the split."""
-        if self.only_heads and part.can_scan and part.size.bytes <= 8 * task.batch_bytes:
-            with suppress(OSError, CascadeError, *LIBRARY_ERRORS):
-                rows = min(_MAX_HEAD_ROWS, 1 + int(task.batch_bytes / max(part.size.width, 1)))
-                key, size = (self.tag, part.identity), rows * part.size.width
-                # No memory is reserved for it, so it stays for later samples only while it is among the smallest.
-                head, _ = task.state.load(key, lambda: part.scan([part]).head(rows).collect(), size)
-                return [head.clone()]
-        return []
+    def _read(self, task: Task, part: Split, reject: Reject | None) -> Batches:
+        """The rows that its filters drop count as read."""
+        dropped_before = self._dropped_rows
+        pushdown = Pushdown(self.uses_kernels, self.filters)
+        yield from with_pushdown(part, pushdown).read(task.batch_bytes, reject)
+        task.meter(self).rows_out += self._dropped_rows - dropped_before
+        task.heartbeat.rows_read += self._dropped_rows - dropped_before
 
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+    def _drops_most_rows(self) -> bool:
+        return math.prod(row_filter.passed_share for row_filter in self.filters) < _MAX_SHARE_FOR_JOINED_SPLITS
+
+    @property
+    def _dropped_rows(self) -> int:
+        return sum(row_filter.dropped_rows for row_filter in self.filters)
+
+    def _head(self, task: Task, part: Split, reject: Reject | None) -> list[pl.DataFrame]:
+        rows = min(_MAX_HEAD_ROWS, 1 + int(task.batch_bytes / max(part.size.width, 1)))
+        read = partial(with_pushdown(part, Pushdown(self.uses_kernels, max_rows=rows)).read, reject=reject)
+        if not part.can_scan:
+            return list(self._batches_of(task, read))
+        # No memory is reserved for it, so it stays for later samples only while it is among the smallest.
+        key, size = (self.tag, part.identity), rows * part.size.width
+        head, _ = task.state.load(key, lambda: [batch.head(rows) for batch in self._batches_of(task, read)], size)
+        return [batch.clone() for batch in head]
+
+    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         return self.parts[0].scan(self.parts) if self.parts else empty(self.schema).lazy()
 
 
@@ -251,15 +275,8 @@ class Gather(Operator):
     def is_repeatable(self) -> bool:
         return True
 
-    @property
-    def accumulates(self) -> bool:
-        return False
-
     def reservations(self, budget: Budget) -> list[Reservation]:
         return [*largest_reservations(self.inputs, budget), budget.streaming] * self.threads
-
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return pl.concat(inputs)
 
     def batches(self, task: Task) -> Batches:
         if self.threads == 1:

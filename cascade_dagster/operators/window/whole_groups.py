@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import field, replace
 
 import numpy as np
@@ -13,7 +12,6 @@ from cascade_dagster.columns.frames import MIB, Batches, Size, copied_bytes, run
 from cascade_dagster.columns.keys import Keys, Order, SortKey, sort
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.common.hidden import hidden, shown
-from cascade_dagster.logical.aggregations.base import STATE_BYTES
 from cascade_dagster.logical.expressions.formulas import Formula
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.logical.window_steps import Program, program_for
@@ -237,13 +235,6 @@ class AggregateWhole(WholeGroups):
     def calls_python(self) -> bool:
         return self.reducer.calls_python
 
-    @property
-    def added_bytes(self) -> int:
-        return self.reducer.state_bytes + STATE_BYTES
-
-    def query(self, task: Task, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return self.reducer.query(inputs[0], finishes=True)
-
     def apply(self, groups: pl.DataFrame, task: Task) -> Batches:
         if self.uses_kernels and groups.height:
             return (self.reducer.finish(states, task) for states in self._states_of_clusters(groups, task))
@@ -257,7 +248,7 @@ class AggregateWhole(WholeGroups):
         read = {name for state in self.reducer.partials for name in state.meta.root_names()}
         columns = [groups.get_column(name).rechunk() for name in sorted(read)]
         for run in clusters.in_runs(_rows_per_batch(groups, task)):
-            rows = [run.group_numbers.alias(segments.GROUP), *(column.gather(run.rows) for column in columns)]
+            rows = [run.group_numbers.alias(segments.GROUP), *(column[run.rows] for column in columns)]
             states = by_number.partial(pl.DataFrame(rows), task)
             yield keys[states.get_column(segments.GROUP)].hstack(states.drop(segments.GROUP))
             keys = keys.slice(states.height)

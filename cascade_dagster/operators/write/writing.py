@@ -25,7 +25,9 @@ from cascade_dagster.shuffle.blocks import Blocks, BlockWriter, ranges_of, unite
 from cascade_dagster.shuffle.routing import Router
 from cascade_dagster.user_code.objects.tokens import census
 
-_MAX_SHUFFLE_BUFFER_BYTES = 96 * MIB
+# A shuffle's buffer is as small as gives blocks of a useful size, since a small one is reordered sooner.
+_MIN_SHUFFLE_BUFFER_BYTES, _MAX_SHUFFLE_BUFFER_BYTES = 32 * MIB, 96 * MIB
+_USEFUL_BLOCK_BYTES = MIB // 2
 _MAX_FILE_BYTES = 96 * MIB
 _HUGE_ROW_SHARE = 0.125  # of a batch
 _HUGE_ROW_WEIGHT = 4
@@ -87,7 +89,13 @@ class WriteShuffle(Writing):
     def reservation(self, budget: Budget) -> Reservation:
         """Putting the rows in order copies all their columns, but of text only the views."""
         copied = typical_width({name: dtype for name, dtype in self.schema.items() if dtype not in TEXT})
-        return Reservation(factor=2 + 1.5 * copied / typical_width(self.schema), most=_MAX_SHUFFLE_BUFFER_BYTES)
+        return Reservation(factor=2 + 1.5 * copied / typical_width(self.schema), most=self._max_buffer_bytes)
+
+    @property
+    def _max_buffer_bytes(self) -> int:
+        return min(
+            max(self.router.partitions * _USEFUL_BLOCK_BYTES, _MIN_SHUFFLE_BUFFER_BYTES), _MAX_SHUFFLE_BUFFER_BYTES
+        )
 
     def _folder(self, task: Task) -> str:
         """On one machine a shuffle stays off the bucket, unless Python made its rows: a resumed run must find those."""
@@ -96,7 +104,7 @@ class WriteShuffle(Writing):
 
     def batches(self, task: Task) -> Batches:
         writer, regroups, folder = None, False, self._folder(task)
-        for chunk, is_last in chunks(task, task.input(self), min(task.memory_limit, _MAX_SHUFFLE_BUFFER_BYTES)):
+        for chunk, is_last in chunks(task, task.input(self), min(task.memory_limit, self._max_buffer_bytes)):
             if writer is None:
                 # Each chunk has a block of each partition, and on S3 each block would cost its reader a request.
                 regroups = filesystem.is_remote(folder) and not is_last

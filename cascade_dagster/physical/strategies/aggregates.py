@@ -17,7 +17,7 @@ from cascade_dagster.logical.aggregations.sums import Sum
 from cascade_dagster.operators.aggregate.distinct_counts import CountingValues
 from cascade_dagster.operators.aggregate.group_tables import TableLayout
 from cascade_dagster.operators.aggregate.reducers import Aggregating, InPython, KeepOne, Merging, Reducer
-from cascade_dagster.operators.aggregate.reducing import Combine, Reduce
+from cascade_dagster.operators.aggregate.reducing import Combine, Finish, Reduce
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.window.whole_groups import AggregateWhole
@@ -30,9 +30,8 @@ from cascade_dagster.runners.code import function_key
 _MAX_COMBINE_BYTES = 128 * MIB
 _MAX_GROUPS_IN_CPU_CACHE = 20_000
 _GUESSED_STATE_BYTES = 16
-_MIN_TABLE_GROUPS = 4000
-_MIN_ROWS_PER_TABLE_GROUP = 16
-_MIN_ROWS_PER_CONTEST = 4
+_MAX_FUSED_GROUPS = 4000
+_MIN_ROWS_PER_TABLE_GROUP = 4
 # What a partial aggregate's table may take of its task's memory: alone, and in one task with the final aggregate.
 _MAX_TABLE_SHARE = 0.33
 _MAX_TABLE_SHARE_BESIDE_FINAL = 0.08
@@ -68,7 +67,14 @@ def plan_aggregate(builder: Builder, node: n.Aggregate, rows: SubPlan) -> SubPla
 
 
 def plan_final(builder: Builder, node: n.Final, states: SubPlan) -> SubPlan:
-    first = _first_reducer(node.grouping)
+    first, source = _first_reducer(node.grouping), node.inputs[0]
+    is_plain = first.keys and not (first.calls_python or isinstance(first, CountingValues))
+    if is_plain and isinstance(source, n.CacheRead) and source.has_distinct_keys:
+        tag, rows = builder.tag(node.origin, node.origin.kind), states.size.rows
+        size = Size(rows, min(states.size.bytes, rows * typical_width(node.schema)))
+        return replace(
+            states.then(Finish(tag=tag, schema=node.schema, reducer=first), size=size), has_reliable_size=True
+        )
     return _to_results(builder, node.grouping, states, Merging(first.keys, first), first)
 
 
@@ -116,7 +122,7 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
         layout=layout,
         expected_groups=groups,
         is_opaque=node.grouping.observes_rows,
-        can_fuse=fusion.can_fuse(node.grouping) and not reducer.is_ordered and not layout,
+        can_fuse=not layout and _can_fuse(builder, node.grouping, rows, reducer),
         most_bytes=_combine_bytes(builder, groups, layout),
         most_tasks=max(max_fragments, 1) if is_large else None,
     )
@@ -126,19 +132,22 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
 def _table_layout(builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, groups: float) -> TableLayout | None:
     """Returns how the compiled hash table would reduce the rows to so many groups, if it can and is the faster.
 
-    Polars is the faster for a few groups, which it updates while the rows are still in the processor's caches, and for
-    keys that seldom repeat, which it partitions first. Where it would have to sort, the table pays sooner.
+    Polars is the faster for a few groups of a plain scan, and for keys that seldom repeat, which it partitions first.
     """
     if node.observes_rows or reducer.calls_python or not builder.uses_kernels(rows.size.rows):
         return None
-    if reducer.is_ordered:
-        pays = groups * _MIN_ROWS_PER_CONTEST <= rows.size.rows
-    else:
-        pays = groups >= _MIN_TABLE_GROUPS and groups * _MIN_ROWS_PER_TABLE_GROUP <= rows.size.rows
+    if groups < _MAX_FUSED_GROUPS and _can_fuse(builder, node, rows, reducer):
+        return None
+    pays = groups * _MIN_ROWS_PER_TABLE_GROUP <= rows.size.rows
     layout = reducer.table_layout(rows.schema, are_states=False) if pays else None
     # A table that fills up is emptied again and again, and then reduces next to nothing.
     fits = layout and _share_of_task(builder, groups, layout) < _MAX_TABLE_SHARE
     return layout if fits else None
+
+
+def _can_fuse(builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer) -> bool:
+    is_plain = fusion.can_fuse(node) and not (reducer.is_ordered or isinstance(reducer, Merging))
+    return is_plain and "one_query" not in builder.disabled and fusion.is_large_plain_scan(rows.operator)
 
 
 def _share_of_task(builder: Builder, groups: float, layout: TableLayout) -> float:
@@ -197,7 +206,9 @@ def plan_reducer(
     must_move = builder.partitioned_on(origin, rows, by) is None
     rows, reduction = _estimate_reduction(builder, node, rows, reducer, may_sample=must_move)
     groups, partial_ratio, is_sampled, layout = reduction
-    size, tag, can_fuse = rows.size, builder.tag(origin, role or origin.kind), fusion.can_fuse(node)
+    size, tag = rows.size, builder.tag(origin, role or origin.kind)
+    # A query gains nothing where it is not known to reduce.
+    can_fuse = not layout and partial_ratio < 1 and _can_fuse(builder, node, rows, reducer)
     width = size.width + _GUESSED_STATE_BYTES * max(0, len(node.schema) - len(reducer.keys))
     result = Size(groups, groups * width)
     states_schema = reducer.state_schema(rows.schema)
@@ -218,11 +229,10 @@ def plan_reducer(
             inputs=inputs,
             reducer=reducer,
             is_opaque=node.observes_rows,
-            can_fuse=can_fuse,
             from_rows=from_rows,
             always_one_row=isinstance(node, n.Aggregate) and not reducer.keys,
             layout=final_layout,
-            expected_groups=min(groups, sizes[0].rows) if is_sampled else 0,
+            expected_groups=min(groups, sizes[0].rows),
             groups_per_row=min(1, groups / max(sizes[0].rows, 1)),
             expected=expected,
         )
@@ -234,9 +244,8 @@ def plan_reducer(
             reducer=reducer,
             is_opaque=node.observes_rows,
             layout=layout,
-            expected_groups=min(groups, size.rows * partial_ratio / builder.budget.slots) if is_sampled else 0,
-            # A query gains nothing where it is not known to reduce, or must sort.
-            can_fuse=can_fuse and partial_ratio < 1 and not reducer.is_ordered and not layout,
+            expected_groups=min(groups, size.rows * partial_ratio / builder.budget.slots),
+            can_fuse=can_fuse,
             most_bytes=_combine_bytes(builder, groups * reducer.rows_per_group, layout),
         )
         if layout and builder.budget.is_one_machine and given.tasks and not given.calls_python:
@@ -254,7 +263,7 @@ def plan_reducer(
     may_use_one_task = builder.partitions is None and not calls_python and builder.may_gather(size) and can_shuffle_rows
 
     # Best is one query that aggregates as it reads, which needs memory only for the groups.
-    if must_move and may_use_one_task and not layout and groups < size.rows / 4 and "one_query" not in builder.disabled:
+    if must_move and may_use_one_task and can_fuse and groups < size.rows / 4:
         states = partial_states(rows)
         if streaming := fusion.in_one_task(states.operator, result, builder.budget):
             builder.note(origin, "aggregated as it is read", f"about {groups:,.0f} groups fit the budget")
@@ -295,17 +304,6 @@ def _to_results(
     return _reduce_in_place(builder, node, values, first.second_step(), node.schema, node.origin.kind)
 
 
-def in_one_task(builder: Builder, node: n.Aggregate | n.Unique, rows: SubPlan) -> SubPlan:
-    """Plans the node for rows that are in one task already."""
-    if isinstance(node, n.Aggregate) and node.needs_whole_groups:
-        return with_blocking_operator(_whole_groups(builder, node, rows), [rows], 1)
-    reducer = _first_reducer(node)
-    if isinstance(reducer, CountingValues):
-        rows = _reduce_in_place(builder, node, rows, reducer, reducer.result_schema(rows.schema), "distinct values")
-        reducer = reducer.second_step()
-    return _reduce_in_place(builder, node, rows, reducer, node.schema, node.origin.kind)
-
-
 def _reduce_in_place(
     builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, schema: Schema, role: str
 ) -> SubPlan:
@@ -314,7 +312,6 @@ def _reduce_in_place(
         schema=schema,
         reducer=reducer,
         is_opaque=node.observes_rows,
-        can_fuse=fusion.can_fuse(node),
         from_rows=True,
         always_one_row=isinstance(node, n.Aggregate) and not reducer.keys,
         expected=0,
@@ -386,8 +383,8 @@ def _has_dominant_key(builder: Builder, node: n.Grouping, rows: SubPlan) -> bool
     if sample is None:
         return False
     share = sample.commonest_share
-    min_rows = _MIN_DOMINANT_KEY_ROWS if share >= _MIN_DOMINANT_KEY_SHARE else 10 * _MIN_DOMINANT_KEY_ROWS
-    if share * sample.size.rows < min_rows:
+    is_large_share = share >= _MIN_DOMINANT_KEY_SHARE and share * sample.size.rows >= _MIN_DOMINANT_KEY_ROWS
+    if not is_large_share and share * sample.size.working < 2 * builder.budget.batch_bytes:
         return False
     builder.note(node.origin, "distinct values split by value", f"one key has about {share:.0%} of the rows")
     return True

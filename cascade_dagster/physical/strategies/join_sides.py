@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from cascade_dagster.columns.frames import Size
 from cascade_dagster.common.lazy import cached_property
@@ -15,13 +14,12 @@ from cascade_dagster.operators.join.matching import JoinSpec
 from cascade_dagster.operators.join.searches import NearestRow, Overlaps, Search
 from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.tasks import Operator
-from cascade_dagster.physical.builder import Builder, SubPlan, total_size, with_blocking_operator
+from cascade_dagster.physical.builder import Builder, SubPlan, total_size
 from cascade_dagster.physical.strategies.broadcast_room import is_tiny, room_for_tiny_sides
 
 SIDE_NAMES = ("left", "right")
 
-MAX_REBUILT_BYTES = 6 * SMALL
-"""The largest build side whose hash table is cheap to make again in each task, or in each Polars query."""
+_MAX_REBUILT_BYTES = 6 * SMALL  # Up to here, a hash table is cheap to make again in each process.
 
 GUESS_SLACK = 4
 """A side whose size is only guessed is stored and measured even if it seems this many times too large to broadcast."""
@@ -100,7 +98,7 @@ class JoinSides:
         build, probe, slots = self.sides[side].size, self.sides[1 - side].size, self.builder.budget.slots
         is_much_smaller = build.rows * 2 * slots <= probe.rows * slack
         beats_a_shuffle = (
-            build.working <= MAX_REBUILT_BYTES * slack
+            build.working <= _MAX_REBUILT_BYTES * slack
             and build.rows * slots <= 2 * (build.rows + probe.rows) * slack
             and not (self.is_partitioned_on_key(1 - side) or self.builder.partitions)
         )
@@ -134,10 +132,6 @@ class JoinSides:
     @cached_property
     def _co_group_tag(self) -> Tag:
         return self.tag(Role.CO_GROUP)
-
-    def joined_in_one_task(self) -> SubPlan:
-        """Returns the join of sides that are in one task already."""
-        return replace(with_blocking_operator(self.co_group, self.sides, 1), size=self.output_size())
 
 
 def _suits_kernels(node: Join) -> bool:

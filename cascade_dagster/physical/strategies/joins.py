@@ -141,16 +141,14 @@ def _broadcast_join(join: JoinSides, build_side: int) -> SubPlan:
         join.note("key set, map only", reason)
         return runtime_filters.by_exact_set(join, Role.KEY_SET_FILTER)
     join.note("HashJoin", reason)
-    broadcast = runtime_filters.before_broadcast_join(join, build_side)
+    probe, side_input = runtime_filters.broadcast(join, build_side)
     operator = HashJoin(
         tag=join.tag("hash join"),
         schema=node.schema,
         spec=join.spec,
         build_side=build_side,
-        side_input=broadcast.side_input,
-        can_fuse=broadcast.can_fuse,
+        side_input=side_input,
     )
-    probe = broadcast.probe
     passes = {name: name for name in probe.schema if name in node.schema}
     partitioning = probe.partitioning and probe.partitioning.through(passes)
     return probe.then(operator, size=join.output_size(), partitioning=partitioning)

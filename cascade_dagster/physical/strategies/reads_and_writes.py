@@ -25,25 +25,24 @@ from cascade_dagster.physical.stages import Stage, StageKind
 from cascade_dagster.physical.strategies.partitioned_writes import clustered
 
 
-def plan_source(builder: Builder, node: n.Node, tasks: int | None = None) -> SubPlan:
-    """The source's size decides the number of `tasks`, unless that is given."""
+def plan_source(builder: Builder, node: n.Node) -> SubPlan:
     source = builder.statistics.sources[node]
-    rows = _scan(builder, node, tasks) if isinstance(node, n.Scan) else _table_or_blocks(builder, node, tasks)
+    rows = _scan(builder, node) if isinstance(node, n.Scan) else _table_or_blocks(builder, node)
     return replace(
         rows, has_reliable_size=source.has_reliable_size, can_run_again=rows.can_run_again and source.can_sample
     )
 
 
-def _table_or_blocks(builder: Builder, node: n.Node, tasks: int | None) -> SubPlan:
+def _table_or_blocks(builder: Builder, node: n.Node) -> SubPlan:
     source, is_table = builder.statistics.sources[node], isinstance(node, n.TableSource)
     tag = builder.tag(node.origin, node.role if isinstance(node, n.StoredSource) else node.origin.kind)
     min_tasks = builder.budget.slots if is_table and source.size.rows >= SPREAD_ROWS else 1
     is_source = isinstance(node, n.TableSource) and node.counts_as_source
     read = Read(tag=tag, schema=node.schema, parts=tuple(source.parts), is_source=is_source)
-    return builder.reading(read, source.size, tasks or max(builder.task_count(source.size), min_tasks))
+    return builder.reading(read, source.size, max(builder.task_count(source.size), min_tasks))
 
 
-def _scan(builder: Builder, node: n.Scan, tasks: int | None) -> SubPlan:
+def _scan(builder: Builder, node: n.Scan) -> SubPlan:
     source, snapshot = builder.statistics.sources[node], node.snapshot
     if source.skipped_rows:
         reason = "their folders or row groups cannot match the filter"
@@ -59,13 +58,14 @@ def _scan(builder: Builder, node: n.Scan, tasks: int | None) -> SubPlan:
         is_source=node.counts_as_source,
         trap=node.trap,
         may_hold_pickles=snapshot.may_hold_pickles,
+        uses_kernels=builder.uses_kernels(source.size.rows),
         can_fuse=source.can_scan and not builder.options.has_spill_threshold,
     )
     buckets = snapshot.buckets
     if buckets and buckets.column in node.columns and "buckets" not in builder.disabled:
         rows = builder.reading(read, source.size, buckets.count, by_bucket=True)
         return replace(rows, partitioning=Partitioning.of_buckets(buckets, splits))
-    tasks = tasks or min(builder.task_count(source.size), len(splits) or 1)
+    tasks = min(builder.task_count(source.size), len(splits) or 1)
     return builder.reading(read, source.size, tasks, bounds=source.bounds)
 
 

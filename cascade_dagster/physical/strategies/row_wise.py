@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
+from operator import and_
 from typing import TypedDict
 
 import polars as pl
 
 from cascade_dagster.columns.frames import TEXT, Schema, Size, typical_width
+from cascade_dagster.columns.keys import Keys
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.operators import rowwise
 from cascade_dagster.operators.meters import Role, Tag
@@ -67,7 +71,12 @@ def _operator(node: n.Node, tag: Tag, input_schema: Schema, *, stops_early: bool
     match node:
         case n.Filter():
             operator = rowwise.Filter(
-                tag=tag, schema=schema, condition=node.condition.expr, lenient=node.lenient, **_evaluation(node)
+                tag=tag,
+                schema=schema,
+                condition=node.condition.expr,
+                lenient=node.lenient,
+                for_scan=_for_scan(node),
+                **_evaluation(node),
             )
         case n.Expect():
             operator = rowwise.Expect(
@@ -110,6 +119,15 @@ def _operator(node: n.Node, tag: Tag, input_schema: Schema, *, stops_early: bool
     return operator, passes
 
 
+def _for_scan(node: n.Filter) -> tuple[tuple[Keys, pl.Expr], ...]:
+    """Returns the terms of the condition that may meet any rows. Those on the same columns are tried together."""
+    by_columns = defaultdict[Keys, list[pl.Expr]](list)
+    for term in () if node.observes_rows or node.condition.is_volatile else node.condition.conjuncts():
+        if term.is_movable:
+            by_columns[tuple(sorted(term.reads))].append(term.expr)
+    return tuple((columns, reduce(and_, terms)) for columns, terms in by_columns.items())
+
+
 def _calling(node: n.Each, tag: Tag, declared: Schema, *, stops_early: bool) -> Operator:
     assert node.args is not None, "the core form names a function's arguments"
     if not node.batch_format:
@@ -143,27 +161,21 @@ class _Evaluation(TypedDict):
 
     is_opaque: bool
     can_fuse: bool
-    works_on_text: bool
     row_bytes: int
     growth: tuple[pl.Expr, ...] | None
     may_grow: bool
 
 
 def _evaluation(node: n.Filter | n.Compute) -> _Evaluation:
-    schema, can_fuse = node.inputs[0].schema, fusion.can_fuse(node)
     new_columns = node.made if isinstance(node, n.Compute) else {}
-    reads_text = False
     row_bytes = typical_width(node.schema) if new_columns else 0
     growth: tuple[pl.Expr, ...] | None = ()
     for formula in node.formulas:
-        reads_text |= not formula.column and any(schema[name] in TEXT for name in formula.reads)
         row_bytes += formula.longest_text
         growth = None if growth is None or formula.growth is None else (*growth, *formula.growth)
-    only_compares = can_fuse and reads_text and isinstance(node, n.Filter) and node.condition.cannot_raise(schema)
     return _Evaluation(
         is_opaque=node.observes_rows,
-        can_fuse=can_fuse,
-        works_on_text=reads_text and not only_compares,
+        can_fuse=fusion.can_fuse(node),
         row_bytes=row_bytes,
         growth=growth,
         may_grow=any(dtype in TEXT or dtype.is_nested() for dtype in new_columns.values()),

@@ -4,91 +4,49 @@ The keys take the form that suits the place:
 
     Place                                Form           What it saves
     The probe side's scan                range          reading the splits that lie outside it
-    Before a broadcast join              local Bloom    lookups in a hash table that misses the caches
-    Before a shuffle                     stored Bloom   shuffling rows that match nothing
+    Before a shuffle                     Bloom filter   shuffling rows that match nothing
     Below earlier joins and groupings    exact set      their work on rows that a later join drops
     As a broadcast semi or anti join     exact set      the shuffle
 
-The `RuntimeFilter` operator applies all but the range, which removes splits from the plan before any task is made.
+A range removes splits from the plan before any task is made, and a `RuntimeFilter` operator applies the others. While a
+task runs, its joins also hand their keys to its scan: see `operators/scan/pushdown.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from cascade_dagster.columns.frames import TEXT, Size
 from cascade_dagster.logical import nodes as n
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.join import bloom
-from cascade_dagster.operators.join.runtime_filter import ExactSet, LocalBloom, RuntimeFilter, StoredBloom
+from cascade_dagster.operators.join.runtime_filter import BloomFilter, KeySetFilter
 from cascade_dagster.operators.meters import Role
 from cascade_dagster.operators.tasks import SideInput
-from cascade_dagster.physical import fusion
 from cascade_dagster.physical.builder import Builder, SubPlan, with_blocking_operator
 from cascade_dagster.physical.nodes import ReadStage
 from cascade_dagster.physical.stages import StageKind
-from cascade_dagster.physical.strategies.filter_sites import FilterSite, FilterSites
-from cascade_dagster.physical.strategies.join_sides import GUESS_SLACK, MAX_REBUILT_BYTES, SIDE_NAMES, JoinSides
+from cascade_dagster.physical.strategies.filter_sites import FilterSite
+from cascade_dagster.physical.strategies.join_sides import GUESS_SLACK, SIDE_NAMES, JoinSides
 from cascade_dagster.physical.strategies.stored_order import ScanBounds
 
-# How many times as many rows the probe side must have as the build side, for each kind of Bloom filter to pay.
-_MIN_STORED_BLOOM_RATIO = 5
-_MIN_LOCAL_BLOOM_RATIO = 20
-_MIN_LOCAL_BLOOM_KEYS = 20_000  # The hash table of fewer stays in the processor's caches.
+_MIN_PROBE_ROWS_PER_BLOOM_KEY = 5
 _MAX_PUSHED_DOWN_SELECTIVITY = 0.5
 _FIXED_KEY_BYTES = 16
 
 
-class Broadcast(NamedTuple):
-    """What the operator of a broadcast join needs."""
-
-    probe: SubPlan
-    side_input: SideInput
-    can_fuse: bool
-    bloom: LocalBloom | None
-
-
-def before_broadcast_join(join: JoinSides, build_side: int) -> Broadcast:
-    """Broadcasts a stored side. The probe side that it returns has been filtered by that side's keys."""
-    broadcast = _broadcast(join, build_side)
-    if not broadcast.bloom:
-        return broadcast
-    prefilter = RuntimeFilter(
-        tag=join.tag("Bloom prefilter"),
-        schema=broadcast.probe.schema,
-        side_input=broadcast.side_input,
-        keys=join.node.keys[1 - build_side],
-        representation=broadcast.bloom,
-        can_fuse=broadcast.can_fuse,  # A query would skip it, so it is in one only together with its join.
-    )
-    return broadcast._replace(probe=broadcast.probe.then(prefilter, partitioning=broadcast.probe.partitioning))
+def broadcast(join: JoinSides, build_side: int) -> tuple[SubPlan, SideInput]:
+    """Broadcasts a stored side. The probe side that it returns has been pruned by that side's keys."""
+    side_input = join.builder.side_input(join.origin, join.sides[build_side])
+    return _by_range(join, build_side, side_input), side_input
 
 
 def by_exact_set(join: JoinSides, role: str) -> SubPlan:
     """Returns the rows of a semi or anti join that has no further condition, and whose right side is stored."""
-    broadcast = _broadcast(join, build_side=1)
-    operator = RuntimeFilter(
-        tag=join.tag(role),
-        schema=join.node.schema,
-        side_input=broadcast.side_input,
-        keys=join.node.keys[0],
-        representation=ExactSet(join.spec, prefilter=broadcast.bloom),
-        can_fuse=broadcast.can_fuse,
-    )
-    return broadcast.probe.then(operator, size=join.output_size(), partitioning=broadcast.probe.partitioning)
-
-
-def _broadcast(join: JoinSides, build_side: int) -> Broadcast:
-    build = join.sides[build_side]
-    side_input = join.builder.side_input(join.origin, build)
-    probe = _by_range(join, build_side, side_input)
-    local_bloom = _local_bloom(join, build_side)
-    # Each query would build a large table anew, and compare text where the Bloom filter compares only hashes.
-    hashes_text = local_bloom is not None and build.schema[local_bloom.build_keys[0]] in TEXT
-    is_faster_unfused = build.size.working > MAX_REBUILT_BYTES or hashes_text
-    return Broadcast(probe, side_input, fusion.can_fuse(join.node) and not is_faster_unfused, local_bloom)
+    probe, side_input = broadcast(join, build_side=1)
+    operator = KeySetFilter(tag=join.tag(role), schema=join.node.schema, side_input=side_input, spec=join.spec)
+    return probe.then(operator, size=join.output_size(), partitioning=probe.partitioning)
 
 
 def _may_drop_unmatched(join: JoinSides, side: int) -> bool:
@@ -114,15 +72,6 @@ def _by_range(join: JoinSides, build_side: int, side_input: SideInput) -> SubPla
     return probe
 
 
-def _local_bloom(join: JoinSides, build_side: int) -> LocalBloom | None:
-    if "bloom" in join.builder.disabled or not _may_drop_unmatched(join, 1 - build_side):
-        return None
-    build_rows, probe_rows = join.sides[build_side].size.rows, join.sides[1 - build_side].size.rows
-    if not _MIN_LOCAL_BLOOM_KEYS < build_rows < probe_rows / _MIN_LOCAL_BLOOM_RATIO:
-        return None
-    return LocalBloom(join.spec.schemas[build_side], join.node.keys[build_side])
-
-
 def before_shuffle(join: JoinSides) -> None:
     """Puts a Bloom filter of the other side's keys on the larger side, if that pays or the user asked for it."""
     droppable = [side for side in (0, 1) if _may_drop_unmatched(join, side)]
@@ -132,16 +81,15 @@ def before_shuffle(join: JoinSides) -> None:
         return
     join.sample_sizes()
     probe_side = max(droppable, key=lambda side: join.sides[side].size.rows)
-    if join.is_auto and not _stored_bloom_pays(join, probe_side):
+    if join.is_auto and not _bloom_pays(join, probe_side):
         return
-    words, distinct_keys = _build_stored_bloom(join, 1 - probe_side)
+    words, distinct_keys = _build_bloom(join, 1 - probe_side)
     probe = join.sides[probe_side]
-    operator = RuntimeFilter(
+    operator = BloomFilter(
         tag=join.tag(Role.BLOOM_FILTER),
         schema=probe.schema,
         side_input=words,
         keys=join.node.keys[probe_side],
-        representation=StoredBloom(),
     )
     join.sides[probe_side] = probe.then(operator, size=probe.size, partitioning=probe.partitioning)
     join.spec = replace(join.spec, counted_side=probe_side)
@@ -149,17 +97,17 @@ def before_shuffle(join: JoinSides) -> None:
     join.note("BloomJoin", f"{keys}, in {words.size.bytes:,} bytes, filter {probe.size}")
 
 
-def _stored_bloom_pays(join: JoinSides, probe_side: int) -> bool:
+def _bloom_pays(join: JoinSides, probe_side: int) -> bool:
     """It pays only if the probe side is much the larger, and has a shuffle ahead of it."""
     builder, build, probe = join.builder, join.sides[1 - probe_side].size, join.sides[probe_side].size
     if builder.partitions is None and builder.fits(with_blocking_operator(join.co_group, join.sides, 1).operator):
         return False
     if join.is_grouped_in_memory(probe_side) or join.is_partitioned_on_key(0) or join.is_partitioned_on_key(1):
         return False
-    return probe.bytes >= SMALL and probe.rows >= build.rows * _MIN_STORED_BLOOM_RATIO
+    return probe.bytes >= SMALL and probe.rows >= build.rows * _MIN_PROBE_ROWS_PER_BLOOM_KEY
 
 
-def _build_stored_bloom(join: JoinSides, build_side: int) -> tuple[SideInput, float]:
+def _build_bloom(join: JoinSides, build_side: int) -> tuple[SideInput, float]:
     """Adds the stages that count the side's keys and build their filter. Returns the filter and the count."""
     builder, build, keys = join.builder, join.store(build_side), join.node.keys[build_side]
 
@@ -209,7 +157,7 @@ def _filter_at(
 ) -> tuple[SubPlan | None, SubPlan]:
     """Returns the site's input, filtered, or None if that does not pay; and the source, which may now be stored."""
     origin, rows = site.join.origin, inputs[site.side]
-    if rows.size.working < SMALL:
+    if rows.size.working < SMALL or _is_below_small_join(builder, site, inputs):
         return None, source
     if source.is_exchanged and builder.partitioned_on(origin, source, (site.source_key,)):
         return None, source  # Storing the source would part it from the shuffle that its join can share.
@@ -236,21 +184,19 @@ def _filter_at(
     return filtered, source
 
 
+def _is_below_small_join(builder: Builder, site: FilterSite, inputs: Sequence[SubPlan]) -> bool:
+    """Returns whether the rows only stream past a broadcast side, so that a later filter reaches their scan."""
+    join, other = site.node, 1 - site.side
+    if not (isinstance(join, n.Join) and site.is_below_another_join and join.strategy == "auto"):
+        return False
+    can_broadcast = not (join.keeps_unmatched[other] or (other == 0 and join.only_filters))
+    is_scanned = inputs[site.side].can_run_again and builder.uses_kernels(inputs[site.side].size.rows)
+    return can_broadcast and is_scanned and inputs[other].size.working <= SMALL
+
+
 def _semi_join(builder: Builder, site: FilterSite, rows: SubPlan, source: SubPlan) -> JoinSides:
     """Only the source's key is loaded, so the source counts with the size of that."""
     dtype = site.source.schema[site.source_key]
     width = source.size.width if dtype in TEXT or dtype.is_nested() else _FIXED_KEY_BYTES
     keys = replace(source, size=Size(source.size.rows, source.size.rows * width))
     return JoinSides(builder, site.semi_join, [rows, keys])
-
-
-def sites_within_query(sites: FilterSites, nodes: set[n.Node]) -> FilterSites:
-    """Returns the sites that pay among nodes that run as one Polars query, where each becomes a semi join.
-
-    Polars passes keys down to scans by itself, but not below an aggregate.
-    """
-    kept: dict[n.Node, list[FilterSite]] = {}
-    for node in nodes:
-        if isinstance(node, n.Aggregate):
-            kept[node] = [site for site in sites.get(node, ()) if site.is_selective and site.source in nodes]
-    return kept

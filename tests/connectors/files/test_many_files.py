@@ -100,7 +100,10 @@ def large_rows(number, count=300_000):
 
 
 @pytest.mark.parametrize("is_fetched_at_once", [True, False])
-def test_remote_files_and_their_folders_are_one_query(s3, run, tmp_path, monkeypatch, is_fetched_at_once):
+@pytest.mark.parametrize("is_grouped", [True, False])
+def test_remote_files_and_their_folders_take_the_fast_readers(
+    s3, run, tmp_path, monkeypatch, is_fetched_at_once, is_grouped
+):
     if not is_fetched_at_once:
         monkeypatch.setattr(splits, "_MAX_BYTES_FETCHED_AT_ONCE", 1)
         monkeypatch.setattr(splits, "_WAVE_BYTES", 1 << 20)
@@ -108,10 +111,16 @@ def test_remote_files_and_their_folders_are_one_query(s3, run, tmp_path, monkeyp
         options = {"row_group_size": 200_000, "write_page_index": True, "write_page_checksum": number == 1}
         put_rows(s3, f"in/day={number // 2}/{number}.parquet", large_rows(number), **options)
     mock_s3.download(s3, "in/", tmp_path)
-    monkeypatch.delattr(splits.RowGroupSplit, "read")  # Only Polars' own scan is left.
+    monkeypatch.delattr(splits.RowGroupSplit, "_read_by_pyarrow")
     mock_s3.requests.clear()
-    rows = cd.read_parquet("s3://data/in").filter(pl.col("k") == 3).group_by("day").aggregate(total=cd.sum("v"))
-    expected = sql(f"select day, sum(v)::bigint from '{tmp_path}/in/*/*.parquet' where k = 3 group by day")
+    rows = cd.read_parquet("s3://data/in").filter(pl.col("k") == 3)
+    kept = f"'{tmp_path}/in/*/*.parquet' where k = 3"
+    if is_grouped:
+        rows = rows.group_by("day").aggregate(total=cd.sum("v"))
+        expected = sql(f"select day, sum(v)::bigint from {kept} group by day")
+    else:
+        rows = rows.aggregate(last=cd.max("day"), total=cd.sum("v"))
+        expected = sql(f"select max(day), sum(v)::bigint from {kept}")
     result = run(rows, memory="2GB")
     monkeypatch.undo()
     assert bag(result) == bag(expected)

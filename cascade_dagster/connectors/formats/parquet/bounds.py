@@ -12,8 +12,8 @@ import polars as pl
 from cascade_dagster.common.errors import LIBRARY_ERRORS
 from cascade_dagster.connectors.formats.parquet import spark_calendar
 from cascade_dagster.connectors.formats.parquet.columns import StoredColumn
+from cascade_dagster.connectors.formats.parquet.encoded_columns import TIME_UNITS
 
-_UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _WRITER = re.compile(r"(?P<name>[\w-]+)(?: \(\w+\))? version \D*(?P<major>\d+)\.(?P<minor>\d+)")
 _FIRST_SOUND_RELEASES = {
     "parquet-mr": (1, 10),
@@ -29,12 +29,9 @@ Others have compared them as signed bytes or numbers, or have cut the greatest t
 """
 
 
-def row_group_bounds(column: StoredColumn, groups: Sequence[Any], writer: str) -> list[tuple[Any, Any]] | None:
+def row_group_bounds(column: StoredColumn, statistics: Sequence[Any], writer: str) -> list[tuple[Any, Any]] | None:
     """Returns each row group's least and greatest value, if all are trusted. `writer` is the footer's `created_by`."""
-    if not (column.leaves and groups) or column.dtype.is_nested():
-        return None
-    statistics = [group.column(column.leaves[0]).statistics for group in groups]
-    if not all(recorded is not None and recorded.has_min_max for recorded in statistics):
+    if not (statistics and all(recorded is not None and recorded.has_min_max for recorded in statistics)):
         return None
     if not _is_trusted(column.dtype, statistics[0], writer):
         return None
@@ -53,7 +50,7 @@ def _is_trusted(dtype: pl.DataType, statistics: Any, writer: str) -> bool:
     """Every writer orders signed integers alike. Floats are never trusted, because their bounds leave NaN out."""
     is_number = statistics.physical_type in ("INT32", "INT64")
     if isinstance(dtype, pl.Datetime):
-        return is_number and _UNITS[dtype.time_unit] in str(statistics.logical_type)
+        return is_number and TIME_UNITS[dtype.time_unit] in str(statistics.logical_type)
     if dtype == pl.Date:
         return bool(statistics.physical_type == "INT32")
     if is_number and (dtype.is_signed_integer() or dtype.is_decimal()):

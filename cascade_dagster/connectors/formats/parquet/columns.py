@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from base64 import b64decode
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -17,8 +17,9 @@ from cascade_dagster.columns.tables import Column, columns_of, is_known_zone
 from cascade_dagster.connectors import archives
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.parquet import int96, opening, spark_calendar
+from cascade_dagster.connectors.formats.parquet.encoded_columns import ValueLayout
 
-_COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
+COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
 _COMMON_TYPES = re.compile(
     r"null|bool|u?int|(half)?float|double|decimal128|date|time|duration|struct|map"
     r"|(large_|fixed_size_)?(string|binary|list<)"
@@ -33,6 +34,8 @@ class StoredColumn(Column):
     rebases: tuple[spark_calendar.Rebase, ...] = ()
     """One for each leaf, if the column has dates or times in Spark's old calendar."""
     suits_polars: bool = False
+    layout: ValueLayout | None = None
+    """Set if the kernels can decode it too."""
 
 
 def read_columns(entry: FileInfo, *, is_ours: bool, has_index: bool) -> tuple[bytes, Any, dict[str, StoredColumn]]:
@@ -73,14 +76,16 @@ def read_columns(entry: FileInfo, *, is_ours: bool, has_index: bool) -> tuple[by
             with archives.open_listed(entry) as stream:
                 dtype, unit = int96.choose_type(stream, name, position, column.leaves)
             column = replace(column, dtype=dtype, int96_unit=unit)
-        elif polars_opens_file and leaves and not (column.unreadable or rebases) and schema[position].name == name:
-            column = replace(column, suits_polars=is_ours or _is_common(dtype, written_schema[position].type, leaves))
+        elif (
+            polars_opens_file
+            and leaves
+            and not (column.unreadable or rebases)
+            and schema[position].name == name
+            and (is_ours or _is_common(dtype, written_schema[position].type, leaves))
+        ):
+            column = replace(column, suits_polars=True, layout=ValueLayout.of(dtype, leaves[0]))
         columns[name] = column
     return footer, metadata, columns
-
-
-def is_commonly_encoded(chunks: Iterable[Any]) -> bool:
-    return all(_COMMON_ENCODINGS.issuperset(chunk.encodings) for chunk in chunks)
 
 
 def _leaf_ranges(schema: pa.Schema) -> list[range]:

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -21,18 +22,15 @@ from cascade_dagster.common.hidden import hidden
 from cascade_dagster.connectors import archives, filesystem
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.connectors.formats.base import Bounds, MayMatch
-from cascade_dagster.connectors.formats.parquet.bounds import row_group_bounds
-from cascade_dagster.connectors.formats.parquet.columns import StoredColumn, is_commonly_encoded, read_columns
+from cascade_dagster.connectors.formats.parquet.chunks import LeafChunks, ParsedFooter
+from cascade_dagster.connectors.formats.parquet.columns import StoredColumn, read_columns
 from cascade_dagster.connectors.formats.parquet.local_copies import RemoteFile
-from cascade_dagster.connectors.formats.parquet.opening import naming_file, parse_footer, row_groups
+from cascade_dagster.connectors.formats.parquet.opening import naming_file, row_groups
 from cascade_dagster.connectors.formats.parquet.pages import byte_span, has_checksums
 from cascade_dagster.connectors.formats.parquet.splits import LargeChunk, RowGroupSplit
 from cascade_dagster.connectors.formats.parquet.writing import TOKENS_KEY
 
-_MIN_ROWS_WORTH_STATISTICS = 4096
 _MAX_PREFETCHED_SPLITS = 4  # The next split is not prefetched if it is larger than so many usual ones.
-_VIEW_BYTES = 16  # Polars takes this for each text, beside its characters.
-_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 
 
 @dataclass(frozen=True)
@@ -42,11 +40,9 @@ class Footer:
     """The footer's bytes. Parsed, it would take a kilobyte for each column of each row group."""
     columns: dict[str, StoredColumn]
     schema: Schema
-    rows: float
+    group_rows: tuple[int, ...]
     tokens: dict[int, str]
     is_ours: bool
-    writer: str
-    """The footer's `created_by`."""
     has_checksums: bool
     """Known only on a disk. In an object store's file they are looked for once its pages have been fetched."""
 
@@ -63,16 +59,19 @@ class Footer:
                 compressed=zlib.compress(footer, 1),
                 columns=columns,
                 schema=schema,
-                rows=sum(group.num_rows for group in groups),
+                group_rows=tuple(group.num_rows for group in groups),
                 tokens={int(token): meaning for token, meaning in tokens.items()},
                 is_ours=is_ours,
-                writer=metadata.created_by or "",
                 has_checksums=_has_checksums(file.path, groups),
             )
 
+    @property
+    def rows(self) -> float:
+        return sum(self.group_rows)
+
     def arrow_schema(self) -> pa.Schema:
         """Returns the file's schema with the fields' ids."""
-        return self._metadata().schema.to_arrow_schema()
+        return ParsedFooter(self.compressed).metadata.schema.to_arrow_schema()
 
     def thrift_bytes(self) -> bytes:
         """Returns the footer without the magic bytes and the length around it."""
@@ -80,21 +79,20 @@ class Footer:
 
     def is_one_plain_row_group(self) -> bool:
         """Whether Polars can read all of it, with no check that rests on more than its types and encodings."""
-        groups = row_groups(self._metadata())
-        if len(groups) != 1 or not self.rows or self.has_checksums or not self._suits_polars(self.columns):
+        if len(self.group_rows) != 1 or not self.rows or self.has_checksums or not self._suits_polars(self.columns):
             return False
-        is_flat = not any(column.dtype.is_nested() for column in self.columns.values())
-        return is_flat and is_commonly_encoded(map(groups[0].column, range(groups[0].num_columns)))
-
-    def _metadata(self) -> Any:
-        return parse_footer(zlib.decompress(self.compressed))
+        if any(column.dtype.is_nested() for column in self.columns.values()):
+            return False
+        parsed = ParsedFooter(self.compressed)
+        with naming_file(self.file.path):
+            return all(parsed.leaf(leaf).is_commonly_encoded for leaf in range(parsed.metadata.num_columns))
 
     def bounds(self, name: str, splits: Sequence[RowGroupSplit]) -> list[Bounds] | None:
         """Returns the column's bounds in each of the splits, or None unless every row group has trusted ones."""
-        column, groups = self.columns[name], row_groups(self._metadata())
-        if column.dtype.is_decimal() or not (pairs := row_group_bounds(column, groups, self.writer)):
+        column = self.columns[name]
+        if column.dtype.is_decimal() or not (bounds := ParsedFooter(self.compressed).bounds(column)):
             return None
-        has_nulls = [group.column(column.leaves[0]).statistics.null_count != 0 for group in groups]
+        pairs, has_nulls = bounds
         return [
             Bounds(
                 low=min(pairs[index][0] for index in split.groups),
@@ -115,39 +113,22 @@ class Footer:
         if is_wanted is not None and not any(is_wanted):
             return []
         projected = {name: self.columns[name] for name in columns}
+        parsed = ParsedFooter(self.compressed)
         with naming_file(self.file.path):
             check_readable(projected)
-        groups = row_groups(self._metadata())
-        leaves = [leaf for column in projected.values() for leaf in column.leaves]
-        chunks = [list(map(group.column, leaves)) for group in groups]
-        suits_polars = self._suits_polars(projected) and (self.is_ours or is_commonly_encoded(chain(*chunks)))
-
-        # Polars may prune only by statistics that we would trust too.
-        if self.is_ours:
-            has_trusted_statistics = not any(column.dtype.is_float() for column in projected.values())
-        else:
-            are_useful = suits_polars and self.rows > _MIN_ROWS_WORTH_STATISTICS
-            bounds = (row_group_bounds(column, groups, self.writer) for column in projected.values())
-            has_trusted_statistics = are_useful and all(bounds)
-
-        template = RowGroupSplit(self.file.path, self.rows, projected, suits_polars, has_trusted_statistics)
-        splits = _gathered(template, groups, chunks, is_wanted or [True] * len(groups), split_bytes)
-
-        def spans_of(split: RowGroupSplit) -> tuple[range, ...]:
-            return tuple(byte_span(chunk) for index in split.groups for chunk in chunks[index])
-
-        if archives.is_member(self.file.path):
-            return splits
-        if filesystem.is_remote(self.file.path):
-            remote = RemoteFile(self.file, self.compressed)
-            return [replace(split, remote=remote, spans=spans_of(split)) for split in splits]
-        for number, following in enumerate(splits[1:]):
-            if following.size.bytes <= _MAX_PREFETCHED_SPLITS * split_bytes:
-                prefetched = tuple((span.start, len(span)) for span in spans_of(following))
-                splits[number] = replace(splits[number], prefetched_spans=prefetched)
-        if suits_polars and self.has_checksums:
-            return [replace(split, spans=spans_of(split)) for split in splits]
-        return splits
+            leaves = [parsed.leaf(leaf) for column in projected.values() for leaf in column.leaves]
+        is_common = self.is_ours or all(leaf.is_commonly_encoded for leaf in leaves)
+        is_remote = filesystem.is_remote(self.file.path) and not archives.is_member(self.file.path)
+        template = RowGroupSplit(
+            self.file.path,
+            self.rows,
+            projected,
+            suits_polars=is_common and self._suits_polars(projected),
+            codecs=tuple(leaf.codec for leaf in leaves),
+            has_checksums=self.has_checksums,
+            remote=RemoteFile(self.file, self.compressed) if is_remote else None,
+        )
+        return _gathered(template, self.group_rows, leaves, is_wanted, split_bytes)
 
     def _suits_polars(self, columns: Mapping[str, StoredColumn]) -> bool:
         if archives.is_member(self.file.path):  # Polars cannot open it.
@@ -164,10 +145,11 @@ def wanted_row_groups(
     pairs_by_column: dict[str, list[tuple[Any, Any]]] = {name: [] for name in columns}
     ends = [0]
     for footer in footers:
-        groups = row_groups(footer._metadata())
-        ends.append(ends[-1] + len(groups))
+        parsed, group_count = ParsedFooter(footer.compressed), len(footer.group_rows)
+        ends.append(ends[-1] + group_count)
         for name, pairs in pairs_by_column.items():
-            pairs += row_group_bounds(footer.columns[name], groups, footer.writer) or [(None, None)] * len(groups)
+            bounds = parsed.bounds(footer.columns[name])
+            pairs += bounds.pairs if bounds else [(None, None)] * group_count
     if not ends[-1]:
         return [None] * len(footers)
     structs = {hidden("group"): pl.Series([None] * ends[-1])}
@@ -177,40 +159,56 @@ def wanted_row_groups(
         lows, highs = zip(*pairs, strict=True)
         if any(low is not None for low in lows):
             with suppress(TypeError, OverflowError, RuntimeError, *LIBRARY_ERRORS):  # A bound may not fit its type.
-                bounds = {"low": pl.Series(lows, dtype=physical), "high": pl.Series(highs, dtype=physical)}
-                structs[name] = pl.DataFrame(bounds).cast(dtype).to_struct()
+                sides = {"low": pl.Series(lows, dtype=physical), "high": pl.Series(highs, dtype=physical)}
+                structs[name] = pl.DataFrame(sides).cast(dtype).to_struct()
     is_wanted = may_match(pl.DataFrame(structs)).to_list()
     return [is_wanted[start:stop] or None for start, stop in pairwise(ends)]
 
 
 def _gathered(
     template: RowGroupSplit,
-    groups: Sequence[Any],
-    chunks: Sequence[Sequence[Any]],
-    is_wanted: Sequence[bool],
+    group_rows: Sequence[int],
+    leaves: Sequence[LeafChunks],
+    is_wanted: Sequence[bool] | None,
     split_bytes: int,
 ) -> list[RowGroupSplit]:
     """Gathers neighbouring row groups into splits of up to `split_bytes`. A larger one is a split by itself."""
     range_columns = sum(not column.leaves for column in template.columns.values())  # pandas stores no RangeIndex.
+    sizes = sum((leaf.decoded_bytes for leaf in leaves), 8 * range_columns * np.array(group_rows, np.int64)).tolist()
+    runs: list[range] = []
+    run_bytes = 0
+    for group, size in enumerate(sizes):
+        if is_wanted and not is_wanted[group]:
+            continue
+        if runs and runs[-1].stop == group and run_bytes + size <= split_bytes:
+            runs[-1], run_bytes = range(runs[-1].start, group + 1), run_bytes + size
+        elif group_rows[group]:
+            runs.append(range(group, group + 1))
+            run_bytes = size
+
+    first_rows = list(accumulate(group_rows, initial=0))
     splits: list[RowGroupSplit] = []
-    first_row = 0
-    for index, group in enumerate(groups):
-        size = Size(group.num_rows, 8 * group.num_rows * range_columns + sum(map(_decoded_bytes, chunks[index])))
-        last = splits[-1] if splits else None
-        if is_wanted[index] and last and last.groups.stop == index and (last.size + size).bytes <= split_bytes:
-            splits[-1] = replace(last, groups=range(last.groups.start, index + 1), size=last.size + size)
-        elif is_wanted[index] and group.num_rows:
-            split = replace(template, groups=range(index, index + 1), first_row=first_row, size=size)
-            if size.bytes > split_bytes:
-                large = (chunk for chunk in chunks[index] if chunk.total_uncompressed_size > split_bytes)
-                split = replace(
-                    split,
-                    slice_overhead_bytes=sum(map(_slice_overhead_bytes, chunks[index])),
-                    large_chunks=tuple(map(LargeChunk.of, large)),
-                )
-            splits.append(split)
-        first_row += group.num_rows
-    return splits
+    for run in reversed(runs):
+        size = Size(first_rows[run.stop] - first_rows[run.start], sum(sizes[run.start : run.stop]))
+        oversized_leaves = leaves if size.bytes > split_bytes else ()
+        is_next_small = splits and splits[-1].size.bytes <= _MAX_PREFETCHED_SPLITS * split_bytes
+        split = replace(
+            template,
+            groups=run,
+            group_rows=tuple(group_rows[run.start : run.stop]),
+            first_row=first_rows[run.start],
+            size=size,
+            spans=tuple(leaf.span(group) for leaf in leaves for group in run),
+            prefetched_spans=splits[-1].spans if is_next_small and archives.is_on_disk(template.path) else (),
+            slice_overhead_bytes=sum(leaf.slice_overhead_bytes.item(run.start) for leaf in oversized_leaves),
+            large_chunks=tuple(
+                LargeChunk.of(leaf, run.start)
+                for leaf in oversized_leaves
+                if leaf.uncompressed_bytes[run.start] > split_bytes
+            ),
+        )
+        splits.append(split)
+    return splits[::-1]
 
 
 @lru_cache(64)
@@ -226,17 +224,3 @@ def _has_checksums(path: str, groups: Sequence[Any]) -> bool:
     filled = [group for group in groups if group.num_rows] or groups
     first, last = filled[0].column(0), filled[-1].column(filled[-1].num_columns - 1)
     return has_checksums(path, {byte_span(first), byte_span(last)})
-
-
-def _slice_overhead_bytes(chunk: Any) -> int:
-    """Returns what Polars may hold to read any slice of a column chunk: its stored bytes, and all its text or items."""
-    item_bytes = _decoded_bytes(chunk) if "." in chunk.path_in_schema else 0
-    text_bytes = chunk.total_uncompressed_size if chunk.physical_type == "BYTE_ARRAY" else 0
-    return int(chunk.total_compressed_size + max(item_bytes, text_bytes))
-
-
-def _decoded_bytes(chunk: Any) -> int:
-    """Returns what Polars needs for a whole column chunk. It holds repeated text once, so the footer bounds this."""
-    if chunk.physical_type.endswith("BYTE_ARRAY"):
-        return int(chunk.num_values * _VIEW_BYTES + chunk.total_uncompressed_size)
-    return int(chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 8))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -74,17 +74,18 @@ def check_footer(file: Any, stream: pa.NativeFile) -> None:
     Asked for the details of a damaged column chunk, pyarrow aborts the process, but when it plans a read it raises. So
     it is made to plan a read of them all. With the stream closed, a sound plan ends with another kind of error.
     """
-    metadata, leaves = file.metadata, list(file.schema)
+    metadata = file.metadata
     stream.close()
     with suppress(pa.ArrowInvalid):
         next(file.iter_batches(1, use_threads=False), None)
-    groups = row_groups(metadata)
-    for group in groups:
-        for position, leaf in enumerate(leaves):
-            chunk = group.column(position)
-            extra_values = chunk.num_values - group.num_rows
-            has_wrong_count = extra_values < 0 or (extra_values > 0 and not leaf.max_repetition_level)
-            if has_wrong_count or chunk.physical_type != leaf.physical_type:
-                raise CascadeError(DAMAGED)
-    if sum(group.num_rows for group in groups) < metadata.num_rows:  # Some writers leave the total at 0.
+    if sum(group.num_rows for group in row_groups(metadata)) < metadata.num_rows:  # Some writers leave the total at 0.
         raise CascadeError(DAMAGED)
+
+
+def check_chunks(leaf: Any, chunks: Sequence[Any], groups: Sequence[Any]) -> None:
+    """Raises if a column's chunks contradict the schema or their row groups."""
+    physical_type, is_repeated = leaf.physical_type, leaf.max_repetition_level > 0
+    for chunk, group in zip(chunks, groups, strict=True):
+        extra_values = chunk.num_values - group.num_rows
+        if extra_values < 0 or (extra_values > 0 and not is_repeated) or chunk.physical_type != physical_type:
+            raise CascadeError(DAMAGED)

@@ -84,9 +84,7 @@ class SmallFile(NamedTuple):
         projected, width, has_text = self.layout.projection(tuple(columns))
         size = Size(self.rows, self.rows * width + (self.text_bytes if has_text else 0))
         return [
-            RowGroupSplit(
-                self.path, self.rows, projected, bool(projected), False, _ONE_GROUP, 0, size, is_tiny_file=True
-            )
+            RowGroupSplit(self.path, self.rows, projected, bool(projected), _ONE_GROUP, size=size, is_tiny_file=True)
         ]
 
 

@@ -1,4 +1,4 @@
-"""A run of a Parquet file's row groups that one task reads, and the choice between Polars and pyarrow to read it."""
+"""A run of a Parquet file's row groups that one task reads, and the choice of the kernels, Polars or pyarrow for it."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from functools import partial
 from itertools import accumulate, chain, groupby, islice
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from cascade_dagster.columns.frames import MIB, Batches, Schema, Size
+from cascade_dagster.columns.frames import MIB, Batches, Schema, Size, empty
 from cascade_dagster.columns.tables import with_ranges
 from cascade_dagster.common.concurrency import one_ahead
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
@@ -23,10 +24,13 @@ from cascade_dagster.common.hidden import hidden
 from cascade_dagster.connectors import archives, filesystem
 from cascade_dagster.connectors.formats.base import Reject
 from cascade_dagster.connectors.formats.parquet import local_copies, pages
+from cascade_dagster.connectors.formats.parquet.chunks import LeafChunks
 from cascade_dagster.connectors.formats.parquet.columns import StoredColumn
 from cascade_dagster.connectors.formats.parquet.decoding import MAX_BATCH_ROWS, decode
+from cascade_dagster.connectors.formats.parquet.encoded_columns import ColumnChunks
 from cascade_dagster.connectors.formats.parquet.local_copies import RemoteFile
 from cascade_dagster.connectors.formats.parquet.opening import DAMAGED, naming_file
+from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter, read_filtered
 
 _MIN_BYTES_FOR_POLARS = 1 << 16  # Below this, speed does not matter, and pyarrow is the stricter reader.
 _MAX_REMOTE_PAGES_CHECKED = 2  # Each costs a request, and a writer fills its later pages as it did the first.
@@ -52,9 +56,20 @@ class LargeChunk(NamedTuple):
     """What decoding takes at worst, which is if the whole chunk is one dictionary page."""
 
     @classmethod
-    def of(cls, chunk: Any) -> LargeChunk:
-        worst = pages.decoding_bytes(chunk.total_compressed_size, chunk.total_uncompressed_size, is_dictionary=True)
-        return cls(chunk.path_in_schema, pages.byte_span(chunk), worst)
+    def of(cls, leaf: LeafChunks, group: int) -> LargeChunk:
+        span = leaf.span(group)
+        return cls(
+            leaf.path, span, pages.decoding_bytes(len(span), leaf.uncompressed_bytes.item(group), is_dictionary=True)
+        )
+
+
+class Pushdown(NamedTuple):
+    """What a scan asks of a split. If it `uses_kernels`, it may leave out the rows that fail one of the `filters`."""
+
+    uses_kernels: bool = False
+    filters: Sequence[RowFilter] = ()
+    max_rows: float = math.inf
+    """How many of its first rows will do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,22 +78,25 @@ class RowGroupSplit:
     file_rows: float
     columns: dict[str, StoredColumn]
     suits_polars: bool
-    has_trusted_statistics: bool
     groups: range = range(0)
+    group_rows: tuple[int, ...] = ()
     first_row: int = 0
     size: Size = field(default_factory=Size)
     slice_overhead_bytes: float = 0
     """What Polars may hold to read any slice of a large row group."""
     large_chunks: tuple[LargeChunk, ...] = ()
-    prefetched_spans: tuple[tuple[int, int], ...] = ()
-    """The start and length of the bytes that the file's next split needs."""
     spans: tuple[range, ...] = ()
-    """Where its column chunks lie, if they are to be fetched, or verified before Polars decodes them."""
+    """Where its column chunks lie, column after column."""
+    codecs: tuple[str | None, ...] = ()
+    prefetched_spans: tuple[range, ...] = ()
+    """Those of the file's next split."""
+    has_checksums: bool = False
     is_tiny_file: bool = False
     """Whether it is all of a file so small that Polars decodes its bytes sooner than it opens it."""
     remote: RemoteFile | None = None
     local_copy: IO[bytes] | None = None
     """The part of the `remote` file that it needs, once that has been fetched."""
+    pushdown: Pushdown = Pushdown()  # noqa: RUF009
 
     @property
     def schema(self) -> Schema:
@@ -99,6 +117,29 @@ class RowGroupSplit:
     def _is_streamed(self, batch_bytes: int) -> bool:
         """Polars holds all the stored bytes, even for a slice, so a split that has too many is streamed by pyarrow."""
         return not self._is_small(batch_bytes) and self.slice_overhead_bytes > _MAX_SLICE_OVERHEAD * batch_bytes
+
+    def extended_by(self, following: RowGroupSplit, batch_bytes: int) -> RowGroupSplit | None:
+        """Returns the two as one split, if they are neighbours that can be read in one piece."""
+        size = self.size + following.size
+        is_next = self.path == following.path and self.groups.stop == following.groups.start
+        if not (is_next and self.suits_polars and self.local_copy is following.local_copy):
+            return None
+        if size.bytes > _MAX_SMALL_SPLIT * batch_bytes or self.large_chunks or following.large_chunks:
+            return None
+        spans: list[range] = []
+        for leaf in range(len(self.codecs)):
+            spans += (*self._spans_of(leaf), *following._spans_of(leaf))
+        return replace(
+            self,
+            groups=range(self.groups.start, following.groups.stop),
+            group_rows=self.group_rows + following.group_rows,
+            size=size,
+            spans=tuple(spans),
+            prefetched_spans=following.prefetched_spans,
+        )
+
+    def _spans_of(self, leaf: int) -> tuple[range, ...]:
+        return self.spans[leaf * len(self.groups) : (leaf + 1) * len(self.groups)]
 
     def check_pages_fit(self, memory_limit: float) -> None:
         """Raises if a page would take more than `memory_limit` bytes. No reader can decode a part of one."""
@@ -122,30 +163,61 @@ class RowGroupSplit:
             yield from fetched.read(batch_bytes, reject)
             return
         with naming_file(self.path):
-            filesystem.will_read(self.path, self.prefetched_spans)
+            filesystem.will_read(self.path, [(span.start, len(span)) for span in self.prefetched_spans])
             rows_read = 0
             if self.suits_polars and fits_polars and self.size.bytes > _MIN_BYTES_FOR_POLARS:
                 slice_count = 1 if is_small else math.ceil(self.size.bytes / (_MAX_SLICE * batch_bytes))
-                rows_read = yield from self._read_by_polars(slice_count)
+                rows_read = yield from self._read_in_slices(slice_count)
             if rows_read < self.size.rows:
                 yield from self._read_by_pyarrow(batch_bytes, rows_to_skip=rows_read, is_small=is_small)
 
-    def _read_by_polars(self, slice_count: int) -> Generator[pl.DataFrame, None, int]:
-        """Returns how many rows it gave. It stops at any fault, which pyarrow then explains or gets past."""
+    def _read_in_slices(self, slice_count: int) -> Generator[pl.DataFrame, None, int]:
+        """Returns how many rows it has read. It stops at any fault, which pyarrow then explains or gets past."""
         self._verify_checksums()
         total_rows = int(self.size.rows)
         slice_rows = math.ceil(total_rows / slice_count)
-        for start in range(0, total_rows, slice_rows):
-            rows = min(slice_rows, total_rows - start)
+        wanted_rows = int(min(total_rows, self.pushdown.max_rows))
+        for start in range(0, wanted_rows, slice_rows):
             try:
-                frame = _scan([self], self.schema).slice(self.first_row + start, rows).collect(engine="in-memory")
-            except (OSError, *LIBRARY_ERRORS):
-                return start
-            if frame.height != rows:
+                frame = self._read_slice(range(start, min(start + slice_rows, wanted_rows)))
+            except (OSError, CascadeError, *LIBRARY_ERRORS):
                 return start
             yield frame
             del frame  # Otherwise it would be held while the next one is read.
         return total_rows
+
+    def _read_slice(self, rows: range) -> pl.DataFrame:
+        """Polars reads the columns that the kernels cannot."""
+        decodable = self._decodable_columns() if self.pushdown.uses_kernels else {}
+        if not decodable:
+            return self._read_by_polars(self.schema, rows)
+        filters = [row_filter for row_filter in self.pushdown.filters if decodable.keys() >= set(row_filter.columns)]
+        with self._open() as stream:
+            chosen, columns = read_filtered(
+                stream, decodable, np.arange(rows.start, rows.stop, dtype=np.uint32), filters
+            )
+        if not len(chosen):
+            return empty(self.schema)
+        if others := {name: dtype for name, dtype in self.schema.items() if name not in decodable}:
+            rest = self._read_by_polars(others, rows)
+            columns |= (rest if len(chosen) == len(rows) else rest[chosen - np.uint32(rows.start)]).to_dict()
+        return pl.DataFrame([columns[name].alias(name) for name in self.columns])
+
+    def _decodable_columns(self) -> dict[str, ColumnChunks]:
+        decodable, leaf = {}, 0
+        for name, column in self.columns.items() if self.spans else ():
+            if column.layout and (codec := self.codecs[leaf]) is not None:
+                decodable[name] = ColumnChunks(
+                    column.dtype, column.layout, codec, self._spans_of(leaf), self.group_rows
+                )
+            leaf += len(column.leaves)
+        return decodable
+
+    def _read_by_polars(self, schema: Schema, rows: range) -> pl.DataFrame:
+        frame = _scan([self], schema).slice(self.first_row + rows.start, len(rows)).collect(engine="in-memory")
+        if frame.height != len(rows):
+            raise CascadeError(DAMAGED)
+        return frame
 
     def _read_by_pyarrow(self, batch_bytes: int, *, rows_to_skip: int, is_small: bool) -> Batches:
         start = 0
@@ -181,7 +253,7 @@ class RowGroupSplit:
         return register_io_source(partial(_scan_in_waves, splits, schema), schema=schema, is_pure=True)
 
     def _verify_checksums(self) -> None:
-        if self.spans and (not self.remote or pages.has_checksums(self._local_path, self.spans)):
+        if self.has_checksums or (self.remote and pages.has_checksums(self._local_path, self.spans)):
             pages.verify_checksums(self._local_path, self.spans)
 
 
@@ -261,24 +333,23 @@ def _scan_local(splits: Sequence[RowGroupSplit], schema: Schema) -> pl.LazyFrame
             runs[-1] = replace(last, size=last.size + split.size)
         else:
             runs.append(split)
-    use_statistics = all(run.has_trusted_statistics for run in runs)
     scans = []
     for (are_whole_files, _), alike in groupby(runs, lambda run: (run.size.rows == run.file_rows, run.is_tiny_file)):
         if are_whole_files:
-            scans.append(_scan(list(alike), schema, use_statistics=use_statistics))
+            scans.append(_scan(list(alike), schema))
             continue
         for run in alike:
-            scans.append(_scan([run], schema, use_statistics=use_statistics).slice(run.first_row, int(run.size.rows)))
+            scans.append(_scan([run], schema).slice(run.first_row, int(run.size.rows)))
     return pl.concat(scans)
 
 
-def _scan(splits: Sequence[RowGroupSplit], schema: Schema, *, use_statistics: bool = False) -> pl.LazyFrame:
-    """Scans the splits' whole files, whatever their names look like. With statistics, it prunes by a join's keys."""
+def _scan(splits: Sequence[RowGroupSplit], schema: Schema) -> pl.LazyFrame:
+    """Scans the splits' whole files, whatever their names look like."""
     files: list[Any] = [
         filesystem.read_bytes(split.path) if split.is_tiny_file else split.local_copy or split.path for split in splits
     ]
     rows = pl.scan_parquet(
-        files, use_statistics=use_statistics, glob=False, hive_partitioning=False, extra_columns="ignore"
+        files, use_statistics=False, glob=False, hive_partitioning=False, extra_columns="ignore"
     ).select(list(schema))
     # The schema is compared and not passed, since Polars would then have no estimate of the rows.
     if rows.collect_schema() != pl.Schema(schema):
