@@ -27,6 +27,7 @@ from cascade_dagster.physical.query import Target
 _MIN_BYTES_PER_COPIED_BYTE = 4  # A larger side is copied and compared only if the other side is so much larger.
 _MIN_FILES_OF_A_DAILY_TABLE = 3
 _MAX_FILE_RATIO_OF_DAILY_TABLES = 1.5
+_RUNS_UNTIL_A_NEW_TRY = 16
 
 
 class Content(StrEnum):
@@ -100,8 +101,18 @@ class History:
 
     changing: frozenset[str] = frozenset()
     """The sources that are replaced as a whole, and the joins that are updated by key."""
-    mostly_new: frozenset[str] = frozenset()
-    """The sources that were replaced with mostly other rows, so that comparing them does not pay."""
+    futile_runs: Mapping[str, int] = field(default_factory=dict)
+    """For how many runs in a row a source was replaced with mostly other rows, or was taken to be."""
+
+    @property
+    def mostly_new(self) -> set[str]:
+        """The sources that it does not pay to compare. One such day may have been a backfill."""
+        return {name for name, runs in self.futile_runs.items() if runs > 1}
+
+    def after_run(self, found_mostly_new: Collection[str]) -> History:
+        futile = self.mostly_new | self.changing.intersection(found_mostly_new)
+        counts = {name: self.futile_runs.get(name, 0) + 1 for name in futile}
+        return replace(self, futile_runs={name: runs for name, runs in counts.items() if runs < _RUNS_UNTIL_A_NEW_TRY})
 
     def with_changing(self, names: Collection[str]) -> History:
         return replace(self, changing=self.changing.union(names))

@@ -65,10 +65,15 @@ def _hashes_of(rows: n.Node) -> dict[str, pl.Expr]:
     return {name: row_hash(rows.schema, seed) for seed, name in enumerate(_HASHES)}
 
 
-def differing_hashes(old: n.Node, new: n.Node) -> n.Node:
-    """Returns the hash of each row that `old` and `new` have unequally often, with how many more `new` has."""
+def differing_hashes(old: n.Node, new: n.Node, *, one_in: int = 1) -> n.Node:
+    """Returns the hash of each row that `old` and `new` have unequally often, with how many more `new` has.
+
+    With `one_in`, it looks at a sample, in which equal rows are chosen alike.
+    """
 
     def counted(rows: n.Node) -> n.Node:
+        if one_in > 1:
+            rows = n.Filter(origin=rows.origin, inputs=(rows,), condition=Formula(row_hash(rows.schema) % one_in == 0))
         return computed(rows, _hashes_of(rows) | {_COPIES: pl.lit(1, pl.Int64)}, keeps_rest=False)
 
     return net_totals([counted(new)], [counted(old)], _HASHES, _COPIES)

@@ -5,6 +5,8 @@ It tells which files to read for a key. When a file is replaced, the digests tel
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import polars as pl
 
 from cascade_dagster.columns.keys import Keys
@@ -24,7 +26,9 @@ def index_of(rows: n.Node, columns: Keys, stage: Origin) -> n.Node:
     values = dict(zip(names, map(pl.col, columns), strict=True)) | {_DIGEST: summable_hash}
     hashed = regions.for_internal_use(differences.computed(rows, values, keeps_rest=False))
     totals = {_DIGEST: differences.Total(_DIGEST)}
-    return states.partial(n.Aggregate(origin=origin, inputs=(hashed,), keys=names, aggregations=totals))
+    entries = states.partial(n.Aggregate(origin=origin, inputs=(hashed,), keys=names, aggregations=totals))
+    assert isinstance(entries, n.Partial)
+    return replace(entries, keeps_files_apart=True)
 
 
 def changed_keys(removed: n.Node, added: n.Node, names: Keys) -> n.Node:

@@ -13,7 +13,7 @@ from cascade_dagster.logical.aggregations.counts import Count
 from cascade_dagster.logical.nodes.properties import ROW_BY_ROW
 from cascade_dagster.physical.strategies.aggregates import state_schema
 
-_MAX_TOP_N_ROWS = 10_000  # Each fragment holds this many.
+_MAX_TOP_N_ROWS = 250_000  # Each fragment holds this many.
 
 
 @n.node

@@ -208,9 +208,28 @@ def test_calls_that_run_at_once_go_by_key_and_keep_their_counts(run, tmp_path):
 def test_an_export_is_compared_only_while_most_of_its_rows_stay(run, tmp_path):
     sizes = cd.read_parquet(tmp_path / "export.parquet").group_by("user").with_columns(n=pl.len())
     went_by_key = []
-    for first_user in (0, 1, 2, 500, 501, 502):
+    for first_user in (0, 1, 2, 500, 501, 1000, 1500, *range(1501, 1519)):
         pl.DataFrame({"user": range(first_user, first_user + 100)}).write_parquet(tmp_path / "export.parquet")
         result = run(sizes, workers=0)
         assert bag(result) == bag([(user, 1) for user in range(first_user, first_user + 100)])
         went_by_key.append("key index: cache" in str(result.plan))
-    assert went_by_key == [False, True, True, True, False, False]
+    assert went_by_key == [False, *[True] * 6, *[False] * 14, *[True] * 4]
+
+
+def test_a_large_export_is_compared_in_full_only_if_a_sample_finds_few_changes(run, tmp_path):
+    user = pl.int_range(250_000)
+    (tmp_path / "events").mkdir()
+    for day in range(2):
+        pl.select(user=user, day=day).write_parquet(tmp_path / f"events/{day}.parquet")
+    events, users = cd.read_parquet(tmp_path / "events"), cd.read_parquet(tmp_path / "users.parquet")
+    counts = events.join(users, on="user").group_by("day", "country").aggregate(n=cd.count())
+    query = f"""select day, country, count(*) from '{tmp_path}/events/*.parquet' join '{tmp_path}/users.parquet'
+        using ("user") group by all"""
+    ran_whole = []
+    for seed, moved in enumerate((0, 100, 150_000, 150_100)):
+        export = pl.select(user=user, country=user % 7 + (user < moved)).sample(fraction=1, shuffle=True, seed=seed)
+        export.write_parquet(tmp_path / "users.parquet")
+        result = run(counts)
+        assert bag(result) == bag(sql(query))
+        ran_whole.append("too much of" in str(result.plan))
+    assert ran_whole == [False, False, True, False]

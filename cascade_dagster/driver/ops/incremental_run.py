@@ -157,8 +157,8 @@ class IncrementalRun:
         """What this run and the earlier ones have shown of how the inputs change."""
         steps = (done.step for done in self.done.values() if done.is_mostly_new)
         names = {regions.lasting_name(source) for step in steps for source in step.logic.sources}
-        history = self.plan.history
-        return replace(history, mostly_new=history.mostly_new | (names & history.changing))
+        has_worked = any(done.step.runs for done in self.done.values())
+        return self.plan.history.after_run(names) if has_worked else self.plan.history
 
     def replayed(self) -> TaskReport:
         """Returns the side effects of all the work that was not done again."""

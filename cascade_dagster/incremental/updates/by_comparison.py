@@ -17,7 +17,11 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.physical.query import Query
 from cascade_dagster.shuffle.blocks import Blocks
 
-_REMOVED, _ADDED = "removed", "added"
+_REMOVED, _ADDED, _SAMPLE = "removed", "added", "sample"
+_MIN_ROWS_TO_SAMPLE = 200_000
+_SAMPLED_ROWS = 2000
+_MOSTLY = 0.6
+_MAX_DIFFERING_SHARE = 0.6  # An updated row counts twice. With more, the stages above would run whole anyway.
 
 
 class UpdateByComparison(UpdateByFile):
@@ -35,6 +39,13 @@ class UpdateByComparison(UpdateByFile):
             unaligned = differences.unaligned_rows(old_rows, new_rows, schema)
         if unaligned:
             before, now = (n.TableSource(origin=origin, frame=frame, counts_as_source=False) for frame in unaligned)
+        elif new_rows.size.rows >= _MIN_ROWS_TO_SAMPLE:
+            one_in = int(new_rows.size.rows // _SAMPLED_ROWS)
+            sampled = yield Query.to_blocks({_SAMPLE: differences.differing_hashes(before, now, one_in=one_in)})
+            hashes_in_sample = sampled.written[_SAMPLE].blocks
+            if hashes_in_sample.size.rows > _MAX_DIFFERING_SHARE * _SAMPLED_ROWS:
+                self.is_mostly_new = differences.count_added(hashes_in_sample) > _MOSTLY * _SAMPLED_ROWS
+                return outcome
         removed = added = Blocks()
         if unaligned is None or any(map(len, unaligned)):
             hashes = differences.differing_hashes(before, now)
@@ -49,7 +60,7 @@ class UpdateByComparison(UpdateByFile):
             files = tuple(file for fragment in new for file in fragment.files)
             unchanged = [*step.reused.fragments, *(replace(fragment, files=files) for fragment in old)]
             return replace(outcome, result=replace(outcome.result, fragments=unchanged))
-        self.is_mostly_new = added.size.rows > new_rows.size.rows / 2
+        self.is_mostly_new = added.size.rows > _MOSTLY * new_rows.size.rows
         before_ids = frozenset(fragment.id for fragment in (*step.reused.fragments, *old))
         return replace(outcome, delta=Delta(before_ids, removed, added))
 

@@ -29,6 +29,8 @@ class Partial(Opaque):
     """Whether the planner may still find that the states are too many to keep."""
     from_states: bool = False
     """Whether its input is states already, which it merges into fewer."""
+    keeps_files_apart: bool = False
+    """Whether each file needs states of its own, however many they are."""
 
     formulas = ()  # They are the grouping's, which has no volatile one.
     may_shuffle = False

@@ -95,12 +95,15 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
         )
         return rows.then(fold, size=rows.size)
 
-    is_worth_sampling = reducer.keys and (node.is_on_trial or rows.size.bytes > 4 * SMALL)
+    is_worth_sampling = (
+        reducer.keys and not node.keeps_files_apart and (node.is_on_trial or rows.size.bytes > 4 * SMALL)
+    )
     sample = builder.sample(node.origin, rows, reducer.key_columns) if is_worth_sampling else None
     groups = 1.0
     if sample:
         rows, groups = replace(rows, size=sample.size), sample.distinct_among(sample.size.rows)
     rows_per_state, is_large = rows.size.rows / max(groups, 1), rows.size.bytes > SMALL
+    is_large &= not node.keeps_files_apart
     max_fragments = int(rows_per_state / _ROWS_PER_STATE_OF_A_FRAGMENT)
     states = Size(groups, groups * typical_width(node.schema))
     by_fragment = not is_large or (max_fragments >= _MIN_FRAGMENTS and states.working < budget.batch_bytes)
