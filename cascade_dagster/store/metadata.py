@@ -15,7 +15,7 @@ from cascade_dagster.store.entries import Entry
 _SETTLED, _RECENT = "footers", "recent"
 _MAX_CHANGED_SHARE = 1 / 8  # With more of the footers new or gone, all are written as one again.
 
-_BySource = dict[str, Mapping[str, Any]]
+_BySource = Mapping[str, Mapping[str, Any]]
 
 
 class Metadata:
@@ -25,7 +25,7 @@ class Metadata:
         self._entry = entry
         self._settled: _BySource = {}
         self._recent: _BySource = {}
-        self._footers: _BySource = {}
+        self._footers: dict[str, dict[str, Any]] = {}
         self._earlier_values: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
         self._has_new_values = False
@@ -46,11 +46,11 @@ class Metadata:
         return {**self._settled.get(source, {}), **self._recent.get(source, {})}
 
     def note_footers(self, source: str, footers: Mapping[str, Any]) -> None:
-        self._footers[source] = {**self._footers[source], **footers} if source in self._footers else footers
+        self._footers.setdefault(source, {}).update(footers)  # Sources are opened side by side, and may share a name.
 
     def changes(self) -> dict[str, object | None]:
         """Returns the manifests that the next run needs, by name: each with its new value, or None if it stays."""
-        recent: _BySource = {}
+        recent: dict[str, Mapping[str, Any]] = {}
         for source, footers in self._footers.items():
             settled = self._settled.get(source, {})
             recent[source] = {key: footer for key, footer in footers.items() if key not in settled}

@@ -116,6 +116,7 @@ class _Binder:
 
     def _bind_nodes(self, nodes: Sequence[n.Node]) -> None:
         """Each node must come after its inputs."""
+        self.sources.open_ahead(node for node in nodes if node not in self._bound and node not in self._stored)
         for node in nodes:
             if node not in self._bound:
                 with node.origin.blame():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -43,21 +43,37 @@ def source_names(node: n.Node) -> list[str]:
     return names
 
 
+def _remote_paths(request: Request, files: Files) -> list[str]:
+    with suppress(CascadeError):
+        return list(filter(filesystem.is_remote, map(request.snapshots.path, files.paths)))
+    return []
+
+
+def _remote_files(request: Request, nodes: Iterable[n.Node]) -> dict[n.Node, Files]:
+    """Returns the nodes that read files in an object store, unless `sources=` replaces them."""
+    return {
+        node: node.source
+        for node in nodes
+        if isinstance(node, n.ExternalSource)
+        and isinstance(node.source, Files)
+        and not any(name in request.sources for name in source_names(node))
+        and _remote_paths(request, node.source)
+    }
+
+
 def list_ahead(request: Request) -> None:
     """Lists the op's files in object stores all at once, so that the binder need not wait for each in turn."""
     if request.selected and len(request.selected) < len(request.op.outputs):
         return  # A run records each source that it has listed as one that it has read.
-    reader, may_be_missing = request.snapshots, dict[str, bool]()
-    for node in request.op.sources:
-        is_replaced = any(name in request.sources for name in source_names(node))
-        if isinstance(node, n.ExternalSource) and isinstance(node.source, Files) and not is_replaced:
-            with suppress(CascadeError):
-                for path in filter(filesystem.is_remote, map(reader.path, node.source.paths)):
-                    may_be_missing[path] = node.source.may_be_missing
+    may_be_missing = {
+        path: files.may_be_missing
+        for files in _remote_files(request, request.op.sources).values()
+        for path in _remote_paths(request, files)
+    }
 
     def list_files(path: str) -> None:
         with suppress(OSError, CascadeError):  # The binder meets the fault again, and names the source's line.
-            list_once(reader, path, may_be_missing=may_be_missing[path])
+            list_once(request.snapshots, path, may_be_missing=may_be_missing[path])
 
     filesystem.in_parallel(list_files, may_be_missing)
 
@@ -72,10 +88,24 @@ class SourceBinder:
         self._request = request
         self._bind_output = bind_output
         self._snapshots: dict[Source, Snapshot] = {}
+        self._opened_ahead: dict[n.Node, n.Node] = {}
         self.partly_absent: list[tuple[str, str]] = []
         """Each column that some of an asset's loaded partitions lack, and where that is."""
 
+    def open_ahead(self, nodes: Iterable[n.Node]) -> None:
+        """Fetches the footers of all the remote sources among the nodes at once."""
+
+        def open_source(node: n.Node) -> None:
+            with suppress(OSError, CascadeError):  # The binder meets the fault again, and names the source's line.
+                self._opened_ahead[node] = self.bind(node)
+
+        remote = {files: node for node, files in _remote_files(self._request, nodes).items()}
+        if len(remote) > 1:
+            filesystem.in_parallel(open_source, remote.values())
+
     def bind(self, node: n.Node) -> n.Node:
+        if node in self._opened_ahead:
+            return self._opened_ahead[node]
         replaced_as = [name for name in source_names(node) if name in self._request.sources]
         if replaced_as:
             frame, declared = as_frame(self._request.sources[replaced_as[0]]), _declared_schema(node)
