@@ -8,7 +8,7 @@ import platform
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
-from statistics import geometric_mean, mean
+from statistics import geometric_mean
 
 import psutil
 
@@ -37,6 +37,8 @@ from cascade_dagster.driver.settings import parse_memory
 Rows = Iterator[Sequence[object]]
 _WORST, _SUSPECT = 20, 2.5
 _TOO_LARGE_FOR_DUCKDB = ("quantiles",)  # it runs out of memory, so it gets no limit
+_THROUGH_DAGSTER = ("sums_by_id6", "gap_by_id6", "labels_on_id3")
+_FEW_ROWS = 10_000
 _IDLE_ROWS = 60_000  # enough to start every worker
 
 
@@ -47,16 +49,18 @@ def _chosen(names: Sequence[str], options: argparse.Namespace) -> list[str]:
 def _beside_peers(names: Sequence[str], options: argparse.Namespace) -> Rows:
     peers = options.peers
     yield ["workload", "cascade", *peers, "time over the faster peer's"]
-    ratios = []
+    ratios, process_ratios = [], []
     for name in _chosen(names, options):
         theirs = [job(peer, name, options.rows, options.seed) for peer in peers if peer in WORKLOADS[name].peers]
         ours, *found = measure([job("cascade", name, options.rows, options.seed), *theirs], options.repeats)
         by_peer = dict(zip((each.engine for each in theirs), found, strict=True))
-        ratios += [ours.seconds / min(each.seconds for each in found)] if found else []
+        if found:
+            ratios.append(ours.seconds / min(each.seconds for each in found))
+            process_ratios.append(ours.process_seconds / min(each.process_seconds for each in found))
         yield [name, ours, *(by_peer.get(peer, "") for peer in peers), f"{ratios[-1]:.2f}" if found else ""]
     if len(ratios) > 1:
-        for name, average in (("mean", mean), ("geometric mean", geometric_mean)):
-            yield [name, *[""] * (1 + len(peers)), f"{average(ratios):.2f}"]
+        for name, values in (("geometric mean", ratios), ("the same of whole processes", process_ratios)):
+            yield [name, *[""] * (1 + len(peers)), f"{geometric_mean(values):.2f}"]
 
 
 def speed(options: argparse.Namespace) -> Rows:
@@ -89,6 +93,21 @@ def joins(options: argparse.Namespace) -> Rows:
 
 def analytics(options: argparse.Namespace) -> Rows:
     return _beside_peers(list(ANALYTICS), options)
+
+
+def dagster(options: argparse.Namespace) -> Rows:
+    """Some jobs on 10,000 rows and on all, each with the time of its whole process in brackets."""
+    engines = ("cascade", "dagster", "duckdb")
+    yield ["workload", "rows", "engine.run", "through Dagster", "duckdb"]
+    for name in options.only or _THROUGH_DAGSTER:
+        share = WORKLOADS[name].row_share
+        for rows in (round(_FEW_ROWS / share), options.rows):
+            found = measure([job(engine, name, rows, options.seed) for engine in engines], options.repeats)
+            yield [
+                name,
+                f"{round(rows * share):,}",
+                *(f"{each.seconds:.2f} s ({each.process_seconds:.1f})" for each in found),
+            ]
 
 
 def _both_limited(names: Sequence[str], options: argparse.Namespace, memory: str, rows: int) -> Rows:
@@ -275,7 +294,7 @@ SUITES = {
     for each in (
         *(speed, sparse, everyday, everyday_limited, joins, joins_limited, tpch, tpch_limited),
         *(analytics, analytics_limited, reruns, daily, daily_half, daily_history, random_changes, fixed_costs, driver),
-        *(tpch_sql, tpcds, tpcds_reruns),
+        *(dagster, tpch_sql, tpcds, tpcds_reruns),
         *(bucket, tpch_bucket, many_files),
         *(tables, text, python, budget, techniques, parts, random, ray, scale),
     )

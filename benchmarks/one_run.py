@@ -88,6 +88,24 @@ def _cascade(job: Job, workload: Workload, ray_address: str | None = None) -> Ca
     return run
 
 
+def _through_dagster(job: Job, workload: Workload) -> Callable[[], Any]:
+    """Materializes the flow's asset in this process. Making the instance, with its SQLite files, is not timed."""
+    import dagster as dg
+
+    os.mkdir(home := f"{job.folder}/dagster")
+    instance = dg.DagsterInstance.local_temp(home, overrides={"telemetry": {"enabled": False}})
+    cascade = cd.CascadeResource(storage=f"{job.folder}/storage", memory=job.memory, **workload.settings)
+    resources = {"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade)}
+    quiet = {"loggers": {"console": {"config": {"log_level": "WARNING"}}}}
+
+    def run() -> None:
+        pipe = workload.cascade(*map(workload.read, job.tables.values()))
+        assets = cd.flow_assets(cd.Flow("bench", {"out": pipe.write_parquet(f"{job.folder}/out")}))
+        dg.materialize([assets], instance=instance, resources=resources, run_config=quiet)
+
+    return run
+
+
 def _peak_mb() -> float:
     """`getrusage` would count the peak of the process that started this one."""
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
@@ -151,6 +169,7 @@ if __name__ == "__main__":
     given = Job(**json.loads(sys.argv[1]))
     engines: dict[str, Any] = {
         "cascade": _cascade,
+        "dagster": _through_dagster,
         "ray": _on_ray,
         "duckdb": _duckdb,
         "polars": _polars,

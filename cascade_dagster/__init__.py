@@ -53,7 +53,7 @@ from cascade_dagster.sql.models import sql_models as sql_models
 from cascade_dagster.sql.stage import sql as sql
 from cascade_dagster.user_code.objects.tokens import Codec as Codec, TokenRegistry as TokenRegistry
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 if typing.TYPE_CHECKING:
     from cascade_dagster.orchestration import (

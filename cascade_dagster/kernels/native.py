@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -34,6 +35,9 @@ INLINED: list[Callable[..., Any]] = []
 _FOLDER = Path(__file__).parent
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _loading = threading.Lock()
+
+# Most flows that need one of these need the other a moment later, so they are compiled side by side.
+_USED_TOGETHER = (f"{__package__}.parquet_pages", f"{__package__}.hash_table")
 
 # The package's own `__init__` is skipped, since it imports libraries that the compiler has no use for.
 _RUN_COMPILER = """
@@ -120,23 +124,44 @@ def _linked(module: str) -> Any:
 
 
 def _cached_code(module: str) -> bytes:
-    """A cached file starts with its checksum, since damaged code would crash the process or give wrong rows."""
-    sources = [path.read_bytes() for path in sorted(_FOLDER.glob("*.py"))]
-    version = hashlib.sha256(repr((sys.platform, _processor(), sources)).encode()).hexdigest()[:32]
-    folder = _cache_folder()
-    if folder is None:
-        return _compiled(module)
-    path = folder / f"{module.rpartition('.')[2]}-{version}.o"
-    with suppress(OSError):
-        content = path.read_bytes()
-        if hashlib.sha256(content[_CHECKSUM_BYTES:]).digest() == content[:_CHECKSUM_BYTES]:
-            return content[_CHECKSUM_BYTES:]
-    code = _compiled(module)
-    with suppress(OSError):
-        unfinished = path.with_suffix(f".{os.getpid()}")
-        unfinished.write_bytes(hashlib.sha256(code).digest() + code)
-        unfinished.replace(path)
+    if code := _read_cached(module):
+        return code
+    others = [other for other in _USED_TOGETHER if module in _USED_TOGETHER and other != module]
+    missing = [other for other in others if _cache_path(other) and not _read_cached(other)]
+    with ThreadPoolExecutor() as pool:
+        code, *_ = pool.map(_compile_into_cache, [module, *missing])
     return code
+
+
+def _read_cached(module: str) -> bytes | None:
+    """A cached file starts with its checksum, since damaged code would crash the process or give wrong rows."""
+    if path := _cache_path(module):
+        with suppress(OSError):
+            content = path.read_bytes()
+            if hashlib.sha256(content[_CHECKSUM_BYTES:]).digest() == content[:_CHECKSUM_BYTES]:
+                return content[_CHECKSUM_BYTES:]
+    return None
+
+
+def _compile_into_cache(module: str) -> bytes:
+    code = _compiled(module)
+    if path := _cache_path(module):
+        with suppress(OSError):
+            unfinished = path.with_suffix(f".{os.getpid()}")
+            unfinished.write_bytes(hashlib.sha256(code).digest() + code)
+            unfinished.replace(path)
+    return code
+
+
+def _cache_path(module: str) -> Path | None:
+    folder = _cache_folder()
+    return folder / f"{module.rpartition('.')[2]}-{_version()}.o" if folder else None
+
+
+@cache
+def _version() -> str:
+    sources = [path.read_bytes() for path in sorted(_FOLDER.glob("*.py"))]
+    return hashlib.sha256(repr((sys.platform, _processor(), sources)).encode()).hexdigest()[:32]
 
 
 def _cache_folder() -> Path | None:
