@@ -21,11 +21,11 @@ MIN_PAGE_BYTES = 8
 # The fields of a page. OFFSET is that of its stored bytes in its CHUNK, and BYTES is their size once decompressed.
 # The ADDRESS of those bytes is 0 until the caller has decompressed them, unless they can be read where they lie.
 ADDRESS, CHUNK, OFFSET, STORED_BYTES, BYTES, IS_COMPRESSED, MAX_VALUES, KIND, LEVELS, LEVEL_BYTES = range(10)
-# Its first row, and which of the chosen rows are its own.
-FIRST_ROW, FIRST_CHOSEN, CHOSEN = range(10, 13)
+# Its first row, its ROWS (or a dictionary's values), and which of the chosen rows are its own.
+FIRST_ROW, ROWS, FIRST_CHOSEN, CHOSEN = range(10, 14)
 # `read_column` adds where its values START, their places in the table, and whether any points into the page.
-START, FIRST_VALUE, VALUES, HAS_LONG_TEXT = range(13, 17)
-PAGE_FIELDS = 17
+START, FIRST_VALUE, VALUES, HAS_LONG_TEXT = range(14, 18)
+PAGE_FIELDS = 18
 DICTIONARY, PLAIN, INDEXED = range(3)
 UNCOMPRESSED, SNAPPY, OTHER_CODEC = range(3)
 
@@ -164,7 +164,7 @@ def list_pages(column: Integers, chunks: Integers, chosen: RowNumbers, fields: I
             if is_needed and PAGE_FIELDS * (count + 1) <= len(pages):
                 page = part(pages, PAGE_FIELDS * count, PAGE_FIELDS)
                 page[CHUNK], page[OFFSET], page[STORED_BYTES] = number, at + level_bytes, stored_bytes
-                page[BYTES], page[KIND] = page_bytes, kind
+                page[BYTES], page[KIND], page[ROWS] = page_bytes, kind, rows
                 page[FIRST_ROW], page[FIRST_CHOSEN], page[CHOSEN] = first_row, first_chosen, chosen_count
                 page[MAX_VALUES] = 0 if kind == INDEXED else min(rows, page_bytes // (column[VALUE_BYTES] or 4))
                 page[IS_COMPRESSED] = page_codec != UNCOMPRESSED
@@ -240,15 +240,44 @@ def _read_values(column: Integers, pages: Integers, table: Integers) -> Any:
 
 
 @inlined
+def _count_values(levels: Bytes, rows: Any) -> Any:
+    """Returns how many of a page's rows are not null, if its levels are whole and fit that many rows."""
+    at = row = values = 0
+    while row < rows:
+        header, at = _varint(levels, at)
+        length = header >> 1
+        run_bytes = length if header & 1 else 1
+        if length == 0 or at + run_bytes > len(levels):
+            return UNREADABLE
+        if header & 1:
+            whole_bytes = min(length, (rows - row) >> 3)
+            for position in range(whole_bytes):
+                values += count_ones(np.int64(levels[(at + position) & _ANY_PLACE]))
+            if whole_bytes < length:  # What follows the last row is padding.
+                values += count_ones(
+                    np.int64(levels[(at + whole_bytes) & _ANY_PLACE]) & ((1 << ((rows - row) & 7)) - 1)
+                )
+            row += 8 * length
+        else:
+            level = np.int64(levels[at & _ANY_PLACE])
+            if level > 1 or row + length > rows:
+                return UNREADABLE
+            row, values = row + length, values + level * length
+        at += run_bytes
+    return values
+
+
+@inlined
 def _skip_nulls(levels: Bytes, codes: RowNumbers) -> Any:
-    """Turns rows of a page into places among its values, and flags the null ones. Returns how many those are."""
+    """Turns rows of a page into places among its values, and flags the null ones. Returns how many those are.
+
+    The levels must have passed `_count_values`.
+    """
     at = row = values = done = nulls = 0
     while done < len(codes):
         header, at = _varint(levels, at)
-        if at >= len(levels):
-            return UNREADABLE
         if header & 1:  # A byte has the levels of eight rows.
-            for _ in range(min(header >> 1, len(levels) - at)):
+            for _ in range(header >> 1):
                 byte = np.int64(levels[at & _ANY_PLACE])
                 while done < len(codes) and codes[done & _ANY_PLACE] < row + 8:
                     bit = (np.int64(codes[done & _ANY_PLACE]) - row) & 7
@@ -259,8 +288,6 @@ def _skip_nulls(levels: Bytes, codes: RowNumbers) -> Any:
                 at, row, values = at + 1, row + 8, values + count_ones(byte)
         else:
             level, end = np.int64(levels[at & _ANY_PLACE]), row + (header >> 1)
-            if level > 1:
-                return UNREADABLE
             if level and values == row and codes[len(codes) - 1] < end:
                 break
             while done < len(codes) and codes[done & _ANY_PLACE] < end:
@@ -273,12 +300,15 @@ def _skip_nulls(levels: Bytes, codes: RowNumbers) -> Any:
 
 
 @inlined
-def _look_up_indices(page: Integers, codes: RowNumbers, are_consecutive: bool) -> Any:
-    """Turns places among a page's values into the dictionary indices that are stored there. Returns how many it did."""
+def _look_up_indices(page: Integers, codes: RowNumbers, value_count: Any, are_consecutive: bool) -> Any:
+    """Turns places among a page's values into the dictionary indices that are stored there.
+
+    Returns whether the page has an index for each of its values. So it goes on past the last place that is asked for.
+    """
     content, end = array_at(page[ADDRESS], _bytes_of(page), np.uint8), page[BYTES]
     width = np.int64(content[page[START]]) if page[START] < end else 0
     at, first, done, mask = page[START] + 1, 0, 0, (1 << min(width, 31)) - 1
-    while done < len(codes) and at < end and width <= 32:
+    while first < value_count and at < end and width <= 32:
         header, at = _varint(part(content, 0, end), at)
         is_packed = header & 1
         # A run that repeats one index is read as packed indices of no width, which all start at the same bit.
@@ -302,7 +332,7 @@ def _look_up_indices(page: Integers, codes: RowNumbers, are_consecutive: bool) -
             codes[done & _ANY_PLACE] = index | entry & _IS_NULL
             done += 1
         at, first = at + run_bytes, last
-    return done
+    return first >= value_count
 
 
 @inlined
@@ -313,19 +343,25 @@ def _read_codes(pages: Integers, is_optional: int, rows: RowNumbers, null_code: 
     for number in range(len(pages) // PAGE_FIELDS):
         page = part(pages, PAGE_FIELDS * number, PAGE_FIELDS)
         if page[KIND] == DICTIONARY:
+            if page[VALUES] < page[ROWS]:
+                return UNREADABLE
             dictionary = page
             continue
         chosen, codes = part(rows, page[FIRST_CHOSEN], page[CHOSEN]), part(all_codes, page[FIRST_CHOSEN], page[CHOSEN])
         first_row = np.uint32(page[FIRST_ROW])
         for position in range(len(codes)):
             codes[position] = chosen[position] - first_row
-        page_nulls = _skip_nulls(array_at(page[LEVELS], page[LEVEL_BYTES], np.uint8), codes) if is_optional else 0
-        is_damaged, values = page_nulls == UNREADABLE, page
-        if page[KIND] == INDEXED and not is_damaged:
+        # Damage may shift the chosen rows' values and show only at the page's end, so all its values must be there.
+        levels = array_at(page[LEVELS], page[LEVEL_BYTES], np.uint8)
+        page_values = _count_values(levels, page[ROWS]) if is_optional else page[ROWS]
+        if page_values == UNREADABLE:
+            return UNREADABLE
+        page_nulls = _skip_nulls(levels, codes) if page_values < page[ROWS] else 0
+        is_damaged, values = page[VALUES] < page_values, page
+        if page[KIND] == INDEXED:
             is_damaged, values = dictionary[KIND] != DICTIONARY or dictionary[CHUNK] != page[CHUNK], dictionary
             are_consecutive = page_nulls == 0 and codes[len(codes) - 1] == len(codes) - 1
-            for position in range(_look_up_indices(page, codes, are_consecutive), len(codes)):
-                is_damaged |= codes[position] < _IS_NULL
+            is_damaged |= not _look_up_indices(page, codes, page_values, are_consecutive)
         first_value, value_count, flaws = np.uint32(values[FIRST_VALUE]), np.int32(values[VALUES]), np.uint32(0)
         for position in range(len(codes)):
             entry = np.int32(codes[position])  # The flag of a null makes it negative.

@@ -167,3 +167,38 @@ def test_rows_that_a_scan_drops_still_count_and_stages_that_observe_rows_see_the
     assert (len(result.table("out")), result.metrics.source_rows) == (200, 10_002)
     with pytest.raises(cd.CascadeError, match="100 of 10,000 rows fail"):
         run(rows.expect(pl.col("k") != 50).join(few, on="k"))
+
+
+def test_a_filter_goes_by_the_folders_value_where_that_replaces_a_files_column(run, tmp_path):
+    for day in (1, 2, 3):
+        (tmp_path / f"days/day={day}").mkdir(parents=True)
+        columns = {"day": [9] * 100} if day == 2 else {}
+        pl.DataFrame(columns | {"value": range(100)}).write_parquet(tmp_path / f"days/day={day}/a.parquet")
+    days = cd.read_parquet(tmp_path / "days").select("day")
+    assert run(days.join(cd.from_table({"day": [2, 7]}), on="day")).table("out")["day"].to_pylist() == [2] * 100
+    assert len(run(days.join(cd.from_table({"day": [9, 7]}), on="day", how="anti")).table("out")) == 300
+
+
+def test_a_filter_after_a_join_sees_the_left_sides_zero(run, tmp_path):
+    pl.DataFrame({"x": [-0.0, 0.0, 1.0, 2.0] * 500}).write_parquet(tmp_path / "a.parquet")
+    joined = cd.from_table({"x": [0.0], "name": ["zero"]}).join(cd.read_parquet(tmp_path / "a.parquet"), on="x")
+    assert len(run(joined.filter(pl.col("x").cast(pl.String) == "0.0")).table("out")) == 1000
+
+
+@pytest.mark.parametrize(
+    ("values", "use_dictionary", "sound", "damaged"),
+    [
+        pytest.param([f"text {row:03}" for row in range(200)], False, b"\x08\0\0\0text 003", b"\x06", id="a length"),
+        pytest.param([None, *range(7)] * 25, False, b"\xfe" * 25, b"\xff", id="the levels of plain values"),
+        pytest.param([None] * 3 + [0] * 97 + [1] * 100, True, b"\xf8\x80\x03\x01", b"\xff", id="the levels of indices"),
+    ],
+)
+def test_damage_that_shows_only_after_the_wanted_rows_is_an_error(
+    run, tmp_path, values, use_dictionary, sound, damaged
+):
+    path, table = tmp_path / "a.parquet", pa.table({"row": range(200), "value": values})
+    pq.write_table(table, path, compression=None, use_dictionary=use_dictionary, write_statistics=False)
+    assert path.read_bytes().count(sound) == 1
+    path.write_bytes(path.read_bytes().replace(sound, damaged + sound[1:]))
+    with pytest.raises(cd.CascadeError, match=r"a\.parquet"):
+        run(cd.read_parquet(path).filter(pl.col("row") <= 3))

@@ -290,10 +290,11 @@ def _scanned_together(split: FileSplit) -> object:
 
 
 def with_pushdown(split: Split, pushdown: Pushdown) -> Split:
-    """Only Parquet takes any. A filter cannot judge a file's column that has yet to be widened."""
+    """Only Parquet takes any. A filter cannot judge a column that has yet to be widened, or replaced by a constant."""
     if not (isinstance(split, FileSplit) and isinstance(split.split, RowGroupSplit)):
         return split
     as_stored = {name for name, dtype in split.split.schema.items() if split.schema.get(name) == dtype}
+    as_stored.difference_update(split.constants.columns)
     filters = [row_filter for row_filter in pushdown.filters if as_stored.issuperset(row_filter.columns)]
     return replace(split, split=replace(split.split, pushdown=pushdown._replace(filters=filters)))
 

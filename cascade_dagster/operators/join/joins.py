@@ -9,6 +9,7 @@ from typing import ClassVar
 import polars as pl
 
 from cascade_dagster.columns.frames import Batches, Schema, Size, concat
+from cascade_dagster.columns.keys import equal_means_identical
 from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
@@ -74,7 +75,11 @@ class HashJoin(Joining, WithSideInput):
     is_row_wise: ClassVar[bool] = True
 
     def source_of(self, column: str) -> str | None:
-        return column if column in self.inputs[0].schema and self.is_repeatable else None
+        """A key that both sides share has the left side's value, which may be 0.0 where the right side has -0.0."""
+        if column not in self.inputs[0].schema or not self.is_repeatable:
+            return None
+        comes_from_build_side = self.build_side == 0 and column in self.spec.schemas[0]
+        return None if comes_from_build_side and not equal_means_identical(self.schema[column]) else column
 
     def reservation(self, budget: Budget) -> Reservation:
         return broadcast_reservation(self.side_input.size)
