@@ -7,8 +7,12 @@ from oracles.rows import bag, table
 
 import cascade_dagster as cd
 
+QUICK_SEEDS = [*range(13), 18, 28, 48]  # The last three are the first to split again, to trap rows and to fuse.
 
-@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 400), marks=pytest.mark.slow)], ids=str)
+
+@pytest.mark.parametrize(
+    "seeds", [QUICK_SEEDS, pytest.param(range(13, 400), marks=pytest.mark.slow)], ids=["few", "many"]
+)
 def test_random_flows_give_duckdbs_rows_by_every_means(tmp_path_factory, seeds):
     seen = sum((compare(seed, tmp_path_factory.mktemp("flow")) for seed in seeds), Counter())
     assert all(seen[what] for what in ("shuffled", "split", "spilled", "split_again", "trapped", "fused")), seen
