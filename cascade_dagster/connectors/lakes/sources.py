@@ -11,7 +11,9 @@ import polars as pl
 
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.files.datasets import Dataset, FileSplit, Member, naming_errors
+from cascade_dagster.connectors.files.datasets import Dataset
+from cascade_dagster.connectors.files.file_splits import FileSplit, naming_errors
+from cascade_dagster.connectors.files.members import Member
 from cascade_dagster.connectors.files.retention import overtaken
 from cascade_dagster.connectors.files.source_files import Listing, MissingError, SourceFile
 from cascade_dagster.connectors.filesystem import FileInfo

@@ -21,13 +21,13 @@ from cascade_dagster.connectors.files.staging import staged_version
 from cascade_dagster.connectors.sinks import Destination, Sink, Transaction
 from cascade_dagster.driver.branches import redirects
 from cascade_dagster.driver.ops.binding import BoundOp, bind
-from cascade_dagster.driver.ops.cache import Manifest
-from cascade_dagster.driver.ops.damage import damaged_files
-from cascade_dagster.driver.ops.earlier_loads import with_earlier_loads
 from cascade_dagster.driver.ops.hand_offs import CachedHandOff
-from cascade_dagster.driver.ops.incremental_run import IncrementalRun
 from cascade_dagster.driver.ops.merging import Merger
 from cascade_dagster.driver.ops.requests import Foreseen, Request
+from cascade_dagster.driver.ops.reuse.cache import Manifest
+from cascade_dagster.driver.ops.reuse.damage import damaged_files
+from cascade_dagster.driver.ops.reuse.earlier_loads import with_earlier_loads
+from cascade_dagster.driver.ops.reuse.incremental_run import IncrementalRun
 from cascade_dagster.driver.ops.row_changes import ChangeCounter
 from cascade_dagster.driver.ops.runs import OpRun, Staged
 from cascade_dagster.driver.ops.sessions import ExecutionContext, OpSession

@@ -15,7 +15,7 @@ from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.files.staging import FileWriter, StagedFile, Staging
 from cascade_dagster.connectors.manifests import etag_of
-from cascade_dagster.driver.ops.cache import OpCache
+from cascade_dagster.driver.ops.reuse.cache import OpCache
 
 
 class CachedHandOff(Staging):

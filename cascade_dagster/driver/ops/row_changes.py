@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors.shared_rows import BATCH_BYTES, count_unmatched_rows, rows_of
 from cascade_dagster.connectors.sinks import ChangedFiles, RowChanges, Sink
-from cascade_dagster.driver.ops.incremental_run import Done
+from cascade_dagster.driver.ops.reuse.incremental_run import Done
 
 _MAX_ROWS_OF_WHOLE_RUN = 500_000  # Old and new together. Comparing more would slow a run that has saved nothing.
 

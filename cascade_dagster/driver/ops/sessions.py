@@ -20,11 +20,11 @@ from cascade_dagster.connectors.key_sets import KeySource, open_key_set
 from cascade_dagster.connectors.sinks import Transaction
 from cascade_dagster.connectors.sources import Workspace
 from cascade_dagster.driver.driver import Driver
-from cascade_dagster.driver.ops import call_counts, early_queries
 from cascade_dagster.driver.ops.binding import BoundOp
-from cascade_dagster.driver.ops.cache import OpCache
-from cascade_dagster.driver.ops.remembered_calls import RememberedCalls
 from cascade_dagster.driver.ops.requests import Request
+from cascade_dagster.driver.ops.reuse import call_counts, early_queries
+from cascade_dagster.driver.ops.reuse.cache import OpCache
+from cascade_dagster.driver.ops.reuse.remembered_calls import RememberedCalls
 from cascade_dagster.driver.ops.source_binding import list_ahead
 from cascade_dagster.driver.scheduler import Scheduler
 from cascade_dagster.driver.settings import Settings

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from cascade_dagster.columns.frames import MIB, shares_of
-from cascade_dagster.connectors.files.datasets import FileSplit
+from cascade_dagster.connectors.files.file_splits import FileSplit
 from cascade_dagster.driver.stages.results import StageResult
 from cascade_dagster.driver.stages.shuffle_readers import ShuffleReaders, range_readers
 from cascade_dagster.logical.nodes import Node

@@ -127,10 +127,6 @@ class StageCalls(ExitStack):
         else:
             self._run_setup()
 
-    @property
-    def are_remembered(self) -> bool:
-        return self._memo is not None and self._memo.is_worthwhile
-
     def results(self, window: Window) -> Batches:
         """Yields the declared columns in the inputs' order, with the position of each row's input as `CALL`."""
         memo = self._memo

@@ -19,7 +19,7 @@ from cascade_dagster.columns.keys import Keys, with_keys
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.connectors import filesystem
-from cascade_dagster.connectors.files.datasets import fetched_ahead, joined_splits, with_pushdown
+from cascade_dagster.connectors.files.file_splits import fetched_ahead, joined_splits, with_pushdown
 from cascade_dagster.connectors.formats.base import Reject
 from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
 from cascade_dagster.connectors.formats.parquet.splits import Pushdown

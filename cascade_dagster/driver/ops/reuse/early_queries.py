@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.driver.driver import Driver
-from cascade_dagster.driver.ops.cache import Manifest, OpCache
-from cascade_dagster.driver.ops.incremental_run import IncrementalRun
+from cascade_dagster.driver.ops.reuse.cache import Manifest, OpCache
+from cascade_dagster.driver.ops.reuse.incremental_run import IncrementalRun
 from cascade_dagster.incremental.digests import Digests
 from cascade_dagster.incremental.planner import PreviousRun
 from cascade_dagster.logical.graph import Roots

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from cascade_dagster.driver.ops.cache import OpCache
+from cascade_dagster.driver.ops.reuse.cache import OpCache
 from cascade_dagster.incremental.digests import Digests
 from cascade_dagster.reporting.loads import Load
 from cascade_dagster.reporting.op_plans import OpPlan
