@@ -26,8 +26,6 @@ from cascade_dagster.operators.python.calls import Values, user_error
 from cascade_dagster.operators.tasks import Task
 from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 
-_MIN_STREAMED_ROWS = 10_000
-
 
 @dataclass(frozen=True)
 class Reducer(ABC):
@@ -142,8 +140,8 @@ class KeepOne(Reducer):
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         if not self.order:
-            return _collected(self.query(rows.lazy()), rows)
-        return sort(_collected(self._contenders(rows.lazy()), rows), self.order).unique(self.keys, keep=self.keep)
+            return self.query(rows.lazy()).collect()
+        return sort(self._contenders(rows.lazy()).collect(), self.order).unique(self.keys, keep=self.keep)
 
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
         # The table's own keys have lost the sign of a zero, so rows with floats are kept as they came.
@@ -245,11 +243,11 @@ class Aggregating(Reducer):
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         reducer, _ = self.with_shortcuts([shortcut.column for shortcut in self.shortcuts if shortcut.load(rows) > 1])
-        states = _collected(reducer.query(sort(rows, reducer.order).lazy()), rows)
+        states = reducer.query(sort(rows, reducer.order).lazy()).collect()
         return self._call_aggregators(states, task, is_partial=True)
 
     def merge(self, states: pl.DataFrame, task: Task | None) -> pl.DataFrame:
-        merged = _collected(_grouped(states.lazy(), self.keys, self.merges), states)
+        merged = _grouped(states.lazy(), self.keys, self.merges).collect()
         return self._call_aggregators(merged, task, is_partial=False).select(states.columns)
 
     def query(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -293,11 +291,6 @@ class Aggregating(Reducer):
                     f"overflow: a total of {name!r} does not fit in 64 bits (38 digits for decimals)"
                 ) from None
         return pl.DataFrame(columns)
-
-
-def _collected(query: pl.LazyFrame, rows: pl.DataFrame) -> pl.DataFrame:
-    """The streaming engine takes longer to start than the other does for a few `rows`."""
-    return query.collect(engine="in-memory" if rows.height < _MIN_STREAMED_ROWS else "streaming")
 
 
 def _grouped(rows: pl.LazyFrame, keys: Keys, exprs: tuple[pl.Expr, ...]) -> pl.LazyFrame:
