@@ -10,6 +10,10 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.descriptions import counted
 from cascade_dagster.logical.nodes.sources import PENDING_FILE
 
+WHOLE_LOGIC = "the flow"
+"""The fact that covers all the stages below a result, whichever of them are cached."""
+
+_FACTS_OF_SOURCES = ("the columns of", "the dialect of")
 _MAX_CAUSES = 3
 _MAX_NAMED_FILES = 3
 
@@ -29,20 +33,25 @@ def why_it_runs(
         # Nothing is known of how a source will be read while all its files are yet to be written.
         unwritten = [source for source in sources if list(source.files or ()) == [PENDING_FILE]]
         return _changed_rows(unwritten[0]) if unwritten else _changed_logic(result, previous, sources, indexes)
-    counts = ["its failed calls are tried again"] if has_failed_calls else []
-    names: list[tuple[str, str]] = []
+    files: list[tuple[str, Sequence[str]]] = []
+    changed_rows: list[str] = []
     for position in sorted(result.changed_sources(previous)):
         source = sources[position]
         if isinstance(source, n.Scan) and source.files is not None and source.origin.kind != "read":
-            for kind, paths in _changed_files(previous.sources[position], result.sources[position]).items():
-                counts.append(counted(len(paths), f"{kind} file"))
-                names.append((kind, _some_of(paths)))
-        elif source not in indexes and _changed_rows(source) not in counts:
-            counts.append(_changed_rows(source))
-    if not counts:
-        return "what was kept of it is gone"
-    named = "; ".join(f"{kind}: {paths}" if len(names) > 1 else paths for kind, paths in names)
-    return f"{', '.join(counts)} ({named})" if named else ", ".join(counts)
+            files += _changed_files(previous.sources[position], result.sources[position]).items()
+        elif source not in indexes:
+            changed_rows.append(_changed_rows(source))
+    causes = ["its failed calls are tried again"] if has_failed_calls else []
+    if files:
+        causes.append(_counted_and_named(files))
+    return ", ".join([*causes, *dict.fromkeys(changed_rows)]) or "what was kept of it is gone"
+
+
+def _counted_and_named(files: Sequence[tuple[str, Sequence[str]]]) -> str:
+    """Takes each kind of change with the paths of the files that had it."""
+    counts = ", ".join(counted(len(paths), f"{kind} file") for kind, paths in files)
+    names = "; ".join(f"{kind}: {_some_of(paths)}" if len(files) > 1 else _some_of(paths) for kind, paths in files)
+    return f"{counts} ({names})"
 
 
 def _some_of(paths: Sequence[str]) -> str:
@@ -53,21 +62,27 @@ def _some_of(paths: Sequence[str]) -> str:
 def _changed_logic(
     result: CachedResult, previous: CachedResult, sources: Sequence[n.BoundSource], indexes: Collection[n.Node]
 ) -> str:
-    changed = [
+    differing = [
         name for name in {**previous.facts, **result.facts} if previous.facts.get(name) != result.facts.get(name)
     ]
+    in_both_runs = previous.facts.keys() & result.facts
     # A parameter that only one of the two runs used tells of an edit, not of a new value.
-    changed = [
-        name for name in changed if not name.startswith("the parameter") or name in previous.facts.keys() & result.facts
-    ]
+    changed = [name for name in differing if not name.startswith("the parameter") or name in in_both_runs]
+    changed = [name for name in changed if name != WHOLE_LOGIC]
     of_indexes = [name for name in changed if any(str(index.origin) in name for index in indexes)]
     if changed and changed == of_indexes and previous.facts.keys().isdisjoint(changed):
         return ", and ".join([*_all_changed_files(result, previous), "it is updated by key from now on"])
     if changed and all(name.startswith("the columns of key index") and name not in result.facts for name in changed):
         return ", and ".join([*_all_changed_files(result, previous), "it is no longer updated by key"])
+    # Of a source that only one of the two runs read, neither the columns nor the dialect have changed.
+    of_other_sources = [name for name in changed if name.startswith(_FACTS_OF_SOURCES) and name not in in_both_runs]
+    changed = [name for name in changed if name not in of_other_sources]
+    is_setting_changed = any(name.startswith("the setting") for name in changed)
+    if of_other_sources and WHOLE_LOGIC not in differing and not is_setting_changed:
+        return "the stages below it are cached in another way from now on"
     # A function's digest also covers the parameters and key sets, which are the more telling cause.
     causes = [name for name in changed if not name.startswith("the code")] or changed
-    return f"{' and '.join(causes[:_MAX_CAUSES]) or 'the flow'} changed"
+    return f"{' and '.join(causes[:_MAX_CAUSES]) or WHOLE_LOGIC} changed"
 
 
 def _all_changed_files(result: CachedResult, previous: CachedResult) -> list[str]:

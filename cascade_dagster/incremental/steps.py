@@ -81,6 +81,7 @@ class Logic:
         # Who changes a setting wants to see what it does, but not at the price of calling a function again.
         settings = {} if isinstance(self.point.root, n.PythonStage) else self.digests.settings
         facts = self.digests.facts(self.point.root)
+        facts[reasons.WHOLE_LOGIC] = self.digests.logic(self.point.key.node)
         facts |= {f"the setting `{name}`": value for name, value in settings.items()}
         return CachedResult(self.point.name, digest(self.rows_digest, repr(settings)), facts, (), self.point.key.output)
 
@@ -105,6 +106,8 @@ class Step:
     """Groups of reused fragments, each of which is to become one."""
     retried: Sequence[tuple[InputFile, ...]] = ()
     """The files of each fragment that would hold, but in which calls failed."""
+    lacked_row_hashes: bool = False
+    """Whether the last run's result is of no use, because `engine.run` wrote it and this run is Dagster's."""
 
     @property
     def point(self) -> CachePoint:
@@ -180,6 +183,8 @@ class Step:
         indexes = [node.witness for node in self.logic.keyed_inputs if len(node.inputs) > 1]
         if not unknown and self.point.is_compared and self.point.root.why_it_always_runs:
             return "it is read in every run, and compared with the last run's rows"
+        if not unknown and self.lacked_row_hashes:
+            return "engine.run last wrote it, without the hashes that data versions need"
         return unknown or reasons.why_it_runs(
             self.reused, self.previous, self.logic.sources, indexes, has_failed_calls=self.repeats_failed_calls
         )
@@ -209,7 +214,7 @@ class Step:
         """
         if all(planned.pending is None for planned in self.inputs.values()):
             return self
-        return plan_step(self.logic, inputs, self.previous)
+        return replace(plan_step(self.logic, inputs, self.previous), lacked_row_hashes=self.lacked_row_hashes)
 
     def files_to_read(self, driving_files: Iterable[InputFile]) -> dict[n.BoundSource, set[str]]:
         """Returns the identities of the files that it reads of each source, in order to cover these."""
@@ -223,7 +228,7 @@ class Step:
 def plan_step(logic: Logic, inputs: Mapping[n.Node, Available], previous: CachedResult | None) -> Step:
     result = logic.with_files(inputs)
     if previous and result.has_row_hashes and not previous.has_row_hashes:
-        previous = None
+        return Step(logic, inputs, None, result, lacked_row_hashes=True)
     step = Step(logic, inputs, previous, result)
     if previous is not None and previous.logic_digest == result.logic_digest:
         valid = _with_valid_fragments(result, previous, logic)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import dagster as dg
 import polars as pl
 import pytest
 from oracles.rows import bag, sql
@@ -144,3 +145,48 @@ def test_calls_that_fail_again_change_nothing_above_them(engine, days, tmp_path,
     days(3)
     files, rows, trapped = run()
     assert (rows, trapped) == (3996, 4) and len(files & first[0]) == 2
+
+
+def test_the_names_of_files_follow_their_count(engine, days, tmp_path):
+    def export(label):
+        pl.select(k=pl.int_range(10), label=pl.lit(label)).write_parquet(tmp_path / "labels.parquet")
+
+    flow = cd.Flow("f", {"out": cd.read_parquet(days.path).join(cd.read_parquet(tmp_path / "labels.parquet"), on="k")})
+    export("old")
+    engine(workers=0).run(flow)
+    export("new")
+    days(3)
+    assert "1 new file (003.parquet), the rows of" in str(engine(workers=0).run(flow).plan)
+
+
+def test_starting_to_compare_a_table_is_not_told_as_a_change_of_its_columns(engine, tmp_path):
+    def export(first_value):
+        n = pl.int_range(10_000)
+        pl.select(k=n // 10, v=pl.when(n == 0).then(first_value).otherwise(n)).write_parquet(tmp_path / "all.parquet")
+
+    ranks = cd.sql(
+        "select k, rank() over (partition by k // 2 order by v) as r from t",
+        t=cd.read_parquet(tmp_path / "all.parquet"),
+    )
+    flow = cd.Flow("f", {"out": ranks})
+    export(0)
+    engine(workers=0).run(flow)
+    export(5)
+    plan = str(engine(workers=0).run(flow).plan)
+    assert "cached in another way" in plan and "the columns of" not in plan
+
+
+def test_a_further_source_is_told_as_an_edit(engine, days):
+    rows = cd.read_parquet(days.path)
+    engine(workers=0).run(cd.Flow("f", {"out": rows}))
+    with_more = cd.merge(rows, cd.read_parquet(days.path / "000.parquet"))
+    assert "will run whole: the flow changed" in str(engine(workers=0).plan(cd.Flow("f", {"out": with_more})))
+
+
+def test_dagster_says_why_it_writes_anew_what_the_engine_wrote(days, tmp_path):
+    flow, storage = cd.Flow("f", {"out": cd.read_parquet(days.path).filter(v > 5)}), str(tmp_path / "storage")
+    cd.Engine(storage, workers=0).run(flow)
+    cascade = cd.CascadeResource(storage=storage, workers=0)
+    resources = {"cascade": cascade, "cascade_io": cd.CascadeIOManager(cascade=cascade)}
+    (event,) = dg.materialize([cd.flow_assets(flow)], resources=resources).get_asset_materialization_events()
+    assert "engine.run" in event.materialization.metadata["reuse"].value
