@@ -14,11 +14,11 @@ from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.scan.reading import Gather, Read
 from cascade_dagster.operators.scan.sampling import TakeSample
-from cascade_dagster.operators.tasks import Operator, SideInput, substituted
+from cascade_dagster.operators.tasks import Operator, Part, SideInput, substituted
 from cascade_dagster.operators.write.writing import WRITER, WriteBlocks
 from cascade_dagster.physical.cutting import StageGraph, partition_count
 from cascade_dagster.physical.distribution import Partitioning
-from cascade_dagster.physical.nodes import Divided, Exchange, ReadStage, Union, in_more_tasks
+from cascade_dagster.physical.nodes import Divided, Exchange, ReadStage, Union, in_more_tasks, keeps_files_apart
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.stages import Choice, Stage, StageKind
 from cascade_dagster.physical.statistics import BoundsOfColumn, Measured, Sample, Statistics
@@ -225,6 +225,19 @@ class Builder:
         samples = self._samples.get(rows.operator)
         sample = next(iter(samples.values())) if samples else self.sample(origin, rows)
         return rows if sample is None else replace(rows, size=sample.size, has_reliable_size=True)
+
+    def files_kept_apart(self, rows: SubPlan) -> list[Part]:
+        """Returns the first part of each source file whose rows the driver would cache apart from the others'."""
+        if not all(map(keeps_files_apart, rows.operator.tree())):
+            return []
+        reads = (operator for operator in rows.operator.tree() if isinstance(operator, Read))
+        parts_read = {id(part) for read in reads for part in read.parts}
+        first_parts: dict[object, Part] = {}
+        for node, source in self.statistics.sources.items():
+            for part, identity in zip(source.parts, source.file_identities, strict=True) if source.by_file else ():
+                if id(part) in parts_read:
+                    first_parts.setdefault((node, identity), part)
+        return list(first_parts.values())
 
     def spread(self, origin: Origin, rows: SubPlan, min_task_rows: int = 0) -> SubPlan:
         """Cuts rows that are in too few tasks into more, since a worker runs Python on one core."""

@@ -233,3 +233,21 @@ def test_a_large_export_is_compared_in_full_only_if_a_sample_finds_few_changes(r
         assert bag(result) == bag(sql(query))
         ran_whole.append("too much of" in str(result.plan))
     assert ran_whole == [False, False, True, False]
+
+
+def test_a_folder_that_is_the_smaller_side_of_a_join_keeps_its_files_apart(run, tmp_path):
+    def write(day, cents):
+        pl.select(user=pl.int_range(8_000) * 9 + day, cents=cents).write_parquet(tmp_path / f"events/{day}.parquet")
+
+    (tmp_path / "events").mkdir()
+    for day in range(4):
+        write(day, 1)
+    pl.select(user=pl.int_range(400_000), country=pl.int_range(400_000) % 7).write_parquet(tmp_path / "users.parquet")
+    joined = cd.read_parquet(tmp_path / "events").join(cd.read_parquet(tmp_path / "users.parquet"), on="user")
+    run(joined)
+    write(2, 5)
+    result = run(joined)
+    query = f"""select "user", cents, country
+        from '{tmp_path}/events/*.parquet' join '{tmp_path}/users.parquet' using ("user")"""
+    assert bag(result) == bag(sql(query))
+    assert result.metrics.source_rows == 8_000

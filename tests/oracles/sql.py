@@ -51,7 +51,7 @@ def assert_same_rows(ours, theirs, query, *, ordered=False):
     assert ours.shape == theirs.shape, f"{query}\nours: {ours}\nDuckDB's: {theirs}"
     sides = [frame.rows() for frame in (ours, theirs)]
     if not ordered:
-        sides = [sorted(rows, key=lambda row: list(map(_sort_key, row))) for rows in sides]
+        sides = [sorted(rows, key=lambda row: (list(map(_sort_key, row)), repr(row))) for rows in sides]
     differing = [pair for pair in zip(*sides, strict=True) if not _are_same(*pair)]
     assert not differing, f"{query}\n{len(differing)} rows differ; ours and DuckDB's: {differing[:3]}"
 

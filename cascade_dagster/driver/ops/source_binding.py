@@ -96,7 +96,7 @@ class SourceBinder:
         """Fetches the footers of all the remote sources among the nodes at once."""
 
         def open_source(node: n.Node) -> None:
-            with suppress(OSError, CascadeError):  # The binder meets the fault again, and names the source's line.
+            with suppress(Exception):  # The binder meets the fault again, and names the source's line.
                 self._opened_ahead[node] = self.bind(node)
 
         remote = {files: node for node, files in _remote_files(self._request, nodes).items()}

@@ -78,6 +78,8 @@ def _side_to_broadcast(join: JoinSides) -> int | None:
         join.sample_sizes()
     if "side_choice" not in join.builder.disabled:
         candidates.sort(key=lambda side: join.sides[side].size.working)
+        if len(candidates) == 2 and _is_better_probed_by_file(join, candidates[0]):
+            candidates.reverse()
     if join.is_auto and candidates and _has_few_rows_to_test(join):
         return None
     if candidates and (_fits_once_stored(join, candidates[0]) or _fits_in_new_stage(join, candidates[0])):
@@ -89,6 +91,17 @@ def _side_to_broadcast(join: JoinSides) -> int | None:
             reason = "a full join needs every task's matches"
         join.note("CoGroup, not a HashJoin", reason, against_strategy=True)
     return None
+
+
+def _is_better_probed_by_file(join: JoinSides, smaller: int) -> bool:
+    """Broadcasting a folder's rows would mix its files, so that correcting one of them runs the join whole."""
+    other = join.sides[1 - smaller]
+    if not join.is_auto or other.size.bytes > SMALL or join.is_grouped_in_memory(1 - smaller):
+        return False
+    if not join.is_worth_broadcasting(1 - smaller):
+        return False
+    files, other_files = (len(join.builder.files_kept_apart(rows)) for rows in (join.sides[smaller], other))
+    return files > max(other_files, 1)
 
 
 def _fits_once_stored(join: JoinSides, side: int) -> bool:

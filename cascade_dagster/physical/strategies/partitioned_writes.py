@@ -15,7 +15,7 @@ from cascade_dagster.operators.scan.reading import Gather, Read
 from cascade_dagster.operators.tasks import Operator, Part, substituted
 from cascade_dagster.operators.write.partitioned import MAX_FILE_BYTES
 from cascade_dagster.physical.builder import Builder, SubPlan
-from cascade_dagster.physical.nodes import Exchange, keeps_files_apart
+from cascade_dagster.physical.nodes import Exchange
 
 _MAX_GATHERED_BYTES = 4 * SMALL  # They are made one after another, to keep their order.
 
@@ -25,7 +25,7 @@ def clustered(builder: Builder, origin: Origin, rows: SubPlan, keys: Keys) -> Su
     is_sorted_by_keys = set(columns_of(rows.order[: len(keys)])) == set(keys)
     if is_sorted_by_keys or builder.partitioned_on(origin, rows, keys) is not None:
         return rows
-    first_parts = _first_part_of_each_file(builder, rows)
+    first_parts = builder.files_kept_apart(rows)
     if len(first_parts) > 1 and _files_have_keys_of_their_own(builder, origin, rows, keys, first_parts):
         builder.note(origin, "no shuffle", "each source file seems to have partitions of its own")
         return rows
@@ -40,20 +40,6 @@ def clustered(builder: Builder, origin: Origin, rows: SubPlan, keys: Keys) -> Su
     shuffled = builder.exchange(origin, rows, keys)
     assert isinstance(shuffled.operator, Exchange)
     return replace(shuffled, operator=replace(shuffled.operator, max_task_bytes=MAX_FILE_BYTES))
-
-
-def _first_part_of_each_file(builder: Builder, rows: SubPlan) -> list[Part]:
-    """Returns none unless the driver would write each source file's rows apart, for later runs to keep or drop."""
-    if not all(map(keeps_files_apart, rows.operator.tree())):
-        return []
-    reads = (operator for operator in rows.operator.tree() if isinstance(operator, Read))
-    parts_read = {id(part) for read in reads for part in read.parts}
-    first_parts: dict[object, Part] = {}
-    for node, source in builder.statistics.sources.items():
-        for part, identity in zip(source.parts, source.file_identities, strict=True):
-            if source.by_file and id(part) in parts_read:
-                first_parts.setdefault((node, identity), part)
-    return list(first_parts.values())
 
 
 def _files_have_keys_of_their_own(
