@@ -141,7 +141,7 @@ def measure(jobs: Sequence[Job], repeats: int) -> list[Measured]:
             with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
                 placed = replace(unplaced, folder=folder)
                 runs.append(_run(placed))
-                if repeat == 0:
+                if repeat == 0 and placed.engine != "duckdb":  # Its SQL is what gives the expected answer.
                     check(placed)
     return list(map(summarized, runs_by_job))
 
