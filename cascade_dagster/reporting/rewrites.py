@@ -137,6 +137,13 @@ def _anti_joins(before: Nodes, after: Nodes) -> Iterator[Effect]:
             yield node, f"{the(node.origin)} became an anti join, since only its unmatched rows are kept"
 
 
+def _outer_joins_eliminated(before: Nodes, after: Nodes) -> Iterator[Effect]:
+    written = {node.serial: node.how for node in before if isinstance(node, n.Join)}
+    for node in after:
+        if isinstance(node, n.Join) and node.how != written[node.serial]:
+            yield node, f"{the(node.origin)} runs with how={node.how!r}, since a later stage drops what it would pad"
+
+
 def _top_rows(before: Nodes, after: Nodes) -> Iterator[Effect]:
     for node in after:
         if isinstance(node, n.Sort) and node.limit is not None:
@@ -153,6 +160,7 @@ _EFFECTS: dict[str, Callable[[Nodes, Nodes], Iterator[Effect]]] = {
     "share_subplans": _shared,
     "read_twice": _read_again,
     "anti_join": _anti_joins,
+    "eliminate_outer_join": _outer_joins_eliminated,
     "top_n": _top_rows,
     "implied_filters": _filters_implied,
     "join_keys": _keys_added,

@@ -28,7 +28,7 @@ from cascade_dagster.operators.budget import Budget
 
 TECHNIQUES = (
     *("share_subplans", "read_twice", "anti_join", "top_n", "filter_early", "prune_columns", "categories_as_text"),
-    *("implied_filters", "join_keys", "semi_join_early", "join_order", "aggregate_early"),
+    *("implied_filters", "join_keys", "semi_join_early", "join_order", "aggregate_early", "eliminate_outer_join"),
     *("collapse", "key_sets", "hash_join", "bloom", "side_choice", "hot_keys", "buckets", "one_query"),
     *("pass_keys", "stored_order", "reuse"),
 )

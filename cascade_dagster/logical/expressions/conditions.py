@@ -16,6 +16,7 @@ FLIPPED = {"Eq": "Eq", "Lt": "Gt", "LtEq": "GtEq", "Gt": "Lt", "GtEq": "LtEq"}
 
 _SIGNS = {"Eq": "=", "Lt": "<", "LtEq": "<=", "Gt": ">", "GtEq": ">="}
 _COMPARISONS = {*FLIPPED, "NotEq", "EqValidity", "NotEqValidity"}
+_NULL_PROPAGATING = {*FLIPPED, "NotEq", "Plus", "Minus", "Multiply", "TrueDivide"}
 _AND = {"And", "LogicalAnd"}
 _OR = {"Or", "LogicalOr"}
 _CONNECTIVES = {"Not", "AllHorizontal", "AnyHorizontal"}
@@ -71,6 +72,36 @@ def cannot_raise(tree: Tree, schema: Schema) -> bool:
                 return all(cannot_raise(operand, schema) for operand in (first, *rest))
             return name in _TESTS and cannot_raise(first, schema) and all(map(_is_plain_constant, rest))
     return False
+
+
+def rejects_nulls_in(tree: Tree) -> frozenset[str]:
+    """Returns the columns in which a null is known to make the condition null or false."""
+    match unaliased(tree):
+        case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _AND:
+            return rejects_nulls_in(left) | rejects_nulls_in(right)
+        case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _OR:
+            return rejects_nulls_in(left) & rejects_nulls_in(right)
+        case {"Function": {"function": {"Boolean": "IsNotNull"}, "input": [value]}}:
+            return _null_with(value)
+    return _null_with(tree)
+
+
+def _null_with(tree: Tree) -> frozenset[str]:
+    """Returns the columns in which a null is known to make the value null."""
+    match unaliased(tree):
+        case {"Column": name}:
+            return frozenset([name])
+        case {"Cast": {"expr": value}}:
+            return _null_with(value)
+        case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _NULL_PROPAGATING:
+            return _null_with(left) | _null_with(right)
+        case {"Function": {"function": {"Boolean": "Not" | {"IsBetween": _}}, "input": [value, *_]}}:
+            return _null_with(value)
+        case {"Function": {"function": {"Boolean": {"IsIn": {"nulls_equal": False}}}, "input": [value, _]}}:
+            return _null_with(value)
+        case {"Function": {"function": {"StringExpr": _} as function, "input": [value, _]}}:
+            return _null_with(value) if trees.function_name(function) in _TESTS else frozenset()
+    return frozenset()
 
 
 def comparisons(tree: Tree) -> list[Comparison]:

@@ -299,6 +299,11 @@ class Formula:
         return not self.is_long and conditions.cannot_raise(self.tree, schema)
 
     @property
+    def rejects_nulls_in(self) -> frozenset[str]:
+        """The columns in which a null is known to fail the condition."""
+        return frozenset() if self.is_long else conditions.rejects_nulls_in(self.tree)
+
+    @property
     def tests_null(self) -> str | None:
         """The column, if the formula is `column.is_null()`."""
         match unaliased(self.tree):

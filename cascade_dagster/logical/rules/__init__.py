@@ -12,6 +12,7 @@ _ORDER = (
     "share_subplans",  # first, while equal sub-plans still look equal
     "read_twice",  # gives each reader its own scan, for the next rules to narrow
     "anti_join",  # before its filter is moved
+    "eliminate_outer_join",  # so that filters can pass the join
     "top_n",
     "implied_filters",
     "filter_early",
