@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -44,11 +44,11 @@ def node_folder() -> str:
 
 @dataclass
 class _Entry:
-    """A cached value, its size in bytes, and the stages whose tasks reserve that much for it."""
+    """A cached value, its size in bytes, and the operators that reserve that much for it."""
 
     value: Any
     size: float
-    stages: set[int] = field(default_factory=set)
+    users: set[Hashable] = field(default_factory=set)
 
 
 @dataclass
@@ -61,20 +61,19 @@ class RunState:
     memory_at_start: int = field(default_factory=private_memory)
     _lock: threading.RLock = field(default_factory=threading.RLock)
     _entries: dict[object, _Entry] = field(default_factory=dict)
-    _running_tasks: Counter[int] = field(default_factory=Counter)  # by stage
+    _running: Counter[Hashable] = field(default_factory=Counter)
 
-    def load(self, key: object, read: Callable[[], T], size: float = 0, stage: int | None = None) -> tuple[T, bool]:
+    def load(self, key: object, read: Callable[[], T], size: float = 0, user: Hashable = None) -> tuple[T, bool]:
         """Returns the cached value, and whether this call had to read it.
 
-        One without a `size` is never evicted. One with a size is safe while a task of its `stage` runs.
+        One without a `size` is never evicted. One with a size is safe while a task with its `user` runs.
         """
         with self._lock:
             is_new = key not in self._entries
             if is_new:
                 self._entries[key] = _Entry(read(), size)
             entry = self._entries[key]
-            if stage is not None:
-                entry.stages.add(stage)
+            entry.users.add(user)
             return entry.value, is_new
 
     @property
@@ -103,25 +102,25 @@ class RunState:
         return replace(blocks, paths=tuple(paths)), copied
 
     @contextmanager
-    def running_task(self, stage: int, spare_bytes: float) -> Iterator[None]:
-        """Keeps the stage's entries while its task runs, and first makes room for the task.
+    def running_task(self, users: Collection[Hashable], spare_bytes: float) -> Iterator[None]:
+        """Keeps the entries of a task's operators while it runs, and first makes room for it.
 
-        Nothing is evicted when it ends, since the stage's next task would have to load it again.
+        Nothing is evicted when it ends, since the next task, or the stage after a sample, would have to load it again.
         """
         with self._lock:
-            self._running_tasks[stage] += 1
+            self._running.update(users)
             self.evict_unreserved(spare_bytes)
         try:
             yield
         finally:
             with self._lock:
-                self._running_tasks[stage] -= 1
+                self._running.subtract(users)
 
     def evict_unreserved(self, spare_bytes: float) -> None:
         """Of the entries that no running task has reserved memory for, keeps only the smallest `spare_bytes`."""
         with self._lock:
             for key, entry in sorted(self._entries.items(), key=lambda item: item[1].size):
-                if entry.size and not any(self._running_tasks[stage] for stage in entry.stages):
+                if entry.size and not any(self._running[user] for user in entry.users):
                     spare_bytes -= entry.size
                     if spare_bytes < 0:
                         del self._entries[key]

@@ -84,7 +84,7 @@ class Fused(Operator):
     def _in_several_queries(self, task: Task) -> Batches:
         """`limit` is the worst-case cost that the next query may have. It adapts, but never exceeds `max_limit`."""
         top, pending = self.inputs[0], list(first_read(self).parts)
-        adaptive, _ = task.cached((self.tag, task.assignment.stage), AdaptiveState, size=1)
+        adaptive, _ = task.cached(self, (self.tag, task.assignment.stage), AdaptiveState, size=1)
         room = self.room_with(task.memory_limit)
         safe_limit = room * QUERY_SHARE
         max_limit = math.inf if task.assignment.process_bytes > _MIN_PROCESS_BYTES_FOR_LONG_SCANS else safe_limit

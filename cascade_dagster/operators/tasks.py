@@ -280,12 +280,12 @@ class Task:
         view.batch_bytes = batch_bytes or self.batch_bytes
         return view
 
-    def cached(self, key: object, read: Callable[[], T], size: float) -> tuple[T, bool]:
-        """Returns a value that this process shares among the stage's tasks, and whether this call had to read it.
+    def cached(self, operator: Operator, key: object, read: Callable[[], T], size: float) -> tuple[T, bool]:
+        """Returns a value that this process shares among the operator's tasks, and whether this call had to read it.
 
         The operator must have reserved its `size` in bytes.
         """
-        return self.state.load(key, read, size, self.assignment.stage)
+        return self.state.load(key, read, size, operator.tag)
 
     def meter(self, operator: Operator) -> Meter:
         return self.report.meters[operator.tag]
@@ -294,10 +294,8 @@ class Task:
         """Runs the operator, and yields its rows in batches of a bounded size. It meters their count and time."""
         meter = self.meter(operator)
         consumer = self.meter(into) if into else Meter()
-        with operator.tag.origin.blame():
-            batches = operator.batches(self)
-        if isinstance(batches, Generator):
-            self.cleanup.callback(batches.close)
+        batches = self._batches_of(operator)
+        self.cleanup.callback(batches.close)
         while True:
             started = time.perf_counter()
             self._check_in(started)
@@ -319,6 +317,10 @@ class Task:
             pending = slices(frame, self.batch_bytes)
             del frame  # or it would outlive its last slice
             yield from pending
+
+    def _batches_of(self, operator: Operator) -> Generator[pl.DataFrame]:
+        """Being a generator, it makes what the operator does before its first batch count as the operator's time."""
+        yield from operator.batches(self)
 
     def input(self, operator: Operator, index: int = 0) -> Batches:
         return self.pull(operator.inputs[index], operator)
@@ -424,7 +426,8 @@ def run_task(work: tuple[Assignment, Operator | bytes]) -> TaskReport:
     assignment, plan = work
     run, task = assignment.run, Task(assignment)
     operator = task.unpickle(plan) if isinstance(plan, bytes) else plan
-    with task.state.running_task(assignment.stage, spare_bytes=run.batch_bytes), operator.tag.origin.blame(), task:
+    tags = {below.tag for below in operator.tree()}
+    with task.state.running_task(tags, spare_bytes=run.batch_bytes), operator.tag.origin.blame(), task:
         run.check_hashing()
         if process_name() != run.driver:
             task.cleanup.callback(archives.release_unpacked_soon)

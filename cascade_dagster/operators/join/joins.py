@@ -38,7 +38,7 @@ def load_broadcast(task: Task, operator: WithSideInput, schema: Schema) -> InMem
     def read() -> pl.DataFrame:
         return concat([batch.select(list(schema)) for batch in task.read(task.fetch_locally(blocks))], schema).rechunk()
 
-    frame, was_read = task.cached((repr(schema), blocks.identity), read, operator.side_input.size.bytes)
+    frame, was_read = task.cached(operator, (repr(schema), blocks.identity), read, operator.side_input.size.bytes)
     task.meter(operator).loads += was_read
     if operator.tag.role == Role.KEY_SET_FILTER:
         task.report.key_set_loads += was_read
@@ -50,7 +50,9 @@ def join_broadcast(task: Task, operator: WithSideInput, spec: JoinSpec, build_si
     build, finder = load_broadcast(task, operator, spec.schemas[build_side]), None
     if not spec.search:
         key = (operator.side_input.blocks.identity, spec.keys, build_side, spec.nulls_equal, operator.tag)
-        finder, _ = task.cached(key, lambda: spec.finder(build_side, build.frame), operator.side_input.size.working)
+        finder, _ = task.cached(
+            operator, key, lambda: spec.finder(build_side, build.frame), operator.side_input.size.working
+        )
     return join(task, operator, spec, build_side, build, partial(filtered_input, task, operator, 0), finder)
 
 

@@ -47,7 +47,7 @@ class BloomFilter(RuntimeFilter):
         def read() -> bloom.Words:
             return bloom.union(task.read(task.fetch_locally(stored.blocks)), int(stored.size.rows))
 
-        words, was_read = task.cached(self.tag, read, stored.size.bytes)
+        words, was_read = task.cached(self, self.tag, read, stored.size.bytes)
         meter.loads += was_read
         return bloom.filtered(task.input(self), self.keys, words, meter)
 
