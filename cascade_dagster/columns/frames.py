@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import pairwise, starmap
 from typing import Any
 
@@ -176,7 +177,15 @@ def map_leaves(dtype: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def empty(schema: Schema) -> pl.DataFrame:
-    return pl.DataFrame(schema=schema)
+    if any(dtype.is_nested() or type(dtype) in (pl.Categorical, pl.Enum) for dtype in schema.values()):
+        return pl.DataFrame(schema=schema)  # A column that is kept would keep its categories alive.
+    return pl.DataFrame([_empty_column(dtype).alias(name) for name, dtype in schema.items()])
+
+
+@lru_cache(256)
+def _empty_column(dtype: pl.DataType) -> pl.Series:
+    """Planning makes thousands of empty frames, and Polars takes long to make a column of a given type."""
+    return pl.DataFrame(schema={"": dtype}).to_series()
 
 
 def concat(frames: Sequence[pl.DataFrame], schema: Schema) -> pl.DataFrame:

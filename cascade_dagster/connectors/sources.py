@@ -156,6 +156,11 @@ class Snapshot(ABC):
         return None
 
     @property
+    def known_rows(self) -> float:
+        """About how many rows it has, or 0 if only reading it would tell."""
+        return 0
+
+    @property
     def reading(self) -> object:
         """The settings that decide which rows a file gives."""
         return None

@@ -12,7 +12,7 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import Roots, inputs_first
 from cascade_dagster.logical.identity import code_versions, describe, settings_of
 from cascade_dagster.operators.python.calls import hooks_of
-from cascade_dagster.user_code.digests import digest
+from cascade_dagster.user_code.digests import deciding_fields, digest
 from cascade_dagster.user_code.identity import Identity, Scrutiny, identify
 from cascade_dagster.user_code.parameter_reads import parameters_read
 
@@ -51,8 +51,12 @@ def _identify_function(stage: n.PythonStage) -> Identity:
 
 
 def _key(node: n.Node) -> object:
-    """The planner makes copies of a Python stage, which are not worth digesting again."""
-    return (node.origin, type(node)) if isinstance(node, n.PythonStage) else node
+    """The planners copy nodes onto other inputs, which changes no digest. `Digests` keeps the fields' values alive."""
+    if isinstance(node, n.PythonStage):
+        return node.origin, type(node)
+    if not node.inputs:
+        return node
+    return node.origin, type(node), *(id(value) for name, value in deciding_fields(node).items() if name != "inputs")
 
 
 @dataclass

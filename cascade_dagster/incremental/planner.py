@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from cascade_dagster.common.lazy import cached_property
 from cascade_dagster.incremental import regions
-from cascade_dagster.incremental.cache_points import Content, Cut, Hints, History, PointKey, cut
+from cascade_dagster.incremental.cache_choices import Hints, History
+from cascade_dagster.incremental.cache_points import Content, Cut, PointKey, cut
 from cascade_dagster.incremental.cached import CachedResult, Fragment
 from cascade_dagster.incremental.changes import Available
 from cascade_dagster.incremental.digests import Digests

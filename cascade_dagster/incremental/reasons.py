@@ -33,17 +33,22 @@ def why_it_runs(
         # Nothing is known of how a source will be read while all its files are yet to be written.
         unwritten = [source for source in sources if list(source.files or ()) == [PENDING_FILE]]
         return _changed_rows(unwritten[0]) if unwritten else _changed_logic(result, previous, sources, indexes)
-    files: list[tuple[str, Sequence[str]]] = []
+    paths_by_kind: dict[str, list[str]] = {}
+    named: set[tuple[str, ...]] = set()
     changed_rows: list[str] = []
     for position in sorted(result.changed_sources(previous)):
         source = sources[position]
         if isinstance(source, n.Scan) and source.files is not None and source.origin.kind != "read":
-            files += _changed_files(previous.sources[position], result.sources[position]).items()
+            before, after = previous.sources[position], result.sources[position]
+            if (*before, *after) not in named:  # A table may be read several times.
+                named.add((*before, *after))
+                for kind, paths in _changed_files(before, after).items():
+                    paths_by_kind.setdefault(kind, []).extend(paths)
         elif source not in indexes:
             changed_rows.append(_changed_rows(source))
     causes = ["its failed calls are tried again"] if has_failed_calls else []
-    if files:
-        causes.append(_counted_and_named(files))
+    if paths_by_kind:
+        causes.append(_counted_and_named(list(paths_by_kind.items())))
     return ", ".join([*causes, *dict.fromkeys(changed_rows)]) or "what was kept of it is gone"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import cache
 from types import MappingProxyType
 from typing import Any
 
@@ -23,5 +24,10 @@ def digest(*parts: str | bytes) -> str:
 
 def deciding_fields(instance: Any) -> dict[str, Any]:
     """The values of all the fields of a dataclass, but for those that are marked as deciding no rows."""
-    fields = (field for field in dataclasses.fields(instance) if field.metadata.get("decides_rows", True))
-    return {field.name: getattr(instance, field.name) for field in fields}
+    cls: type = type(instance)
+    return {name: getattr(instance, name) for name in _deciding_names(cls)}
+
+
+@cache
+def _deciding_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls) if field.metadata.get("decides_rows", True)]

@@ -145,6 +145,10 @@ class Dataset(Snapshot):
         sizes = {member.identity: member.file.entry.size for member in self.members}
         return sizes if len(sizes) == len(self.members) else None  # A file that is named twice is read twice.
 
+    @cached_property
+    def known_rows(self) -> float:
+        return sum(member.inspected.rows for member in self.members)
+
     @property
     def reading(self) -> object:
         """How text is read may depend on the other files."""
@@ -170,7 +174,7 @@ class Dataset(Snapshot):
             splits += self._splits_of(list(alike), schema, split_bytes, may_match)
         if may_match is None:
             return splits, self.unopened_rows
-        all_rows = self.unopened_rows + sum(member.inspected.rows for member in self.members)
+        all_rows = self.unopened_rows + self.known_rows
         return splits, max(0, round(all_rows - sum(split.size.rows for split in splits)))
 
     def _splits_of(

@@ -110,7 +110,9 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
     if is_large and reducer.keys and not rows.can_run_again and not rows.calls_python:
         by_fragment = False  # No sample can tell how many the states are, so they are made as few as can be.
     counts_distinct = isinstance(reducer, CountingValues)
-    reduces_enough = rows_per_state >= (_MIN_ROWS_PER_CACHED_STATE if is_large else 2)
+    # A state also spares the next run the rows that filters and joins have dropped.
+    rows_read = max(rows.size.rows, *(source.size.rows for source in builder.statistics.sources.values()))
+    reduces_enough = rows_read / max(groups, 1) >= (_MIN_ROWS_PER_CACHED_STATE if is_large else 2)
     pays = reduces_enough and (by_fragment or not counts_distinct)
     if node.is_on_trial and sample and sample.size.rows and not pays:
         raise TooManyStatesError

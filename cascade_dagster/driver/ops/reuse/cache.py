@@ -11,7 +11,7 @@ from cascade_dagster.connectors import filesystem
 from cascade_dagster.connectors.filesystem import FileInfo
 from cascade_dagster.driver.stages import checkpoints
 from cascade_dagster.driver.stages.past_sizes import RowCount
-from cascade_dagster.incremental.cache_points import History
+from cascade_dagster.incremental.cache_choices import History
 from cascade_dagster.incremental.cached import CachedResult
 from cascade_dagster.shuffle.blocks import Blocks
 from cascade_dagster.store.entries import Entry

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from cascade_dagster.driver.driver import Driver, QueryRun
 from cascade_dagster.incremental import planner, regions
-from cascade_dagster.incremental.cache_points import Content, History, PointKey
+from cascade_dagster.incremental.cache_choices import History
+from cascade_dagster.incremental.cache_points import Content, PointKey
 from cascade_dagster.incremental.changes import Available
 from cascade_dagster.incremental.patches import patch_for
 from cascade_dagster.incremental.planner import PreviousRun

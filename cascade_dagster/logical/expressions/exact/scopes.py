@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from cascade_dagster.columns.frames import Schema
+from cascade_dagster.columns.frames import Schema, empty
 from cascade_dagster.common.hidden import hidden
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.trees import Tree
@@ -46,7 +46,7 @@ class Scope:
         columns = self.columns
         if self.element is not None or self.struct is not None:
             columns, tree = self._as_columns(tree)
-        return dict(pl.LazyFrame(schema=columns).select(trees.expression(tree)).collect_schema())
+        return dict(empty(columns).lazy().select(trees.expression(tree)).collect_schema())
 
     def _as_columns(self, tree: Tree) -> tuple[Schema, Tree]:
         """Columns stand in for the element and the fields, which Polars knows only inside their own evaluation."""
