@@ -20,7 +20,7 @@ from cascade_dagster.physical.query import Target
 
 _MIN_BYTES_PER_COPIED_BYTE = 4  # A larger side is copied and compared only if the other side is so much larger.
 _MAX_DECODED_BYTES_OF_A_COPY = 64 * MIB
-_MIN_BYTES_PER_FILTERING_BYTE = 4
+_MIN_BYTES_PER_FILTERING_BYTE = 16
 _MIN_FILES_OF_A_DAILY_TABLE = 3
 _MAX_FILE_RATIO_OF_DAILY_TABLES = 1.5
 _RUNS_UNTIL_A_NEW_TRY = 16

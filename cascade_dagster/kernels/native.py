@@ -96,6 +96,11 @@ class BriefKernel(Kernel[Arguments]):
     _entry_type = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
+def is_any_loaded() -> bool:
+    """Returns whether this process has paid for starting LLVM, which takes far longer than loading further kernels."""
+    return bool(_linked.cache_info().currsize)
+
+
 def host_machine() -> Any:
     """Returns LLVM's description of this processor."""
     import llvmlite.binding as llvm

@@ -24,6 +24,7 @@ from cascade_dagster.connectors.formats.base import Reject
 from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
 from cascade_dagster.connectors.formats.parquet.splits import Pushdown
 from cascade_dagster.connectors.sources import Split
+from cascade_dagster.kernels import native
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.spill import coalesced, spool
@@ -194,7 +195,8 @@ class ReadFiles(Read):
 
     def _head(self, task: Task, part: Split, reject: Reject | None) -> list[pl.DataFrame]:
         rows = min(_MAX_HEAD_ROWS, 1 + int(task.batch_bytes / max(part.size.width, 1)))
-        read = partial(with_pushdown(part, Pushdown(self.uses_kernels, max_rows=rows)).read, reject=reject)
+        uses_kernels = self.uses_kernels and native.is_any_loaded()  # The plan that follows may need none.
+        read = partial(with_pushdown(part, Pushdown(uses_kernels, max_rows=rows)).read, reject=reject)
         if not part.can_scan:
             return list(self._batches_of(task, read))
         # No memory is reserved for it, so it stays for later samples only while it is among the smallest.
