@@ -18,7 +18,7 @@ from benchmarks.buckets import measure_bucket, measure_tpch_in_bucket
 from benchmarks.daily import measure_daily, measure_half_the_keys, measure_longer_history, measure_random_changes
 from benchmarks.driver import measure_driver
 from benchmarks.everyday import EVERYDAY, JOINS
-from benchmarks.fixed_costs import measure_fixed_costs
+from benchmarks.fixed_costs import compile_kernels, measure_fixed_costs
 from benchmarks.many_files import measure_many_files
 from benchmarks.measure import job, measure
 from benchmarks.one_run import WORKLOADS, workload_named
@@ -320,6 +320,7 @@ if __name__ == "__main__":
     packages = filter(find_spec, ("duckdb", "polars", "pyarrow", "pyspark", "ray"))
     machine = f"{os.cpu_count()} {platform.machine()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
     print(machine, f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages), sep=", ")
+    compile_kernels()
     for suite in given.suites or list(SUITES)[:-3]:
         print(f"\n{suite}\n")
         for number, row in enumerate(SUITES[suite](given)):

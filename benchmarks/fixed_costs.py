@@ -1,18 +1,23 @@
-"""What a run costs beside its rows: planning, bookkeeping and committing. All runs share one warm process."""
+"""What a run costs beside its rows: planning, bookkeeping and committing. The small runs share one warm process."""
 
 from __future__ import annotations
 
+import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import polars as pl
 
 import cascade_dagster as cd
 from benchmarks import data
+from benchmarks.measure import job, timed
+from cascade_dagster.kernels import buckets, hash_table, json_lines, native, parquet_pages, sorting
 
 _ROWS_A_FILE = 5000
 _KEYS = 1000
@@ -70,6 +75,20 @@ def _chained_joins(folder: Path, count: int) -> float:
     return statistics.median(times)
 
 
+def compile_kernels() -> None:
+    """Fills this machine's cache, so that no suite's first workload pays for that."""
+    for module in (hash_table, parquet_pages, buckets, sorting, json_lines):
+        native.linked(module.__name__)
+
+
+def _compiling_seconds(workload: str, folder: Path) -> float:
+    """Returns how much longer a large job takes with an empty cache of kernels. It runs in processes of its own."""
+    large = job("cascade", workload, data.ROWS, seed=0)
+    with patch.dict(os.environ, NUMBA_CACHE_DIR=str(folder)):
+        without_cache, with_cache = (timed(replace(large, folder=str(folder / name))) for name in ("first", "second"))
+    return without_cache - with_cache
+
+
 def measure_fixed_costs() -> Iterator[Sequence[object]]:
     data.FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=data.FOLDER) as parent:
@@ -85,3 +104,5 @@ def measure_fixed_costs() -> Iterator[Sequence[object]]:
         few, many = (_chained_joins(new_folder(), count) for count in (20, 200))
         yield ["One more file through 20 joins", f"{few * 1000:.0f} ms"]
         yield ["One more file through 200 joins", f"{many * 1000:.0f} ms, {many / few:.1f} times as long"]
+        for workload in ("sums_by_id6", "gap_by_id6", "json_sum"):
+            yield [f"Compiling the kernels for {workload}", f"{_compiling_seconds(workload, new_folder()):.1f} s"]

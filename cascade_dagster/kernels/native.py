@@ -76,7 +76,7 @@ class Kernel(Generic[Arguments]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> int:
         if self._entry is None:
             with _loading:
-                address = _linked(self.function.__module__).get_function_address(self.function.__name__)
+                address = linked(self.function.__module__).get_function_address(self.function.__name__)
                 self._entry = self._entry_type(address)
         words: list[Any] = []
         arguments: tuple[Any, ...] = args
@@ -98,7 +98,7 @@ class BriefKernel(Kernel[Arguments]):
 
 def is_any_loaded() -> bool:
     """Returns whether this process has paid for starting LLVM, which takes far longer than loading further kernels."""
-    return bool(_linked.cache_info().currsize)
+    return bool(linked.cache_info().currsize)
 
 
 def host_machine() -> Any:
@@ -118,7 +118,7 @@ def _processor() -> tuple[str, str]:
 
 
 @cache
-def _linked(module: str) -> Any:
+def linked(module: str) -> Any:
     """Returns the LLVM engine that holds the module's kernels. Their code lives for as long as it does."""
     import llvmlite.binding as llvm
 
