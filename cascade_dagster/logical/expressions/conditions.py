@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from cascade_dagster.columns.frames import Schema, contains
+from cascade_dagster.columns.frames import Schema, contains, empty
 from cascade_dagster.logical import trees
 from cascade_dagster.logical.trees import Tree, unaliased
 
@@ -74,34 +74,42 @@ def cannot_raise(tree: Tree, schema: Schema) -> bool:
     return False
 
 
-def rejects_nulls_in(tree: Tree) -> frozenset[str]:
+def rejects_nulls_in(tree: Tree, schema: Schema) -> frozenset[str]:
     """Returns the columns in which a null is known to make the condition null or false."""
     match unaliased(tree):
         case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _AND:
-            return rejects_nulls_in(left) | rejects_nulls_in(right)
+            return rejects_nulls_in(left, schema) | rejects_nulls_in(right, schema)
         case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _OR:
-            return rejects_nulls_in(left) & rejects_nulls_in(right)
+            return rejects_nulls_in(left, schema) & rejects_nulls_in(right, schema)
         case {"Function": {"function": {"Boolean": "IsNotNull"}, "input": [value]}}:
-            return _null_with(value)
-    return _null_with(tree)
+            return _null_with(value, schema)
+    return _null_with(tree, schema)
 
 
-def _null_with(tree: Tree) -> frozenset[str]:
+def _null_with(tree: Tree, schema: Schema) -> frozenset[str]:
     """Returns the columns in which a null is known to make the value null."""
     match unaliased(tree):
         case {"Column": name}:
             return frozenset([name])
-        case {"Cast": {"expr": value}}:
-            return _null_with(value)
+        case {"Cast": {"expr": value}} if not _is_nested(tree, schema):
+            return _null_with(value, schema)
         case {"BinaryExpr": {"op": op, "left": left, "right": right}} if op in _NULL_PROPAGATING:
-            return _null_with(left) | _null_with(right)
+            if op in _COMPARISONS or not _is_nested(tree, schema):
+                return _null_with(left, schema) | _null_with(right, schema)
         case {"Function": {"function": {"Boolean": "Not" | {"IsBetween": _}}, "input": [value, *_]}}:
-            return _null_with(value)
+            return _null_with(value, schema)
         case {"Function": {"function": {"Boolean": {"IsIn": {"nulls_equal": False}}}, "input": [value, _]}}:
-            return _null_with(value)
+            return _null_with(value, schema)
         case {"Function": {"function": {"StringExpr": _} as function, "input": [value, _]}}:
-            return _null_with(value) if trees.function_name(function) in _TESTS else frozenset()
+            return _null_with(value, schema) if trees.function_name(function) in _TESTS else frozenset()
     return frozenset()
+
+
+def _is_nested(tree: Tree, schema: Schema) -> bool:
+    """A cast or arithmetic that gives a list or a struct may put a null inside it, so that the value is not null."""
+    return any(
+        dtype.is_nested() for dtype in empty(schema).lazy().select(trees.expression(tree)).collect_schema().dtypes()
+    )
 
 
 def comparisons(tree: Tree) -> list[Comparison]:

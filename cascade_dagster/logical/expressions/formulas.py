@@ -298,10 +298,11 @@ class Formula:
         """Whether the condition is known to work on any values of its columns."""
         return not self.is_long and conditions.cannot_raise(self.tree, schema)
 
-    @property
-    def rejects_nulls_in(self) -> frozenset[str]:
-        """The columns in which a null is known to fail the condition."""
-        return frozenset() if self.is_long else conditions.rejects_nulls_in(self.tree)
+    def rejects_nulls_in(self, schema: Schema) -> frozenset[str]:
+        """Returns the columns in which a null is known to fail the condition."""
+        if self.is_long:
+            return frozenset()
+        return conditions.rejects_nulls_in(self.tree, {name: schema[name] for name in self.reads})
 
     @property
     def tests_null(self) -> str | None:

@@ -54,7 +54,7 @@ def _rejected_below(node: n.Node, rejected: Set[str]) -> Iterator[tuple[int, str
     for column in rejected:
         yield from columns_below(node, column)
     if isinstance(node, n.Filter) and not node.lenient:
-        yield from ((0, column) for column in node.condition.rejects_nulls_in)
+        yield from ((0, column) for column in node.condition.rejects_nulls_in(node.schema))
     if isinstance(node, n.Join) and not node.nulls_equal:
         for side, keys in enumerate(node.keys):
             if not node.keeps_unmatched[side]:
