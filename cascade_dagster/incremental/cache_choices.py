@@ -374,8 +374,6 @@ class Chooser:
         ):
             return True
         growing = [other for other in others if other.may_grow]
-        if profile.reads_files and not profile.file_bytes:  # It is cached already, so a copy only serves to compare.
-            growing = [other for other in growing if not other.is_small]
         is_cheap_to_copy = profile.is_small and profile.decoded_bytes <= _MAX_DECODED_BYTES_OF_A_COPY
         return is_cheap_to_copy and any(
             not profile.may_grow or profile.file_bytes < other.file_bytes for other in growing

@@ -66,3 +66,16 @@ def test_a_stage_that_has_a_way_runs_even_where_a_whole_run_is_cheaper(stages, e
     add_day(2)
     rows = pl.DataFrame(engine(workers=0).run(required(out)).table("out"))
     assert sorted(rows.rows()) == sorted(out.collect().rows())
+
+
+def test_a_shared_result_is_compared_before_small_files_are_joined_to_it(engine, add_day, tmp_path):
+    prices = tmp_path / "prices.parquet"
+    pl.DataFrame({"k": [0, 1], "price": [5, 6]}).write_parquet(prices)
+    usual = cd.read_parquet(prices).group_by("k").aggregate(n=cd.median("price"))
+    counts = cd.read_parquet(tmp_path / "in").join(usual, on="k").group_by("v").aggregate(n=cd.count())
+    flow = required(cd.merge(usual.select("n"), counts.select(pl.col("n").cast(pl.Float64))))
+    engine(workers=0).run(flow)
+    pl.DataFrame({"k": [0, 1], "price": [5, 7]}).write_parquet(prices)
+    result = engine(workers=0).run(flow)
+    assert sorted(result.table("out")["n"].to_pylist()) == [2, 2, 5, 7]
+    assert result.metrics.source_rows == 2
