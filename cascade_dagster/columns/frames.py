@@ -177,8 +177,9 @@ def map_leaves(dtype: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def empty(schema: Schema) -> pl.DataFrame:
-    if any(dtype.is_nested() or type(dtype) in (pl.Categorical, pl.Enum) for dtype in schema.values()):
-        return pl.DataFrame(schema=schema)  # A column that is kept would keep its categories alive.
+    # A cached column would keep its categories alive, and Polars would give a column without a name one.
+    if "" in schema or any(dtype.is_nested() or type(dtype) in (pl.Categorical, pl.Enum) for dtype in schema.values()):
+        return pl.DataFrame(schema=schema)
     return pl.DataFrame([_empty_column(dtype).alias(name) for name, dtype in schema.items()])
 
 

@@ -359,14 +359,17 @@ class Chooser:
                 pending += split
                 if isinstance(node, n.Join) and node.strategy in ("auto", "hash"):
                     (side,) = whole
-                    if self._is_worth_caching(side, groups[split[0]]):
+                    if self._is_worth_caching(node, side, groups[split[0]]):
                         self._cache_rows(side)
                         self.compared.add(side)
                         self._profiles[side] = _CACHED
 
-    def _is_worth_caching(self, side: n.Node, other_side: Sequence[SourceGroup]) -> bool:
+    def _is_worth_caching(self, join: n.Join, side: n.Node, other_side: Sequence[SourceGroup]) -> bool:
         profile = self._profiles[side]
         if side in self.rows or isinstance(side, n.StoredSource):
+            return False
+        is_made_of_cached_results = profile.reads_files and not profile.file_bytes
+        if is_made_of_cached_results and not join.keys[0]:  # Without a key, any change of it meets every row.
             return False
         others = list(map(self._profile_of_group, other_side))
         if profile.is_replaced and any(

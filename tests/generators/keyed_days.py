@@ -226,7 +226,7 @@ PIPELINES += map(medians_beside_users, ["left", "full", "anti", "merge"])
 
 
 def no_table_is_small():
-    return mock.patch("cascade_dagster.incremental.cache_points.SMALL_SIDE_BYTES", 0)
+    return mock.patch("cascade_dagster.incremental.cache_choices.SMALL_SIDE_BYTES", 0)
 
 
 class Days:
