@@ -7,7 +7,7 @@ from oracles.rows import bag, table
 
 import cascade_dagster as cd
 
-QUICK_SEEDS = [*range(13), 18, 28, 48]  # The last three are the first to split again, to trap rows and to fuse.
+QUICK_SEEDS = [*range(13), 25, 28, 84]  # The last three are the first to split again, to trap rows and to fuse.
 
 
 @pytest.mark.parametrize(
