@@ -35,6 +35,7 @@ class Role(StrEnum):
     READ_STORED = "read stored"
     READ_SHUFFLE = "read shuffle"
     WITH_KEYS = "rows with keys"
+    WITH_NULL_KEYS = "rows with null keys"
 
 
 @dataclass(frozen=True)

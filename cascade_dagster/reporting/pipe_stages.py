@@ -293,6 +293,9 @@ class PipeStages:
                 for below in operator.inputs[0].tree() if plan.has_run else ():
                     if below.tag.origin != tag.origin and below.tag.role != Role.READ_STORED:
                         notes[self._group_of(below.tag)].append("runs only up to the limit")
+            elif tag.role == Role.WITH_NULL_KEYS:
+                for below in operator.inputs[0].tree():
+                    notes[self._group_of(below.tag)].append("runs twice, once for the rows with null keys")
             elif tag in plan.fused_queries and plan.fused_queries[tag].tag.origin != tag.origin:
                 notes[self._group_of(tag)].append(f"timed with {plan.fused_queries[tag].tag.origin.label}")
         for shuffle in plan.metrics.by_shuffle:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 KEEP_ROWS = ("with_columns", "select", "drop", "rename", "cast", "hand-off", "with_row_index")
 NEVER_ADD_ROWS = ("filter", "expect", "unique", "keep", "exclude", "batch_query", "limit", "sort", "sample")
-EXPLANATIONS = ("partly reused", "first drops", "runs only up to the limit", "counts a hot key's rows")
+EXPLANATIONS = ("partly reused", "first drops", "runs only up to the limit", "counts a hot key's rows", "runs twice")
 
 
 @dataclass(eq=False)

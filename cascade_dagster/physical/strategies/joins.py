@@ -183,7 +183,7 @@ def _split_off_null_keys(join: JoinSides, side: int) -> SubPlan | None:
         return None
     reason = f"the {SIDE_NAMES[side]} side has many, which match nothing and skip the shuffle"
     join.note("a branch for null keys", reason)
-    unmatched = rows.then(Filter(tag=join.tag("rows with null keys"), schema=rows.schema, condition=has_null))
+    unmatched = rows.then(Filter(tag=join.tag(Role.WITH_NULL_KEYS), schema=rows.schema, condition=has_null))
     nulls = tuple(pl.lit(None, dtype).alias(name) for name, dtype in node.schema.items() if name not in rows.schema)
     return unmatched.then(Compute(tag=join.tag("pad"), schema=node.schema, exprs=nulls))
 
