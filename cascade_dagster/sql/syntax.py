@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from itertools import pairwise
 from typing import Any
 
-from sqlglot import TokenType, errors, exp
+from sqlglot import Token, TokenType, errors, exp
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.parsers.duckdb import DuckDBParser
 
@@ -62,13 +62,22 @@ def _parse_with_plain_calls(text: str) -> list[Syntax]:
         elif following.token_type == TokenType.L_PAREN and token.token_type != TokenType.STRING:
             has_grammar = name in DuckDBParser.FUNCTION_PARSERS and name not in _FUNCTIONS_WITH_KEYWORDS
             token.text += _RENAMED if has_grammar else ""
-    statements = DuckDBParser(dialect=dialect).parse(tokens, text)
+    statements = DuckDBParser(dialect=dialect).parse(list(_with_slice_starts(tokens)), text)
     for statement in filter(None, statements):
         for node in statement.walk():
             node.comments = [comment for comment in node.comments or () if comment != exp.SQLGLOT_ANONYMOUS]
             if isinstance(node, exp.Anonymous | exp.Identifier) and isinstance(node.this, str):
                 node.set("this", node.this.removesuffix(_RENAMED))
     return statements
+
+
+def _with_slice_starts(tokens: Sequence[Token]) -> Iterator[Token]:
+    """Turns `l[:n]` into `l[1:n]`. Some releases would take its `:n` for a parameter, and so the slice for an index."""
+    yield from tokens[:1]
+    for previous, token in pairwise(tokens):
+        if (previous.token_type, token.token_type) == (TokenType.L_BRACKET, TokenType.COLON):
+            yield Token(TokenType.NUMBER, "1", token.line, token.col, token.start, token.end)
+        yield token
 
 
 def error_at(node: Syntax, message: str) -> SqlError:

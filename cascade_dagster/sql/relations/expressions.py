@@ -290,6 +290,6 @@ def _subscript(binder: Binder, node: Syntax) -> Value:
     if not isinstance(index, exp.Slice):
         return call("struct_extract" if value.dtype == pl.Struct else "list_extract", [value, binder.bind(index)])
     allow(index, "this", "expression")
-    first = binder.bind(index.this) if index.this else v.integer_literal(1)
+    first = binder.bind(index.this)
     last = binder.bind(index.expression) if index.expression else v.integer_literal(-1)
     return call("list_slice", [value, first, last])
