@@ -188,7 +188,8 @@ class Reduce(Reducing):
             if is_last and spill.is_empty:
                 yield from (self.reducer.finish(states, task) for states in table.states(task.batch_bytes))
             else:
-                spill.write(table.states(task.batch_bytes))
+                for states in table.states(task.batch_bytes):
+                    spill.write(states)
             del table
         if not spill.is_empty:
             schema = self.reducer.state_schema(self.inputs[0].schema) if self.from_rows else self.inputs[0].schema
@@ -226,9 +227,11 @@ class Reduce(Reducing):
                 raise Piece([InMemory(state)]).too_large(task, "the aggregator")
             if not is_last and Size.of(state).working > task.memory_limit / 2 and reducer.keys:
                 schema, spill = dict(state.schema), SpilledStates(task, self, reducer.keys)
-                spill.write([state])
+                spill.write(state)
                 del state
-                spill.write(step(rest, task) for rest, _ in incoming)
+                for rest, _ in incoming:
+                    spill.write(step(rest, task))
+                    del rest  # Otherwise it would stay in memory while the next is gathered.
                 yield from self._from_spill(task, spill, schema)
                 return
         if state is None and self.always_one_row:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import polars as pl
 
+from cascade_dagster.columns.frames import slices
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.operators.pieces import Piece, pieces
-from cascade_dagster.operators.spill import chunks, spill_time, spilled
+from cascade_dagster.operators.spill import spill_time, spilled
 from cascade_dagster.operators.tasks import Operator, Task
 from cascade_dagster.shuffle.blocks import BlockWriter
 from cascade_dagster.shuffle.routing import ByHash
@@ -28,12 +29,13 @@ class SpilledStates:
     def is_empty(self) -> bool:
         return self._writer is None
 
-    def write(self, batches: Iterable[pl.DataFrame]) -> None:
+    def write(self, states: pl.DataFrame) -> None:
+        """Writing copies them several times, so it takes a batch at a time."""
         task, router = self._task, ByHash(self._keys, _PARTITIONS, finds_heavy=False, seed=_SEED)
         self._writer = self._writer or task.block_writer(task.spill_folder)
-        for chunk, _ in chunks(task, iter(batches), task.batch_bytes):
+        for batch in slices(states, task.batch_bytes):
             with spill_time(task.meter(self._operator)):
-                router.route(chunk).write(chunk, self._writer)
+                router.route(batch).write(batch, self._writer)
 
     def pieces(self, task: Task) -> Iterator[Piece]:
         assert self._writer is not None
