@@ -72,19 +72,6 @@ def _has_views(dtype: pl.DataType) -> bool:
     return kind is pl.String or kind is pl.Binary or (kind is pl.Struct and dtype == Object)
 
 
-def weigher(schema: Schema) -> Callable[[pl.DataFrame], Size]:
-    """Returns a faster `Size.of`, for many frames that all have this flat schema."""
-    texts = [name for name, dtype in schema.items() if dtype in TEXT]
-    others = {name: dtype for name, dtype in schema.items() if name not in texts}
-    fixed_width = typical_width(others) + _VIEW_BYTES * len(texts)
-
-    def size_of(rows: pl.DataFrame) -> Size:
-        text_bytes = sum(rows.get_column(name).estimated_size() for name in texts)
-        return Size(rows.height, rows.height * fixed_width + text_bytes)
-
-    return size_of
-
-
 def typical_width(schema: Mapping[str, pl.DataType]) -> int:
     """Estimates a row's bytes from its types alone."""
     return sum(map(_typical_bytes, schema.values()))

@@ -31,10 +31,9 @@ def rows_of(node: n.Node, engine: object, params: Mapping[str, Any] | None, stop
         raise CascadeError(f"params must map names to values, not be a {type(params).__name__}")
     root = rebuild({_OUTPUT: node}, _without_checkpoint)[_OUTPUT]
     needs_all_rows = any(stage.cost.is_blocking for stage in inputs_first([root]))
-    # For the first few rows, starting workers or running one large query would take longer than the work itself.
+    # For the first few rows, starting workers would take longer than the work itself.
     is_quick = stops_early and not needs_all_rows
-    disabled = ["reuse", "one_query"] if is_quick else ["reuse"]
-    flow = Flow("preview", {_OUTPUT: Sink(root, HandOff(), Origin.here("collect"))}, disable=disabled)
+    flow = Flow("preview", {_OUTPUT: Sink(root, HandOff(), Origin.here("collect"))}, disable=["reuse"])
     options = RunOptions(params, (params or {}).get("partition_key"), is_preview=True, stops_early=stops_early)
     with ExitStack() as cleanup:
         engine = engine or Engine(cleanup.enter_context(tempfile.TemporaryDirectory()))

@@ -19,7 +19,6 @@ from cascade_dagster.driver.stages.worker_pools import WorkerPool, limited_stage
 from cascade_dagster.logical.descriptions import the
 from cascade_dagster.operators import cache
 from cascade_dagster.operators.budget import Budget
-from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.heartbeats import last_progress
 from cascade_dagster.operators.meters import TaskReport
 from cascade_dagster.operators.scan.reading import Read
@@ -61,18 +60,6 @@ class TaskSet:
     @cached_property
     def calls_python(self) -> bool:
         return any(operator.calls_python for operator in self.operators())
-
-    @cached_property
-    def has_polars_queries(self) -> bool:
-        return any(isinstance(operator, Fused) for operator in self.operators())
-
-    @property
-    def may_fill_process(self) -> bool:
-        """A Polars query watches the memory of its own process, and so does not see that of Python's workers."""
-        return self.has_polars_queries and not self.calls_python
-
-    def conflicts_with(self, other: TaskSet) -> bool:
-        return (self.may_fill_process and other.calls_python) or (other.may_fill_process and self.calls_python)
 
 
 def _input_size(task: Operator) -> Size:
@@ -121,7 +108,6 @@ class Scheduler:
         self._running: dict[Any, _Attempt] = {}
         # These totals of the running tasks spare each turn of the loop a pass over thousands of them.
         self._share_taken = Fraction()
-        self._running_counts = Counter[TaskSet]()
         self._watched_counts = Counter[TaskSet]()
         # Another machine can unpickle a task only once it has received the code.
         self._packer = None if runner.is_one_machine else code.Packer(workers_see_files=False)
@@ -193,7 +179,7 @@ class Scheduler:
             attempt = queue[0]
             task_set = attempt.task_set
             attempt.peers = self._peers(attempt)
-            if self._share_taken + attempt.share > 1 or any(map(task_set.conflicts_with, self._running_counts)):
+            if self._share_taken + attempt.share > 1:
                 return
             queue.popleft()
             with task_set.origin.blame():
@@ -213,7 +199,6 @@ class Scheduler:
         attempt.reserved = attempt.pool.take() if attempt.pool else None
         self._running[self._submit(attempt)] = attempt
         self._share_taken += attempt.share
-        self._running_counts[task_set] += 1
         if is_watched:
             self._watched_counts[task_set] += 1
 
@@ -222,9 +207,8 @@ class Scheduler:
         if attempt.pool and attempt.reserved:
             attempt.pool.give_back(attempt.reserved)
         self._share_taken -= attempt.share
-        self._running_counts -= Counter([attempt.task_set])  # Unlike a decrement, this drops a count of zero.
         if attempt.heartbeat_path:
-            self._watched_counts -= Counter([attempt.task_set])
+            self._watched_counts -= Counter([attempt.task_set])  # Unlike a decrement, this drops a count of zero.
         return attempt
 
     def _peers(self, attempt: _Attempt) -> int:
@@ -235,7 +219,7 @@ class Scheduler:
         """
         budget, task_set = self._budget, attempt.task_set
         planned = min(len(task_set.tasks), budget.slots) if budget.is_one_machine else budget.slots
-        if planned == budget.slots or len(self._sets) == 1 or task_set.has_polars_queries:
+        if planned == budget.slots or len(self._sets) == 1:
             return planned
         reservations = attempt.task.reservations(budget)
         needed = _MEMORY_PER_INPUT_BYTE * task_set.input_sizes[attempt.number].working + budget.streaming.fixed
@@ -246,13 +230,11 @@ class Scheduler:
     def _submit(self, attempt: _Attempt) -> Any:
         budget, task = self._budget, attempt.task
         memory = int(budget.usable * attempt.share)
-        shares_process = self._runner.is_one_machine and not attempt.task_set.calls_python
         assignment = Assignment(
             run=self._context,
             stage=attempt.set_number,
             number=attempt.number,
             memory_limit=budget.memory_limit(task.reservations(budget), attempt.peers),
-            process_bytes=budget.usable if shares_process else memory,
             heartbeat_path=attempt.heartbeat_path,
         )
         work = (assignment, self._packer.dumps(task)[0] if self._packer else task)

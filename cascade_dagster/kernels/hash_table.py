@@ -9,6 +9,9 @@ to stay in the processor's caches. So one word of tags nearly always tells the r
 
 Input is taken a block at a time, and each step is a loop of its own over the block. The step that finds the slots only
 prefetches them, so that many misses are waited for at once.
+
+Where the rows come with small codes for their keys, an index has the slot of each code that was seen before. Such rows
+are neither hashed nor compared.
 """
 
 from __future__ import annotations
@@ -44,7 +47,7 @@ GROUPS, MAX_GROUPS, ARENA_USED, ARENA_NEEDED, KEY_LANES, HASH_MASK = range(6)
 NULL_WORDS, FIRST_NULL_WORD = range(6, 8)
 HEADER_FIELDS = 8
 
-INSERT, LOOK_UP, LOOK_UP_WITHOUT_NULLS = range(3)
+INSERT, UPDATE, LOOK_UP, LOOK_UP_WITHOUT_NULLS = range(4)
 
 # A direct table's first slot is for the keys outside its range, and stays empty. Its second is for null.
 _NULL_SLOT, FIRST_KEY_SLOT = 1, 2
@@ -57,6 +60,7 @@ _LOW_HALF = 0xFFFFFFFF
 _ANY_PLACE = 2**48 - 1  # Masking with it tells the compiler that no index is negative.
 _MIX, _SCRAMBLE, _SEED = 0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3, 0x1D8E4E27C47D124F
 _PREFETCH_DISTANCE = 16
+_MAX_UNPREFETCHED_ROWS = BLOCK_ROWS // 8
 _EACH_BYTE = 0x0101010101010101
 
 
@@ -160,6 +164,16 @@ def _guess_places(tags: Bytes, slots: Integers, width: int, scratch: Integers, c
         prefetch(slots, place)
         if width > WORDS_IN_A_CACHE_LINE:
             prefetch(slots, place + width - 1)
+
+
+@inlined
+def _recall_places(codes: RowNumbers, place_of_code: RowNumbers, places: Integers) -> int:
+    """Returns how many of the codes are new to the index. Their places are negative."""
+    new_codes = 0
+    for row in range(len(codes)):
+        places[row] = np.int64(place_of_code[codes[row]]) - 1
+        new_codes += places[row] < 0
+    return new_codes
 
 
 @inlined
@@ -306,6 +320,8 @@ def find_groups(
     slot_of_group: RowNumbers,
     arena: Bytes,
     blank_slot: Integers,
+    place_of_code: RowNumbers,
+    all_codes: RowNumbers,
     lanes: Integers,
     scratch: Integers,
     start: int,
@@ -316,6 +332,8 @@ def find_groups(
 
     It marks the rows that began a group, or with a CONTEND lane, those that are among their group's greatest so far.
     Returns the row at which it stopped, which is before the end if the table must grow.
+
+    A look-up has no codes. An UPDATE goes by the codes alone, and stops at a block that has a new one.
     """
     width, key_lanes = len(blank_slot), header[KEY_LANES]
     spare_place = len(tags) * width
@@ -323,19 +341,32 @@ def find_groups(
         count = min(BLOCK_ROWS, len(all_groups) - start)
         groups, marks = part(all_groups, start, count), part(all_marks, start, count)
         hashes, places = part(scratch, _HASHES, count), part(scratch, _PLACES, count)
-        long_bytes = _read_keys(header, lanes, start, scratch, hashes)
-        if mode == INSERT:
-            header[ARENA_NEEDED] = header[ARENA_USED] + long_bytes
-            if header[GROUPS] + count > header[MAX_GROUPS] or header[ARENA_NEEDED] > len(arena):
-                return start
-        _guess_places(tags, slots, width, scratch, count, mode == INSERT)
-        _doubt_guesses(header, lanes, slots, arena, scratch, count, long_bytes > 0)
         doubts = part(scratch, _DOUBTS, count)
-        for row in range(0 if mode == INSERT else count):
-            doubts[row] &= -np.int64(places[row] != spare_place)
+        codes = part(all_codes, start, count) if len(all_codes) else all_codes
+        unplaced = _recall_places(codes, place_of_code, places) if len(codes) else count
+        if unplaced and mode == UPDATE:
+            return start
         for row in range(count):
-            marks[row], place = 0, places[row] & _ANY_PLACE
-            if doubts[row]:
+            marks[row] = 0
+        if unplaced:
+            long_bytes = _read_keys(header, lanes, start, scratch, hashes)
+            if mode == INSERT:
+                header[ARENA_NEEDED] = header[ARENA_USED] + long_bytes
+                if header[GROUPS] + count > header[MAX_GROUPS] or header[ARENA_NEEDED] > len(arena):
+                    return start
+            if len(codes) and unplaced <= _MAX_UNPREFETCHED_ROWS:
+                for row in range(count):
+                    doubts[row] = places[row] < 0
+                    places[row] = width * _first_slot(hashes[row], tags) if doubts[row] else places[row]
+            else:
+                _guess_places(tags, slots, width, scratch, count, mode == INSERT)
+                _doubt_guesses(header, lanes, slots, arena, scratch, count, long_bytes > 0)
+            for row in range(0 if mode == INSERT else count):
+                doubts[row] &= -np.int64(places[row] != spare_place)
+            for row in range(count):
+                if not doubts[row]:
+                    continue
+                place = places[row] & _ANY_PLACE
                 while slots[place] != 0:
                     has_hash = (slots[place] >> 32) & _LOW_HALF == hashes[row]
                     if has_hash and _has_key(header, lanes, scratch, row, part(slots, place, width), arena):
@@ -352,7 +383,10 @@ def find_groups(
                     header[GROUPS] += 1
                     slot[0] = (hashes[row] << 32) | header[GROUPS]
                     marks[row] = 1
-            groups[row] = (slots[place] - 1) & _LOW_HALF
+            for row in range(len(codes)):
+                place_of_code[codes[row]] = places[row] + 1
+        for row in range(count):
+            groups[row] = (slots[places[row] & _ANY_PLACE] - 1) & _LOW_HALF
 
         for word in range(header[NULL_WORDS] if mode == LOOK_UP_WITHOUT_NULLS else 0):
             null_bits = part(scratch, KEYS + BLOCK_ROWS * (key_lanes + word), count)
@@ -367,12 +401,36 @@ def find_groups(
             states = part(slots, lane[WORD], len(slots) - lane[WORD])
             if operation != COUNT_ROWS:
                 read_words(lane, start, words)
-            if mode == INSERT:
+            if mode <= UPDATE:
                 _accumulate(lanes, number, start, states, places, scratch)
             for row in range(count if operation == CONTEND else 0):
                 marks[row] = groups[row] != ABSENT and words[row] >= states[places[row] & _ANY_PLACE]
         start += count
     return start
+
+
+@Kernel
+def add_digit(lane: Integers, least: int, base: int, scratch: Integers, all_codes: RowNumbers) -> int:
+    """Appends a digit to each row's code: 0 for null, or else 1 more than the value's distance from the least.
+
+    Returns whether all the digits were below the base.
+    """
+    for start in range(0, len(all_codes), BLOCK_ROWS):
+        count = min(BLOCK_ROWS, len(all_codes) - start)
+        digits, codes = part(scratch, 0, count), part(all_codes, start, count)
+        read_integers(lane, start, digits)
+        for row in range(count if lane[lane_of.VALIDITY] else 0):
+            digits[row] = least if is_null(lane, start + row) else digits[row]
+        outside = np.uint64(0)
+        for row in range(count):
+            distance = np.uint64(digits[row]) - np.uint64(least)  # A value below the least wraps to far above it.
+            outside |= np.uint64(distance >= np.uint64(base - 1))
+            codes[row] = np.uint32(codes[row] * np.uint32(base)) + np.uint32(distance) + np.uint32(1)
+        for row in range(count if lane[lane_of.VALIDITY] else 0):
+            codes[row] -= np.uint32(is_null(lane, start + row))
+        if outside:
+            return 0
+    return 1
 
 
 @Kernel

@@ -11,9 +11,10 @@ import polars as pl
 
 from cascade_dagster.kernels import hash_table, lanes
 from cascade_dagster.kernels.columns import Flags, Groups, Lane, column_of, in_chunks, is_text, is_wide
+from cascade_dagster.kernels.direct_table import NO_CODES, CodeIndex
 from cascade_dagster.kernels.hash_table import ARENA_NEEDED, ARENA_USED, BLOCK_ROWS, BUCKET_SLOTS, GROUPS, MAX_GROUPS
-from cascade_dagster.kernels.memory import mapped_zeros
-from cascade_dagster.kernels.native import Integers
+from cascade_dagster.kernels.memory import mapped_zeros, pooled
+from cascade_dagster.kernels.native import Integers, RowNumbers
 
 MIN_ROWS = 1_000_000
 """For fewer rows, Polars is done in the time that it takes to load the kernels."""
@@ -61,6 +62,7 @@ class KeyTable:
         self._slots = np.zeros((BUCKET_SLOTS + 1, _padded(self._first_null_word)), np.int64)
         self._slot_of_group = np.empty(0, np.uint32)
         self._arena = np.empty(0, np.uint8)
+        self._index = CodeIndex()
         self._expected_groups = int(min(expected_groups, max_groups))
         self._max_groups = max(max_groups, 1)
 
@@ -89,36 +91,48 @@ class KeyTable:
     def bytes(self) -> int:
         """The memory that it has written to."""
         group_bytes = len(self) * self._slot_of_group.itemsize
-        return self._tags.nbytes + self._slots.nbytes + group_bytes + int(self._header[ARENA_USED])
+        array_bytes = self._tags.nbytes + self._slots.nbytes + self._index.places.nbytes
+        return array_bytes + group_bytes + int(self._header[ARENA_USED])
 
     @property
     def _has_null_words(self) -> bool:
         return bool(self._header[hash_table.FIRST_NULL_WORD])
 
-    def insert(self, columns: Sequence[pl.Series]) -> Groups:
+    def insert(self, columns: Sequence[pl.Series], stand_ins: Sequence[pl.Series] = ()) -> Groups:
+        """The `stand_ins` make it faster if they are small integers. Rows that agree in them must have equal keys."""
+        self._make_room_for_nulls(columns)
+        return self._find(hash_table.INSERT, columns, self._index.codes_of(stand_ins))
+
+    def update(self, stand_ins: Sequence[pl.Series], operands: Sequence[pl.Series]) -> int:
+        """Takes some first rows without their keys, if it has seen their stand-ins before. Returns how many."""
+        self._make_room_for_nulls(operands)
+        codes = self._index.codes_of(stand_ins)
+        return len(self._find(hash_table.UPDATE, [*stand_ins, *operands], codes).numbers) if len(codes) else 0
+
+    def _make_room_for_nulls(self, columns: Sequence[pl.Series]) -> None:
         if not self._has_null_words and any(column.has_nulls() for column in columns):
             self._header[hash_table.FIRST_NULL_WORD] = self._first_null_word
             self._move_slots(len(self._tags), len(self._blank_slot))
-        return self._find(hash_table.INSERT, columns)
 
     def look_up(self, columns: Sequence[pl.Series], *, nulls_equal: bool = True) -> Groups:
         """The group of a key that was never inserted is `ABSENT`."""
         may_match_nulls = nulls_equal and self._has_null_words
         mode = hash_table.LOOK_UP if may_match_nulls else hash_table.LOOK_UP_WITHOUT_NULLS
-        return self._find(mode, columns)
+        return self._find(mode, columns, NO_CODES)
 
-    def _find(self, mode: int, columns: Sequence[pl.Series]) -> Groups:
-        numbers, marks = np.empty(len(columns[0]), np.uint32), np.empty(len(columns[0]), np.uint8)
+    def _find(self, mode: int, columns: Sequence[pl.Series], codes: RowNumbers) -> Groups:
+        numbers, marks = pooled(len(columns[0]), np.uint32), pooled(len(columns[0]), np.uint8)
         scratch = np.empty(hash_table.KEYS + (len(self._lanes) + self._null_words) * BLOCK_ROWS, np.int64)
         for run, records in in_chunks(columns, self._lanes):
             done = 0
             while True:
                 blank_slot = self._blank_slot[: self._slots.shape[1]]
                 table = self._header, self._tags, self._slots, self._slot_of_group, self._arena, blank_slot
-                done = hash_table.find_groups(mode, *table, records, scratch, done, numbers[run], marks[run])
+                index = self._index.places, codes[run]
+                done = hash_table.find_groups(mode, *table, *index, records, scratch, done, numbers[run], marks[run])
                 if done == run.stop - run.start:
                     break
-                if len(self) >= self._max_groups:
+                if mode == hash_table.UPDATE or len(self) >= self._max_groups:
                     return Groups(numbers[: run.start + done], marks[: run.start + done].view(np.bool_))
                 self._grow()
         return Groups(numbers, marks.view(np.bool_))
@@ -143,6 +157,7 @@ class KeyTable:
         hash_table.move_slots(self._slots, self._slots.shape[1], tags, slots, width, self._slot_of_group)
         self._tags, self._slots = tags, slots
         self._header[MAX_GROUPS] = max_groups
+        self._index.places[:] = 0
 
     def state_column(self, word: int) -> Integers:
         """Returns one word of every group's state, in no order. Empty slots add zeros."""

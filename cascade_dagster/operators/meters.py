@@ -87,7 +87,6 @@ class Meter:
     loads: int = 0
     matched_rows: int = 0
     switched_off: int = 0
-    unfused: int = 0
     bypassed_rows: int = 0
     """The rows that never reached it, because the scan dropped them for a later filter or join."""
 

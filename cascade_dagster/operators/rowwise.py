@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import polars as pl
 
-from cascade_dagster.columns.frames import Batches, Size, copied_bytes, runs_of, typical_width
+from cascade_dagster.columns.frames import Batches, Size, copied_bytes, runs_of
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
@@ -25,6 +25,8 @@ from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 from cascade_dagster.user_code.objects.tokens import census
 
 _PROBE_ROWS = 256
+_MIN_ROWS_TO_SHARE_PARTS = 16_384
+_SHARING_PARTS = pl.QueryOptFlags.none(comm_subexpr_elim=True)
 
 
 @node
@@ -113,8 +115,8 @@ class Filter(Evaluating):
                 raise
             return batch
 
-    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return inputs[0].filter(self.condition.cast(pl.Boolean))
+    def unread_source_of(self, column: str) -> str | None:
+        return None if column in self.condition.meta.root_names() else self.source_of(column)
 
 
 def _holds(names: Keys, condition: pl.Expr, columns: Sequence[pl.Series]) -> Flags:
@@ -137,8 +139,9 @@ class Pick(RowWiseOperator):
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
         return pl.DataFrame([batch.get_column(source).alias(name) for name, source in self.passes.items()])
 
-    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return inputs[0].select(pl.col(source).alias(name) for name, source in self.passes.items())
+    def unread_source_of(self, column: str) -> str | None:
+        source = self.passes[column]
+        return source if list(self.passes.values()).count(source) == 1 else None
 
 
 @node
@@ -151,16 +154,20 @@ class Compute(Evaluating):
     def source_of(self, column: str) -> str | None:
         return None if self.is_opaque else self.passes.get(column)
 
-    @property
-    def added_bytes(self) -> int:
-        return typical_width({name: dtype for name, dtype in self.schema.items() if name not in self.inputs[0].schema})
-
-    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return inputs[0].with_columns(self.exprs)
+    def unread_source_of(self, column: str) -> str | None:
+        source = self.source_of(column)
+        return None if any(source in expr.meta.root_names() for expr in self.exprs) else source
 
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
-        computed = batch.with_columns(self.exprs)[list(self.schema)]
+        computed = self._with_columns(batch)[list(self.schema)]
         return computed if computed.dtypes == list(self.schema.values()) else computed.cast(pl.Schema(self.schema))
+
+    def _with_columns(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """A common part is computed for all the rows, so it may fail where the branches that have it would not."""
+        if batch.height >= _MIN_ROWS_TO_SHARE_PARTS and not self.is_opaque:
+            with suppress(*LIBRARY_ERRORS):
+                return batch.lazy().with_columns(self.exprs).collect(engine="in-memory", optimizations=_SHARING_PARTS)
+        return batch.with_columns(self.exprs)
 
 
 @node

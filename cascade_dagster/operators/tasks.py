@@ -70,8 +70,6 @@ class Operator(Decorated):
     tag: Tag = field(metadata=DECIDES_NO_ROWS)
     schema: Schema
     inputs: tuple[Operator, ...] = ()
-    can_fuse: bool = False
-    """Whether it is known to give the same rows as part of a Polars query."""
 
     is_row_wise: ClassVar[bool] = False
     """Whether running it on each slice of its input gives the same rows as running it on the whole."""
@@ -96,11 +94,6 @@ class Operator(Decorated):
         return False
 
     @property
-    def added_bytes(self) -> int:
-        """The most that a Polars query holds for each row that reaches this operator, beyond the row itself."""
-        return 0
-
-    @property
     def needs_small_partitions(self) -> bool:
         """Whether it reaches all over its rows on one thread, and so is fast only if they fit the CPU's caches."""
         return False
@@ -108,12 +101,12 @@ class Operator(Decorated):
     def batches(self, task: Task) -> Batches:
         raise NotImplementedError(f"the operator {type(self).__name__} must define `batches`")
 
-    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        """Returns the operator as part of a Polars query."""
-        raise NotImplementedError
-
     def source_of(self, column: str) -> str | None:
         """Returns the input's column that this output column passes on unchanged, if there is one."""
+        return None
+
+    def unread_source_of(self, column: str) -> str | None:
+        """Returns the `source_of` a column if nothing else depends on its values, and no rows wait in the operator."""
         return None
 
     def deciding_values(self) -> dict[str, Any]:
@@ -234,16 +227,12 @@ def as_trapped(present: Collection[str], schema: Schema, stage: str, errors: pl.
 
 @dataclass(frozen=True)
 class Assignment:
-    """Which attempt this is, and its memory. With the operator, it is all that travels to a worker.
-
-    `process_bytes` is how much its process may grow, with all the tasks that share it.
-    """
+    """Which attempt this is, and its memory. With the operator, it is all that travels to a worker."""
 
     run: RunContext
     stage: int
     number: int
     memory_limit: int
-    process_bytes: float = 0
     heartbeat_path: str | None = None
 
 

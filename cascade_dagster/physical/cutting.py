@@ -13,7 +13,6 @@ from cascade_dagster.operators.aggregate.reducing import Reduce
 from cascade_dagster.operators.budget import Budget
 from cascade_dagster.operators.tasks import Operator, WithSideInput, substituted
 from cascade_dagster.operators.write.writing import WRITER, WriteBlocks, WriteShuffle
-from cascade_dagster.physical.fusion import fused
 from cascade_dagster.physical.nodes import Exchange, ForEachPartition, ReadStage
 from cascade_dagster.physical.options import Options
 from cascade_dagster.physical.stages import Shuffle, Stage, StageKind
@@ -60,8 +59,6 @@ class StageGraph:
     ) -> Stage:
         """Adds the stage, after the shuffles that it reads."""
         pipelines = tuple(substituted(pipeline, self._cut_below) for pipeline in pipelines)
-        if kind is not StageKind.SAMPLE:
-            pipelines = tuple(map(fused, pipelines))
         operators = list(chain.from_iterable(pipeline.tree() for pipeline in pipelines))
         inputs = tuple(dict.fromkeys(chain.from_iterable(map(_stages_read_by, operators))))
         shape = " ".join(f"{type(operator).__name__} {operator.tag.position}" for operator in operators)

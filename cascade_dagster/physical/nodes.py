@@ -11,7 +11,6 @@ from cascade_dagster.columns.frames import Size
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.budget import Budget, Reservation
-from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.scan.reading import Read, largest_reservations
 from cascade_dagster.operators.tasks import Operator, substituted
@@ -73,7 +72,6 @@ class Divided(Planned):
     by_bucket: bool = False
     ranges: tuple[KeyRange, ...] = ()
     bounds: BoundsOfColumn | None = None
-    can_fuse: bool = True
 
     is_row_wise = True
     keeps_rows = True
@@ -145,6 +143,6 @@ def keeps_files_apart(operator: Operator) -> bool:
             return not (operator.by_bucket or operator.ranges)
         case ReadStage():
             return False
-        case Read() | Union() | Fused():  # The operators within a query answer for themselves.
+        case Read() | Union():
             return True
     return operator.is_row_wise

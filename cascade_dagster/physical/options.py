@@ -20,7 +20,6 @@ class Options:
     """If it is given, every grouping shuffles, into so many partitions."""
     disabled: Collection[str] = ()
     """The names of the techniques that are switched off."""
-    has_spill_threshold: bool = False
     runs_in_caller: bool = False
     """Whether tasks run in the calling thread, and so may start no threads of their own."""
     stops_early: bool = False

@@ -188,10 +188,6 @@ class Metrics(Mapping[str, Any]):
         *,
         show_keys: bool,
     ) -> Metrics:
-        reason = "as one query it met an error or outgrew its memory"
-        unfused = (
-            Choice(tag.origin, "stage by stage", reason) for tag, meter in report.meters.items() if meter.unfused
-        )
         # A set that a join reads is loaded too.
         read_sets = {
             tag.role for tag, meter in report.meters.items() if tag.role.startswith(KEY_SET) and meter.rows_out
@@ -201,7 +197,7 @@ class Metrics(Mapping[str, Any]):
             stages=dict(sorted(report.meters.items(), key=lambda item: item[0].number)),
             tasks=tasks,
             by_shuffle=shuffles,
-            choices=[*choices, *unfused],
+            choices=list(choices),
             counters=report.counters,
             classes=report.classes,
             key_set_loads=max(report.key_set_loads, len(read_sets)),

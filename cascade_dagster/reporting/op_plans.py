@@ -12,12 +12,10 @@ from cascade_dagster.logical import nodes as n
 from cascade_dagster.logical.graph import Roots, inputs_first
 from cascade_dagster.logical.ops import Op, Output
 from cascade_dagster.logical.rules import Rewrite
-from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.meters import Meter, Role, Tag
-from cascade_dagster.operators.scan.reading import Read
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.window.whole_groups import Sort
-from cascade_dagster.physical.nodes import Divided, Planned, Union
+from cascade_dagster.physical.nodes import Divided, Union
 from cascade_dagster.physical.stages import PhysicalPlan, Shuffle, Stage, StageKind
 from cascade_dagster.reporting.loads import Load
 from cascade_dagster.reporting.metrics import Metrics
@@ -69,22 +67,12 @@ class OpPlan:
         return operators
 
     @cached_property
-    def fused_queries(self) -> dict[Tag, Fused]:
-        """For each operator that is part of one Polars query, that query. It counts only what goes in and out."""
-        queries: dict[Tag, Fused] = {}
-        for query in self.operators:
-            if isinstance(query, Fused):
-                queries |= {operator.tag: query for operator in query.inputs[0].tree() if not _is_leaf(operator)}
-        return queries
-
-    @cached_property
     def meters(self) -> dict[Tag, Meter]:
-        """The meters in running order, without those inside a fused query, which count only a part of their rows."""
+        """The meters in running order."""
         positions: dict[object, int] = {}
         for operator in self.operators:
             positions.setdefault(operator.tag.number, len(positions))
-        tags = [tag for tag in self.counted if tag not in self.fused_queries]
-        tags.sort(key=lambda tag: positions.get(tag.number, len(positions)))
+        tags = sorted(self.counted, key=lambda tag: positions.get(tag.number, len(positions)))
         meters = {tag: self.counted[tag] for tag in tags}
         for operator in self.operators:
             if isinstance(operator, Sort) and operator.inputs:
@@ -100,8 +88,7 @@ class OpPlan:
         if isinstance(operator, Union):
             parts = list(map(self.rows_of, operator.inputs))
             return None if None in parts else sum(filter(None, parts))
-        query = self.fused_queries.get(operator.tag)
-        meter = self.meters.get(query.tag if query and query.inputs[0].tag == operator.tag else operator.tag)
+        meter = self.meters.get(operator.tag)
         if meter is None:
             return None
         if meter.bypassed_rows and not operator.keeps_rows:
@@ -126,11 +113,6 @@ class OpPlan:
             for place, (node, operator) in enumerate(plan.made_by.items(), 1):
                 nodes[operator.tag.query, place] = node
         return nodes
-
-
-def _is_leaf(operator: Operator) -> bool:
-    """Whether the operator reads rows, or stands for one that does."""
-    return isinstance(operator, Read) or (isinstance(operator, Planned) and not isinstance(operator, Union))
 
 
 def _inputs_first(operator: Operator) -> Iterator[Operator]:

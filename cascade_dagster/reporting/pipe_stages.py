@@ -296,8 +296,6 @@ class PipeStages:
             elif tag.role == Role.WITH_NULL_KEYS:
                 for below in operator.inputs[0].tree():
                     notes[self._group_of(below.tag)].append("runs twice, once for the rows with null keys")
-            elif tag in plan.fused_queries and plan.fused_queries[tag].tag.origin != tag.origin:
-                notes[self._group_of(tag)].append(f"timed with {plan.fused_queries[tag].tag.origin.label}")
         for shuffle in plan.metrics.by_shuffle:
             if any(key.is_replicated for key in shuffle.hot_keys):
                 serves = next((shared.serves for shared in plan.shared_shuffles if shuffle.origin in shared.serves), ())

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import count
 
 from cascade_dagster.logical.descriptions import counted
-from cascade_dagster.operators.fused import Fused
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.physical.nodes import Planned
 from cascade_dagster.physical.stages import Stage
@@ -42,9 +41,7 @@ def _shuffle(stage: Stage, planned_number: int, measured: ShuffleMetrics | None)
 
 
 def _in_running_order(operator: Operator) -> str:
-    """Returns a pipeline as one line. Brackets hold the operators that are one Polars query."""
+    """Returns a pipeline as one line."""
     inputs = list(map(_in_running_order, operator.inputs))
     below = f"({' + '.join(inputs)})" if len(inputs) > 1 else "".join(inputs)
-    if isinstance(operator, Fused):
-        return f"[{below}]"
     return below if isinstance(operator, Planned) else " > ".join(filter(None, [below, operator.tag.label]))

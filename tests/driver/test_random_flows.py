@@ -7,7 +7,7 @@ from oracles.rows import bag, table
 
 import cascade_dagster as cd
 
-QUICK_SEEDS = [*range(13), 25, 28, 84]  # The last three are the first to split again, to trap rows and to fuse.
+QUICK_SEEDS = [*range(13), 25, 28]  # The last two are the first to split again and to trap rows.
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ QUICK_SEEDS = [*range(13), 25, 28, 84]  # The last three are the first to split 
 )
 def test_random_flows_give_duckdbs_rows_by_every_means(tmp_path_factory, seeds):
     seen = sum((compare(seed, tmp_path_factory.mktemp("flow")) for seed in seeds), Counter())
-    assert all(seen[what] for what in ("shuffled", "split", "spilled", "split_again", "trapped", "fused")), seen
+    assert all(seen[what] for what in ("shuffled", "split", "spilled", "split_again", "trapped")), seen
 
 
 @pytest.fixture(params=[{"workers": 2}, {"workers": 2, "partitions": 2, "spill_threshold": 4}])

@@ -64,12 +64,12 @@ LEAST_SIZES = [
     ("physical.strategies.joins", "_MIN_NULL_KEY_ROWS"),
     ("physical.strategies.join_sides", "SMALL"),
     ("physical.strategies.runtime_filters", "SMALL"),
-    ("physical.fusion", "_MIN_FUSED_BYTES"),
     ("driver.stages.results", "_MIN_HOT_KEY_ROWS"),
 ]
 LEAST_SIZES_FOR_KERNELS = [
     ("kernels.key_table", "MIN_ROWS"),
-    ("physical.strategies.aggregates", "_MAX_FUSED_GROUPS"),
+    ("operators.rowwise", "_MIN_ROWS_TO_SHARE_PARTS"),
+    ("connectors.formats.parquet.text_codes", "_MAX_TABLE_BYTES"),
     ("physical.strategies.aggregates", "_MIN_ROWS_PER_TABLE_GROUP"),
     ("connectors.formats.parquet.splits", "_MIN_BYTES_FOR_POLARS"),
 ]
@@ -754,7 +754,7 @@ class Drawn:
 
 @contextmanager
 def scaled_down(hold=None, is_large=False, memory_divisor=None, uses_kernels=True):
-    """So that a few rows are spilled and split again and again, or are sampled, filtered and fused, as many would be.
+    """So that a few rows are spilled and split again and again, or are sampled and filtered, as many would be.
 
     An operator may `hold` so many bytes whatever the settings, or what they allow it divided by `memory_divisor`.
     """
@@ -808,9 +808,7 @@ def compare(seed, folder, runs=1, **settings):
         )
         seen.update(split=any(key.treatment.startswith("split") for key in metrics.hot_keys))
         seen.update(split_again=any(call.args[-1] > 1 for call in router.call_args_list))
-        seen.update(
-            fused=any(tag.role == "one query" for tag in metrics.stages), bloom=bool(metrics.bloom_removed_rows)
-        )
+        seen.update(bloom=bool(metrics.bloom_removed_rows))
         seen.update(keys_passed_down=any(tag.role == "keys passed down" for tag in metrics.stages))
         seen.update(by_range=any("in order of" in choice.reason for choice in metrics.choices))
         seen.update(by_bucket=any(choice.chosen == "no shuffle" for choice in metrics.choices))

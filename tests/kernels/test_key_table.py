@@ -79,3 +79,21 @@ def test_keys_are_numbered_as_a_dict_would(kernels, monkeypatch, hash_bits):
         assert [column.dtype for column in stored] == types
         assert as_keys(stored) == list(expected), types
         assert as_keys(table.contents(slice(len(table) // 2, None))[0]) == list(expected)[len(table) // 2 :]
+
+
+@pytest.mark.parametrize("hash_bits", [32, 2], ids=["usual hashes", "colliding hashes"])
+def test_small_integers_stand_in_for_keys_while_their_ranges_grow(kernels, monkeypatch, hash_bits):
+    monkeypatch.setattr(key_table, "_HASH_MASK", 2**hash_bits - 1)
+    draw = random.Random(hash_bits)
+    for dtype, start in [(pl.Int8, -60), (pl.UInt32, 2**32 - 70), (pl.Int64, -(2**63)), (pl.Int64, 2**63 - 70)]:
+        table, expected = KeyTable([dtype(), pl.Boolean()]), {}
+        for spread, nulls in [(1, []), (3, []), (3, []), (60, []), (60, [None]), (69, [None]), (0, [None])]:
+            values = [start + int(spread * draw.random() ** 4) for _ in range(20 * spread)] + nulls
+            flags = [True, False, *nulls]
+            columns = [pl.Series(draw.choices(values, k=2000), dtype=dtype), pl.Series(draw.choices(flags, k=2000))]
+            keys = as_keys(columns)
+            numbers, marks = table.insert(columns, columns)
+            assert marks.tolist() == [
+                key not in expected and expected.setdefault(key, len(expected)) >= 0 for key in keys
+            ]
+            assert numbers.tolist() == [expected[key] for key in keys]

@@ -48,7 +48,7 @@ def compiled(request, kernels, run, monkeypatch):
     """Runs a pipe, and checks that it called a kernel."""
     calls, call = [], Kernel.__call__
     monkeypatch.setattr(key_table, "MIN_ROWS", 0)
-    for least in ("SMALL", "_MAX_FUSED_GROUPS", "_MIN_ROWS_PER_TABLE_GROUP"):
+    for least in ("SMALL", "_MIN_ROWS_PER_TABLE_GROUP"):
         monkeypatch.setattr(aggregates, least, 0)
     monkeypatch.setattr(Kernel, "__call__", lambda *args: calls.append(1) or call(*args))
 

@@ -140,7 +140,7 @@ def test_damaged_pages_are_never_read_out_of_bounds(tmp_path, kernels, seed):
         rows = pl.int_range(0, 300, draw.choice([1, 17]), dtype=pl.UInt32, eager=True).to_numpy()
         try:
             _, columns = row_filters.read_filtered(pa.BufferReader(damaged), split._decodable_columns(), rows, [])
-            outcomes.update(len(column.to_physical().to_list()) == len(rows) for column in columns.values())
+            outcomes.update(len(column.decoded().to_physical().to_list()) == len(rows) for _, column in columns)
         except (cd.CascadeError, OSError, pl.exceptions.PolarsError, pa.ArrowException):
             outcomes.add("refused")
     assert outcomes == {True, "refused"}

@@ -27,7 +27,7 @@ def stored_as(numbers, dtype):
     return pl.Series(numbers, dtype=pl.Int64 if dtype.is_temporal() else dtype).cast(dtype)
 
 
-@pytest.fixture(params=["in memory", "fused", "on disk"])
+@pytest.fixture(params=["in memory", "as if large", "on disk"])
 def computed(request, engine, tmp_path):
     """Gives the rows of a flow over these `v`. They are one group, in the order of `t`, and followed by nulls."""
 
@@ -35,7 +35,7 @@ def computed(request, engine, tmp_path):
         values = values.extend_constant(None, 400) if request.param == "on disk" else values
         pl.DataFrame({"v": values}).with_row_index("t").with_columns(k=1).write_parquet(tmp_path / "in.parquet")
         pipe = flow(cd.read_parquet(tmp_path / "in.parquet"))
-        with scaled_down(hold=4000 if request.param == "on disk" else None, is_large=request.param == "fused"):
+        with scaled_down(hold=4000 if request.param == "on disk" else None, is_large=request.param == "as if large"):
             rows = pipe.collect(engine=engine(workers=0))
         return rows.sort("t") if "t" in rows else rows
 

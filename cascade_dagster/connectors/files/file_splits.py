@@ -22,9 +22,8 @@ from cascade_dagster.connectors.formats.base import (
 )
 from cascade_dagster.connectors.formats.parquet import splits as row_group_splits
 from cascade_dagster.connectors.formats.parquet.splits import Pushdown, RowGroupSplit
-from cascade_dagster.connectors.sources import (
-    Split,
-)
+from cascade_dagster.connectors.formats.parquet.text_codes import CODE_TYPE
+from cascade_dagster.connectors.sources import Split
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +96,14 @@ class FileSplit:
                     frame = frame.with_columns(
                         pl.coalesce(name, value) if fills_blanks and name in frame else value for name, value in values
                     )
-                yield in_schema(frame, self.schema)
+                yield in_schema(frame, self.schema | self._coded_columns(frame))
         if not (isinstance(self.split, RowGroupSplit) and self.is_remote):  # There each request names the version.
             check_unchanged(self.file)
+
+    def _coded_columns(self, frame: pl.DataFrame) -> Schema:
+        """Returns the columns of text that the split has yielded as codes."""
+        offered = self.split.pushdown.text_codes if isinstance(self.split, RowGroupSplit) else ()
+        return {name: CODE_TYPE for name in offered if frame.get_column(name).dtype == CODE_TYPE}
 
 
 def _scanned_together(split: FileSplit) -> object:
@@ -116,7 +120,9 @@ def with_pushdown(split: Split, pushdown: Pushdown) -> Split:
     as_stored = {name for name, dtype in split.split.schema.items() if split.schema.get(name) == dtype}
     as_stored.difference_update(split.constants.columns)
     filters = [row_filter for row_filter in pushdown.filters if as_stored.issuperset(row_filter.columns)]
-    return replace(split, split=replace(split.split, pushdown=pushdown._replace(filters=filters)))
+    text_codes = {name: codes for name, codes in pushdown.text_codes.items() if name in as_stored}
+    stored = replace(split.split, pushdown=pushdown._replace(filters=filters, text_codes=text_codes))
+    return replace(split, split=stored)
 
 
 def joined_splits(splits: Iterator[Split], batch_bytes: int, may_join: Callable[[], bool]) -> Iterator[Split]:

@@ -258,7 +258,6 @@ class OpSession:
             budget=planned_budget,
             partitions=settings.partitions,
             disabled=self.request.flow.disabled,
-            has_spill_threshold=bool(settings.spill_rows or settings.spill_bytes),
             runs_in_caller=settings.workers == 0,
             stops_early=stops_early,
         )

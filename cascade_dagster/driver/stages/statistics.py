@@ -79,7 +79,7 @@ def _scan(node: n.Scan, budget: Budget) -> SourceStatistics:
     snapshot.check_fits(splits, budget.per_task(max(len(splits), 1)))
     # Footers do not show how long repeated text is, so only other columns count as sized.
     has_reliable_size = all(dtype.is_numeric() or dtype.is_temporal() for dtype in node.schema.values())
-    size, can_scan = sum((split.size for split in splits), Size()), all(split.can_scan for split in splits)
+    size = sum((split.size for split in splits), Size())
     bounds = cache(partial(node.snapshot.bounds, splits))
     return SourceStatistics(
         parts=splits,
@@ -87,7 +87,6 @@ def _scan(node: n.Scan, budget: Budget) -> SourceStatistics:
         size=size,
         has_reliable_size=has_reliable_size,
         skipped_rows=skipped,
-        can_scan=can_scan and not node.observes_rows,
         bounds=bounds,
         can_sample=not snapshot.is_read_once,
     )

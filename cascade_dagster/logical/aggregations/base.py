@@ -31,14 +31,13 @@ class Shortcut:
     partial: Mapping[str, pl.Expr]
     limit: float = math.inf
 
-    def load(self, rows: pl.DataFrame) -> float:
-        """Returns the largest share of the limit that these rows can use up."""
+    def holds_for(self, rows: pl.DataFrame) -> bool:
         values: Any = rows.get_column(self.column)
         if values.has_nulls():
-            return math.inf
+            return False
         if self.limit == math.inf or values.is_empty():
-            return 0
-        return max(abs(float(values.min())), abs(float(values.max()))) * len(values) / self.limit
+            return True
+        return max(abs(float(values.min())), abs(float(values.max()))) * len(values) <= self.limit
 
 
 @dataclass(frozen=True)

@@ -91,12 +91,6 @@ class CountingValues(Reducer):
         distinct = (rows.lazy().select(keys).unique().collect() for keys in rest)
         return pl.concat([first.partial(rows, task), *distinct], how="diagonal")
 
-    def query(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        first, rest = self._by_value()
-        rows = self._with_values(rows)
-        distinct = (rows.select(keys).unique() for keys in rest)
-        return pl.concat([first.query(rows), *distinct], how="diagonal")
-
     def merge(self, states: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         return replace(self.others, keys=self.keys).merge(states, task)
 

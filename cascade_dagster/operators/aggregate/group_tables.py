@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import polars as pl
 
 from cascade_dagster.columns.frames import Batches, Schema, Size, typical_width
 from cascade_dagster.columns.keys import Keys
+from cascade_dagster.connectors.formats.parquet.text_codes import TextCodes
 from cascade_dagster.kernels import hash_table, lanes
 from cascade_dagster.kernels.columns import Lane, can_read, sort_lane
 from cascade_dagster.kernels.key_table import MAX_TABLE_BYTES, KeyTable
@@ -118,6 +119,8 @@ class TotalsLayout(TableLayout):
     """For states that are made of counts, sums, extremes and moments."""
 
     totals: Totals
+    text_codes: Mapping[str, TextCodes] = field(default_factory=dict)
+    """The input has codes in place of these columns."""
 
     @classmethod
     def of(cls, keys: Mapping[str, str], states: Sequence[pl.Expr], schema: Schema) -> TotalsLayout | None:
@@ -136,10 +139,20 @@ class TotalsLayout(TableLayout):
 class _TotalsTable(GroupTable):
     def __init__(self, layout: TotalsLayout, room: Room) -> None:
         super().__init__(layout, room)
-        self._totals = layout.totals
+        self._totals, self._text_codes = layout.totals, layout.text_codes
 
     def add(self, rows: pl.DataFrame) -> int:
-        return len(self._table.insert([*self._key_columns(rows), *self._totals.operands_of(rows)]).numbers)
+        """Codes are turned back into texts only once a row has codes that are new to the table."""
+        stand_ins, operands = self._key_columns(rows), self._totals.operands_of(rows)
+        known = self._table.update(stand_ins, operands) if self._text_codes else 0
+        if known == rows.height:
+            return known
+        stand_ins, operands = (
+            [column.slice(known) for column in stand_ins],
+            [column.slice(known) for column in operands],
+        )
+        keys = [self._text_codes[key.name].texts_of(key) if key.name in self._text_codes else key for key in stand_ins]
+        return known + len(self._table.insert([*keys, *operands], stand_ins).numbers)
 
     def states(self, batch_bytes: int) -> Batches:
         for groups in _runs(len(self._table), 2 * batch_bytes * len(self._table) / max(self._table.bytes, 1)):
@@ -225,7 +238,7 @@ class _ContestTable(GroupTable):
         return self._key_columns(rows) if ranked is None else [*self._key_columns(rows), rows.get_column(ranked)]
 
     def add(self, rows: pl.DataFrame) -> int:
-        groups, marks = self._table.insert(self._columns(rows))
+        groups, marks = self._table.insert(self._columns(rows), self._key_columns(rows))
         self._held.append(_Contenders.marked(rows.head(len(groups)), groups, marks))
         self._held_rows += self._held[-1].rows.height
         at_least = max(self._rows_after_elimination, len(self._table) * self._layout.winners)

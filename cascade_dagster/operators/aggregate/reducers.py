@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -50,17 +50,9 @@ class Reducer(ABC):
         states = self.merge(rows, task) if are_states else self.partial(rows, task)
         return self.finish(states, task)
 
-    def query(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        """Returns a Polars query for the states. The reducer must call no Python."""
-        raise NotImplementedError
-
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
         """Returns how the compiled hash table makes states of these rows, or merges these states, if it can."""
         return None
-
-    def with_shortcuts(self, ruled_out: Collection[str] = ()) -> tuple[Reducer, Sequence[Shortcut]]:
-        """Returns a faster reducer, and the assumptions that the rows must meet. None is about `ruled_out` columns."""
-        return self, ()
 
     @property
     def key_columns(self) -> Keys:
@@ -140,7 +132,7 @@ class KeepOne(Reducer):
 
     def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         if not self.order:
-            return self.query(rows.lazy()).collect()
+            return rows.lazy().unique(self.keys).collect()
         return sort(self._contenders(rows.lazy()).collect(), self.order).unique(self.keys, keep=self.keep)
 
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
@@ -159,10 +151,6 @@ class KeepOne(Reducer):
         greatest = value.nan_max() if dtype.is_float() else value.max()
         best = greatest if first.descending == (self.keep == "first") else value.min()
         return rows.filter((value == best.over(self.keys)).fill_null(True)) if is_flat({"": dtype}) else rows
-
-    def query(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        assert not self.order
-        return rows.unique(self.keys)
 
 
 @dataclass(frozen=True)
@@ -233,25 +221,17 @@ class Aggregating(Reducer):
     def state_bytes(self) -> int:
         return STATE_BYTES * len(self.partials) if self.keys else 0
 
-    def with_shortcuts(self, ruled_out: Collection[str] = ()) -> tuple[Aggregating, Sequence[Shortcut]]:
-        taken = [shortcut for shortcut in self.shortcuts if shortcut.column not in ruled_out]
+    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
+        taken = [shortcut for shortcut in self.shortcuts if shortcut.holds_for(rows)]
         faster = {name: expr.alias(name) for shortcut in taken for name, expr in shortcut.partial.items()}
         partials = tuple(faster.get(expr.meta.output_name(), expr) for expr in self.partials)
-        whole = self.whole and self.whole.with_shortcuts(ruled_out)[0]
         order = self.order if self.ordered_states - faster.keys() else ()
-        return replace(self, partials=partials, whole=whole, shortcuts=(), order=order), taken
-
-    def partial(self, rows: pl.DataFrame, task: Task | None) -> pl.DataFrame:
-        reducer, _ = self.with_shortcuts([shortcut.column for shortcut in self.shortcuts if shortcut.load(rows) > 1])
-        states = reducer.query(sort(rows, reducer.order).lazy()).collect()
+        states = _grouped(sort(rows, order).lazy(), self.keys, partials).collect()
         return self._call_aggregators(states, task, is_partial=True)
 
     def merge(self, states: pl.DataFrame, task: Task | None) -> pl.DataFrame:
         merged = _grouped(states.lazy(), self.keys, self.merges).collect()
         return self._call_aggregators(merged, task, is_partial=False).select(states.columns)
-
-    def query(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        return _grouped(rows, self.keys, self.partials)
 
     def table_layout(self, schema: Schema, *, are_states: bool) -> TableLayout | None:
         if self.contest and not are_states:

@@ -11,13 +11,14 @@ from typing import ClassVar
 
 import polars as pl
 
-from cascade_dagster.columns.frames import Batches, Schema, Size, empty
-from cascade_dagster.logical.aggregations.base import STATE_BYTES
+from cascade_dagster.columns.frames import TEXT, Batches, Schema, Size, empty
+from cascade_dagster.connectors.formats.parquet.text_codes import TextCodes
 from cascade_dagster.logical.nodes import node
 from cascade_dagster.operators.aggregate.group_tables import (
     GroupTable,
     Room,
     TableLayout,
+    TotalsLayout,
     filled_tables,
 )
 from cascade_dagster.operators.aggregate.heavy_keys import HeavyKeys
@@ -25,6 +26,7 @@ from cascade_dagster.operators.aggregate.reducers import Reducer
 from cascade_dagster.operators.aggregate.spilled_states import SpilledStates
 from cascade_dagster.operators.budget import Budget, Reservation
 from cascade_dagster.operators.pieces import Piece
+from cascade_dagster.operators.scan.pushdown import with_text_codes
 from cascade_dagster.operators.scan.reading import Read
 from cascade_dagster.operators.spill import InMemory, chunks, load
 from cascade_dagster.operators.tasks import Operator, Task
@@ -47,6 +49,7 @@ class Reducing(Operator):
     """How many groups a task's table should have room for from the start."""
     groups_per_row: float = field(default=0, metadata=DECIDES_NO_ROWS)
     """The same for a task that reads a shuffle, for each of its rows."""
+    takes_text_codes: bool = field(default=False, metadata=DECIDES_NO_ROWS)
 
     @property
     def breaks_ties_freely(self) -> bool:
@@ -59,11 +62,6 @@ class Reducing(Operator):
     @property
     def is_repeatable(self) -> bool:
         return not (self.calls_python or self.is_opaque)
-
-    @property
-    def added_bytes(self) -> int:
-        """Any row may be a group of its own."""
-        return self.reducer.state_bytes + STATE_BYTES if self.reducer.keys else 0
 
     @property
     def _shuffled_rows(self) -> float:
@@ -86,11 +84,25 @@ class Reducing(Operator):
         groups = self.expected_groups
         if self._shuffled_rows:
             groups = min(groups, self.groups_per_row * self._shuffled_rows)
-        for table, is_last in filled_tables(self.layout, task.input(self), limit, groups, to_states):
+        rows, layout = self._with_text_codes(self.layout)
+        for table, is_last in filled_tables(layout, task.pull(rows, self), limit, groups, to_states):
             heavy.see_table(table)
             yield table, is_last
             del table
         heavy.report(task)
+
+    def _with_text_codes(self, layout: TableLayout) -> tuple[Operator, TableLayout]:
+        """Returns its input and layout with codes in place of the keys that are text, if all of those can have them."""
+        plain = rows = self.inputs[0]
+        if not (self.takes_text_codes and isinstance(layout, TotalsLayout)):
+            return plain, layout
+        all_codes = {name: TextCodes(plain.schema[name]) for name in layout.keys.values() if plain.schema[name] in TEXT}
+        for name, codes in all_codes.items():
+            coded = None if name in layout.totals.reads else with_text_codes(rows, name, codes)
+            if coded is None:
+                return plain, layout
+            rows = coded
+        return rows, replace(layout, text_codes=all_codes)
 
     def chunks(self, task: Task, rows: Batches, most_bytes: float = math.inf) -> Iterator[tuple[pl.DataFrame, bool]]:
         """Yields the rows in chunks whose states fit in memory, each with whether it is the last."""
@@ -151,18 +163,14 @@ class Finish(Operator):
 
 @node
 class Reduce(Reducing):
-    """The final aggregate: it finishes each key, from rows or else from states, and spills states that do not fit.
-
-    Above a query it has several `shares` of memory, since it works only while the query's own is free.
-    """
+    """The final aggregate: it finishes each key, from rows or else from states, and spills states that do not fit."""
 
     from_rows: bool
     expected: float
     always_one_row: bool = False
-    shares: int = 1
 
     def reservation(self, budget: Budget) -> Reservation:
-        return Reservation(factor=_TABLE_FACTOR if self.layout else 5, expected=self.expected / self.shares)
+        return Reservation(factor=_TABLE_FACTOR if self.layout else 5, expected=self.expected)
 
     def after_combining(self, budget: Budget) -> Reduce:
         """Returns the same aggregate in two steps, the first of which can be divided among tasks."""
@@ -212,7 +220,7 @@ class Reduce(Reducing):
 
     def _in_chunks(self, task: Task) -> Batches:
         rows = self.rows(task) if self.from_rows else task.input(self)
-        reducer, task = self.reducer, task.with_memory_limit(task.memory_limit * self.shares)
+        reducer = self.reducer
         step = reducer.partial if self.from_rows else reducer.merge
         incoming, state = self.chunks(task, rows), None
         for chunk, is_last in incoming:

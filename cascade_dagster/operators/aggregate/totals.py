@@ -99,6 +99,10 @@ class Totals:
             return None
         return totals
 
+    @property
+    def reads(self) -> set[str]:
+        return {name for tree in self._operands for name in trees.expression(tree).meta.root_names()}
+
     def operands_of(self, rows: pl.DataFrame) -> list[pl.Series]:
         computed = iter(rows.select(self._computed_operands) if self._computed_operands else ())
         return [rows.get_column(tree["Column"]) if "Column" in tree else next(computed) for tree in self._operands]

@@ -1,4 +1,4 @@
-"""Hands the conditions of filters and joins down to the scan below them, while their task runs."""
+"""Hands the conditions of filters and joins, and a grouping's wish for codes, down to a scan while their task runs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cascade_dagster.columns.frames import Batches
 from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
+from cascade_dagster.connectors.formats.parquet.text_codes import CODE_TYPE, TextCodes
 from cascade_dagster.operators.meters import Tag
 from cascade_dagster.operators.scan.reading import Gather, ReadFiles
 from cascade_dagster.operators.tasks import Operator, Task
@@ -48,3 +49,14 @@ def _with_filter(operator: Operator, moving: _Placed, placed: list[_Placed]) -> 
     below = _Placed(row_filter, (*moving.bypassed, operator.tag))
     inputs = tuple(_with_filter(child, below, placed) for child in operator.inputs)
     return operator if inputs == operator.inputs else replace(operator, inputs=inputs)
+
+
+def with_text_codes(operator: Operator, column: str, codes: TextCodes) -> Operator | None:
+    """Returns the operator with codes in place of a column's text, if that comes unread from a scan."""
+    coded = replace(operator, schema=operator.schema | {column: CODE_TYPE})
+    if isinstance(coded, ReadFiles):
+        can_code = coded.uses_kernels and not coded.trap
+        return replace(coded, text_codes={**coded.text_codes, column: codes}) if can_code else None
+    source = operator.unread_source_of(column)
+    below = None if source is None else with_text_codes(operator.inputs[0], source, codes)
+    return below and replace(coded, inputs=(below,))

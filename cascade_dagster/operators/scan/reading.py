@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import polars as pl
 
-from cascade_dagster.columns.frames import MIB, Batches, Size, empty, has_objects
+from cascade_dagster.columns.frames import MIB, Batches, Size, has_objects
 from cascade_dagster.columns.keys import Keys, with_keys
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.common.lazy import cached_property
@@ -23,6 +23,7 @@ from cascade_dagster.connectors.files.file_splits import fetched_ahead, joined_s
 from cascade_dagster.connectors.formats.base import Reject
 from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
 from cascade_dagster.connectors.formats.parquet.splits import Pushdown
+from cascade_dagster.connectors.formats.parquet.text_codes import CODE_TYPE, TextCodes
 from cascade_dagster.connectors.sources import Split
 from cascade_dagster.kernels import native
 from cascade_dagster.logical.nodes import Trap, node
@@ -145,6 +146,8 @@ class ReadFiles(Read):
     uses_kernels: bool = field(default=False, metadata=DECIDES_NO_ROWS)
     filters: tuple[RowFilter, ...] = field(default=(), metadata=DECIDES_NO_ROWS)
     """Later operators add these while the task runs."""
+    text_codes: Mapping[str, TextCodes] = field(default_factory=dict, metadata=DECIDES_NO_ROWS)
+    """A later operator may likewise ask for some columns of text as codes."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -155,7 +158,24 @@ class ReadFiles(Read):
         return digest(repr([part.identity for part in self.parts]))
 
     def batches(self, task: Task) -> Batches:
-        return coalesced(task, self._batches(task)) if self.filters else self._batches(task)
+        """Full tables of codes are cleared only when later operators ask for more rows, and so have none left."""
+        batches = self._batches(task)
+        while True:
+            run = self._coded_until_full(batches) if self.text_codes else batches
+            yield from coalesced(task, run) if self.filters else run
+            full = [codes for codes in self.text_codes.values() if codes.is_full]
+            if not full:
+                return
+            for codes in full:
+                codes.clear()
+
+    def _coded_until_full(self, batches: Batches) -> Batches:
+        for batch in batches:
+            as_text = [batch.get_column(name) for name in self.text_codes if batch.schema[name] != CODE_TYPE]
+            coded = [self.text_codes[column.name].of_texts(column) for column in as_text]
+            yield batch.with_columns(coded) if coded else batch
+            if any(codes.is_full for codes in self.text_codes.values()):
+                return
 
     def _batches(self, task: Task) -> Batches:
         reject = partial(task.trap, self, self.trap) if self.trap else None
@@ -181,7 +201,7 @@ class ReadFiles(Read):
     def _read(self, task: Task, part: Split, reject: Reject | None) -> Batches:
         """The rows that its filters drop count as read."""
         dropped_before = self._dropped_rows
-        pushdown = Pushdown(self.uses_kernels, self.filters)
+        pushdown = Pushdown(self.uses_kernels, self.filters, self.text_codes)
         yield from with_pushdown(part, pushdown).read(task.batch_bytes, reject)
         task.meter(self).rows_out += self._dropped_rows - dropped_before
         task.heartbeat.rows_read += self._dropped_rows - dropped_before
@@ -203,9 +223,6 @@ class ReadFiles(Read):
         key, size = (self.tag, part.identity), rows * part.size.width
         head, _ = task.state.load(key, lambda: [batch.head(rows) for batch in self._batches_of(task, read)], size)
         return [batch.clone() for batch in head]
-
-    def query(self, inputs: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        return self.parts[0].scan(self.parts) if self.parts else empty(self.schema).lazy()
 
 
 def _check_tokens(batch: pl.DataFrame, objects: Sequence[str], part: Split) -> None:

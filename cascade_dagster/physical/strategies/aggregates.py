@@ -21,8 +21,7 @@ from cascade_dagster.operators.aggregate.reducing import Combine, Finish, Reduce
 from cascade_dagster.operators.budget import SMALL
 from cascade_dagster.operators.tasks import Operator
 from cascade_dagster.operators.window.whole_groups import AggregateWhole
-from cascade_dagster.physical import fusion
-from cascade_dagster.physical.builder import Builder, MakeOperator, SubPlan, with_blocking_operator
+from cascade_dagster.physical.builder import Builder, MakeOperator, SubPlan
 from cascade_dagster.physical.nodes import in_fewer_tasks
 from cascade_dagster.physical.strategies.whole_groups import grouped, holding_all_rows, suits_clustering
 from cascade_dagster.runners.code import function_key
@@ -30,7 +29,6 @@ from cascade_dagster.runners.code import function_key
 _MAX_COMBINE_BYTES = 128 * MIB
 _MAX_GROUPS_IN_CPU_CACHE = 20_000
 _GUESSED_STATE_BYTES = 16
-_MAX_FUSED_GROUPS = 4000
 _MIN_ROWS_PER_TABLE_GROUP = 4
 # What a partial aggregate's table may take of its task's memory: alone, and in one task with the final aggregate.
 _MAX_TABLE_SHARE = 0.33
@@ -127,7 +125,7 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
         layout=layout,
         expected_groups=groups,
         is_opaque=node.grouping.observes_rows,
-        can_fuse=not layout and _can_fuse(builder, node.grouping, rows, reducer),
+        takes_text_codes=_takes_text_codes(builder, groups),
         most_bytes=_combine_bytes(builder, groups, layout),
         most_tasks=max(max_fragments, 1) if is_large else None,
     )
@@ -137,11 +135,9 @@ def plan_partial(builder: Builder, node: n.Partial, rows: SubPlan) -> SubPlan:
 def _table_layout(builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer, groups: float) -> TableLayout | None:
     """Returns how the compiled hash table would reduce the rows to so many groups, if it can and is the faster.
 
-    Polars is the faster for a few groups of a plain scan, and for keys that seldom repeat, which it partitions first.
+    Polars is the faster for keys that seldom repeat, which it partitions first.
     """
     if node.observes_rows or reducer.calls_python or not builder.uses_kernels(rows.size.rows):
-        return None
-    if groups < _MAX_FUSED_GROUPS and _can_fuse(builder, node, rows, reducer):
         return None
     pays = groups * _MIN_ROWS_PER_TABLE_GROUP <= rows.size.rows
     layout = reducer.table_layout(rows.schema, are_states=False) if pays else None
@@ -150,9 +146,8 @@ def _table_layout(builder: Builder, node: n.Node, rows: SubPlan, reducer: Reduce
     return layout if fits else None
 
 
-def _can_fuse(builder: Builder, node: n.Node, rows: SubPlan, reducer: Reducer) -> bool:
-    is_plain = fusion.can_fuse(node) and not (reducer.is_ordered or isinstance(reducer, Merging))
-    return is_plain and "one_query" not in builder.disabled and fusion.is_large_plain_scan(rows.operator)
+def _takes_text_codes(builder: Builder, groups: float) -> bool:
+    return groups < _MAX_GROUPS_IN_CPU_CACHE and "one_query" not in builder.disabled
 
 
 def _share_of_task(builder: Builder, groups: float, layout: TableLayout) -> float:
@@ -212,8 +207,6 @@ def plan_reducer(
     rows, reduction = _estimate_reduction(builder, node, rows, reducer, may_sample=must_move)
     groups, partial_ratio, is_sampled, layout = reduction
     size, tag = rows.size, builder.tag(origin, role or origin.kind)
-    # A query gains nothing where it is not known to reduce.
-    can_fuse = not layout and partial_ratio < 1 and _can_fuse(builder, node, rows, reducer)
     width = size.width + _GUESSED_STATE_BYTES * max(0, len(node.schema) - len(reducer.keys))
     result = Size(groups, groups * width)
     states_schema = reducer.state_schema(rows.schema)
@@ -250,7 +243,7 @@ def plan_reducer(
             is_opaque=node.observes_rows,
             layout=layout,
             expected_groups=min(groups, size.rows * partial_ratio / builder.budget.slots),
-            can_fuse=can_fuse,
+            takes_text_codes=_takes_text_codes(builder, groups),
             most_bytes=_combine_bytes(builder, groups * reducer.rows_per_group, layout),
         )
         if layout and builder.budget.is_one_machine and given.tasks and not given.calls_python:
@@ -266,16 +259,6 @@ def plan_reducer(
     can_shuffle_rows = set(row_keys) <= rows.schema.keys()
     calls_python = reducer.calls_python or rows.calls_python
     may_use_one_task = builder.partitions is None and not calls_python and builder.may_gather(size) and can_shuffle_rows
-
-    # Best is one query that aggregates as it reads, which needs memory only for the groups.
-    if must_move and may_use_one_task and can_fuse and groups < size.rows / 4:
-        states = partial_states(rows)
-        if streaming := fusion.in_one_task(states.operator, result, builder.budget):
-            builder.note(origin, "aggregated as it is read", f"about {groups:,.0f} groups fit the budget")
-            states = replace(
-                states, operator=streaming, size=result, tasks=1, has_reliable_size=True, can_run_again=False
-            )
-            return replace(with_blocking_operator(partial(final, from_rows=False), [states], 1), size=result)
 
     # For rows that fit and reduce only moderately, one hash table for them all is the fastest.
     takes_rows_at_once = may_use_one_task and partial_ratio > 0.1 and not layout

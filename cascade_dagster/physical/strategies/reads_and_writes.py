@@ -59,7 +59,6 @@ def _scan(builder: Builder, node: n.Scan) -> SubPlan:
         trap=node.trap,
         may_hold_pickles=snapshot.may_hold_pickles,
         uses_kernels=builder.uses_kernels(source.size.rows),
-        can_fuse=source.can_scan and not builder.options.has_spill_threshold,
     )
     buckets = snapshot.buckets
     if buckets and buckets.column in node.columns and "buckets" not in builder.disabled:

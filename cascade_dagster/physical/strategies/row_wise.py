@@ -18,7 +18,6 @@ from cascade_dagster.operators import rowwise
 from cascade_dagster.operators.meters import Role, Tag
 from cascade_dagster.operators.python import functions
 from cascade_dagster.operators.tasks import Operator
-from cascade_dagster.physical import fusion
 from cascade_dagster.physical.builder import Builder, SubPlan
 from cascade_dagster.physical.nodes import Divided
 from cascade_dagster.runners.code import function_key
@@ -88,7 +87,7 @@ def _operator(node: n.Node, tag: Tag, input_schema: Schema, *, stops_early: bool
                 wording=node.description,
             )
         case n.Pick():
-            return rowwise.Pick(tag=tag, schema=schema, passes=node.passes, can_fuse=True), node.passes
+            return rowwise.Pick(tag=tag, schema=schema, passes=node.passes), node.passes
         case n.Compute():
             exprs = tuple(value.expr for value in node.values)
             operator = rowwise.Compute(tag=tag, schema=schema, exprs=exprs, passes=node.passes, **_evaluation(node))
@@ -160,7 +159,6 @@ class _Evaluation(TypedDict):
     """The fields that all operators share which evaluate expressions."""
 
     is_opaque: bool
-    can_fuse: bool
     row_bytes: int
     growth: tuple[pl.Expr, ...] | None
     may_grow: bool
@@ -175,7 +173,6 @@ def _evaluation(node: n.Filter | n.Compute) -> _Evaluation:
         growth = None if growth is None or formula.growth is None else (*growth, *formula.growth)
     return _Evaluation(
         is_opaque=node.observes_rows,
-        can_fuse=fusion.can_fuse(node),
         row_bytes=row_bytes,
         growth=growth,
         may_grow=any(dtype in TEXT or dtype.is_nested() for dtype in new_columns.values()),

@@ -58,7 +58,7 @@ def with_a_flipped_bit(data, group, column):
         (60_000, {"data_page_version": "2.0", "use_dictionary": False}),
         (2_200_000, {"use_dictionary": False}),
     ],
-    ids=["by pyarrow", "by Polars", "fused"],
+    ids=["by pyarrow", "by Polars", "aggregated"],
 )
 def test_a_page_must_match_its_checksum(run, rows, source, height, options):
     numbers = np.arange(height)

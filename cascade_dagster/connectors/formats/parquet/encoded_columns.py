@@ -16,6 +16,7 @@ import pyarrow as pa
 from cascade_dagster.columns.frames import empty
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.kernels import parquet_pages as kernels
+from cascade_dagster.kernels.memory import pooled, row_numbers
 from cascade_dagster.kernels.native import Integers, RowNumbers
 
 CODECS = {"UNCOMPRESSED": "", "SNAPPY": "snappy", "ZSTD": "zstd", "GZIP": "gzip", "BROTLI": "brotli"}
@@ -94,11 +95,11 @@ class EncodedColumn:
         return self.value_count < len(self.codes)
 
     def take(self, positions: Integers) -> EncodedColumn:
-        return replace(self, codes=self.codes.take(positions), is_in_order=False)
+        return replace(self, codes=taken(self.codes, positions), is_in_order=False)
 
     def values(self) -> pl.Series:
         """Returns the table, and a null after it if a row may have that."""
-        codes = np.arange(self.value_count + self.may_have_nulls, dtype=np.uint32)
+        codes = row_numbers(range(self.value_count + self.may_have_nulls))
         return replace(self, codes=codes, is_in_order=True).decoded()
 
     def decoded(self) -> pl.Series:
@@ -124,6 +125,10 @@ class EncodedColumn:
         return pl.Series(pa.Array.from_buffers(arrow_type, count, [validity, pa.py_buffer(values), *self.long_texts]))
 
 
+def taken(numbers: RowNumbers, positions: Integers) -> RowNumbers:
+    return numbers.take(positions, out=pooled(len(positions), np.uint32), mode="wrap")  # The default would buffer.
+
+
 def read_column(stream: pa.NativeFile, column: ColumnChunks, rows: RowNumbers) -> EncodedColumn:
     """Reads these rows, which are in order and not none. It decompresses only the pages that have one of them."""
     layout, codec = column.layout, _KNOWN_TO_KERNELS.get(column.codec, kernels.OTHER_CODEC)
@@ -142,10 +147,7 @@ def read_column(stream: pa.NativeFile, column: ColumnChunks, rows: RowNumbers) -
     capacity = sum(page[kernels.MAX_VALUES] for page in listed)
     if capacity >= _MAX_VALUES:
         raise CascadeError(_UNREADABLE)
-    table, codes = (
-        _new_words((capacity + 1) * layout.table_bytes),
-        _new_words(4 * len(rows)).view(np.uint32)[: len(rows)],
-    )
+    table, codes = _new_words((capacity + 1) * layout.table_bytes), pooled(len(rows), np.uint32)
     _checked(kernels.read_column(settings, pages, rows, table, codes))
     count, nulls = settings[[kernels.VALUE_COUNT, kernels.NULL_COUNT]].tolist()
     has_long_text = pages[:, kernels.HAS_LONG_TEXT].tolist()
@@ -169,10 +171,11 @@ def _chunks_with_rows(
     stream: pa.NativeFile, column: ColumnChunks, rows: RowNumbers
 ) -> tuple[list[pa.Buffer], Integers]:
     """Returns the stored bytes of the chunks that have one of the rows, and what `list_pages` must know of each."""
-    chunks, places, row_numbers = [], [], rows.data
+    chunks, places, numbers = [], [], rows.data
     for span, (start, stop) in zip(column.spans, pairwise(accumulate(column.group_rows, initial=0)), strict=True):
-        if bisect_left(row_numbers, start) < bisect_left(row_numbers, stop):
-            chunks.append(pa.py_buffer(stream.read_at(len(span), span.start)))
+        if bisect_left(numbers, start) < bisect_left(numbers, stop):
+            stream.seek(span.start)
+            chunks.append(stream.read_buffer(len(span)))
             places.append((chunks[-1].address, chunks[-1].size, start, stop))
     return chunks, np.array(places, np.int64)
 
@@ -206,8 +209,7 @@ def _checked(result: int) -> int:
 
 
 def _new_words(size: int) -> Integers:
-    """Arrow's pool hands out the same pages again, where NumPy would have to fault new ones in for each batch."""
-    return np.frombuffer(pa.allocate_buffer(8 * (size // 8 + 1)), np.int64)
+    return pooled(size // 8 + 1, np.int64)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +11,13 @@ import pyarrow as pa
 
 from cascade_dagster.columns.keys import Keys
 from cascade_dagster.common.errors import LIBRARY_ERRORS
-from cascade_dagster.connectors.formats.parquet.encoded_columns import ColumnChunks, EncodedColumn, read_column
+from cascade_dagster.connectors.formats.parquet.encoded_columns import ColumnChunks, EncodedColumn, read_column, taken
 from cascade_dagster.kernels import parquet_pages
 from cascade_dagster.kernels.columns import Flags
+from cascade_dagster.kernels.memory import pooled
 from cascade_dagster.kernels.native import Integers, RowNumbers
 
-_MAX_USEFUL_SHARE = 0.8  # If more rows pass, leaving the others out costs more than it saves.
+_MAX_USEFUL_SHARE = 0.8  # If more rows pass, testing each of them twice costs more than it saves.
 _SPLITS_TO_REST = 6
 
 
@@ -37,8 +38,8 @@ class RowFilter:
 
 def read_filtered(
     stream: pa.NativeFile, columns: Mapping[str, ColumnChunks], rows: RowNumbers, filters: Sequence[RowFilter]
-) -> tuple[RowNumbers, dict[str, pl.Series]]:
-    """Returns those of the rows that may pass, and unless there are none, their columns. The strictest goes first."""
+) -> tuple[RowNumbers, Iterator[tuple[str, EncodedColumn]]]:
+    """Returns those of the rows that may pass, and their columns, each read in its turn. The strictest goes first."""
     encoded: dict[str, EncodedColumn] = {}
     for row_filter in sorted(filters, key=lambda row_filter: row_filter.passed_share):
         if row_filter.splits_to_rest > 0:
@@ -46,30 +47,37 @@ def read_filtered(
             continue
         for name in set(row_filter.columns).difference(encoded):
             encoded[name] = read_column(stream, columns[name], rows)
-        passing = _passing(row_filter, [encoded[name] for name in row_filter.columns])
+        tested = [encoded[name] for name in row_filter.columns]
+        passing = _passing(row_filter, tested)
         row_filter.passed_share = 1 if passing is None else len(passing) / len(rows)
-        if passing is None or row_filter.passed_share > _MAX_USEFUL_SHARE:
+        is_useful = row_filter.passed_share < (1 if _is_tried_on_dictionary(tested) else _MAX_USEFUL_SHARE)
+        if passing is None or not is_useful:
             row_filter.splits_to_rest = _SPLITS_TO_REST
             continue
         row_filter.dropped_rows += len(rows) - len(passing)
-        rows, encoded = rows.take(passing), {name: column.take(passing) for name, column in encoded.items()}
+        rows, encoded = taken(rows, passing), {name: column.take(passing) for name, column in encoded.items()}
         if not len(rows):
-            return rows, {}
-    return rows, {
-        name: (encoded.pop(name, None) or read_column(stream, chunks, rows)).decoded()
-        for name, chunks in columns.items()
-    }
+            return rows, iter(())
+
+    def read(name: str) -> tuple[str, EncodedColumn]:
+        return name, encoded.pop(name) if name in encoded else read_column(stream, columns[name], rows)
+
+    return rows, map(read, columns)
+
+
+def _is_tried_on_dictionary(columns: Sequence[EncodedColumn]) -> bool:
+    return len(columns) == 1 and columns[0].repeats_values
 
 
 def _passing(row_filter: RowFilter, columns: Sequence[EncodedColumn]) -> Integers | None:
     """Returns the positions of the rows that pass, or None if the filter fails, perhaps on a row that it never gets."""
     try:
-        if len(columns) > 1 or not columns[0].repeats_values:
+        if not _is_tried_on_dictionary(columns):
             return np.flatnonzero(row_filter.passes([column.decoded() for column in columns]))
         (column,) = columns
         flags = np.ascontiguousarray(row_filter.passes([column.values()]))
     except LIBRARY_ERRORS:
         return None
     assert len(flags) == column.value_count + column.may_have_nulls
-    positions = np.empty(len(column.codes), np.int64)
+    positions = pooled(len(column.codes), np.int64)
     return positions[: parquet_pages.list_passing(column.codes, flags.view(np.uint8), positions)]

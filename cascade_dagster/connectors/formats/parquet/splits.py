@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,6 +31,8 @@ from cascade_dagster.connectors.formats.parquet.encoded_columns import ColumnChu
 from cascade_dagster.connectors.formats.parquet.local_copies import RemoteFile
 from cascade_dagster.connectors.formats.parquet.opening import DAMAGED, naming_file
 from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter, read_filtered
+from cascade_dagster.connectors.formats.parquet.text_codes import TextCodes
+from cascade_dagster.kernels.memory import row_numbers
 
 _MIN_BYTES_FOR_POLARS = 1 << 16  # Below this, speed does not matter, and pyarrow is the stricter reader.
 _MAX_REMOTE_PAGES_CHECKED = 2  # Each costs a request, and a writer fills its later pages as it did the first.
@@ -68,6 +70,8 @@ class Pushdown(NamedTuple):
 
     uses_kernels: bool = False
     filters: Sequence[RowFilter] = ()
+    text_codes: Mapping[str, TextCodes] = {}
+    """It may yield these columns as codes."""
     max_rows: float = math.inf
     """How many of its first rows will do."""
 
@@ -192,10 +196,12 @@ class RowGroupSplit:
         if not decodable:
             return self._read_by_polars(self.schema, rows)
         filters = [row_filter for row_filter in self.pushdown.filters if decodable.keys() >= set(row_filter.columns)]
+        columns: dict[str, pl.Series] = {}
         with self._open() as stream:
-            chosen, columns = read_filtered(
-                stream, decodable, np.arange(rows.start, rows.stop, dtype=np.uint32), filters
-            )
+            chosen, encoded_columns = read_filtered(stream, decodable, row_numbers(rows), filters)
+            for name, encoded in encoded_columns:
+                codes = self.pushdown.text_codes.get(name)
+                columns[name] = codes.of_encoded(encoded) if codes else encoded.decoded()
         if not len(chosen):
             return empty(self.schema)
         if others := {name: dtype for name, dtype in self.schema.items() if name not in decodable}:

@@ -1,4 +1,4 @@
-"""Aggregates over files that are large enough for the kernels, or to be one Polars query, against DuckDB."""
+"""Aggregates over files that are large enough for the kernels, against DuckDB."""
 
 import os
 import signal
@@ -78,21 +78,6 @@ def test_keys_that_take_far_more_memory_than_the_file_shows(run, tmp_path):
     assert in_order(result) == [(1_100_000,)]
 
 
-def test_the_plan_shows_it_and_it_can_be_switched_off(engine, files):
-    sinks = {"out": cd.read_parquet(files / "facts.parquet").group_by("k").aggregate(n=cd.count())}
-    assert "[read_parquet" in str(engine().plan(cd.Flow("f", sinks)))
-    assert "[read_parquet" not in str(engine().plan(cd.Flow("f", sinks, disable=["one_query"])))
-
-
-def test_it_is_not_tried_where_text_may_need_any_amount_of_memory(engine, files):
-    facts, k = cd.read_parquet(files / "facts.parquet"), pl.col("k")
-    for pipe in (
-        facts.select(text=k.cast(pl.String) + "x").aggregate(most=cd.max("text")),
-        facts.filter(k.cast(pl.String) + "x" * 4000 != "").aggregate(n=cd.count()),
-    ):
-        assert "[read_parquet" not in str(engine().plan(cd.Flow("f", {"out": pipe})))
-
-
 def test_an_interruption_stops_a_join_whose_rows_are_all_dropped(run, files):
     facts = cd.read_parquet(files / "facts.parquet")
     pairs = facts.select("v", a="k").join(facts.select("v", b="k"), on="v")
@@ -125,7 +110,7 @@ def test_rows_that_do_not_fit_are_aggregated_as_they_are_read(run, files, memory
         facts.filter(pl.col("v") > 2).group_by("k").aggregate(n=cd.count(), total=cd.sum("price")), memory=memory
     )
     expected = sql(f"select k, count(*), sum(price) from '{files}/facts.parquet' where v > 2 group by all")
-    assert bag(result) == bag(expected) and "aggregated as it is read" in chosen(result)
+    assert bag(result) == bag(expected) and "partly aggregated first" in chosen(result)
     with pytest.raises(cd.CascadeError, match=r"Stage 'narrow'.*conversion"):
         run(
             facts.with_columns(pl.col("k").cast(pl.Int8)).named("narrow").aggregate(a=cd.max("k"), b=cd.sum("price")),
