@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby, starmap
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 
@@ -348,7 +348,7 @@ def will_read(path: str, spans: Sequence[tuple[int, int]]) -> None:
                 _fetch_ahead(stream, start, length)
 
 
-def _fetch_ahead(stream: pa.NativeFile, start: int, length: int) -> None:
+def _fetch_ahead(stream: pa.NativeFile | IO[bytes], start: int, length: int) -> None:
     if _HAS_FADVISE:
         for offset in range(0, length, _MAX_ADVISED_BYTES):
             advised = min(_MAX_ADVISED_BYTES, length - offset)
@@ -367,13 +367,18 @@ def _read_remote_ranges(ranges: Iterable[tuple[str, int, int]]) -> Iterator[pa.B
 
 
 def _read_local_ranges(ranges: Iterable[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
-    for path, ranges_of_file in groupby(ranges, key=itemgetter(0)):
-        with open_input(path) as stream:
+    """It makes as few calls as it can, since each lets go of the GIL, and may then wait long to get it back."""
+    for path, alike in groupby(ranges, key=itemgetter(0)):
+        ranges_of_file = list(alike)
+        memory, done = pa.allocate_buffer(sum(length for _, _, length in ranges_of_file)), 0
+        with open(path, "rb", buffering=0) as file:
             for _, start, length in ranges_of_file:
-                # What follows a block is the next task's.
-                _fetch_ahead(stream, start, length + 2 * _READ_AHEAD_BYTES - (start + length) % _READ_AHEAD_BYTES)
-                stream.seek(start)
-                yield stream.read_buffer(length)
+                past_boundary = (start + length) % _READ_AHEAD_BYTES
+                if past_boundary < length:  # What follows a block is the next task's.
+                    _fetch_ahead(file, start, length + 2 * _READ_AHEAD_BYTES - past_boundary)
+                bytes_read = os.preadv(file.fileno(), [memoryview(memory)[done : done + length]], start)
+                yield memory.slice(done, bytes_read)
+                done += length
 
 
 def read_range(path: str, start: int, length: int) -> bytes:

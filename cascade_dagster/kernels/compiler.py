@@ -129,6 +129,15 @@ def _word_at(context: Any, builder: Any, signature: Any, args: Sequence[Any]) ->
     return builder.load(builder.bitcast(builder.gep(content.data, [start]), _INT64.as_pointer()), align=1)
 
 
+@_implements(instructions.put_word, lambda content, start, word: types.none)
+def _put_word(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+    content = _first_array(context, builder, signature, args)
+    start, word = (_as_word(context, builder, signature, args, position) for position in (1, 2))
+    _check_bounds(context, builder, content, start, _INT64(8))
+    builder.store(word, builder.bitcast(builder.gep(content.data, [start]), _INT64.as_pointer()), align=1)
+    return context.get_dummy_value()
+
+
 @_implements(instructions.prefetch, lambda array, index: types.none)
 def _prefetch(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
     array, index = _first_array(context, builder, signature, args), _as_word(context, builder, signature, args, 1)

@@ -30,7 +30,16 @@ from cascade_dagster.kernels.instructions import (
     viewed_as,
     word_at,
 )
-from cascade_dagster.kernels.lanes import LANE_FIELDS, OPERATION, WORD, WORD_COUNT, is_null, read_integers, read_words
+from cascade_dagster.kernels.lanes import (
+    LANE_FIELDS,
+    OPERATION,
+    WORD,
+    WORD_COUNT,
+    fill_nulls,
+    is_null,
+    read_integers,
+    read_words,
+)
 from cascade_dagster.kernels.native import Bytes, Integers, Kernel, RowNumbers, inlined
 
 BLOCK_ROWS = 248  # With a power of two, the blocks of the scratch array would compete for places in the cache.
@@ -419,16 +428,16 @@ def add_digit(lane: Integers, least: int, base: int, scratch: Integers, all_code
         count = min(BLOCK_ROWS, len(all_codes) - start)
         digits, codes = part(scratch, 0, count), part(all_codes, start, count)
         read_integers(lane, start, digits)
-        for row in range(count if lane[lane_of.VALIDITY] else 0):
-            digits[row] = least if is_null(lane, start + row) else digits[row]
-        outside = np.uint64(0)
         for row in range(count):
             distance = np.uint64(digits[row]) - np.uint64(least)  # A value below the least wraps to far above it.
-            outside |= np.uint64(distance >= np.uint64(base - 1))
-            codes[row] = np.uint32(codes[row] * np.uint32(base)) + np.uint32(distance) + np.uint32(1)
-        for row in range(count if lane[lane_of.VALIDITY] else 0):
-            codes[row] -= np.uint32(is_null(lane, start + row))
-        if outside:
+            digits[row] = np.int64(distance) + 1 if distance < np.uint64(base - 1) else -1
+        if lane[lane_of.VALIDITY]:
+            fill_nulls(lane, start, np.int64(0), digits)
+        all_digits = np.int64(0)
+        for row in range(count):
+            all_digits |= digits[row]
+            codes[row] = np.uint32(codes[row] * np.uint32(base)) + np.uint32(digits[row])
+        if all_digits < 0:
             return 0
     return 1
 
@@ -452,8 +461,8 @@ def find_directly(
         for row in range(count):
             offset = np.uint64(places[row]) - np.uint64(min_key)  # A key below the least wraps to far above it.
             places[row] = FIRST_KEY_SLOT + np.int64(offset) if offset < key_slots else 0
-        for row in range(count if lane[lane_of.VALIDITY] else 0):
-            places[row] = null_slot if is_null(lane, start + row) else places[row]
+        if lane[lane_of.VALIDITY]:
+            fill_nulls(lane, start, np.int64(null_slot), places)
         for row in range(count if mode == INSERT else 0):
             if slots[places[row] & _ANY_PLACE] == 0:
                 group_count += 1

@@ -27,6 +27,11 @@ def word_at(content: Bytes, start: Any) -> Any:
     raise NotImplementedError
 
 
+def put_word(content: Bytes, start: Any, word: Any) -> None:
+    """Writes what `word_at` would return."""
+    raise NotImplementedError
+
+
 def prefetch(array: Any, index: Any) -> None:
     """Starts to fetch an element into the processor's caches. An index out of bounds does no harm."""
     raise NotImplementedError

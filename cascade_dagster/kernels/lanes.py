@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dagster.kernels.instructions import array_at, viewed_as
+from cascade_dagster.kernels.instructions import array_at, part, viewed_as
 from cascade_dagster.kernels.native import Integers, inlined
 
 # Where the column is. VALIDITY is 0 without nulls. BUFFERS lists the address and length of each buffer of long text.
@@ -37,6 +37,8 @@ NOTHING = 6
 MAX_WORD = 2**63 - 1
 MIN_WORD = -(2**63)
 
+_ROWS_PER_MASK = 56  # Their bits fit a word wherever in a byte they start.
+
 
 @inlined
 def is_null(lane: Integers, row: int) -> Any:
@@ -44,6 +46,21 @@ def is_null(lane: Integers, row: int) -> Any:
         return False
     bits, bit = array_at(lane[VALIDITY], (lane[FIRST_BIT] + lane[ROWS] + 7) >> 3, np.uint8), lane[FIRST_BIT] + row
     return (np.int64(bits[bit >> 3]) >> (bit & 7)) & 1 == 0
+
+
+@inlined
+def fill_nulls(lane: Integers, start: int, filler: Any, words: Integers) -> None:
+    """Replaces the words of the null rows, with no branch for each, since nulls may come at random."""
+    validity = array_at(lane[VALIDITY], (lane[FIRST_BIT] + lane[ROWS] + 7) >> 3, np.uint8)
+    for done in range(0, len(words), _ROWS_PER_MASK):
+        run, first_bit = part(words, done, min(_ROWS_PER_MASK, len(words) - done)), lane[FIRST_BIT] + start + done
+        mask = np.int64(0)
+        for byte in range(((first_bit & 7) + len(run) + 7) >> 3):
+            mask |= np.int64(validity[(first_bit >> 3) + byte]) << 8 * byte
+        mask >>= first_bit & 7
+        for row in range(len(run)):
+            kept = -((mask >> row) & 1)
+            run[row] = run[row] & kept | filler & ~kept
 
 
 @inlined
@@ -95,6 +112,4 @@ def read_words(lane: Integers, start: int, words: Integers) -> None:
         for row in range(count):
             words[row] ^= flip
     if lane[VALIDITY]:
-        filler = lane[FILLER]
-        for row in range(count):
-            words[row] = filler if is_null(lane, start + row) else words[row]
+        fill_nulls(lane, start, lane[FILLER], words)

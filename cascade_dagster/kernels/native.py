@@ -36,12 +36,14 @@ _FOLDER = Path(__file__).parent
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _loading = threading.Lock()
 
-# Most flows that need one of these need the other a moment later, so they are compiled side by side.
-_USED_TOGETHER = (f"{__package__}.parquet_pages", f"{__package__}.hash_table")
+# Most flows that need a kernel soon need these. The first takes as long to compile as all the others together.
+_COMMON_MODULES = [f"{__package__}.{name}" for name in ("hash_table", "parquet_pages", "scatter", "buckets")]
+_MAX_COMPILERS = 2
 
 # The package's own `__init__` is skipped, since it imports libraries that the compiler has no use for.
 _RUN_COMPILER = """
-import sys, types
+import gc, sys, types
+gc.disable()
 package_folder, module, code_descriptor, *search_path = sys.argv[1:]
 sys.path += search_path
 sys.modules["cascade_dagster"] = package = types.ModuleType("cascade_dagster")
@@ -131,10 +133,9 @@ def linked(module: str) -> Any:
 def _cached_code(module: str) -> bytes:
     if code := _read_cached(module):
         return code
-    others = [other for other in _USED_TOGETHER if module in _USED_TOGETHER and other != module]
-    missing = [other for other in others if _cache_path(other) and not _read_cached(other)]
-    with ThreadPoolExecutor() as pool:
-        code, *_ = pool.map(_compile_into_cache, [module, *missing])
+    missing = [other for other in _COMMON_MODULES if _cache_path(other) and not _read_cached(other)]
+    with ThreadPoolExecutor(_MAX_COMPILERS) as pool:
+        code, *_ = pool.map(_compile_into_cache, dict.fromkeys([module, *missing]))
     return code
 
 

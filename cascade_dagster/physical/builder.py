@@ -296,6 +296,7 @@ class Builder:
             has_reliable_size=rows.has_reliable_size,
             ranges=ranges,
             range_count=range_count,
+            uses_kernels=self.uses_kernels(rows.size.rows),
         )
         return replace(rows.then(exchange, partitioning=Partitioning.on(keys)), tasks=None, calls_python=False)
 

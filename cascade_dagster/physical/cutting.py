@@ -85,6 +85,7 @@ class StageGraph:
                 schema=exchange.schema,
                 inputs=exchange.inputs,
                 router=exchange.ranges or ByHash(exchange.keys, shuffle.partitions, finds_hot_keys),
+                uses_kernels=exchange.uses_kernels,
             )
             for exchange in exchanges
         )

@@ -41,6 +41,7 @@ class Exchange(Planned):
     range_count: int = 0
     max_task_bytes: float | None = None
     """If given, each key's rows keep their order, and a partition with more than this is cut into several tasks."""
+    uses_kernels: bool = False
 
     def reservations(self, budget: Budget) -> list[Reservation]:
         """Its input runs in an earlier stage."""

@@ -1,14 +1,15 @@
-"""The format of shuffles, spills and cached key sets: a file of Arrow IPC blocks, and an index of them.
+"""The format of shuffles, spills and cached key sets: a file of blocks, and an index of them.
 
-The index is a NumPy array with a row for each block. A task returns it, so nothing is ever found by listing.
+A block is in Arrow's IPC format, unless it is of a large shuffle, and packed. The index is a NumPy array with a row for
+each block. A task returns it, so nothing is ever found by listing.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, groupby, pairwise
 from typing import Any, NamedTuple, cast
 
 import mmh3
@@ -28,6 +29,8 @@ from cascade_dagster.columns.frames import (
 )
 from cascade_dagster.common.errors import CascadeError
 from cascade_dagster.connectors import filesystem
+from cascade_dagster.kernels.native import RowNumbers
+from cascade_dagster.shuffle import packing
 from cascade_dagster.user_code.digests import digest
 
 _WRITE_BYTES = 2 * MIB  # the system caches, writes back and frees a file in pieces of the size that it was given
@@ -85,6 +88,15 @@ def united_ranges(parts: Sequence[Ranges]) -> Ranges:
 
 def _checksum(data: Any) -> int:
     return mmh3.mmh3_x64_128_utupledigest(data)[0]
+
+
+def _checksums(blocks: Sequence[pa.Buffer]) -> np.ndarray[Any, Any]:
+    are_packed = list(map(packing.is_packed, blocks))
+    pairs = zip(blocks, are_packed, strict=True)
+    found = np.array([0 if is_packed else _checksum(block) for block, is_packed in pairs], np.uint64)
+    if places := [(block.address, block.size) for block in compress(blocks, are_packed)]:
+        found[are_packed] = packing.checksums(*np.array(places).T.copy())
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,37 +181,48 @@ class Blocks:
         batch_numbers = (np.cumsum(index["bytes"]) - index["bytes"]) // max(batch_bytes // 2, 1)
         for entries in np.split(index, np.flatnonzero(np.diff(batch_numbers)) + 1):
             if schema:
-                blocks = [pa.ipc.read_record_batch(block, schema) for block in self._fetch(entries)]
-                frame = _with_separate_columns(blocks)
-                del blocks
+                frame = _as_frame(self._fetch(entries), entries["rows"].tolist(), schema)
             else:
                 frame = pl.concat(pl.read_ipc_stream(block.to_pybytes()) for block in self._fetch(entries)).rechunk()
             if frame.height != entries["rows"].sum():
                 raise _damaged(self.paths[entries["file"][0]], "rows are missing")
             yield frame
 
-    def _fetch(self, entries: np.ndarray[Any, Any]) -> Iterator[pa.Buffer]:
-        """Yields the blocks' bytes. Neighbouring blocks are fetched in one read."""
+    def _fetch(self, entries: np.ndarray[Any, Any]) -> list[pa.Buffer]:
+        """Returns the blocks' bytes. Neighbouring blocks are fetched in one read."""
         ends = entries["offset"] + entries["length"]
         apart = (entries["file"][1:] != entries["file"][:-1]) | (entries["offset"][1:] != ends[:-1])
-        blocks = entries[["file", "offset", "length", "checksum"]].tolist()
+        blocks = entries[["file", "offset", "length"]].tolist()
         runs = [blocks[start:stop] for start, stop in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(blocks)])]
         ranges = []
         for run in runs:
-            file, start, _, _ = run[0]
-            _, last_offset, last_length, _ = run[-1]
+            file, start, _ = run[0]
+            _, last_offset, last_length = run[-1]
             ranges.append((self.paths[file], start, last_offset + last_length - start))
-        fetched = filesystem.read_ranges(ranges)
+        fetched, contents = filesystem.read_ranges(ranges), list[pa.Buffer]()
         for run, (path, start, total) in zip(runs, ranges, strict=True):
             try:
                 data = next(fetched)
             except OSError as error:
                 raise _damaged(path, str(error)) from None
-            for _, offset, length, checksum in run:
-                block = data.slice(offset - start, length) if len(data) >= total else None
-                if block is None or _checksum(block) != checksum:
-                    raise _damaged(path, "a checksum differs")
-                yield block
+            if len(data) < total:
+                raise _damaged(path, "it is too short")
+            contents += (data.slice(offset - start, length) for _, offset, length in run)
+        damaged_files = entries["file"][_checksums(contents) != entries["checksum"]]
+        if len(damaged_files):
+            raise _damaged(self.paths[damaged_files[0]], "a checksum differs")
+        return contents
+
+
+def _as_frame(blocks: Iterable[pa.Buffer], row_counts: Sequence[int], schema: pa.Schema) -> pl.DataFrame:
+    frames = []
+    for are_packed, alike in groupby(zip(blocks, row_counts, strict=True), lambda pair: packing.is_packed(pair[0])):
+        run, rows = zip(*alike, strict=True)
+        if are_packed:
+            frames.append(cast(pl.DataFrame, pl.from_arrow(packing.unpack(run, np.array(rows), schema))))
+        else:
+            frames.append(_with_separate_columns([pa.ipc.read_record_batch(block, schema) for block in run]))
+    return frames[0] if len(frames) == 1 else pl.concat(frames, rechunk=True)
 
 
 def _with_separate_columns(blocks: Sequence[pa.RecordBatch]) -> pl.DataFrame:
@@ -244,6 +267,14 @@ def _slice_sizer(frame: pl.DataFrame, batch: pa.RecordBatch | None, row_bytes: f
     return lambda start, rows: rows * fixed_bytes + text_bytes(start, rows)
 
 
+class Target(NamedTuple):
+    """Where some rows of a shuffle go, and how many of them a block may have."""
+
+    partition: int
+    hot_key: int
+    max_rows: int
+
+
 class BlockWriter:
     """Appends blocks to one file, which is created with the first of them."""
 
@@ -252,6 +283,7 @@ class BlockWriter:
         self._stream: pa.NativeFile | None = None
         self._entries: list[np.ndarray[Any, Any]] = []
         self._offset, self._header = 0, b""
+        self._packing_memory = pa.allocate_buffer(0, resizable=True)
 
     def __enter__(self) -> BlockWriter:
         return self
@@ -272,8 +304,7 @@ class BlockWriter:
                 self.write(frame[stop - rows : stop], partition, hot_key)
             return
         batch = _as_record_batch(frame) if is_flat(frame.schema) else None
-        self._header = b"" if batch is None else batch.schema.serialize().to_pybytes()
-        self._stream = self._stream or pa.BufferedOutputStream(filesystem.open_output(self.path), _WRITE_BYTES)
+        stream = self._open_for(batch)
         size_of_slice = _slice_sizer(frame, batch, whole.width)
         entries, start, pending = [], 0, list(reversed(runs))
         while pending:
@@ -283,15 +314,35 @@ class BlockWriter:
                 pending += [(partition, hot_key, rows - rows // 2), (partition, hot_key, rows // 2)]
                 continue
             data = serialized(frame.slice(start, rows)) if batch is None else batch.slice(start, rows).serialize()
-            self._stream.write(data)
+            stream.write(data)
             entries.append((0, partition, hot_key, self._offset, len(data), rows, round(size), _checksum(data)))
             self._offset += len(data)
             start += rows
         self._entries.append(np.array(entries, INDEX))
+
+    def write_packed(self, frame: pl.DataFrame, target_of_row: RowNumbers, targets: Sequence[Target]) -> None:
+        """Writes rows in any order as the blocks of their targets. The frame must pass `packing.can_pack`."""
+        partitions, hot_keys, max_rows = np.array(targets, np.uint64).T
+        packed = packing.pack(frame, target_of_row, max_rows.astype(np.int64), self._block_bytes, self._packing_memory)
+        entries = np.zeros(len(packed.targets), INDEX)
+        entries["partition"], entries["hot_key"] = partitions[packed.targets], hot_keys[packed.targets]
+        entries["offset"], entries["length"] = self._offset + packed.offsets, packed.lengths
+        entries["rows"], entries["bytes"] = packed.rows, packed.bytes
+        content, stream = packed.content.data, self._open_for(_as_record_batch(frame.head(1)))
+        entries["checksum"] = packing.checksums(packed.content.ctypes.data + packed.offsets, packed.lengths)
+        stream.write(content)
+        self._offset += len(content)
+        self._entries.append(entries)
+
+    def _open_for(self, batch: pa.RecordBatch | None) -> pa.NativeFile:
+        self._header = b"" if batch is None else batch.schema.serialize().to_pybytes()
+        self._stream = self._stream or pa.BufferedOutputStream(filesystem.open_output(self.path), _WRITE_BYTES)
+        return self._stream
 
     def finish(self) -> Blocks:
         if not self._stream:
             return Blocks()
         self._stream.close()
         self._stream = None  # with its buffer, since the task keeps the writer until it ends
+        self._packing_memory.resize(0, shrink_to_fit=True)
         return Blocks((self.path,), np.concatenate(self._entries), self._header)

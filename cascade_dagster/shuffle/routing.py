@@ -12,7 +12,8 @@ import polars as pl
 from cascade_dagster.columns.frames import MIB, Size, compacted
 from cascade_dagster.columns.keys import Keys, Order, SortKey, columns_of, hash_keys, sort
 from cascade_dagster.common.hidden import hidden
-from cascade_dagster.shuffle.blocks import BlockWriter
+from cascade_dagster.shuffle.blocks import BlockWriter, Target
+from cascade_dagster.shuffle.packing import can_pack
 
 Numbers = np.ndarray[Any, Any]
 
@@ -38,8 +39,15 @@ class Routes:
     heavy: dict[int, pl.DataFrame] = field(default_factory=dict)
     """Each hot key as one row, by its hash."""
 
-    def write(self, frame: pl.DataFrame, writer: BlockWriter) -> None:
-        """Writes the rows by partition. It reorders a slice of them at a time, so that they are never held twice."""
+    def write(self, frame: pl.DataFrame, writer: BlockWriter, *, uses_kernels: bool = False) -> None:
+        """Writes the rows by partition, and keeps their order within each."""
+        if uses_kernels and can_pack(frame):
+            writer.write_packed(frame, self.numbers.astype(np.uint32), self._targets(frame.height))
+        else:
+            self._write_in_slices(frame, writer)
+
+    def _write_in_slices(self, frame: pl.DataFrame, writer: BlockWriter) -> None:
+        """Reorders a slice of the rows at a time, so that they are never held twice."""
         count = self.partitions + len(self.heavy)
         numbers = self.numbers.astype(np.min_scalar_type(count))  # NumPy radix-sorts up to 16 bits
         slice_rows = 1 + int(max(frame.height / _SLICES_PER_FRAME, _MIN_SLICE_BYTES / max(Size.of(frame).width, 1)))
@@ -52,13 +60,16 @@ class Routes:
             writer.write_runs(frame[order[start:stop]], slice_runs)
             start = stop
 
-    def _runs(self, rows_by_number: list[int], max_rows: int) -> list[tuple[int, int, int]]:
-        """Returns the partition, hot key and rows of each block. Small blocks let a hot key be shared out evenly."""
+    def _targets(self, max_rows: int) -> list[Target]:
+        """Returns what each number stands for. Small blocks let a hot key be shared out evenly."""
         max_hot_rows = min(max_rows, max(1, len(self.numbers) // (4 * self.partitions)))
-        targets = [(partition, 0, max_rows) for partition in range(self.partitions)]
-        targets += [(scaled(hot_key, self.partitions), hot_key, max_hot_rows) for hot_key in self.heavy]
+        targets = [Target(partition, 0, max_rows) for partition in range(self.partitions)]
+        return targets + [Target(scaled(hot_key, self.partitions), hot_key, max_hot_rows) for hot_key in self.heavy]
+
+    def _runs(self, rows_by_number: list[int], max_rows: int) -> list[tuple[int, int, int]]:
+        """Returns the partition, hot key and rows of each block."""
         runs = []
-        for (partition, hot_key, step), total in zip(targets, rows_by_number, strict=True):
+        for (partition, hot_key, step), total in zip(self._targets(max_rows), rows_by_number, strict=True):
             for done in range(0, total, step):
                 runs.append((partition, hot_key, min(step, total - done)))
         return runs

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,6 +23,7 @@ from cascade_dagster.operators.spill import chunks
 from cascade_dagster.operators.tasks import Operator, Task
 from cascade_dagster.shuffle.blocks import Blocks, BlockWriter, ranges_of, united_ranges
 from cascade_dagster.shuffle.routing import Router
+from cascade_dagster.user_code.digests import DECIDES_NO_ROWS
 from cascade_dagster.user_code.objects.tokens import census
 
 # A shuffle's buffer is as small as gives blocks of a useful size, since a small one is reordered sooner.
@@ -85,6 +86,7 @@ class WriteShuffle(Writing):
     """The map side of a shuffle: it writes one file, with blocks for each partition."""
 
     router: Router
+    uses_kernels: bool = field(default=False, metadata=DECIDES_NO_ROWS)
 
     def reservation(self, budget: Budget) -> Reservation:
         """Putting the rows in order copies all their columns, but of text only the views."""
@@ -110,7 +112,7 @@ class WriteShuffle(Writing):
                 regroups = filesystem.is_remote(folder) and not is_last
                 writer = task.block_writer(task.spill_folder if regroups else folder)
             routes = self.router.route(chunk)
-            routes.write(chunk, writer)
+            routes.write(chunk, writer, uses_kernels=self.uses_kernels)
             task.report.heavy |= routes.heavy
             del chunk, routes
         blocks = writer.finish() if writer else Blocks()

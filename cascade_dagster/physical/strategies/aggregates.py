@@ -372,7 +372,7 @@ def _has_dominant_key(builder: Builder, node: n.Grouping, rows: SubPlan) -> bool
         return False
     share = sample.commonest_share
     is_large_share = share >= _MIN_DOMINANT_KEY_SHARE and share * sample.size.rows >= _MIN_DOMINANT_KEY_ROWS
-    if not is_large_share and share * sample.size.working < 2 * builder.budget.batch_bytes:
+    if not is_large_share and share * sample.size.working < builder.budget.batch_bytes:
         return False
     builder.note(node.origin, "distinct values split by value", f"one key has about {share:.0%} of the rows")
     return True
