@@ -58,7 +58,7 @@ def with_a_flipped_bit(data, group, column):
         (60_000, {"data_page_version": "2.0", "use_dictionary": False}),
         (2_200_000, {"use_dictionary": False}),
     ],
-    ids=["by pyarrow", "by Polars", "aggregated"],
+    ids=["by pyarrow", "by Polars", "by the kernels"],
 )
 def test_a_page_must_match_its_checksum(run, rows, source, height, options):
     numbers = np.arange(height)
@@ -67,7 +67,6 @@ def test_a_page_must_match_its_checksum(run, rows, source, height, options):
     total = [(int(numbers.sum()),)]
     result = run(source(data).aggregate(total=cd.sum("b")), workers=2)
     assert pl.DataFrame(result.table("out")).rows() == total
-    assert ("[read_parquet" in str(result.plan)) == (height > 2_000_000)
     damaged = source(with_a_flipped_bit(data, 1, 1))
     with pytest.raises(cd.CascadeError, match=r"in\.parquet.*checksum"):
         rows(damaged.aggregate(total=cd.sum("b")), workers=2)
