@@ -84,7 +84,8 @@ class StageGraph:
                 tag=exchange.tag,
                 schema=exchange.schema,
                 inputs=exchange.inputs,
-                router=exchange.ranges or ByHash(exchange.keys, shuffle.partitions, finds_hot_keys),
+                router=exchange.ranges
+                or ByHash(exchange.keys, shuffle.partitions, finds_hot_keys, uses_kernels=exchange.uses_kernels),
                 uses_kernels=exchange.uses_kernels,
             )
             for exchange in exchanges

@@ -31,7 +31,6 @@ class SourceStatistics:
     size: Size
     has_reliable_size: bool = True
     skipped_rows: int = 0
-    """Whether a Polars query can read the parts by itself."""
     bounds: BoundsOfColumn | None = None
     by_file: bool = False
     """Whether the rows that come from each of its files are to be cached apart."""

@@ -12,6 +12,9 @@ import polars as pl
 from cascade_dagster.columns.frames import MIB, Size, compacted
 from cascade_dagster.columns.keys import Keys, Order, SortKey, columns_of, hash_keys, sort
 from cascade_dagster.common.hidden import hidden
+from cascade_dagster.kernels.columns import can_read
+from cascade_dagster.kernels.hash_table import ABSENT
+from cascade_dagster.kernels.key_table import KeyTable
 from cascade_dagster.shuffle.blocks import BlockWriter, Target
 from cascade_dagster.shuffle.packing import can_pack
 
@@ -27,7 +30,10 @@ _HEAVY_SHARE = 0.2  # of an even partition
 
 def scaled(hashes: Any, count: int) -> Any:
     """Maps one hash, or an array of them, to numbers below `count`, without the cost of a division."""
-    return ((hashes >> 32) * count) >> 32
+    numbers = hashes >> 32
+    numbers *= count
+    numbers >>= 32
+    return numbers
 
 
 @dataclass
@@ -96,6 +102,7 @@ class ByHash:
     partitions: int
     finds_heavy: bool
     seed: int = 0
+    uses_kernels: bool = False
 
     def route(self, frame: pl.DataFrame) -> Routes:
         if not self.keys:
@@ -103,10 +110,21 @@ class ByHash:
         hashes = hash_keys(frame, self.keys, self.seed).to_numpy()
         routes = Routes(scaled(hashes, self.partitions), self.partitions)
         if self.finds_heavy and (candidates := self._candidates(hashes)):
-            self._set_apart(routes, frame.select(self.keys), hashes, candidates)
+            keys = frame.select(self.keys)
+            hot_keys = compacted(keys[list(candidates.values())])
+            if self.uses_kernels and all(map(can_read, keys.dtypes)):
+                table = KeyTable(keys.dtypes)
+                table.insert(hot_keys.get_columns())
+                found = table.look_up(keys.get_columns()).numbers
+                routes.numbers = np.where(found == ABSENT, routes.numbers, found + self.partitions)
+            else:
+                self._set_apart(routes, keys, hot_keys, hashes, candidates)
+            routes.heavy = {candidate: hot_keys.slice(index, 1) for index, candidate in enumerate(candidates)}
         return routes
 
-    def _set_apart(self, routes: Routes, keys: pl.DataFrame, hashes: Numbers, candidates: dict[int, int]) -> None:
+    def _set_apart(
+        self, routes: Routes, keys: pl.DataFrame, hot_keys: pl.DataFrame, hashes: Numbers, candidates: dict[int, int]
+    ) -> None:
         # A table of the hashes' low bits finds each row's candidate. Of two that share those, the heavier stays.
         candidate_hashes = np.array(list(candidates), np.uint64)
         table = np.zeros(1 << 16, np.uint8)
@@ -114,11 +132,9 @@ class ByHash:
         candidate_of_row = table.take(hashes.astype(np.uint16))
         rows = np.flatnonzero(candidate_hashes.take(candidate_of_row) == hashes)
         candidate_of_row = candidate_of_row[rows]
-        hot_keys = compacted(keys[list(candidates.values())])
         columns = zip(keys[rows], hot_keys[candidate_of_row], strict=True)  # Two keys may share a hash.
         is_hot = np.logical_and.reduce([actual.eq_missing(hot).to_numpy() for actual, hot in columns])
         routes.numbers[rows[is_hot]] = candidate_of_row[is_hot].astype(np.uint64) + self.partitions
-        routes.heavy = {candidate: hot_keys.slice(index, 1) for index, candidate in enumerate(candidates)}
 
     def _candidates(self, hashes: Numbers) -> dict[int, int]:
         """Returns the hashes that seem hot, heaviest first, each with one of its rows."""

@@ -28,6 +28,7 @@ from cascade_dagster.runners.code import function_key
 
 _MAX_COMBINE_BYTES = 128 * MIB
 _MAX_GROUPS_IN_CPU_CACHE = 20_000
+_MIN_BYTES_TO_CLUSTER = 256 * MIB
 _GUESSED_STATE_BYTES = 16
 _MIN_ROWS_PER_TABLE_GROUP = 4
 # What a partial aggregate's table may take of its task's memory: alone, and in one task with the final aggregate.
@@ -309,13 +310,14 @@ def _reduce_in_place(
 
 def _whole_groups(builder: Builder, node: n.Aggregate, rows: SubPlan) -> MakeOperator:
     reducer = _aggregating(node, at_once=True)
+    is_slow_in_polars = bool(reducer.order) or (len(node.keys) > 1 and rows.size.bytes > _MIN_BYTES_TO_CLUSTER)
     operator = AggregateWhole(
         tag=builder.tag(node.origin, "aggregate whole groups"),
         schema=node.schema,
         expected=0,
         keys=node.keys,
         is_opaque=node.observes_rows,
-        uses_kernels=bool(reducer.order) and suits_clustering(builder, node, rows),  # Otherwise nothing is sorted.
+        uses_kernels=is_slow_in_polars and suits_clustering(builder, node, rows),
         reducer=reducer,
         in_parts=_aggregating(node, at_once=True, only_mergeable=True),
     )

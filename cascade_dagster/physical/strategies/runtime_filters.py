@@ -33,6 +33,7 @@ from cascade_dagster.physical.strategies.stored_order import ScanBounds
 
 _MIN_PROBE_ROWS_PER_BLOOM_KEY = 5
 _MAX_PUSHED_DOWN_SELECTIVITY = 0.5
+_MAX_UNFILTERED_KEYS = 1_000_000  # A whole table seldom drops rows, so a larger set is not worth building to find out.
 _FIXED_KEY_BYTES = 16
 
 
@@ -162,6 +163,8 @@ def _filter_at(
     if source.is_exchanged and builder.partitioned_on(origin, source, (site.source_key,)):
         return None, source  # Storing the source would part it from the shuffle that its join can share.
     rows, source = builder.sized(origin, rows), builder.sized(origin, source)
+    if not site.is_selective and source.size.rows > _MAX_UNFILTERED_KEYS:
+        return None, source
     if site.is_below_another_join and builder.sized(origin, inputs[1 - site.side]).size.rows <= source.size.rows:
         return None, source  # That join is the cheaper, so it goes first.
     if not _semi_join(builder, site, rows, source).is_worth_broadcasting(
