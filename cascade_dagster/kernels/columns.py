@@ -11,7 +11,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from cascade_dagster.kernels import lanes
+from cascade_dagster.kernels import lanes, scatter
+from cascade_dagster.kernels.memory import pooled
 from cascade_dagster.kernels.native import Integers, RowNumbers
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
@@ -130,6 +131,24 @@ def _place_of(array: pa.Array, text_buffers: list[Integers]) -> tuple[int, ...]:
         text_buffers[-1].ctypes.data if texts else 0,
         len(texts),
     )
+
+
+def scattered(column: pl.Series, blocks: RowNumbers, starts: RowNumbers) -> pl.Series:
+    """Returns the column as kernels read it, with its rows in stable order of their blocks, which have these starts."""
+
+    def moved(address: int, width: int) -> pa.Buffer:
+        words, words_per_value = pooled(len(blocks) * width // 8 + 1, np.int64), max(1, width // 8)
+        scatter.scatter_values(address, width, blocks, starts * words_per_value, words)
+        return pa.py_buffer(words)
+
+    array = _readable(column).to_arrow(compat_level=_WITH_VIEWS)
+    (address, width, *_), validity = _place_of(array, []), None
+    if array.null_count:
+        is_valid = column.is_not_null().to_numpy()
+        flags = np.frombuffer(moved(is_valid.ctypes.data, 1), np.uint8, len(blocks))
+        validity = pa.py_buffer(np.packbits(flags, bitorder="little"))
+    buffers = [validity, moved(address, width), *array.buffers()[2:]]
+    return pl.Series(pa.Array.from_buffers(array.type, len(array), buffers))
 
 
 def column_of(words: Integers, dtype: pl.DataType, is_valid: Flags | None = None, arena: Any = None) -> pl.Series:

@@ -419,6 +419,21 @@ def find_groups(
 
 
 @Kernel
+def find_regions(
+    header: Integers, lanes: Integers, scratch: Integers, all_regions: RowNumbers, sizes: RowNumbers
+) -> int:
+    """Writes in which of the table's equal regions each row's probe starts, and adds up how many rows each gets."""
+    for start in range(0, len(all_regions), BLOCK_ROWS):
+        count = min(BLOCK_ROWS, len(all_regions) - start)
+        hashes, regions = part(scratch, _HASHES, count), part(all_regions, start, count)
+        _read_keys(header, lanes, start, scratch, hashes)
+        for row in range(count):
+            regions[row] = (hashes[row] * len(sizes)) >> 32
+            sizes[regions[row]] += 1
+    return 0
+
+
+@Kernel
 def add_digit(lane: Integers, least: int, base: int, scratch: Integers, all_codes: RowNumbers) -> int:
     """Appends a digit to each row's code: 0 for null, or else 1 more than the value's distance from the least.
 

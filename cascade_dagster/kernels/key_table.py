@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from cascade_dagster.kernels import hash_table, lanes
-from cascade_dagster.kernels.columns import Flags, Groups, Lane, column_of, in_chunks, is_text, is_wide
+from cascade_dagster.kernels import hash_table, lanes, scatter
+from cascade_dagster.kernels.columns import Flags, Groups, Lane, column_of, in_chunks, is_text, is_wide, scattered
 from cascade_dagster.kernels.direct_table import NO_CODES, CodeIndex
 from cascade_dagster.kernels.hash_table import ARENA_NEEDED, ARENA_USED, BLOCK_ROWS, BUCKET_SLOTS, GROUPS, MAX_GROUPS
 from cascade_dagster.kernels.memory import mapped_zeros, pooled
@@ -23,6 +23,13 @@ MAX_TABLE_BYTES = 1 << 30
 
 _HASH_MASK = 0xFFFFFFFF
 _MIN_SLOTS = 1024
+
+# In a large table, most of an access is spent on translating its address. Rows that go by region share those pages.
+_MIN_BYTES_TO_GO_BY_REGION = 24 << 20
+_MIN_ROWS_TO_GO_BY_REGION = 1 << 16
+_MAX_ROWS_REORDERED_AT_ONCE = 1 << 19
+_REGIONS = 128
+
 _MAX_LOAD = 0.82
 _PLANNED_LOAD = 0.62
 _ARENA_GROWTH = 4  # Its pages cost nothing until they are written.
@@ -98,10 +105,18 @@ class KeyTable:
     def _has_null_words(self) -> bool:
         return bool(self._header[hash_table.FIRST_NULL_WORD])
 
-    def insert(self, columns: Sequence[pl.Series], stand_ins: Sequence[pl.Series] = ()) -> Groups:
-        """The `stand_ins` make it faster if they are small integers. Rows that agree in them must have equal keys."""
+    def insert(
+        self, columns: Sequence[pl.Series], stand_ins: Sequence[pl.Series] = (), *, in_any_order: bool = False
+    ) -> Groups:
+        """The `stand_ins` make it faster if they are small integers. Rows that agree in them must have equal keys.
+
+        A large table is faster if it may number the new keys `in_any_order`.
+        """
         self._make_room_for_nulls(columns)
-        return self._find(hash_table.INSERT, columns, self._index.codes_of(stand_ins))
+        codes = self._index.codes_of(stand_ins)
+        if in_any_order and not len(codes):
+            return self._find_by_region(hash_table.INSERT, columns)
+        return self._find(hash_table.INSERT, columns, codes)
 
     def update(self, stand_ins: Sequence[pl.Series], operands: Sequence[pl.Series]) -> int:
         """Takes some first rows without their keys, if it has seen their stand-ins before. Returns how many."""
@@ -118,11 +133,41 @@ class KeyTable:
         """The group of a key that was never inserted is `ABSENT`."""
         may_match_nulls = nulls_equal and self._has_null_words
         mode = hash_table.LOOK_UP if may_match_nulls else hash_table.LOOK_UP_WITHOUT_NULLS
-        return self._find(mode, columns, NO_CODES)
+        return self._find_by_region(mode, columns)
+
+    def _find_by_region(self, mode: int, columns: Sequence[pl.Series]) -> Groups:
+        """Where it pays, the rows visit the table's regions in turn. Those of one key keep their order."""
+        row_count = len(columns[0])
+        if self._slots.nbytes < _MIN_BYTES_TO_GO_BY_REGION or row_count < _MIN_ROWS_TO_GO_BY_REGION:
+            return self._find(mode, columns, NO_CODES)
+        numbers, marks, done = pooled(row_count, np.uint32), pooled(row_count, np.uint8), 0
+        step = math.ceil(row_count / math.ceil(row_count / _MAX_ROWS_REORDERED_AT_ONCE))
+        while done < row_count:
+            parts = [column.slice(done, step) for column in columns]
+            run = slice(done, done + len(parts[0]))
+            if mode == hash_table.INSERT and len(self) + len(parts[0]) >= self._max_groups:
+                rest = self._find(mode, [column.slice(done) for column in columns], NO_CODES)  # It may have to stop.
+                return Groups(np.append(numbers[:done], rest.numbers), np.append(marks[:done].view(bool), rest.marks))
+            regions, starts = self._regions_of(parts)
+            found = self._find(mode, [scattered(column, regions, starts) for column in parts], NO_CODES)
+            scatter.gather_groups(regions, starts, found.numbers, found.marks.view(np.uint8), numbers[run], marks[run])
+            done = run.stop
+        return Groups(numbers, marks.view(np.bool_))
+
+    def _regions_of(self, columns: Sequence[pl.Series]) -> tuple[RowNumbers, RowNumbers]:
+        """Returns each row's region, and where each region would start among the rows."""
+        regions, sizes = pooled(len(columns[0]), np.uint32), np.zeros(_REGIONS, np.uint32)
+        key_lanes, scratch = self._lanes[: self._header[hash_table.KEY_LANES]], self._new_scratch()
+        for run, records in in_chunks(columns[: len(self._key_types)], key_lanes):
+            hash_table.find_regions(self._header, records, scratch, regions[run], sizes)
+        return regions, np.cumsum(sizes, dtype=np.uint32) - sizes
+
+    def _new_scratch(self) -> Integers:
+        return np.empty(hash_table.KEYS + (len(self._lanes) + self._null_words) * BLOCK_ROWS, np.int64)
 
     def _find(self, mode: int, columns: Sequence[pl.Series], codes: RowNumbers) -> Groups:
         numbers, marks = pooled(len(columns[0]), np.uint32), pooled(len(columns[0]), np.uint8)
-        scratch = np.empty(hash_table.KEYS + (len(self._lanes) + self._null_words) * BLOCK_ROWS, np.int64)
+        scratch = self._new_scratch()
         for run, records in in_chunks(columns, self._lanes):
             done = 0
             while True:

@@ -1,4 +1,4 @@
-"""Deals a column's values out to the blocks of a shuffle in one pass, and joins the parts of a column again."""
+"""Deals a column's values out to blocks of rows in one pass, and joins the parts of a column again."""
 
 from __future__ import annotations
 
@@ -86,6 +86,24 @@ def _scatter(values: np.ndarray, blocks: RowNumbers, cursors: RowNumbers, output
         cursor = cursors[block]
         output[cursor] = values[row]
         cursors[block] = cursor + 1
+
+
+@Kernel
+def gather_groups(
+    blocks: RowNumbers,
+    cursors: RowNumbers,
+    numbers: RowNumbers,
+    marks: Bytes,
+    row_groups: RowNumbers,
+    row_marks: Bytes,
+) -> int:
+    """Takes the groups and marks of rows that were scattered, and puts them in the rows' first order."""
+    for row in range(len(blocks)):
+        block = blocks[row]
+        cursor = cursors[block]
+        row_groups[row], row_marks[row] = numbers[cursor], marks[cursor]
+        cursors[block] = cursor + 1
+    return 0
 
 
 @Kernel

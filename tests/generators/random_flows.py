@@ -68,6 +68,8 @@ LEAST_SIZES = [
 ]
 LEAST_SIZES_FOR_KERNELS = [
     ("kernels.key_table", "MIN_ROWS"),
+    ("kernels.key_table", "_MIN_BYTES_TO_GO_BY_REGION"),
+    ("kernels.key_table", "_MIN_ROWS_TO_GO_BY_REGION"),
     ("operators.rowwise", "_MIN_ROWS_TO_SHARE_PARTS"),
     ("connectors.formats.parquet.text_codes", "_MAX_TABLE_BYTES"),
     ("physical.strategies.aggregates", "_MIN_ROWS_PER_TABLE_GROUP"),

@@ -97,3 +97,23 @@ def test_small_integers_stand_in_for_keys_while_their_ranges_grow(kernels, monke
                 key not in expected and expected.setdefault(key, len(expected)) >= 0 for key in keys
             ]
             assert numbers.tolist() == [expected[key] for key in keys]
+
+
+@pytest.mark.parametrize("max_groups", [math.inf, 700])
+def test_rows_that_go_by_region_get_their_own_groups(kernels, monkeypatch, max_groups):
+    for name, value in {"MIN_BYTES_TO_GO_BY_REGION": 0, "MIN_ROWS_TO_GO_BY_REGION": 1}.items():
+        monkeypatch.setattr(key_table, f"_{name}", value)
+    monkeypatch.setattr(key_table, "_MAX_ROWS_REORDERED_AT_ONCE", 333)
+    draw = random.Random(0)
+    for types in [*([dtype] for dtype in VALUES), [pl.String(), pl.Int64()], list(VALUES)]:
+        table, seen = KeyTable(types, max_groups=max_groups), set()
+        for rows in (2, 1500, 800):
+            columns = drawn(draw, types, rows)
+            keys = as_keys(columns)
+            assert [number != ABSENT for number in table.look_up(columns).numbers] == [key in seen for key in keys]
+            numbers, marks = table.insert(columns, in_any_order=True)
+            assert len(numbers) == len(keys) or len(table) >= max_groups
+            keys = keys[: len(numbers)]
+            assert marks.tolist() == [key not in seen and not seen.add(key) for key in keys]
+            stored = as_keys(table.contents(slice(None))[0])
+            assert [stored[number] for number in numbers] == keys and len(stored) == len(seen), types

@@ -152,7 +152,7 @@ class _TotalsTable(GroupTable):
             [column.slice(known) for column in operands],
         )
         keys = [self._text_codes[key.name].texts_of(key) if key.name in self._text_codes else key for key in stand_ins]
-        return known + len(self._table.insert([*keys, *operands], stand_ins).numbers)
+        return known + len(self._table.insert([*keys, *operands], stand_ins, in_any_order=True).numbers)
 
     def states(self, batch_bytes: int) -> Batches:
         for groups in _runs(len(self._table), 2 * batch_bytes * len(self._table) / max(self._table.bytes, 1)):
@@ -238,7 +238,7 @@ class _ContestTable(GroupTable):
         return self._key_columns(rows) if ranked is None else [*self._key_columns(rows), rows.get_column(ranked)]
 
     def add(self, rows: pl.DataFrame) -> int:
-        groups, marks = self._table.insert(self._columns(rows), self._key_columns(rows))
+        groups, marks = self._table.insert(self._columns(rows), self._key_columns(rows), in_any_order=True)
         self._held.append(_Contenders.marked(rows.head(len(groups)), groups, marks))
         self._held_rows += self._held[-1].rows.height
         at_least = max(self._rows_after_elimination, len(self._table) * self._layout.winners)
