@@ -18,7 +18,7 @@ from benchmarks.buckets import measure_bucket, measure_tpch_in_bucket
 from benchmarks.daily import measure_daily, measure_half_the_keys, measure_longer_history, measure_random_changes
 from benchmarks.driver import measure_driver
 from benchmarks.everyday import EVERYDAY, JOINS
-from benchmarks.fixed_costs import compile_kernels, measure_fixed_costs
+from benchmarks.fixed_costs import measure_fixed_costs
 from benchmarks.many_files import measure_many_files
 from benchmarks.measure import job, measure
 from benchmarks.one_run import WORKLOADS, workload_named
@@ -33,6 +33,7 @@ from benchmarks.tpcds_reruns import measure_tpcds_reruns
 from benchmarks.tpch import TPCH
 from benchmarks.workloads import PYTHON, RELATIONAL, SKEW, SPARSE, STRESS
 from cascade_dagster.driver.settings import parse_memory
+from cascade_dagster.kernels import native
 
 Rows = Iterator[Sequence[object]]
 _WORST, _SUSPECT = 20, 2.5
@@ -320,7 +321,7 @@ if __name__ == "__main__":
     packages = filter(find_spec, ("duckdb", "polars", "pyarrow", "pyspark", "ray"))
     machine = f"{os.cpu_count()} {platform.machine()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
     print(machine, f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages), sep=", ")
-    compile_kernels()
+    native.fill_cache()  # No suite's first workload should pay for that.
     for suite in given.suites or list(SUITES)[:-3]:
         print(f"\n{suite}\n")
         for number, row in enumerate(SUITES[suite](given)):

@@ -17,7 +17,6 @@ import polars as pl
 import cascade_dagster as cd
 from benchmarks import data
 from benchmarks.measure import job, timed
-from cascade_dagster.kernels import buckets, hash_table, json_lines, native, parquet_pages, sorting
 
 _ROWS_A_FILE = 5000
 _KEYS = 1000
@@ -73,12 +72,6 @@ def _chained_joins(folder: Path, count: int) -> float:
         _add_day(folder / "rows", day)
         times.append(_seconds(lambda: engine.run(flow)))
     return statistics.median(times)
-
-
-def compile_kernels() -> None:
-    """Fills this machine's cache, so that no suite's first workload pays for that."""
-    for module in (hash_table, parquet_pages, buckets, sorting, json_lines):
-        native.linked(module.__name__)
 
 
 def _compiling_seconds(workload: str, folder: Path) -> float:

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -36,8 +36,12 @@ _FOLDER = Path(__file__).parent
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _loading = threading.Lock()
 
-# Most flows that need a kernel soon need these. The first takes as long to compile as all the others together.
-_COMMON_MODULES = [f"{__package__}.{name}" for name in ("hash_table", "parquet_pages", "scatter", "buckets")]
+# The first takes about as long to compile as the next three together, so with two compilers those cost no more time.
+_MODULES = [
+    f"{__package__}.{name}" for name in ("hash_table", "parquet_pages", "scatter", "buckets", "sorting", "json_lines")
+]
+_STARTING_MODULES = _MODULES[:2]  # Most flows that need one of these soon need all the `_COMMON_MODULES`.
+_COMMON_MODULES = _MODULES[:4]
 _MAX_COMPILERS = 2
 
 # The package's own `__init__` is skipped, since it imports libraries that the compiler has no use for.
@@ -133,10 +137,14 @@ def linked(module: str) -> Any:
 def _cached_code(module: str) -> bytes:
     if code := _read_cached(module):
         return code
-    missing = [other for other in _COMMON_MODULES if _cache_path(other) and not _read_cached(other)]
+    if module in _STARTING_MODULES and _cache_path(module):
+        fill_cache(_COMMON_MODULES)
+    return _read_cached(module) or _compile_into_cache(module)
+
+
+def fill_cache(modules: Sequence[str] = _MODULES) -> None:
     with ThreadPoolExecutor(_MAX_COMPILERS) as pool:
-        code, *_ = pool.map(_compile_into_cache, dict.fromkeys([module, *missing]))
-    return code
+        list(pool.map(_compile_into_cache, [module for module in modules if not _read_cached(module)]))
 
 
 def _read_cached(module: str) -> bytes | None:

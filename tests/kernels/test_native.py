@@ -29,7 +29,7 @@ def test_the_users_settings_and_printing_do_not_reach_the_code(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome')")
     search_path = os.pathsep.join([str(tmp_path), *sys.path])
     assert_sorts(tmp_path, NUMBA_DISABLE_JIT="1", PYTHONPATH=search_path)
-    (cached,) = tmp_path.glob("cascade_dagster/buckets-*")
+    (cached,) = tmp_path.glob("cascade_dagster/*")
     cached.write_bytes(cached.read_bytes()[:-100])
     assert_sorts(tmp_path)
 
