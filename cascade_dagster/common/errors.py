@@ -100,7 +100,7 @@ def explain(error: BaseException) -> str:
         return reason[1]
     if narrowed := re.match(r"conversion from `i128` to `([iu])(\d+)` failed", str(error)):  # as totals are
         return overflow(("UInt" if narrowed[1] == "u" else "Int") + narrowed[2])
-    complaint = re.split(r"\n\n(?:Resolved plan|This error occurred)", str(error))[0]
+    complaint = re.split(r"\n\n(?:Resolved plan|This error occurred|Did not show all)", str(error))[0]
     return re.sub(r"(?s)(values?): \[.*\]", r"\1", complaint).strip()
 
 

@@ -1,7 +1,7 @@
 """The loops of the hash table. `key_table.py` owns its arrays, and is the way to use it.
 
 The table is open-addressed, and a group's slot holds all of it, so that a row costs one cache miss. The first word has
-32 bits of the hash, and the group's number, which counts in order of arrival. The keys and the states follow. Text of
+32 bits of the hash, and the group's number, which counts in order of insertion. The keys and the states follow. Text of
 up to 12 bytes is in the slot, as Arrow's views have it, and longer text is in an arena.
 
 A key's probe starts at a bucket of eight slots. Each slot has a byte of its hash among the tags, which are small enough

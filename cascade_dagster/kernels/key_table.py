@@ -119,7 +119,7 @@ class KeyTable:
         return self._find(hash_table.INSERT, columns, codes)
 
     def update(self, stand_ins: Sequence[pl.Series], operands: Sequence[pl.Series]) -> int:
-        """Takes some first rows without their keys, if it has seen their stand-ins before. Returns how many."""
+        """Updates the states without the keys, until it meets stand-ins that are new. Returns how many rows it took."""
         self._make_room_for_nulls(operands)
         codes = self._index.codes_of(stand_ins)
         return len(self._find(hash_table.UPDATE, [*stand_ins, *operands], codes).numbers) if len(codes) else 0

@@ -168,7 +168,7 @@ def _compile_into_cache(module: str) -> bytes:
 
 
 def _cache_path(module: str) -> Path | None:
-    folder = _cache_folder()
+    folder = cache_folder()
     return folder / f"{module.rpartition('.')[2]}-{_version()}.o" if folder else None
 
 
@@ -178,7 +178,7 @@ def _version() -> str:
     return hashlib.sha256(repr((sys.platform, _processor(), sources)).encode()).hexdigest()[:32]
 
 
-def _cache_folder() -> Path | None:
+def cache_folder() -> Path | None:
     """Returns the first usable folder that nobody else can write to, because its files are run as code."""
     home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     for folder in (Path(home, "cascade_dagster"), Path(tempfile.gettempdir(), f"cascade_dagster-{os.getuid()}")):

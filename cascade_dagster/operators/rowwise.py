@@ -17,7 +17,7 @@ from cascade_dagster.columns.keys import Keys
 from cascade_dagster.common.errors import LIBRARY_ERRORS, CascadeError
 from cascade_dagster.connectors.formats.parquet.row_filters import RowFilter
 from cascade_dagster.kernels.columns import Flags
-from cascade_dagster.logical.expressions.formulas import readable
+from cascade_dagster.logical.expressions.formulas import Formula, readable
 from cascade_dagster.logical.nodes import Trap, node
 from cascade_dagster.operators.scan.pushdown import filtered_input
 from cascade_dagster.operators.tasks import Operator, Task
@@ -116,7 +116,7 @@ class Filter(Evaluating):
             return batch
 
     def unread_source_of(self, column: str) -> str | None:
-        return None if column in self.condition.meta.root_names() else self.source_of(column)
+        return None if column in Formula(self.condition).reads else self.source_of(column)
 
 
 def _holds(names: Keys, condition: pl.Expr, columns: Sequence[pl.Series]) -> Flags:
@@ -156,7 +156,7 @@ class Compute(Evaluating):
 
     def unread_source_of(self, column: str) -> str | None:
         source = self.source_of(column)
-        return None if any(source in expr.meta.root_names() for expr in self.exprs) else source
+        return None if any(source in Formula(expr).reads for expr in self.exprs) else source
 
     def apply(self, batch: pl.DataFrame) -> pl.DataFrame:
         computed = self._with_columns(batch)[list(self.schema)]

@@ -223,7 +223,7 @@ class PipeStages:
             meters = self._plan.meters.items()
             written = [meter.rows_in for tag, meter in meters if tag.origin == group.origin and tag.role == "write"]
             return sum(written) if written else None
-        # Of the nodes in one Polars query, only the last has a count.
+        # A node may lack a count of its own, and then a later one that only drops columns stands in.
         counts = (self._rows_by_node.get(node.serial) for node in (group.nodes[0], *group.narrowings))
         return next((rows for rows in counts if rows is not None), None)
 

@@ -28,7 +28,9 @@ _STREAMS_PER_COLUMN = 3
 _WORD_BYTES = 8
 _MAX_PADDING_WORDS = 1 + scatter.TEXT_SLACK_BYTES // _WORD_BYTES
 _MAX_PACKED_BYTES = 1024 * MIB  # Cursors have 32 bits, and the offsets in views 31.
-_MAX_GROWTH = 1.25
+_MAX_ADDED_SHARE = 0.25
+_NEGLIGIBLE_BYTES = MIB
+_BOOKKEEPING_BYTES = 56
 _MEMORY_HEADROOM = 1.05
 _MAX_CHUNKS = 32  # More are joined first, since each costs a call.
 _VIEW_TYPES = {pa.string(): pa.string_view(), pa.binary(): pa.binary_view()}
@@ -56,12 +58,17 @@ def checksums(addresses: Integers, lengths: Integers) -> np.ndarray:
     return results.view(np.uint64)
 
 
-def can_pack(frame: pl.DataFrame) -> bool:
-    """Flags take a byte here and a bit in memory, so rows with many of them would outgrow what is reserved."""
+def can_pack(frame: pl.DataFrame, target_count: int) -> bool:
+    """Returns whether the types can be packed, in not much more memory than the rows take.
+
+    A flag takes a byte here, but only a bit in memory. Each stream of each block also has its own bookkeeping.
+    """
     size = Size.of(frame)
     flags = sum((column.dtype == pl.Boolean) + column.has_nulls() for column in frame)
-    packed_bytes = size.bytes + flags * size.rows
-    return size.bytes > 0 and is_flat(frame.schema) and packed_bytes <= min(_MAX_GROWTH * size.bytes, _MAX_PACKED_BYTES)
+    streams = min(target_count, frame.height) * _STREAMS_PER_COLUMN * frame.width
+    added_bytes = flags * size.rows + streams * _BOOKKEEPING_BYTES
+    is_compact = added_bytes <= max(_MAX_ADDED_SHARE * size.bytes, _NEGLIGIBLE_BYTES)
+    return is_compact and 0 < size.bytes <= _MAX_PACKED_BYTES and is_flat(frame.schema)
 
 
 def pack(

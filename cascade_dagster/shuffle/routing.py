@@ -47,7 +47,7 @@ class Routes:
 
     def write(self, frame: pl.DataFrame, writer: BlockWriter, *, uses_kernels: bool = False) -> None:
         """Writes the rows by partition, and keeps their order within each."""
-        if uses_kernels and can_pack(frame):
+        if uses_kernels and can_pack(frame, self.partitions + len(self.heavy)):
             writer.write_packed(frame, self.numbers.astype(np.uint32), self._targets(frame.height))
         else:
             self._write_in_slices(frame, writer)

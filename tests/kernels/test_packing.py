@@ -34,8 +34,7 @@ def written(path, frames, partitions, block_bytes, draw):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_each_partition_gets_its_rows_in_order(kernels, tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(packing, "_MAX_GROWTH", 99)
+def test_each_partition_gets_its_rows_in_order(kernels, tmp_path, seed):
     draw = random.Random(seed)
     for number, types in enumerate([*([dtype] for dtype in TYPES[seed::4]), TYPES, draw.choices(TYPES, k=4)]):
         frames = [

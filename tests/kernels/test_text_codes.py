@@ -3,6 +3,7 @@
 import random
 
 import polars as pl
+import polars.selectors as cs
 import pyarrow.parquet as pq
 import pytest
 from generators.random_flows import scaled_down
@@ -75,3 +76,16 @@ def test_a_key_that_is_counted_too_stays_text(run, folder):
     with scaled_down(is_large=True):
         result = run(cd.read_parquet(folder).group_by("t").aggregate(present=cd.count("t")))
     assert bag(result) == bag(sql(f"select t, count(t) from '{folder}/*.parquet' group by t"))
+
+
+@pytest.mark.parametrize("key", [cs.string(), pl.col("^t.*$"), pl.nth(0), pl.exclude("v"), cs.by_name("t")], ids=str)
+def test_a_key_that_a_selector_reads_stays_text(run, folder, key):
+    rows, length = cd.read_parquet(folder).select("t", "v"), key.cast(pl.String).str.len_bytes()
+    cases = [
+        (rows.filter(length > 1), cd.sum("v"), "sum(v) from f where strlen(t) > 1"),
+        (rows.with_columns(v=length), cd.sum("v"), "sum(strlen(t)) from f"),
+    ]
+    for pipe, total, query in cases:
+        with scaled_down(is_large=True):
+            result = run(pipe.group_by("t").aggregate(total=total), flow={"disable": ["reuse"]})
+        assert bag(result) == bag(sql(f"with f as (from '{folder}/*.parquet') select t, {query} group by t"))

@@ -101,7 +101,7 @@ class Totals:
 
     @property
     def reads(self) -> set[str]:
-        return {name for tree in self._operands for name in trees.expression(tree).meta.root_names()}
+        return {name for tree in self._operands for name in formula_of(tree).reads}
 
     def operands_of(self, rows: pl.DataFrame) -> list[pl.Series]:
         computed = iter(rows.select(self._computed_operands) if self._computed_operands else ())

@@ -158,11 +158,11 @@ class ReadFiles(Read):
         return digest(repr([part.identity for part in self.parts]))
 
     def batches(self, task: Task) -> Batches:
-        """Full tables of codes are cleared only when later operators ask for more rows, and so have none left."""
         batches = self._batches(task)
         while True:
             run = self._coded_until_full(batches) if self.text_codes else batches
             yield from coalesced(task, run) if self.filters else run
+            # Later operators have now asked for more rows, so they hold no codes that clearing would orphan.
             full = [codes for codes in self.text_codes.values() if codes.is_full]
             if not full:
                 return

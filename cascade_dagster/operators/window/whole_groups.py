@@ -245,7 +245,7 @@ class AggregateWhole(WholeGroups):
         by_number = replace(self.reducer, keys=(segments.GROUP,), order=(), ordered_states=frozenset(), shortcuts=())
         clusters = Clusters.of(groups, self.keys, self.reducer.order)
         keys = groups[list(self.keys)][clusters.rows[clusters.starts[:-1]]].rechunk()
-        read = {name for state in self.reducer.partials for name in state.meta.root_names()}
+        read = {name for state in self.reducer.partials for name in Formula(state).reads}
         columns = [groups.get_column(name).rechunk() for name in sorted(read)]
         for run in clusters.in_runs(_rows_per_batch(groups, task)):
             rows = [run.group_numbers.alias(segments.GROUP), *(column[run.rows] for column in columns)]

@@ -29,6 +29,7 @@ from cascade_dagster.user_code.objects.tokens import census
 # A shuffle's buffer is as small as gives blocks of a useful size, since a small one is reordered sooner.
 _MIN_SHUFFLE_BUFFER_BYTES, _MAX_SHUFFLE_BUFFER_BYTES = 32 * MIB, 96 * MIB
 _USEFUL_BLOCK_BYTES = MIB // 2
+_PACKING_FACTOR = 2.6
 _MAX_FILE_BYTES = 96 * MIB
 _HUGE_ROW_SHARE = 0.125  # of a batch
 _HUGE_ROW_WEIGHT = 4
@@ -89,9 +90,10 @@ class WriteShuffle(Writing):
     uses_kernels: bool = field(default=False, metadata=DECIDES_NO_ROWS)
 
     def reservation(self, budget: Budget) -> Reservation:
-        """Putting the rows in order copies all their columns, but of text only the views."""
+        """Putting the rows in order copies all their columns, but of text only the views. Packing copies it all."""
         copied = typical_width({name: dtype for name, dtype in self.schema.items() if dtype not in TEXT})
-        return Reservation(factor=2 + 1.5 * copied / typical_width(self.schema), most=self._max_buffer_bytes)
+        factor = max(2 + 1.5 * copied / typical_width(self.schema), _PACKING_FACTOR if self.uses_kernels else 0)
+        return Reservation(factor=factor, most=self._max_buffer_bytes)
 
     @property
     def _max_buffer_bytes(self) -> int:
