@@ -23,6 +23,7 @@ from benchmarks.techniques import TECHNIQUES
 from benchmarks.text import TEXT
 from benchmarks.tpch import TPCH
 from benchmarks.workloads import PYTHON, RELATIONAL, RERUNS, SKEW, SPARSE, STRESS, THOUSAND, Workload, gap_plus_age
+from cascade_dagster.kernels import native
 
 WORKLOADS = {
     **RELATIONAL,
@@ -113,6 +114,8 @@ def _peak_mb() -> float:
 
 def _on_ray(job: Job, workload: Workload) -> Callable[[], Any]:
     """A Ray on this machine's cores. Starting it and its workers is not timed."""
+    if kernels := native.cache_folder():  # Ray gets another home, where the kernels would be compiled again.
+        os.environ["NUMBA_CACHE_DIR"] = str(kernels.parent)
     os.environ.update(offline_ray.environment(Path(job.folder)))
     import ray
 
