@@ -433,6 +433,19 @@ def find_regions(
     return 0
 
 
+@inlined
+def _read_places(
+    lane: Integers, start: int, least: int, length: Any, first: Any, outside: Any, null: Any, places: Integers
+) -> None:
+    """Numbers the values in a range of this `length` from `first` on. Others get the place `outside`, or `null`."""
+    read_integers(lane, start, places)
+    for row in range(len(places)):
+        distance = np.uint64(places[row]) - np.uint64(least)  # A value below the least wraps to far above it.
+        places[row] = first + np.int64(distance) if distance < np.uint64(length) else outside
+    if lane[lane_of.VALIDITY]:
+        fill_nulls(lane, start, np.int64(null), places)
+
+
 @Kernel
 def add_digit(lane: Integers, least: int, base: int, scratch: Integers, all_codes: RowNumbers) -> int:
     """Appends a digit to each row's code: 0 for null, or else 1 more than the value's distance from the least.
@@ -442,12 +455,7 @@ def add_digit(lane: Integers, least: int, base: int, scratch: Integers, all_code
     for start in range(0, len(all_codes), BLOCK_ROWS):
         count = min(BLOCK_ROWS, len(all_codes) - start)
         digits, codes = part(scratch, 0, count), part(all_codes, start, count)
-        read_integers(lane, start, digits)
-        for row in range(count):
-            distance = np.uint64(digits[row]) - np.uint64(least)  # A value below the least wraps to far above it.
-            digits[row] = np.int64(distance) + 1 if distance < np.uint64(base - 1) else -1
-        if lane[lane_of.VALIDITY]:
-            fill_nulls(lane, start, np.int64(0), digits)
+        _read_places(lane, start, least, base - 1, first=1, outside=-1, null=0, places=digits)
         all_digits = np.int64(0)
         for row in range(count):
             all_digits |= digits[row]
@@ -468,16 +476,11 @@ def find_directly(
     all_groups: RowNumbers,
 ) -> int:
     """Writes each row's group, by a table with a slot for each key in a range. Returns the new number of groups."""
-    key_slots, null_slot = np.uint64(len(slots) - FIRST_KEY_SLOT), 0 if mode == LOOK_UP_WITHOUT_NULLS else _NULL_SLOT
+    key_slots, null_slot = len(slots) - FIRST_KEY_SLOT, 0 if mode == LOOK_UP_WITHOUT_NULLS else _NULL_SLOT
     for start in range(0, len(all_groups), BLOCK_ROWS):
         count = min(BLOCK_ROWS, len(all_groups) - start)
         places, groups = part(scratch, 0, count), part(all_groups, start, count)
-        read_integers(lane, start, places)
-        for row in range(count):
-            offset = np.uint64(places[row]) - np.uint64(min_key)  # A key below the least wraps to far above it.
-            places[row] = FIRST_KEY_SLOT + np.int64(offset) if offset < key_slots else 0
-        if lane[lane_of.VALIDITY]:
-            fill_nulls(lane, start, np.int64(null_slot), places)
+        _read_places(lane, start, min_key, key_slots, first=FIRST_KEY_SLOT, outside=0, null=null_slot, places=places)
         for row in range(count if mode == INSERT else 0):
             if slots[places[row] & _ANY_PLACE] == 0:
                 group_count += 1
